@@ -1,0 +1,37 @@
+"""Errors that a user can act on. Each message gives the subject, the cause and the remedy."""
+
+
+class RadedgeError(Exception):
+    """Base of every error that radedge raises on purpose."""
+
+
+class UsageError(RadedgeError, ValueError):
+    """An argument or option cannot be honoured."""
+
+
+class InputError(RadedgeError, ValueError):
+    """An image cannot be analysed. Other images still can."""
+
+
+class WrongKindError(InputError):
+    """A file is not of the kind that the pipeline takes, such as a CT scan or a spreadsheet."""
+
+
+class BlankFrameError(InputError):
+    """A frame shows nothing, so it gets no verdict."""
+
+
+class NonFiniteError(InputError):
+    """The model overflowed on a frame, so it gets no verdict."""
+
+
+class BundleError(RadedgeError):
+    """A bundle is missing, damaged or too new."""
+
+
+class CheckpointError(RadedgeError):
+    """A checkpoint cannot be turned into a bundle."""
+
+
+class DeviceError(RadedgeError):
+    """A device or an engine is missing, has failed, or gives wrong answers."""

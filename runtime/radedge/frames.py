@@ -1,0 +1,38 @@
+"""The lazy frame that readers give and models take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from radedge.geometry import Box
+
+Pixels = NDArray[np.uint8]
+
+MAX_SIDE = 16_384
+MAX_PIXELS = 100_000_000
+MAX_FRAMES = 100_000
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One frame of a file. ``numpy.asarray(frame)`` decodes it, anew each time and on any thread.
+
+    The array is the whole frame as displayed: uint8, H×W or H×W×3 (RGB). A frame that cannot be
+    decoded raises ``InputError``.
+    """
+
+    source: str
+    index: int
+    decode: Callable[[], Pixels] = field(repr=False, compare=False)
+    region: Box | None = None
+    """The tissue region, inside the frame, where the header gives one."""
+    notes: tuple[str, ...] = ()
+    """What the reader had to decide about this file; copied to the result."""
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.decode(), dtype=dtype)
