@@ -1,0 +1,1 @@
+"""The build stage: PyTorch models, checkpoint import and ONNX export."""
