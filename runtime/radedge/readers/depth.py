@@ -1,0 +1,44 @@
+"""Reduce deep samples to 8 bits when nothing says how many bits are in use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.errors import InputError
+from radedge.frames import Pixels
+
+_SHIFTS = (2, 4, 6, 8)  # 10, 12, 14 and 16 bits
+
+
+def to_eight_bits(samples: NDArray[Any]) -> Pixels:
+    """Drop low bits. There is no contrast stretch, so a widened 8-bit picture comes back exactly."""
+    low, high = samples.min(), samples.max()
+    if not (low >= 0 and high <= 0xFFFF):  # NaN fails too
+        raise InputError(
+            f"pixel values run from {low} to {high}, outside 0 to 65535. Save the image with 8 or 16 bits."
+        )
+    if samples.dtype.kind == "f":
+        samples = np.rint(samples * 255 if high <= 1 else samples)
+    samples = samples.astype(np.uint16, copy=False)
+    return (samples >> _spare_bits(samples)).astype(np.uint8)
+
+
+def _spare_bits(samples: NDArray[np.uint16]) -> int:
+    present = np.zeros(1 << 16, bool)
+    present[samples] = True
+    levels = np.flatnonzero(present)
+    if levels[-1] < 256:
+        return 0
+    possible = [shift for shift in _SHIFTS if levels[-1] >> shift < 256]
+    # The maximum alone would take a dark 16-bit picture for a bright 12-bit one.
+    return next((shift for shift in reversed(possible) if _widened(levels, shift)), possible[0])
+
+
+def _widened(levels: NDArray[np.intp], shift: int) -> bool:
+    """Whether every level is an 8-bit value shifted left, or scaled to the full range."""
+    mask = (1 << shift) - 1
+    top, rest = levels >> shift, levels & mask
+    return not rest.any() or bool((np.abs(rest - top * mask / 255) < 1).all())

@@ -1,0 +1,42 @@
+"""Name a DICOM object in fixed words, so that no text from its header reaches a message."""
+
+from __future__ import annotations
+
+from radedge.readers.dicom.header import Header
+
+_MODALITIES = {
+    "CR": "computed radiography",
+    "CT": "computed tomography",
+    "DOC": "document",
+    "DX": "digital radiography",
+    "ECG": "electrocardiography",
+    "ES": "endoscopy",
+    "IVUS": "intravascular ultrasound",
+    "KO": "key object selection",
+    "MG": "mammography",
+    "MR": "magnetic resonance",
+    "NM": "nuclear medicine",
+    "OT": "other",
+    "PR": "presentation state",
+    "PT": "positron emission tomography",
+    "RF": "fluoroscopy",
+    "RTDOSE": "radiotherapy dose",
+    "RTIMAGE": "radiotherapy image",
+    "RTPLAN": "radiotherapy plan",
+    "RTSTRUCT": "radiotherapy structure set",
+    "SEG": "segmentation",
+    "SM": "slide microscopy",
+    "SR": "structured report",
+    "US": "ultrasound",
+    "XA": "X-ray angiography",
+    "XC": "photography",
+}
+
+
+def describe(header: Header) -> str:
+    """Such as "DICOM CT Image Storage (modality CT, computed tomography)"."""
+    if header.sop_class.keyword == "MediaStorageDirectoryStorage":
+        return "a DICOMDIR index (Media Storage Directory Storage)"
+    name = f"DICOM {header.sop_class.name}" if header.sop_class.keyword else "DICOM of a private SOP class"
+    modality = str(header.dataset.get("Modality"))
+    return f"{name} (modality {modality}, {_MODALITIES[modality]})" if modality in _MODALITIES else name

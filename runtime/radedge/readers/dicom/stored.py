@@ -1,0 +1,200 @@
+"""Decode the bytes of one frame into stored values, for any modality."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from pydicom import uid
+
+from radedge.errors import InputError
+from radedge.readers import jpeg
+from radedge.readers.dicom.header import Header
+from radedge.readers.faults import check_size, damaged
+
+Values = NDArray[np.integer[Any]]
+
+_SAMPLES = {
+    **dict.fromkeys(["MONOCHROME1", "MONOCHROME2", "PALETTE COLOR"], 1),
+    **dict.fromkeys(["RGB", "YBR_FULL", "YBR_FULL_422", "YBR_PARTIAL_422", "YBR_ICT", "YBR_RCT"], 3),
+}
+_LOSSY_JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How each frame of a file is stored."""
+
+    syntax: str
+    rows: int
+    columns: int
+    samples: int
+    bits_allocated: int
+    bits_stored: int
+    signed: bool
+    planar: bool
+    photometric: str
+
+    @classmethod
+    def from_header(cls, header: Header) -> Encoding:
+        dataset, syntax = header.dataset, header.syntax
+        if syntax not in _DECODERS:
+            name = syntax.name if syntax.keyword else "private or unknown"
+            raise InputError(
+                f"the transfer syntax ({name}) is not supported. Export the file uncompressed, or as "
+                "JPEG, JPEG-LS, JPEG 2000 or RLE."
+            )
+        encoding = cls(
+            syntax=str(syntax),
+            rows=int(dataset.Rows),
+            columns=int(dataset.Columns),
+            samples=int(dataset.get("SamplesPerPixel") or 1),
+            bits_allocated=int(dataset.BitsAllocated),
+            bits_stored=int(dataset.get("BitsStored") or dataset.BitsAllocated),
+            signed=dataset.get("PixelRepresentation") == 1,
+            planar=dataset.get("PlanarConfiguration") == 1,
+            photometric=str(dataset.PhotometricInterpretation).strip(),
+        )
+        check_size(encoding.columns, encoding.rows)
+        if _SAMPLES.get(encoding.photometric) != encoding.samples:
+            raise InputError(
+                f"the colour space is unknown, or does not go with {encoding.samples} samples a pixel. "
+                "Export the file as MONOCHROME2, RGB, YBR or PALETTE COLOR."
+            )
+        if encoding.bits_allocated not in (8, 16, 32) or encoding.bits_stored > encoding.bits_allocated:
+            raise InputError(
+                f"samples of {encoding.bits_stored} bits in {encoding.bits_allocated} are not supported. "
+                "Export the file with 8 or 16 bits."
+            )
+        return encoding
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.rows, self.columns) if self.samples == 1 else (self.rows, self.columns, self.samples)
+
+    @property
+    def compressed(self) -> bool:
+        return self.syntax not in uid.UncompressedTransferSyntaxes
+
+    @property
+    def big_endian(self) -> bool:
+        return self.syntax == uid.ExplicitVRBigEndian
+
+    @property
+    def native_size(self) -> int:
+        """Bytes in an uncompressed frame."""
+        samples = 2 if self.photometric.endswith("_422") else self.samples
+        return self.rows * self.columns * samples * self.bits_allocated // 8
+
+    @property
+    def decoded_colours(self) -> str:
+        """The colour space that ``decode_frame`` gives. Some codecs convert to RGB by themselves."""
+        if self.photometric in ("YBR_ICT", "YBR_RCT") or (self.samples == 3 and self.syntax in _LOSSY_JPEG):
+            return "RGB"
+        return self.photometric.removesuffix("_422")
+
+
+def decode_frame(data: bytes, encoding: Encoding) -> Values:
+    """A new array of ``encoding.shape``, in native byte order, with unused high bits cleared."""
+    values = _DECODERS[encoding.syntax](data, encoding)
+    _check_shape(values.shape, encoding)
+    size = encoding.bits_allocated // 8
+    if values.itemsize > size:
+        raise damaged(f"the header gives {encoding.bits_allocated} bits, but the pixel data has more")
+    values = values.astype(f"{'i' if encoding.signed else 'u'}{size}", order="C")
+    if spare := encoding.bits_allocated - encoding.bits_stored:
+        # Old files keep overlays up there. Shifting back also extends the sign.
+        values <<= spare
+        values >>= spare
+    return values
+
+
+def _check_shape(shape: tuple[int, ...], encoding: Encoding) -> None:
+    found, wanted = ("×".join(map(str, (*each, 1)[:3])) for each in (shape, encoding.shape))
+    if found != wanted:
+        raise damaged(f"the header gives frames of {wanted} samples, but the pixel data has {found}")
+
+
+def _from_planes(values: Values, encoding: Encoding) -> Values:
+    planes = values.reshape(encoding.samples, encoding.rows, encoding.columns)
+    return np.moveaxis(planes, 0, 2).reshape(encoding.shape)
+
+
+def _native(data: bytes, encoding: Encoding) -> Values:
+    values = np.frombuffer(data, f"{'>' if encoding.big_endian else '<'}u{encoding.bits_allocated // 8}")
+    if encoding.photometric.endswith("_422"):  # Y Y Cb Cr for each pair of pixels
+        return values.reshape(-1, 4)[:, [0, 2, 3, 1, 2, 3]].reshape(encoding.shape)
+    return _from_planes(values, encoding) if encoding.planar else values.reshape(encoding.shape)
+
+
+def _rle(data: bytes, encoding: Encoding) -> Values:
+    """One PackBits segment for each byte of each sample, high byte first (PS3.5, annex G)."""
+    count, *offsets = struct.unpack_from("<16I", data)
+    size, pixels = encoding.bits_allocated // 8, encoding.rows * encoding.columns
+    if count != encoding.samples * size:
+        raise damaged(f"an RLE frame has {count} segments, not {encoding.samples * size}")
+    # Pillow refuses a short segment and ignores padding. As one long row, runs may cross rows.
+    segments = [
+        np.asarray(Image.frombytes("L", (pixels, 1), data[start:end], "packbits", "L"))
+        for start, end in pairwise([*offsets[:count], len(data)])
+    ]
+    by_sample = np.concatenate(segments).reshape(encoding.samples, size, pixels).swapaxes(1, 2)
+    return _from_planes(np.ascontiguousarray(by_sample).view(f">u{size}"), encoding)
+
+
+def _jpeg_header(data: bytes, encoding: Encoding) -> jpeg.Header:
+    """Checked before decoding, since a codec allocates whatever the stream asks for."""
+    header = jpeg.parse(data)
+    _check_shape((header.height, header.width, header.components), encoding)
+    return header
+
+
+def _jpeg(data: bytes, encoding: Encoding) -> Values:
+    import imagecodecs
+
+    header = _jpeg_header(data, encoding)
+    stored: str | None
+    if encoding.samples == 1:
+        stored = wanted = "GRAYSCALE"
+    elif header.lossless:
+        stored = wanted = "RGB"  # the same on both sides, so nothing is converted
+    else:
+        # Where the stream and the DICOM header disagree, the stream is right.
+        stored = None if header.names_colours else "RGB" if encoding.photometric == "RGB" else "YCbCr"
+        wanted = "RGB"
+    if encoding.samples == 3 and header.lossless == (encoding.syntax in _LOSSY_JPEG):
+        raise damaged("the pixel data does not match the transfer syntax")
+    return jpeg.decode_whole(data, partial(imagecodecs.jpeg8_decode, colorspace=stored, outcolorspace=wanted))
+
+
+def _jpeg_ls(data: bytes, encoding: Encoding) -> Values:
+    import imagecodecs
+
+    _jpeg_header(data, encoding)
+    return imagecodecs.jpegls_decode(data)
+
+
+def _jpeg_2000(data: bytes, encoding: Encoding) -> Values:
+    import imagecodecs
+
+    start = data.index(b"\xff\x4f\xff\x51")  # some writers wrap the codestream in JP2 boxes
+    right, bottom, left, top, components = struct.unpack_from(">4I16xH", data, start + 8)
+    _check_shape((bottom - top, right - left, components), encoding)
+    if b"\xff\xd9" not in data[-8:]:
+        raise damaged("the JPEG 2000 data is truncated")
+    return imagecodecs.jpeg2k_decode(data[start:], planar=False)
+
+
+_DECODERS = {
+    **dict.fromkeys(map(str, uid.UncompressedTransferSyntaxes), _native),
+    **dict.fromkeys(map(str, uid.RLETransferSyntaxes), _rle),
+    **dict.fromkeys(map(str, uid.JPEGTransferSyntaxes), _jpeg),
+    **dict.fromkeys(map(str, uid.JPEGLSTransferSyntaxes), _jpeg_ls),
+    **dict.fromkeys(map(str, uid.JPEG2000TransferSyntaxes), _jpeg_2000),
+}

@@ -1,0 +1,76 @@
+"""Ultrasound DICOM files as frames."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from pydicom import uid
+from pydicom.dataset import Dataset
+
+from radedge.errors import WrongKindError
+from radedge.frames import Pixels
+from radedge.readers.dicom.display import display_for
+from radedge.readers.dicom.frame_bytes import locate_frames
+from radedge.readers.dicom.header import Header, read_header
+from radedge.readers.dicom.modalities import describe
+from radedge.readers.dicom.regions import tissue_region
+from radedge.readers.dicom.stored import Encoding, Values, decode_frame
+from radedge.readers.dicom.values import number, numbers
+from radedge.readers.faults import check_count, damaged
+from radedge.readers.kinds import REMEDY
+from radedge.readers.sequence import Frames
+
+_ULTRASOUND = {
+    uid.UltrasoundImageStorage,
+    uid.UltrasoundMultiFrameImageStorage,
+    uid.EnhancedUSVolumeStorage,
+    "1.2.840.10008.5.1.4.1.1.6",  # the retired single-frame class
+    "1.2.840.10008.5.1.4.1.1.3",  # the retired multi-frame class
+}
+_SECONDARY_CAPTURE = {
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+}
+
+
+def read_ultrasound(source: str, path: Path) -> Frames:
+    header = read_header(path)
+    if not _is_ultrasound(header):
+        raise WrongKindError(f"this is {describe(header)}, not an ultrasound image. {REMEDY}")
+    if header.pixel_data is None:
+        raise damaged("the DICOM file has no pixel data, so it may be truncated")
+    dataset = header.dataset
+    encoding = Encoding.from_header(header)
+    count = int(dataset.get("NumberOfFrames") or 1)
+    check_count(count)
+    fetch = locate_frames(header.pixel_data, encoding, count)
+    decode = partial(_decode, fetch, encoding, display_for(dataset, encoding))
+    region, notes = tissue_region(dataset, encoding.columns, encoding.rows)
+    return Frames(source, count, decode, region, notes, _interval(dataset))
+
+
+def _is_ultrasound(header: Header) -> bool:
+    if header.sop_class not in _SECONDARY_CAPTURE:
+        return header.sop_class in _ULTRASOUND
+    modality = header.dataset.get("Modality")
+    if not modality and header.pixel_data is None:
+        raise damaged("the DICOM header is truncated")
+    return bool(modality == "US")
+
+
+def _decode(
+    fetch: Callable[[int], bytes], encoding: Encoding, display: Callable[[Values], Pixels], index: int
+) -> Pixels:
+    return display(decode_frame(fetch(index), encoding))
+
+
+def _interval(dataset: Dataset) -> float | None:
+    steps = numbers(dataset, "FrameTimeVector")[1:]  # the first is always 0 (PS3.3, C.7.6.5.1.2)
+    rate = number(dataset, "CineRate") or number(dataset, "RecommendedDisplayFrameRate")
+    milliseconds = number(dataset, "FrameTime") or fmean(steps or [0]) or (1000 / rate if rate else 0)
+    return milliseconds / 1000 if milliseconds > 0 else None

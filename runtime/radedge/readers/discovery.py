@@ -1,0 +1,46 @@
+"""List the files under the paths that a user gave."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from radedge.errors import InputError
+from radedge.readers.faults import unreadable
+
+
+class Found(NamedTuple):
+    path: Path
+    named: bool
+    """Given directly, rather than met in a folder."""
+    error: InputError | None = None
+    """Set if ``path`` is a folder that cannot be listed."""
+
+
+def discover(
+    inputs: Iterable[str | os.PathLike[str]], exclude: Iterable[str | os.PathLike[str]] = ()
+) -> Iterator[Found]:
+    """Each file once: inputs in the order given, and folders depth first, sorted by name.
+
+    Links are followed. No file is opened, so missing paths, pipes and devices are yielded too, for
+    ``read`` to refuse. Folders in ``exclude`` are not walked.
+    """
+    pending = [Path(each) for each in inputs][::-1]
+    named = {os.path.realpath(path) for path in pending}
+    seen = {os.path.realpath(path) for path in exclude}
+    while pending:
+        path = pending.pop()
+        real = os.path.realpath(path)
+        if real in seen:
+            continue
+        seen.add(real)
+        # Path.is_dir() raises on a path that may not be searched.
+        if not os.path.isdir(path):  # noqa: PTH112
+            yield Found(path, real in named)
+            continue
+        try:
+            pending += sorted(path.iterdir(), reverse=True)
+        except OSError as error:
+            yield Found(path, real in named, unreadable(str(path), error))

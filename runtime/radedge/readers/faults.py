@@ -1,0 +1,101 @@
+"""Turn whatever goes wrong in a reader into an ``InputError`` that names the file."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from radedge.errors import InputError
+from radedge.frames import MAX_FRAMES, MAX_PIXELS, MAX_SIDE
+
+# With no handler at all, logging prints these libraries' complaints to stderr.
+logging.getLogger("PIL").addHandler(logging.NullHandler())
+logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
+
+_REMEDIES = {errno.ENOENT: "Check the path.", errno.EACCES: "Check its permissions."}
+
+
+class _Quiet:
+    """Mutes library warnings, which can quote a header, while any thread is reading.
+
+    ``catch_warnings`` swaps process-wide state, so overlapping threads must share one use of it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._stack = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", module=r"(PIL|pydicom|imagecodecs|radedge\.readers)\b")
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stack.close()
+
+
+_quiet = _Quiet()
+
+
+def damaged(cause: str) -> InputError:
+    return InputError(f"{cause}. Copy or export the file again.")
+
+
+def too_large(size: str) -> InputError:
+    return InputError(
+        f"the image is {size} pixels, over the limit of {MAX_SIDE:,} a side and {MAX_PIXELS:,} in all. "
+        "Crop it or scale it down."
+    )
+
+
+def check_size(width: int, height: int) -> None:
+    if min(width, height) < 1:
+        raise damaged(f"the header gives a size of {width}×{height} pixels")
+    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        raise too_large(f"{width}×{height}")
+
+
+def check_count(frames: int) -> None:
+    if frames < 1:
+        raise damaged("the file has no frames")
+    if frames > MAX_FRAMES:
+        raise InputError(f"the file has more frames than the limit of {MAX_FRAMES:,}. Split it.")
+
+
+def unreadable(source: str, error: OSError) -> InputError:
+    remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk.")
+    return InputError(f"{source}: cannot be read ({error.strerror}). {remedy}")
+
+
+@contextmanager
+def reading(source: str, subject: str = "the file") -> Iterator[None]:
+    """Put ``source`` before each ``InputError``, and turn any other error into one.
+
+    Parsers fail on bad bytes in every possible way. Their own words are dropped, from tracebacks too,
+    because they can quote a patient's name.
+    """
+    try:
+        with _quiet:
+            yield
+    except InputError as error:
+        raise type(error)(f"{source}: {error}") from None
+    except ImportError as error:
+        raise InputError(
+            f"{source}: reading it needs {error.name}, which cannot be imported. Reinstall radedge with "
+            "its dependencies."
+        ) from None
+    except Exception as error:
+        # Pillow raises OSError for bad data too, and a bad offset makes seek() give EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise unreadable(source, error) from None
+        raise damaged(f"{source}: {subject} is truncated or corrupt") from None

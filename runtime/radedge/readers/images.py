@@ -1,0 +1,62 @@
+"""PNG, JPEG, BMP and TIFF files as frames."""
+
+from __future__ import annotations
+
+import io
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from PIL import Image
+
+from radedge.frames import MAX_PIXELS, Pixels
+from radedge.readers import jpeg, tiff
+from radedge.readers.depth import to_eight_bits
+from radedge.readers.faults import check_size, too_large
+from radedge.readers.kinds import ImageKind
+from radedge.readers.pillow import from_pillow
+from radedge.readers.sequence import Frames
+
+
+def read_image(source: str, path: Path, kind: ImageKind) -> Frames:
+    if kind == "TIFF":
+        pages = tiff.Pages.scan(path)
+        return Frames(source, len(pages.offsets), pages.decode)
+    with path.open("rb") as file:
+        animated = getattr(_open(file, kind), "is_animated", False)
+    notes = ("The file holds several pictures; only the first is read.",) if animated else ()
+    return Frames(source, 1, partial(_decode, path, kind), notes=notes)
+
+
+def _open(file: IO[bytes], kind: ImageKind) -> Image.Image:
+    try:
+        image = Image.open(file, formats=[kind])
+    except Image.DecompressionBombError:
+        raise too_large(f"more than {MAX_PIXELS:,}") from None
+    check_size(*image.size)
+    return image
+
+
+def _decode(path: Path, kind: ImageKind, index: int) -> Pixels:
+    data = path.read_bytes()
+    decode = partial(_pixels, kind)
+    if kind == "JPEG":
+        return jpeg.decode_whole(data, decode)
+    if kind == "PNG":
+        _open(io.BytesIO(data), kind).verify()  # loading alone skips the checksums of the pixels
+        if data[24] == 16 and data[25] != 0:  # IHDR's depth and colour type
+            return _deep_png(data)
+    return decode(data)
+
+
+def _pixels(kind: ImageKind, data: bytes) -> Pixels:
+    return from_pillow(_open(io.BytesIO(data), kind))
+
+
+def _deep_png(data: bytes) -> Pixels:
+    """Pillow keeps only the high byte of 16-bit colour, and a 12-bit picture would come out black."""
+    import imagecodecs
+
+    samples = np.atleast_3d(imagecodecs.png_decode(data))
+    return to_eight_bits(samples[..., :3] if samples.shape[2] > 2 else samples[..., 0])
