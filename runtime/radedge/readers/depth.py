@@ -23,7 +23,7 @@ def to_eight_bits(samples: NDArray[Any]) -> Pixels:
     if samples.dtype.kind == "f":
         samples = np.rint(samples * 255 if high <= 1 else samples)
     samples = samples.astype(np.uint16, copy=False)
-    return (samples >> _spare_bits(samples)).astype(np.uint8)
+    return np.asarray(samples >> _spare_bits(samples), np.uint8)
 
 
 def _spare_bits(samples: NDArray[np.uint16]) -> int:

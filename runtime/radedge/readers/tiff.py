@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import mmap
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from radedge.frames import Pixels
 from radedge.readers.depth import to_eight_bits
@@ -17,7 +23,7 @@ from radedge.readers.faults import check_count, check_size, damaged
 from radedge.readers.pillow import from_pillow
 
 _Tag = ExifTags.Base
-_WHITE_IS_ZERO = 0
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
 _PLANAR = 2
 # Pillow turns a TIFF by its Orientation as it loads, but results are in stored pixels.
 _TURN_BACK = {
@@ -58,8 +64,6 @@ class Pages:
 
     @classmethod
     def scan(cls, path: Path) -> Pages:
-        from PIL.TiffImagePlugin import TiffImageFile
-
         with path.open("rb") as file:
             prefix = file.read(4)
             order = "<" if prefix.startswith(b"II") else ">"
@@ -84,35 +88,52 @@ class Pages:
         offsets = tuple(offset for offset, small in thumbnails.items() if not small) or tuple(thumbnails)
         check_count(len(offsets))
         pages = cls(path, prefix, link, offsets)
-        with _Patched(path, pages._head(0)) as file:
-            check_size(*TiffImageFile(file).size)
+        pages._tags(0)
         return pages
 
     def decode(self, index: int) -> Pixels:
-        from PIL.TiffImagePlugin import TiffImageFile
-
-        with _Patched(self.path, self._head(index)) as file:
-            image = TiffImageFile(file)
-            check_size(*image.size)
-            tags = image.tag_v2
-            deep = max(tags.get(_Tag.BitsPerSample, (1,))) > 8
-            if deep and image.mode in ("RGB", "RGBA"):
-                return self._deep_colour(index, tags.get(_Tag.PlanarConfiguration) == _PLANAR)
-            turn = _TURN_BACK.get(image.getexif().get(_Tag.Orientation, 1))
-            pixels = from_pillow(image if turn is None else image.transpose(turn))
-        # Pillow inverts only up to 8 bits.
-        return ~pixels if deep and tags.get(_Tag.PhotometricInterpretation) == _WHITE_IS_ZERO else pixels
+        tags = self._tags(index)
+        if max(tags.get(_Tag.BitsPerSample, (1,))) <= 8:
+            return self._by_pillow(index)
+        photometric = tags.get(_Tag.PhotometricInterpretation)
+        if tags.get(_Tag.SamplesPerPixel, 1) > 1 and photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
+            samples = self._deep_samples(index, tags.get(_Tag.PlanarConfiguration) == _PLANAR)
+            pixels = to_eight_bits(samples[..., :3] if photometric == _RGB else samples[..., 0])
+        else:
+            pixels = self._by_pillow(index)
+        return ~pixels if photometric == _WHITE_IS_ZERO else pixels  # Pillow inverts only up to 8 bits
 
     def _head(self, index: int) -> bytes:
         return self.prefix + struct.pack(self.link, self.offsets[index])
 
-    def _deep_colour(self, index: int, planar: bool) -> Pixels:
+    def _tags(self, index: int) -> ImageFileDirectory_v2:
+        """The tags of a page, whose size is then known to be within the limits."""
+        tags = ImageFileDirectory_v2(self._head(index))
+        with self.path.open("rb") as file:
+            file.seek(self.offsets[index])
+            tags.load(file)
+        check_size(tags[_Tag.ImageWidth], tags[_Tag.ImageLength])
+        return tags
+
+    def _by_pillow(self, index: int) -> Pixels:
+        _mute_libtiff()
+        with _Patched(self.path, self._head(index)) as file:
+            image = TiffImageFile(file)
+            turn = _TURN_BACK.get(image.getexif().get(_Tag.Orientation, 1))
+            return from_pillow(image if turn is None else image.transpose(turn))
+
+    def _deep_samples(self, index: int, planar: bool) -> NDArray[Any]:
         """Pillow keeps only the high byte of 16-bit colour, and a 12-bit picture would come out black."""
         import imagecodecs
 
         with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:
             data.write(self._head(index))  # to this process's copy only
             samples = imagecodecs.tiff_decode(data, index=0)
-        return np.ascontiguousarray(
-            to_eight_bits((np.moveaxis(samples, 0, 2) if planar else samples)[..., :3])
-        )
+        return np.ascontiguousarray(np.moveaxis(samples, 0, 2)) if planar else samples
+
+
+@cache
+def _mute_libtiff() -> None:
+    """libtiff prints each fault to stderr before Pillow raises it, and Pillow has no switch for that."""
+    with suppress(AttributeError):  # a static libtiff exports nothing
+        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)

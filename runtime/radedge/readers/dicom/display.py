@@ -66,7 +66,7 @@ def _narrow(values: Values, encoding: Encoding) -> Pixels:
     if bits == 16 and not encoding.decoded_colours.startswith("YBR"):
         return to_eight_bits(values)  # 16 is also what writers put when they do not know
     if bits < 8:
-        return np.rint(values * (255 / ((1 << bits) - 1))).astype(np.uint8)
+        return np.asarray(np.rint(values * (255 / ((1 << bits) - 1))), np.uint8)
     return (values >> (bits - 8) if bits > 8 else values).astype(np.uint8, copy=False)
 
 

@@ -1,0 +1,98 @@
+"""Every reference DICOM file, against what other decoders made of it."""
+
+import shutil
+
+import numpy as np
+import pydicom
+import pytest
+from pydicom import uid
+
+from radedge.errors import WrongKindError
+from radedge.readers import read
+from radedge.readers.dicom.frame_bytes import locate_frames
+from radedge.readers.dicom.header import read_header
+from radedge.readers.dicom.stored import Encoding, decode_frame
+from support.shared import shared, shared_json
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def files(keep):
+    expected = shared_json("data/dicom/expected.json")
+    found = [(shared(f"data/dicom/{name}"), facts) for name, facts in expected.items() if keep(facts)]
+    assert found
+    return found
+
+
+def test_ultrasound_is_read_whatever_its_name(tmp_path):
+    for path, facts in files(lambda facts: facts["modality"] == "US"):
+        frames = read(shutil.copyfile(path, tmp_path / "scan.jpg"))
+        assert len(frames) == facts["frames"], path
+        pixels = [np.asarray(frame) for frame in frames]
+        grey = facts["photometric_interpretation"].startswith("MONO")
+        shape = (facts["rows"], facts["columns"]) + (() if grey else (3,))
+        assert {(each.shape, each.dtype.name, each.flags.c_contiguous) for each in pixels} == {
+            (shape, "uint8", True)
+        }, path
+        mean = facts.get(
+            "palette_rgb8_mean",
+            facts["cross_check"]["first_frame_mean"] if "cross_check" in facts else facts["first_frame_mean"],
+        )
+        assert pixels[0].mean() == pytest.approx(mean, abs=1e-3), path
+
+
+def test_other_objects_are_declined_by_name():
+    for path, facts in files(lambda facts: facts["modality"] != "US"):
+        with pytest.raises(WrongKindError) as caught:
+            read(path)
+        reason = str(caught.value).removeprefix(f"{path}: ")
+        assert facts["sop_class"] in reason
+        assert not facts["modality"] or f"modality {facts['modality']}" in reason
+
+
+def test_stored_values_of_every_modality():
+    for path, facts in files(lambda facts: facts.get("mean_of") == "stored values"):
+        header = read_header(path)
+        encoding = Encoding.from_header(header)
+        fetch = locate_frames(header.pixel_data, encoding, facts["frames"])
+        values = decode_frame(fetch(0), encoding)
+        assert values.mean() == pytest.approx(facts["first_frame_mean"], abs=0.02), path
+
+
+def test_secondary_captures_are_read_once_marked_as_ultrasound(tmp_path):
+    def capture(facts):
+        return facts["sop_class_uid"] == uid.SecondaryCaptureImageStorage and facts["bits_stored"] == 8
+
+    for path, facts in files(capture):
+        dataset = pydicom.dcmread(path, force=True)
+        dataset.Modality = "US"
+        dataset.save_as(tmp_path / "capture")
+        mean = np.asarray(read(tmp_path / "capture")[0]).mean()
+        assert mean == pytest.approx(facts["first_frame_mean"], abs=0.02), path
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("us_palette_regions", "us_palette_big_endian_regions"),
+        ("us_palette_regions", "us_cine_palette_rle_regions"),
+        ("us_rgb", "us_ybr_rct_jpeg2000_lossless"),
+    ],
+)
+def test_twins_have_equal_pixels(names):
+    np.testing.assert_array_equal(*(np.asarray(read(shared(f"data/dicom/{name}.dcm"))[0]) for name in names))
+
+
+@pytest.mark.parametrize(
+    ("name", "region", "notes"),
+    [
+        ("us_palette_regions", (120, 60, 800, 519), 0),
+        ("us_palette_big_endian_regions", (120, 60, 800, 519), 0),
+        ("us_cine_ybr422_jpeg_acuson", (27, 48, 549, 392), 0),
+        ("us_cine_ybr422_jpeg_sonosite", None, 1),
+        ("us_rgb", None, 0),
+    ],
+)
+def test_tissue_regions(name, region, notes):
+    frame = read(shared(f"data/dicom/{name}.dcm"))[-1]
+    assert (frame.region, len(frame.notes)) == (region, notes)
