@@ -11,17 +11,19 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
-from torch import Tensor
+from torch import Tensor, nn
 
 from radedge._version import __version__
+from radedge.bundle.manifest import Shape
 from radedge_calibration.lint import OPSET
 
 
 class Graph:
     """Values are referred to by name. Inputs and outputs are float32, with a free batch axis."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, module: nn.Module, inputs: Mapping[str, Shape]) -> None:
         self._model = helper.make_model(
             helper.make_graph([], name, [], []),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -30,16 +32,17 @@ class Graph:
             producer_version=__version__,
         )
         self._graph = self._model.graph
+        self._graph.input.extend(_declare(name, shape) for name, shape in inputs.items())
+        self._keys = {id(parameter): key for key, parameter in module.named_parameters()}
 
-    def input(self, name: str, *shape: int) -> str:
-        self._graph.input.append(_declare(name, shape))
+    def weight(self, parameter: Tensor, value: Tensor | None = None, *, suffix: str = "") -> str:
+        """Store a parameter, or a value derived from it, under the parameter's checkpoint key."""
+        name = self._keys[id(parameter)] + suffix
+        array = (parameter if value is None else value).detach().float().contiguous().numpy()
+        self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
-    def weight(self, name: str, value: Tensor) -> str:
-        self._graph.initializer.append(numpy_helper.from_array(value.detach().float().numpy(), name))
-        return name
-
-    def floats(self, value: float | Sequence[float]) -> str:
+    def floats(self, value: ArrayLike) -> str:
         return self._constant(np.array(value, np.float32))
 
     def ints(self, *values: int) -> str:
@@ -64,13 +67,13 @@ class Graph:
     def reduce(self, kind: str, x: str, *axes: int, keep: bool = True) -> str:
         return self.op(f"Reduce{kind}", x, self.ints(*axes), keepdims=int(keep))
 
-    def finish(self, outputs: Mapping[str, tuple[str, Sequence[int]]]) -> onnx.ModelProto:
+    def finish(self, outputs: Mapping[str, str], shapes: Mapping[str, Shape]) -> onnx.ModelProto:
         """Give each output its public name and its shape."""
-        renamed = {value: name for name, (value, _) in outputs.items()}
+        renamed = {value: name for name, value in outputs.items()}
         for node in self._graph.node:
             node.input[:] = [renamed.get(value, value) for value in node.input]
             node.output[:] = [renamed.get(value, value) for value in node.output]
-        self._graph.output.extend(_declare(name, shape) for name, (_, shape) in outputs.items())
+        self._graph.output.extend(_declare(name, shape) for name, shape in shapes.items())
         return self._model
 
     def _constant(self, value: np.ndarray[Any, Any]) -> str:
@@ -79,5 +82,5 @@ class Graph:
         return name
 
 
-def _declare(name: str, shape: Sequence[int]) -> onnx.ValueInfoProto:
+def _declare(name: str, shape: Shape) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])

@@ -33,7 +33,7 @@ class RadFormer(nn.Module):
 
     def local_stage(self, crop: Tensor) -> dict[str, Tensor]:
         features = self.local_branch(crop)
-        return {"local_pooled": features.mean(dim=(2, 3)), "features": features.permute(0, 2, 3, 1)}
+        return {"local_pooled": features.mean(dim=(2, 3)), "features": features}
 
     def fusion_stage(self, global_pooled: Tensor, local_pooled: Tensor) -> dict[str, Tensor]:
         """All three heads' logits, and the word scores by autograd."""

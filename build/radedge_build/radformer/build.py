@@ -1,0 +1,67 @@
+"""From a RadFormer to a bundle."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import onnx
+from torch import Tensor
+
+from radedge.bundle import Bundle
+from radedge.bundle.answers import Tensors
+from radedge.radformer.settings import PIPELINE, tensors
+from radedge_build.graph import Graph
+from radedge_build.radformer.export_branches import write_global, write_local
+from radedge_build.radformer.export_fusion import write_fusion
+from radedge_build.radformer.load import load_radformer
+from radedge_build.radformer.model import RadFormer
+from radedge_build.radformer.probes import probe_pictures, probe_tokens
+from radedge_build.writer import BundleWriter, staged
+
+
+def build_radformer(
+    checkpoint: Path,
+    output: Path,
+    *,
+    crop: str | None = None,
+    binarisation: str | None = None,
+    classes: Sequence[str] | None = None,
+    heads: int | None = None,
+    licence: str = "not stated",
+    force: bool = False,
+) -> Bundle:
+    """What ``radedge build radformer`` does."""
+    model, settings = load_radformer(
+        checkpoint, crop=crop, binarisation=binarisation, classes=classes, heads=heads
+    )
+    with staged(output, replace=force) as folder:
+        pictures = probe_pictures(settings)
+        whole, part = model.global_stage(pictures), model.local_stage(pictures)
+        tokens = probe_tokens(model, whole["global_pooled"], part["local_pooled"])
+        writer = BundleWriter(folder, checkpoint)
+        for name, inputs, outputs in [
+            ("global", {"image": pictures}, whole),
+            ("local", {"crop": pictures}, part),
+            ("fusion", tokens, model.fusion_stage(**tokens)),
+        ]:
+            writer.add(name, export(model, name), _arrays(inputs), _arrays(outputs))
+        writer.finish(output.resolve().name, PIPELINE, asdict(settings), licence)
+    return Bundle.open(output)
+
+
+def export(model: RadFormer, name: str) -> onnx.ModelProto:
+    """The ``global``, ``local`` or ``fusion`` graph in FP32."""
+    size = model.architecture
+    inputs, outputs = tensors(size.resnet.width, size.classes, size.layers, size.heads)[name]
+    graph = Graph(name, model, inputs)
+    if name == "global":
+        return graph.finish(write_global(graph, model.resnet), outputs)
+    if name == "local":
+        return graph.finish(write_local(graph, model.local_branch), outputs)
+    return graph.finish(write_fusion(graph, model), outputs)
+
+
+def _arrays(values: Mapping[str, Tensor]) -> Tensors:
+    return {name: value.numpy() for name, value in values.items()}

@@ -1,0 +1,99 @@
+"""From a checkpoint to a RadFormer and the settings that its weights were trained with."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from radedge.errors import CheckpointError, UsageError
+from radedge.radformer.settings import Settings
+from radedge_build.checkpoint import read_checkpoint
+from radedge_build.radformer.architecture import RELEASE_HEADS, Architecture
+from radedge_build.radformer.model import RadFormer
+
+
+def load_radformer(
+    path: Path,
+    *,
+    crop: str | None = None,
+    binarisation: str | None = None,
+    classes: Sequence[str] | None = None,
+    heads: int | None = None,
+) -> tuple[RadFormer, Settings]:
+    """Options fill in what the checkpoint does not record. They cannot contradict what it does."""
+    checkpoint = read_checkpoint(path)
+    given = {"crop": crop, "binarisation": binarisation, "classes": classes and list(classes), "heads": heads}
+    chosen = {key: value for key, value in given.items() if value is not None}
+    try:
+        recorded = {
+            key: json.loads(value) if key in ("classes", "heads") else value
+            for key, value in checkpoint.metadata.items()
+            if key in given
+        }
+        if not isinstance(recorded.get("classes", []), list) or not isinstance(recorded.get("heads", 0), int):
+            raise ValueError("classes must be a JSON list and heads a whole number")
+    except ValueError as error:
+        raise CheckpointError(f"{path}: its metadata cannot be read: {error}. Save it again.") from None
+    for key, value in recorded.items():
+        if chosen.setdefault(key, value) != value:
+            raise UsageError(
+                f"{path}: the weights were trained with {key} {value}, not {chosen[key]}. Leave out --{key}."
+            )
+    try:
+        model = from_tensors(checkpoint.tensors, recorded.get("heads", heads or RELEASE_HEADS))
+    except ValueError as error:
+        raise CheckpointError(
+            f"{path}: not a usable RadFormer checkpoint: {error}. "
+            "Give the whole trained model, with its global, local and fusion branches."
+        ) from None
+    names = tuple(recorded.get("classes", classes or Settings.classes))
+    if len(names) != model.architecture.classes:
+        raise UsageError(
+            f"{path}: the model has {model.architecture.classes} classes, not the {len(names)} of "
+            f"{list(names)}. Name them in order with --classes."
+        )
+    try:
+        return model, Settings(
+            names,
+            recorded.get("crop", crop or Settings.crop),
+            recorded.get("binarisation", binarisation or Settings.binarisation),
+        )
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
+
+
+def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:
+    """A frozen model of whatever size the tensors have. Raises ``ValueError`` if they are not RadFormer's."""
+    shapes = {key: tuple(value.shape) for key, value in tensors.items() if _matters(key)}
+    try:
+        architecture = Architecture.from_shapes(shapes, heads)
+    except KeyError as error:
+        raise ValueError(f"it has no {error.args[0]} (its first tensor is {next(iter(tensors))})") from None
+    except IndexError:
+        raise ValueError("one of its weights is a scalar") from None
+    with torch.device("meta"):  # Spares initialising 109 million weights that are then replaced.
+        model = RadFormer(architecture)
+    state = model.state_dict()
+    for key in sorted(shapes.keys() - state.keys()):
+        raise ValueError(f"it has {key}, which RadFormer has not")
+    for key, wanted in state.items():
+        if not _matters(key):
+            state[key] = torch.zeros((), dtype=torch.long)
+        elif key not in shapes:
+            raise ValueError(f"it has no {key}")
+        elif shapes[key] != wanted.shape:
+            raise ValueError(f"{key} has the shape {shapes[key]}, not {tuple(wanted.shape)}")
+        else:
+            state[key] = tensors[key].float()
+            if not state[key].isfinite().all():
+                raise ValueError(f"{key} holds NaN or infinity")
+    model.load_state_dict(state, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _matters(key: str) -> bool:
+    return not key.endswith("num_batches_tracked")

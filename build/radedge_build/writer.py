@@ -1,0 +1,129 @@
+"""Writing a bundle: every graph is checked against PyTorch, and the folder appears whole or not at all."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from radedge._version import __version__
+from radedge.bundle import Bundle, Manifest
+from radedge.bundle.answers import KnownAnswers, Tensors, compare
+from radedge.bundle.folder import sha256_of
+from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
+from radedge.errors import BundleError, CheckpointError, UsageError
+from radedge_calibration.half import to_fp16
+from radedge_calibration.lint import lint
+from radedge_calibration.reference import ReferenceRunner
+
+log = logging.getLogger(__name__)
+
+
+class BundleWriter:
+    def __init__(self, folder: Path, checkpoint: Path) -> None:
+        self._folder = folder
+        self._checkpoint = checkpoint
+        self._signatures: dict[str, Signature] = {}
+        self._precisions = ["fp32", "fp16"]
+
+    def add(self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors) -> None:
+        """Write a graph in each precision, given what PyTorch makes of ``inputs``."""
+        if not all(np.isfinite(value).all() for value in outputs.values()):
+            raise CheckpointError(
+                f"{self._checkpoint}: the {name} stage gives NaN or infinity in PyTorch. "
+                "Use a checkpoint from before the training diverged."
+            )
+        if cause := self._write(name, "fp32", model, inputs, outputs):
+            raise CheckpointError(
+                f"{self._checkpoint}: the {name} graph does not match PyTorch: {cause}. "
+                "No bundle was written; please report this."
+            )
+        if "fp16" in self._precisions and (cause := self._write(name, "fp16", to_fp16(model), inputs, outputs)):
+            log.warning("These weights do not suit FP16, so the bundle has FP32 alone: %s.", cause)
+            self._precisions.remove("fp16")
+            shutil.rmtree(self._folder / "fp16")
+        signature = Signature(
+            {key: value.shape[1:] for key, value in inputs.items()},
+            {key: value.shape[1:] for key, value in outputs.items()},
+            answers=f"answers/{name}.npz",
+        )
+        (self._folder / "answers").mkdir(exist_ok=True)
+        KnownAnswers.record(inputs, outputs).save(self._folder / signature.answers)
+        self._signatures[name] = signature
+
+    def finish(self, name: str, pipeline: str, settings: Mapping[str, Any], licence: str) -> None:
+        files = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        manifest = Manifest(
+            name=name,
+            pipeline=pipeline,
+            built_by=f"radedge {__version__}",
+            weights=Weights(self._checkpoint.name, sha256_of(self._checkpoint), licence),
+            settings=settings,
+            graphs=self._signatures,
+            variants={
+                precision: Variant(
+                    "reference" if precision == "fp32" else "not run",
+                    {graph: f"{precision}/{graph}.onnx" for graph in self._signatures},
+                )
+                for precision in self._precisions
+            },
+            files={path.relative_to(self._folder).as_posix(): sha256_of(path) for path in files},
+        )
+        (self._folder / FILE_NAME).write_text(manifest.to_json(), encoding="utf-8")
+
+    def _write(
+        self, name: str, precision: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors
+    ) -> str | None:
+        log.info("Exporting the %s graph in %s and checking it against PyTorch", name, precision)
+        path = self._folder / precision / f"{name}.onnx"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(model.SerializeToString())
+        return "; ".join(lint(model)) or compare(ReferenceRunner(path)(inputs), outputs, precision)
+
+
+@contextmanager
+def staged(target: Path, *, replace: bool) -> Iterator[Path]:
+    """An empty folder that becomes ``target`` if the block ends well, and vanishes if it does not."""
+    target = target.resolve()
+    try:
+        _check_target(target, replace)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            yield new
+            _check_target(target, replace)  # Something may have been put there meanwhile.
+            try:
+                if target.exists():
+                    target.rename(old)
+                new.rename(target)
+            finally:
+                if old.exists() and not target.exists():
+                    old.rename(target)
+    except OSError as error:
+        raise UsageError(
+            f"{target}: the bundle cannot be written: {error.strerror}. Choose another place with -o."
+        ) from None
+
+
+def _check_target(target: Path, replace: bool) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    try:
+        own = {FILE_NAME, *Bundle.open(target).manifest.files}
+    except BundleError:
+        raise UsageError(
+            f"{target}: it exists and is not a readable bundle. Delete it, or choose another place with -o."
+        ) from None
+    if not replace:
+        raise UsageError(f"{target}: a bundle is already there. Replace it with --force, or change -o.")
+    for path in target.rglob("*"):
+        if not path.is_dir() and path.relative_to(target).as_posix() not in own:
+            raise UsageError(f"{path}: not part of the bundle, and --force would delete it. Move it first.")

@@ -1,0 +1,1 @@
+"""The RadFormer pipeline for ultrasound."""
