@@ -26,6 +26,11 @@ COMPRESSED = [
 ]
 
 
+def tiff_encode(samples, **options):
+    pytest.importorskip("imagecodecs", "2026.3.6")  # Python 3.10's release only decodes TIFF
+    return imagecodecs.tiff_encode(samples, **options)
+
+
 def image(kind, path, **options):
     Image.fromarray(COLOUR).save(path, kind, **options)
 
@@ -44,7 +49,7 @@ WRITERS = {
         image, "TIFF", compression="tiff_lzw", save_all=True, append_images=[Image.fromarray(~COLOUR)]
     ),
     "deep PNG": partial(deep, imagecodecs.png_encode),
-    "deep TIFF": partial(deep, imagecodecs.tiff_encode, compression="lzw"),
+    "deep TIFF": partial(deep, tiff_encode, compression="lzw"),
     **{syntax.keyword: partial(cine, syntax) for syntax in [*uid.UncompressedTransferSyntaxes, *COMPRESSED]},
 }
 

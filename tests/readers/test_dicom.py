@@ -93,6 +93,12 @@ def test_jpeg_ls_with_one_scan_for_each_colour(shown):
     assert difference(shown(COLOUR, uid.JPEGLSLossless, encoded=[data + b"\xff\xd9"]), COLOUR) == 0
 
 
+def test_subsampled_jpeg_2000_is_refused(shown):
+    data = encode(YBR, uid.JPEG2000).replace(b"\7\1\1" * 3, b"\7\1\1" + b"\7\2\1" * 2)
+    with pytest.raises(InputError, match="subsampled"):
+        shown(YBR, uid.JPEG2000, encoded=[data])
+
+
 @pytest.mark.parametrize("declared", ["RGB", "YBR_FULL", "YBR_FULL_422"])
 @pytest.mark.parametrize("keep_rgb", [False, True])
 def test_a_jpeg_that_names_its_colours_overrules_the_header(shown, declared, keep_rgb):

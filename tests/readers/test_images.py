@@ -38,6 +38,11 @@ def path(tmp_path):
     return tmp_path / "image.dcm"
 
 
+def tiff_encode(samples, **options):
+    pytest.importorskip("imagecodecs", "2026.3.6")  # Python 3.10's release only decodes TIFF
+    return imagecodecs.tiff_encode(samples, **options)
+
+
 def rgb(pixels):
     return np.broadcast_to(np.atleast_3d(np.asarray(pixels)), (*np.shape(pixels)[:2], 3))
 
@@ -59,7 +64,7 @@ def test_palette_transparency_is_dropped(path):
 
 
 @pytest.mark.parametrize("widen", WIDENINGS.values(), ids=WIDENINGS)
-@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode], ids=["PNG", "TIFF"])
+@pytest.mark.parametrize("encode", [imagecodecs.png_encode, tiff_encode], ids=["PNG", "TIFF"])
 def test_a_widened_picture_comes_back_exactly(path, encode, widen):
     for original in (GREY, GREY // 3, COLOUR, COLOUR // 3):
         path.write_bytes(encode(widen(original.astype(np.uint16))))
@@ -80,11 +85,11 @@ def test_true_depth_keeps_the_top_bits(bits):
 
 
 @pytest.mark.parametrize("original", [GREY, COLOUR], ids=["grey", "colour"])
-@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode], ids=["PNG", "TIFF"])
+@pytest.mark.parametrize("encode", [imagecodecs.png_encode, tiff_encode], ids=["PNG", "TIFF"])
 def test_16_bit_alpha_does_not_set_the_depth(path, encode, original):
     samples = np.dstack([original.astype(np.uint16) << 4, np.full(GREY.shape, 0xFFFF, np.uint16)])
     options = {"extrasample": 2, "photometric": "rgb" if original.ndim == 3 else "minisblack"}
-    path.write_bytes(encode(samples, **(options if encode is imagecodecs.tiff_encode else {})))
+    path.write_bytes(encode(samples, **(options if encode is tiff_encode else {})))
     np.testing.assert_array_equal(read(path)[0], original)
 
 
@@ -104,8 +109,17 @@ def test_16_bit_alpha_does_not_set_the_depth(path, encode, original):
     ],
 )
 def test_tiff_layouts(path, samples, options, expected):
-    path.write_bytes(imagecodecs.tiff_encode(samples, **options))
+    path.write_bytes(tiff_encode(samples, **options))
     np.testing.assert_array_equal(read(path)[0], expected)
+
+
+@pytest.mark.parametrize(
+    ("samples", "options"), [(GREY, {"bigtiff": True, "byteorder": ">"}), (GREY.astype(np.float64), {})]
+)
+def test_rare_tiff_layouts_are_refused(path, samples, options):
+    path.write_bytes(tiff_encode(samples, **options))
+    with pytest.raises(InputError, match="not supported"):
+        np.asarray(read(path)[0])
 
 
 @pytest.mark.parametrize("value", [np.nan, -1, 1e6])
@@ -138,7 +152,7 @@ def test_tiff_pages_are_frames(path, options):
 
 def test_pages_of_16_bit_colour(path):
     pages = np.array([picture(colour=True, seed=seed) for seed in range(2)])
-    path.write_bytes(imagecodecs.tiff_encode(pages.astype(np.uint16) << 4, photometric="rgb"))
+    path.write_bytes(tiff_encode(pages.astype(np.uint16) << 4, photometric="rgb"))
     np.testing.assert_array_equal(list(read(path)), pages)
 
 

@@ -5,6 +5,7 @@ import struct
 
 import imagecodecs
 import numpy as np
+import pytest
 from pydicom import dcmwrite, uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
@@ -84,6 +85,7 @@ def encode(frame, syntax, attributes=None):
     if syntax in uid.JPEGLSTransferSyntaxes:
         return bytes(imagecodecs.jpegls_encode(frame, level=2 if syntax == uid.JPEGLSNearLossless else 0))
     if syntax in (uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL, uid.HTJ2K):
+        pytest.importorskip("imagecodecs", "2026.3.6")  # Python 3.10's release only decodes HTJ2K
         return bytes(imagecodecs.htj2k_encode(frame, reversible=True))
     if syntax in uid.JPEG2000TransferSyntaxes:
         return bytes(imagecodecs.jpeg2k_encode(frame, codecformat="j2k", reversible=True, mct=False))

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, _imaging
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
+from radedge.errors import InputError
 from radedge.frames import Pixels
 from radedge.readers.depth import to_eight_bits
 from radedge.readers.faults import check_count, check_size, damaged
@@ -25,6 +26,7 @@ from radedge.readers.pillow import from_pillow
 _Tag = ExifTags.Base
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
 _PLANAR = 2
+_REMEDY = "Save the image as PNG."
 # Pillow turns a TIFF by its Orientation as it loads, but results are in stored pixels.
 _TURN_BACK = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -66,6 +68,8 @@ class Pages:
     def scan(cls, path: Path) -> Pages:
         with path.open("rb") as file:
             prefix = file.read(4)
+            if prefix == b"MM\0+":  # Pillow would parse it as a classic TIFF
+                raise InputError(f"big-endian BigTIFF is not supported. {_REMEDY}")
             order = "<" if prefix.startswith(b"II") else ">"
             big = b"+" in prefix
             prefix += file.read(4 if big else 0)
@@ -118,7 +122,12 @@ class Pages:
     def _by_pillow(self, index: int) -> Pixels:
         _mute_libtiff()
         with _Patched(self.path, self._head(index)) as file:
-            image = TiffImageFile(file)
+            try:
+                image = TiffImageFile(file)
+            except SyntaxError:
+                raise InputError(
+                    f"the TIFF page's layout is not supported, or is corrupt. {_REMEDY}"
+                ) from None
             turn = _TURN_BACK.get(image.getexif().get(_Tag.Orientation, 1))
             return from_pillow(image if turn is None else image.transpose(turn))
 
@@ -136,4 +145,4 @@ class Pages:
 def _mute_libtiff() -> None:
     """libtiff prints each fault to stderr before Pillow raises it, and Pillow has no switch for that."""
     with suppress(AttributeError):  # a static libtiff exports nothing
-        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)

@@ -186,6 +186,9 @@ def _jpeg_2000(data: bytes, encoding: Encoding) -> Values:
     start = data.index(b"\xff\x4f\xff\x51")  # some writers wrap the codestream in JP2 boxes
     right, bottom, left, top, components = struct.unpack_from(">4I16xH", data, start + 8)
     _check_shape((bottom - top, right - left, components), encoding)
+    sampling = data[start + 42 : start + 42 + 3 * components]
+    if {*sampling[1::3], *sampling[2::3]} != {1}:  # OpenJPEG would guess at the colour space
+        raise InputError("JPEG 2000 with subsampled colours is not supported. Export the file as RGB.")
     if b"\xff\xd9" not in data[-8:]:
         raise damaged("the JPEG 2000 data is truncated")
     return imagecodecs.jpeg2k_decode(data[start:], planar=False)
