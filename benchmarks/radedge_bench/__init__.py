@@ -1,0 +1,1 @@
+"""Timing radedge beside PyTorch."""

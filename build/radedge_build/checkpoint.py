@@ -49,7 +49,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
         ) from None
     except Exception as error:  # A damaged pickle can raise anything.
         raise CheckpointError(
-            f"{path}: the file is truncated, damaged or not a checkpoint ({type(error).__name__}). Copy it again."
+            f"{path}: the file is truncated, damaged or not a checkpoint ({type(error).__name__}). "
+            "Copy it again."
         ) from None
     if isinstance(content, Mapping):
         content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)

@@ -45,7 +45,9 @@ class BundleWriter:
                 f"{self._checkpoint}: the {name} graph does not match PyTorch: {cause}. "
                 "No bundle was written; please report this."
             )
-        if "fp16" in self._precisions and (cause := self._write(name, "fp16", to_fp16(model), inputs, outputs)):
+        if "fp16" in self._precisions and (
+            cause := self._write(name, "fp16", to_fp16(model), inputs, outputs)
+        ):
             log.warning("These weights do not suit FP16, so the bundle has FP32 alone: %s.", cause)
             self._precisions.remove("fp16")
             shutil.rmtree(self._folder / "fp16")

@@ -1,0 +1,37 @@
+"""An edge inference runtime for explainable cancer imaging.
+
+with radedge.load("engines/gbc") as model:
+    for result in model.stream(radedge.read("cine.dcm")):
+        print(result.label)
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from radedge._version import __version__
+from radedge.errors import RadedgeError
+
+if TYPE_CHECKING:
+    from radedge.frames import Frame
+    from radedge.loading import load
+    from radedge.readers import read
+    from radedge.results import Classification, Unanswered
+
+__all__ = ["Classification", "Frame", "RadedgeError", "Unanswered", "__version__", "load", "read"]
+
+_HOMES = {
+    "Classification": "results",
+    "Frame": "frames",
+    "Unanswered": "results",
+    "load": "loading",
+    "read": "readers",
+}
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that `radedge --help` does not wait for NumPy.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'radedge' has no attribute {name!r}")
+    return getattr(import_module(f"radedge.{_HOMES[name]}"), name)

@@ -17,6 +17,9 @@ MAX_SIDE = 16_384
 MAX_PIXELS = 100_000_000
 MAX_FRAMES = 100_000
 
+# In the Software field of every picture that radedge draws, so that none is later taken for a scan.
+PICTURE_MARK = "radedge explanation"
+
 
 @dataclass(frozen=True)
 class Frame:

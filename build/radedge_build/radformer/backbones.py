@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -37,7 +38,7 @@ class Block(nn.Module):
         conv, norm = self.units[-1]
         x = norm(conv(x))
         # Without padding the main path is smaller; the shortcut loses its last rows and columns.
-        return x.add_(shortcut[:, :, : x.shape[2], : x.shape[3]]).relu_()
+        return torch.relu_(x.add_(shortcut[:, :, : x.shape[2], : x.shape[3]]))
 
 
 class Branch(nn.Module, ABC):
@@ -104,5 +105,4 @@ class BagNet(Branch):
         return Block(channels, convs, padded=False)
 
     def stem(self, x: Tensor) -> Tensor:
-        x = self.bn1(self.conv2(self.conv1(x)))
-        return x.relu_()
+        return torch.relu_(self.bn1(self.conv2(self.conv1(x))))

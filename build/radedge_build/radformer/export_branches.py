@@ -35,7 +35,7 @@ def write_local(graph: Graph, net: BagNet) -> dict[str, str]:
         middle = block.units[1][0]
         stride = middle.stride[0]
         new_side = (side - middle.kernel_size[0]) // stride + 1
-        # Cutting the shortcut before its projection, not after, lets engines fuse the convolution and the sum.
+        # Cutting the shortcut before its projection lets engines fuse the convolution and the sum.
         shortcut = x if new_side == side else graph.slice(x, (2, 3), 0, stride * (new_side - 1) + 1, stride)
         if block.downsample is not None:
             projection, norm = block.downsample

@@ -144,7 +144,9 @@ def _head(graph: Graph, x: str, head: nn.Linear) -> str:
 
 
 def _row_of(graph: Graph, one_hot: str, head: nn.Linear, scale: float = 1.0) -> str:
-    return graph.op("Gemm", one_hot, graph.weight(head.weight, head.weight.T * scale, suffix=".rows"), transB=1)
+    return graph.op(
+        "Gemm", one_hot, graph.weight(head.weight, head.weight.T * scale, suffix=".rows"), transB=1
+    )
 
 
 def _one_hot_argmax(graph: Graph, logits: str, classes: int) -> str:

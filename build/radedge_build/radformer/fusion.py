@@ -35,8 +35,8 @@ class FeedForward(nn.Module):
         self.k1convL2 = nn.Linear(hidden, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = self.k1convL2(self.k1convL1(tokens).relu())
-        return tokens
+        fed: Tensor = self.k1convL2(self.k1convL1(tokens).relu())
+        return fed
 
 
 class EncoderLayer(nn.Module):

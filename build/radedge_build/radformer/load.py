@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def load_radformer(
     given = {"crop": crop, "binarisation": binarisation, "classes": classes and list(classes), "heads": heads}
     chosen = {key: value for key, value in given.items() if value is not None}
     try:
-        recorded = {
+        recorded: dict[str, Any] = {
             key: json.loads(value) if key in ("classes", "heads") else value
             for key, value in checkpoint.metadata.items()
             if key in given

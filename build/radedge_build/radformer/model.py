@@ -37,7 +37,7 @@ class RadFormer(nn.Module):
 
     def fusion_stage(self, global_pooled: Tensor, local_pooled: Tensor) -> dict[str, Tensor]:
         """All three heads' logits, and the word scores by autograd."""
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             words = local_pooled.detach().requires_grad_()
             fused, attention = self.fusion_branch(global_pooled, words)
             predicted = fused.argmax(dim=1)

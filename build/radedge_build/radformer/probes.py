@@ -17,7 +17,7 @@ _CANDIDATES = 64
 
 
 def probe_pictures(settings: Settings) -> Tensor:
-    """Speckle over smooth blobs, like a B-mode image, with a tint so that channels cannot be swapped unseen."""
+    """Speckle over smooth blobs, like a B-mode image, tinted so that swapped channels show."""
     random = np.random.default_rng(0)
     pictures = []
     for _ in range(PROBES):

@@ -67,7 +67,7 @@ class Bundle:
             raise UsageError(f"{self.path}: the bundle has no {wanted} variant. Choose from {choices}.")
         if variants[wanted].gate not in ("passed", "reference"):
             log.warning(
-                "%s has not been shown to agree with fp32 (gate: %s): its boxes, words and classes may differ.",
+                "%s has not been shown to agree with fp32 (gate: %s): boxes, words and classes may differ.",
                 wanted,
                 variants[wanted].gate,
             )

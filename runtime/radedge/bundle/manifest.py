@@ -98,7 +98,9 @@ class Manifest:
             weights=Weights(*(field(weights, key, str) for key in ("origin", "sha256", "licence"))),
             settings=field(data, "settings", dict),
             graphs={
-                name: Signature(_shapes(item, "inputs"), _shapes(item, "outputs"), field(item, "answers", str))
+                name: Signature(
+                    _shapes(item, "inputs"), _shapes(item, "outputs"), field(item, "answers", str)
+                )
                 for name, item in field(data, "graphs", dict).items()
             },
             variants={

@@ -41,7 +41,9 @@ class Settings:
         if self.crop not in CROPS:
             raise ValueError(f"the crop mode {self.crop!r} is not one of {', '.join(CROPS)}")
         if self.binarisation not in BINARISATIONS:
-            raise ValueError(f"the binarisation {self.binarisation!r} is not one of {', '.join(BINARISATIONS)}")
+            raise ValueError(
+                f"the binarisation {self.binarisation!r} is not one of {', '.join(BINARISATIONS)}"
+            )
         if self.crop == "release" and self.binarisation != "otsu":
             raise ValueError(f"the binarisation {self.binarisation!r} needs the paper crop mode")
         for values in (self.mean, self.std):
@@ -82,12 +84,15 @@ class Settings:
         roundings, and every device looks it up.
         """
         mean, std = (np.array(values, np.float32)[:, None] for values in (self.mean, self.std))
-        return (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
+        levels = (np.arange(256, dtype=np.float32) / np.float32(255) - mean) / std
+        return np.asarray(levels, np.float32)
 
     @property
     def mask_levels(self) -> tuple[int, int] | None:
         """The mask is what reaches the first level and touches the second. None for Otsu's level."""
-        return {"otsu": None, "fixed": (120, 120), "hysteresis": (50, 120), "whole": (0, 0)}[self.binarisation]
+        return {"otsu": None, "fixed": (120, 120), "hysteresis": (50, 120), "whole": (0, 0)}[
+            self.binarisation
+        ]
 
 
 def tensors(

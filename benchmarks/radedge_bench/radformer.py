@@ -1,0 +1,117 @@
+"""The RadFormer benchmark: from a decoded frame to a result on the host."""
+
+from __future__ import annotations
+
+import logging
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from radedge._version import __version__
+from radedge.engines.choice import describe
+from radedge.errors import InputError, WrongKindError
+from radedge.frames import Frame
+from radedge.radformer.model import RadFormerModel
+from radedge.readers import discover, read
+from radedge_bench.eager import Answer, EagerRadFormer
+from radedge_bench.timing import interleave
+
+log = logging.getLogger(__name__)
+
+BASELINE, OURS = "eager PyTorch", "radedge"
+MAX_FRAMES = 64  # Held in memory, decoded.
+
+
+def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) -> tuple[list[Frame], int]:
+    """The first frames that get a verdict, and how many inputs failed on the way."""
+    failures = 0
+
+    def usable() -> Iterator[Frame]:
+        nonlocal failures
+        for found in discover(inputs):
+            try:
+                if found.error:
+                    raise found.error
+                for lazy in read(found.path):
+                    frame = replace(lazy, decode=np.asarray(lazy).view)
+                    model(frame)
+                    yield frame
+            except InputError as error:
+                if found.named or not isinstance(error, WrongKindError):
+                    failures += 1
+                    log.warning("failed: %s", error)
+
+    frames = list(islice(usable(), min(count, MAX_FRAMES)))
+    return frames, failures
+
+
+def benchmark(model: RadFormerModel, frames: Sequence[Frame], *, runs: int, batch: int) -> dict[str, Any]:
+    origin, on_gpu = model.provenance, model.place.gpu is not None
+
+    def ours(frame: Frame) -> Answer:
+        result = model(frame)
+        return Answer(
+            result.logits["fusion"], result.roi.input_box, result.rankings["contribution"].ids.tolist()
+        )
+
+    contenders: dict[str, Callable[[Frame], Answer]] = {
+        BASELINE: EagerRadFormer(model.bundle, origin.device),
+        OURS: ours,
+    }
+    log.info("Timing %d runs on %d frames", runs, len(frames))
+    laps = interleave(contenders, frames, runs=runs, warm_up=10 if on_gpu else 3, pause=0 if on_gpu else 0.02)
+    times = {name: lap.milliseconds() for name, lap in laps.items()}
+    return {
+        **origin.to_dict(),
+        "machine": _machine(model),
+        "frames": len(frames),
+        "runs": runs,
+        "milliseconds": times,
+        "speed_up": times[BASELINE]["p50"] / times[OURS]["p50"],
+        "agreement": agreement(laps[OURS].answers[: len(frames)], laps[BASELINE].answers[: len(frames)]),
+        "stream": {"batch": batch, "frames_per_second": _throughput(model, frames, runs, batch)},
+    }
+
+
+def agreement(found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, float]:
+    pairs = list(zip(found, expected, strict=True))
+    shared = [len(set(a.word_ids) & set(b.word_ids)) / len(b.word_ids) for a, b in pairs]
+    return {
+        "same_class": float(np.mean([a.logits.argmax() == b.logits.argmax() for a, b in pairs])),
+        "same_box": float(np.mean([a.input_box == b.input_box for a, b in pairs])),
+        "shared_words": float(np.mean(shared)),
+        "largest_logit_difference": max(float(np.abs(a.logits - b.logits).max()) for a, b in pairs),
+    }
+
+
+def _throughput(model: RadFormerModel, frames: Sequence[Frame], runs: int, batch: int) -> float:
+    list(model.stream(frames[:1], batch))  # Builds this batch size's engines.
+    count = -(-runs // batch) * batch
+    start = time.perf_counter()
+    for _ in model.stream(islice(cycle(frames), count), batch):
+        pass
+    return count / (time.perf_counter() - start)
+
+
+def _machine(model: RadFormerModel) -> dict[str, Any]:
+    gpu, engine = model.place
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return {
+        "cpu": named[1] if named else platform.machine(),
+        "cpu_threads": os.cpu_count(),
+        "gpu": gpu.name if gpu else None,
+        "radedge": __version__,
+        "engine": describe(engine, gpu),
+        "baseline": f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads",
+        "python": platform.python_version(),
+    }

@@ -1,0 +1,3 @@
+from radedge.cli.app import main
+
+main()

@@ -1,0 +1,30 @@
+"""``radedge compile``."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from radedge.cli.options import Batch, BundlePath, Precision
+from radedge.cli.terminal import say
+
+
+def compile_bundle(
+    bundle: BundlePath,
+    device: Annotated[str, typer.Option(help="cuda or cuda:N; auto and cpu also accept the CPU.")] = "cuda",
+    engine: Annotated[str, typer.Option(help="auto, tensorrt, torch or openvino.")] = "auto",
+    precision: Precision = "auto",
+    batch: Batch = 1,
+) -> None:
+    """Build and check this GPU's engines now, not on first use."""
+    from radedge import cache
+    from radedge.loading import load
+
+    with load(bundle, device, precision, engine=engine, batch=batch) as model:
+        origin = model.provenance
+    say(f"{origin.engine} on {origin.device} reproduces the known answers in {origin.precision}.")
+    if origin.engine == "tensorrt":
+        say(f"The engines are cached in {cache.folder()}")
+    else:
+        say(f"No TensorRT engines were built: {origin.engine} prepares its graphs on each load.")

@@ -1,0 +1,49 @@
+"""Messages and progress, which go to stderr, and text made safe to show."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+def printable(text: str) -> str:
+    """File names may hold control characters, which would drive the terminal, or undecodable bytes."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(message: str) -> None:
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def show_logs() -> None:
+    for package in ("radedge", "radedge_build", "radedge_calibration", "radedge_bench"):
+        logger = logging.getLogger(package)
+        logger.handlers, logger.propagate = [_Handler()], False
+        logger.setLevel(logging.INFO)
+
+
+@contextmanager
+def counter(unit: str) -> Iterator[Callable[[int], None]]:
+    """A running count with the time taken, on a terminal. Gives the function that adds to it."""
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    console = Console(stderr=True, soft_wrap=True)
+    with Progress(
+        SpinnerColumn(),
+        TextColumn(f"{{task.completed}} {unit}"),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as progress:
+        task = progress.add_task(unit, total=None)
+        yield lambda count: progress.advance(task, count)

@@ -1,0 +1,1 @@
+"""The CUDA layer. Importing it needs neither a GPU nor cuda-bindings."""

@@ -1,0 +1,51 @@
+"""Descriptions of memory on a GPU: our buffers, and frames that other libraries own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+LEGACY_STREAM = 1  # The same number in the array interface and in the driver.
+
+
+@dataclass(frozen=True)
+class DeviceArray:
+    """A contiguous array. It does not own its memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "typestr": self.dtype.str, "data": (self.address, False), "version": 2}
+
+
+@dataclass(frozen=True)
+class GpuImage:
+    """A caller's frame, from ``__cuda_array_interface__``."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    stream: int
+    """Where work that writes the frame may still be queued."""
+    owner: object
+
+    @classmethod
+    def from_interface(cls, interface: Mapping[str, Any], owner: object) -> GpuImage:
+        shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
+        packed = (math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+        strides = tuple(map(int, interface.get("strides") or packed))
+        # PyTorch and PyCUDA name no stream yet work on the default one, so that is waited for.
+        stream = int(interface.get("stream") or LEGACY_STREAM)
+        return cls(int(interface["data"][0]), shape, strides, dtype, stream, owner)

@@ -1,0 +1,167 @@
+"""Every call to the CUDA driver. Handles and addresses are plain integers.
+
+Tests put a simulator in place of ``Device``, so nothing here decides anything.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from radedge.errors import DeviceError
+
+
+def open_device(ordinal: int) -> Device:
+    """Raises ``DeviceError`` with the remedy if there is no such GPU."""
+    try:
+        from cuda.bindings import driver
+    except ImportError:
+        raise DeviceError(
+            "cuda-bindings is not installed. Run: pip install 'radedge[cuda13]' (cuda12 on JetPack 6)."
+        ) from None
+    try:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # DynamicLibNotFoundError is one.
+        raise DeviceError(
+            "no NVIDIA driver was found. Install one if this machine has an NVIDIA GPU."
+        ) from None
+    if status:
+        raise DeviceError(f"the driver found no usable GPU ({status.name}). Check nvidia-smi.")
+    return Device(driver, ordinal)
+
+
+class Device:
+    """One GPU, through its primary context, which PyTorch, CuPy and TensorRT share."""
+
+    def __init__(self, driver: Any, ordinal: int) -> None:
+        self._cu = driver
+        count = self._call("cuDeviceGetCount")
+        if ordinal >= count:
+            raise DeviceError(f"there is no GPU {ordinal}: the driver sees {count}, numbered from 0.")
+        self._device = self._call("cuDeviceGet", ordinal)
+        self._context = None
+        self.ordinal = ordinal
+        self.name: str = self._call("cuDeviceGetName", 256, self._device).split(b"\0")[0].decode()
+        self.capability = (
+            self._attribute("COMPUTE_CAPABILITY_MAJOR"),
+            self._attribute("COMPUTE_CAPABILITY_MINOR"),
+        )
+        self.integrated = bool(self._attribute("INTEGRATED"))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Every other method needs this. The thread's own context is put back afterwards."""
+        if self._context is None:
+            # Never released: other libraries may still be using it when the process ends.
+            self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
+        self._call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent")
+
+    def allocate(self, size: int) -> int:
+        return int(self._call("cuMemAlloc", size))
+
+    def free(self, address: int) -> None:
+        self._call("cuMemFree", address)
+
+    def allocate_pinned(self, size: int) -> int:
+        return int(self._call("cuMemHostAlloc", size, self._cu.CU_MEMHOSTALLOC_DEVICEMAP))
+
+    def mapped(self, pinned: int) -> int:
+        """The address at which kernels see pinned memory."""
+        return int(self._call("cuMemHostGetDevicePointer", pinned, 0))
+
+    def free_pinned(self, address: int) -> None:
+        self._call("cuMemFreeHost", address)
+
+    def owner_of(self, address: int) -> int | None:
+        """The GPU that holds this address, if one does."""
+        attribute = self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, ordinal = self._cu.cuPointerGetAttribute(attribute, address)
+        return None if status else int(ordinal)
+
+    def upload(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call("cuMemcpyHtoDAsync", target, source, size, stream)
+
+    def download(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call("cuMemcpyDtoHAsync", target, source, size, stream)
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        self._call("cuMemcpyDtoDAsync", target, source, size, stream)
+
+    def create_stream(self) -> int:
+        return int(self._call("cuStreamCreate", int(self._cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+    def destroy_stream(self, stream: int) -> None:
+        self._call("cuStreamDestroy", stream)
+
+    def synchronize(self, stream: int) -> None:
+        self._call("cuStreamSynchronize", stream)
+
+    def create_event(self) -> int:
+        return int(self._call("cuEventCreate", int(self._cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+
+    def destroy_event(self, event: int) -> None:
+        self._call("cuEventDestroy", event)
+
+    def record(self, event: int, stream: int) -> None:
+        self._call("cuEventRecord", event, stream)
+
+    def wait_for(self, stream: int, event: int) -> None:
+        """The stream waits; the host goes on."""
+        self._call("cuStreamWaitEvent", stream, event, 0)
+
+    def wait(self, event: int) -> None:
+        self._call("cuEventSynchronize", event)
+
+    def load_module(self, cubin: bytes) -> int:
+        return int(self._call("cuModuleLoadData", cubin))
+
+    def unload_module(self, module: int) -> None:
+        self._call("cuModuleUnload", module)
+
+    def function(self, module: int, name: str) -> int:
+        return int(self._call("cuModuleGetFunction", module, name.encode()))
+
+    def launch(
+        self, function: int, grid: tuple[int, int, int], threads: int, arguments: Sequence[int], stream: int
+    ) -> None:
+        """Arguments are addresses or integers; an ``int`` parameter reads the low half of its word."""
+        values = np.array(arguments, np.int64)
+        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
+        self._call("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
+
+    def begin_capture(self, stream: int) -> None:
+        # Thread-local, so that the application's other threads can go on using CUDA.
+        mode = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self._call("cuStreamBeginCapture", stream, mode)
+
+    def end_capture(self, stream: int) -> int:
+        graph = self._call("cuStreamEndCapture", stream)
+        try:
+            return int(self._call("cuGraphInstantiate", graph, 0))
+        finally:
+            self._call("cuGraphDestroy", graph)
+
+    def replay(self, graph: int, stream: int) -> None:
+        self._call("cuGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: int) -> None:
+        self._call("cuGraphExecDestroy", graph)
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(self._cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(self._call("cuDeviceGetAttribute", attribute, self._device))
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        status, *values = getattr(self._cu, name)(*arguments)
+        if status:
+            full = status.name == "CUDA_ERROR_OUT_OF_MEMORY"
+            remedy = "Use a smaller batch, or free the GPU's memory" if full else "Run `radedge doctor`"
+            raise DeviceError(f"CUDA: {name} failed with {status.name}. {remedy}.")
+        return values[0] if values else None

@@ -1,0 +1,71 @@
+"""Compiles kernels for the GPU at hand. It needs no GPU and no CUDA toolkit."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from radedge import cache
+from radedge.errors import DeviceError
+
+HEADERS = Path(__file__).parent / "kernels"
+
+# Without contraction, a kernel rounds exactly where its host twin does.
+_OPTIONS = ("--std=c++17", "--fmad=false")
+
+
+def version() -> tuple[int, int]:
+    try:
+        from cuda.bindings import nvrtc
+
+        _, major, minor = nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        raise DeviceError(
+            "NVRTC is not installed. Run: pip install 'radedge[cuda13]' (cuda12 on JetPack 6)."
+        ) from None
+    return major, minor
+
+
+def cubin_of(source: Path, capability: tuple[int, int]) -> bytes:
+    """Machine code for a ``.cu`` file, which may include the headers beside it and the shared ones."""
+    text = source.read_bytes()
+    headers = {
+        path.name.encode(): path.read_bytes()
+        for folder in (HEADERS, source.parent)
+        for path in sorted(folder.glob("*.cuh"))
+    }
+    options = [*_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability)]
+    key = hashlib.sha256(repr((text, headers, options, version())).encode()).hexdigest()
+    entry = cache.Entry("kernels", f"{source.stem}-{key[:32]}.cubin")
+    cubin = entry.read()
+    if cubin is None:
+        cubin = _compile(source.name, text, headers, options)
+        entry.write(cubin)
+    return cubin
+
+
+def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[str]) -> bytes:
+    from cuda.bindings import nvrtc
+
+    def call(function: Any, *arguments: object) -> Any:
+        status, *values = function(*arguments)
+        if status:
+            raise DeviceError(f"NVRTC: {status.name}. Run `radedge doctor`.")
+        return values[0] if values else None
+
+    program = call(
+        nvrtc.nvrtcCreateProgram, text, name.encode(), len(headers), [*headers.values()], [*headers]
+    )
+    try:
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if failed:
+            log = bytes(call(nvrtc.nvrtcGetProgramLogSize, program))
+            call(nvrtc.nvrtcGetProgramLog, program, log)
+            cause = log.rstrip(b"\0\n").decode(errors="replace")
+            raise DeviceError(f"NVRTC cannot compile {name}: {cause}. Install an NVRTC that knows this GPU.")
+        cubin = bytes(call(nvrtc.nvrtcGetCUBINSize, program))
+        call(nvrtc.nvrtcGetCUBIN, program, cubin)
+        return cubin
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

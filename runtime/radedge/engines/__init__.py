@@ -1,0 +1,69 @@
+"""An engine runs one ONNX graph on buffers that it is given.
+
+Once made, an engine is a function of no arguments: it reads and writes the buffers named after
+its graph's tensors. On the CPU it returns when done; on a GPU it only queues work on the stream.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from radedge.bundle import GraphFile
+from radedge.bundle.answers import KnownAnswers, Tensors
+from radedge.errors import DeviceError, RadedgeError
+
+if TYPE_CHECKING:
+    from radedge.cuda.arrays import DeviceArray
+    from radedge.cuda.gpu import Gpu
+
+Engine = Callable[[], None]
+
+
+def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+    with _blame(graph, name):
+        if name == "openvino":
+            from radedge.engines.openvino import OpenVinoEngine
+
+            return OpenVinoEngine(graph, buffers)
+        from radedge.engines.torch.engine import HostTorchEngine
+
+        return HostTorchEngine(graph, buffers)
+
+
+def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
+    with _blame(graph, name):
+        if name == "tensorrt":
+            from radedge.engines.tensorrt.engine import TensorRtEngine
+
+            return TensorRtEngine(graph, buffers, gpu)
+        from radedge.engines.torch.engine import CudaTorchEngine
+
+        return CudaTorchEngine(graph, buffers, gpu)
+
+
+def prove(graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batch: int) -> None:
+    """Hold an engine to the bundle's known answers. Done on every load, where it is also the warm-up."""
+    with _blame(graph, engine):
+        cause = KnownAnswers.load(graph).disagreement(run, graph.precision, batch)
+    if cause:
+        raise DeviceError(
+            f"{graph.path}: {engine} does not reproduce the bundle's known answers: {cause}. "
+            "Use another --engine or --precision, and report this with the output of `radedge doctor`."
+        )
+
+
+@contextmanager
+def _blame(graph: GraphFile, engine: str) -> Iterator[None]:
+    try:
+        yield
+    except RadedgeError:
+        raise
+    except Exception as error:  # Each library has exceptions of its own.
+        raise DeviceError(
+            f"{graph.path}: {engine} cannot run this graph: {str(error).strip().rstrip('.')}. "
+            "Rebuild the bundle, or use another --engine."
+        ) from error

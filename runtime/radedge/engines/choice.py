@@ -1,0 +1,86 @@
+"""Which device and engine to use, and why the others cannot be."""
+
+from __future__ import annotations
+
+import logging
+import re
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from radedge.cuda import driver, nvrtc
+from radedge.errors import DeviceError, UsageError
+
+log = logging.getLogger(__name__)
+
+GPU_ENGINES = ("tensorrt", "torch")  # Best first.
+CPU_ENGINES = ("openvino", "torch")
+
+
+class Place(NamedTuple):
+    gpu: driver.Device | None
+    engine: str
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu is None else f"cuda:{self.gpu.ordinal}"
+
+
+def choose(device: str, engine: str) -> Place:
+    """Only ``auto`` falls back, and it says so if it passes over a GPU."""
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", device)
+    if not match:
+        raise UsageError(f"There is no device {device!r}. Choose from auto, cpu, cuda and cuda:N.")
+    on_gpu, on_cpu = ([e for e in names if engine in ("auto", e)] for names in (GPU_ENGINES, CPU_ENGINES))
+    if not on_gpu and not on_cpu:
+        raise UsageError(f"There is no engine {engine!r}. Choose from auto, tensorrt, torch and openvino.")
+    if (device == "cpu" and not on_cpu) or (device.startswith("cuda") and not on_gpu):
+        raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
+    if device != "cpu" and on_gpu:
+        try:
+            gpu = driver.open_device(int(match[1] or 0))
+            nvrtc.version()
+            return _first_working(gpu, on_gpu)
+        except DeviceError as error:
+            if device != "auto" or not on_cpu:
+                raise DeviceError(f"Cannot use CUDA: {error} To run on the CPU, use --device cpu.") from None
+            if Path("/dev/nvidiactl").exists() or Path("/etc/nv_tegra_release").exists():
+                log.warning("Running on the CPU, as the GPU cannot be used: %s", error)
+    return _first_working(None, on_cpu)
+
+
+def describe(engine: str, gpu: driver.Device | None) -> str:
+    """The library behind an engine, with its version. Raises ``DeviceError`` with what to install."""
+    try:
+        if engine == "tensorrt":
+            from radedge.engines.tensorrt.library import import_tensorrt
+
+            assert gpu is not None
+            trt = import_tensorrt(gpu)
+            return f"{trt.__name__} {trt.__version__}"
+        if engine == "openvino":
+            from radedge.engines.openvino import import_openvino
+
+            return f"OpenVINO {import_openvino().__version__.split('-')[0]}"
+        if not (find_spec("torch") and find_spec("onnx")):
+            raise DeviceError("PyTorch or onnx is not installed. Run: pip install 'radedge[torch]'.")
+        from radedge.engines.torch.engine import describe_torch
+
+        return describe_torch(cuda=gpu is not None)
+    except (ImportError, OSError) as error:
+        package = "openvino" if engine == "openvino" else f"'radedge[{engine}]'"
+        raise DeviceError(f"{engine} cannot be imported ({error}). Run: pip install {package}.") from None
+
+
+def _first_working(gpu: driver.Device | None, engines: list[str]) -> Place:
+    faults: list[str] = []
+    for engine in engines:
+        try:
+            describe(engine, gpu)
+        except DeviceError as error:
+            faults.append(str(error))
+        else:
+            if faults:
+                log.warning("Using the %s engine: %s", engine, faults[0])
+            return Place(gpu, engine)
+    raise DeviceError(" ".join(faults))

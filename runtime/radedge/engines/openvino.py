@@ -1,0 +1,51 @@
+"""The CPU engine."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from numpy.typing import NDArray
+
+from radedge.bundle import GraphFile
+
+
+def import_openvino() -> Any:
+    """``import openvino`` reports usage over the network, through its converter, so that is kept out."""
+    converter = "openvino.tools.ovc"
+    if "openvino" not in sys.modules:
+        sys.modules[converter] = None  # type: ignore[assignment]
+        try:
+            import openvino  # noqa: F401
+        finally:
+            del sys.modules[converter]
+    return sys.modules["openvino"]
+
+
+@cache
+def _core() -> Any:
+    return import_openvino().Core()
+
+
+class OpenVinoEngine:
+    def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
+        openvino, signature = import_openvino(), graph.signature
+        model = _core().read_model(graph.path)
+        model.reshape({name: buffers[name].shape for name in signature.inputs})
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+        }
+        self._request = _core().compile_model(model, "CPU", options).create_infer_request()
+        self._buffers = [
+            buffers[name] for name in (*signature.inputs, *signature.outputs)
+        ]  # Keeps them alive.
+        for name in (*signature.inputs, *signature.outputs):
+            self._request.set_tensor(name, openvino.Tensor(buffers[name], shared_memory=True))
+
+    def __call__(self) -> None:
+        self._request.infer(share_outputs=True)

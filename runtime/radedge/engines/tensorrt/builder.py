@@ -1,0 +1,90 @@
+"""From an ONNX graph to a TensorRT plan, by one recipe for every version.
+
+The network is strongly typed: precision comes from the graph, never from the builder.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+from radedge.bundle import GraphFile
+from radedge.cache import Entry
+from radedge.engines.tensorrt.library import is_rtx, logger_of
+from radedge.errors import DeviceError
+
+
+def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: str | None = None) -> bytes:
+    """``target``, such as ``SM86``, lets TensorRT-RTX build with no GPU present."""
+    logger = logger_of(trt)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(graph.path)):
+        cause = parser.get_error(0).desc() if parser.num_errors else logger.last_error
+        raise DeviceError(f"{graph.path}: TensorRT cannot parse it: {cause}. Use --engine torch.")
+
+    config = builder.create_builder_config()
+    profile = builder.create_optimization_profile()
+    for name, shape in graph.signature.inputs.items():
+        fixed = (batch, *shape)
+        profile.set_shape(name, fixed, fixed, fixed)
+    config.add_optimization_profile(profile)
+    config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and FP32 must mean FP32.
+    config.max_aux_streams = 0  # The pipeline is one stream.
+    if is_rtx(trt):
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it allocates while being captured.
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, target or "CURRENT"), 0)
+        timing_cache = None  # It times nothing when it builds.
+    else:
+        timing_cache = config.create_timing_cache(timings.read() or b"")
+        if timing_cache is None or not config.set_timing_cache(timing_cache, ignore_mismatch=False):
+            timing_cache = config.create_timing_cache(b"")
+            config.set_timing_cache(timing_cache, ignore_mismatch=False)
+
+    with _progress(trt, f"{graph.name} ({graph.precision})") as monitor:
+        config.progress_monitor = monitor
+        plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise DeviceError(f"{graph.path}: TensorRT cannot build it: {logger.last_error}. Use --engine torch.")
+    if timing_cache is not None:
+        timings.write(bytes(config.get_timing_cache().serialize()))
+    return bytes(plan)
+
+
+@contextmanager
+def _progress(trt: Any, title: str) -> Iterator[Any]:
+    """A bar for each of the builder's nested phases, on a terminal. Ctrl-C stops the build."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    tasks: dict[str, TaskID] = {}
+
+    class Monitor(trt.IProgressMonitor):  # type: ignore[misc]
+        interrupted = False
+
+        def phase_start(self, phase: str, parent: str | None, steps: int) -> None:
+            tasks[phase] = bars.add_task(f"  {phase}" if parent else f"{title}: {phase}", total=steps)
+
+        def step_complete(self, phase: str, step: int) -> bool:
+            try:
+                if phase in tasks:
+                    bars.update(tasks[phase], completed=step + 1)
+            except KeyboardInterrupt:  # It cannot pass through TensorRT.
+                self.interrupted = True
+            return not self.interrupted
+
+        def phase_finish(self, phase: str) -> None:
+            if phase in tasks:
+                bars.remove_task(tasks.pop(phase))
+
+    monitor = Monitor()
+    with bars:
+        yield monitor
+    if monitor.interrupted:
+        raise KeyboardInterrupt

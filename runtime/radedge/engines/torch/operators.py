@@ -1,0 +1,113 @@
+"""The ONNX operators that radedge's graphs use, in PyTorch.
+
+Each entry takes a node's attributes and gives a function of its inputs. Integer constants, such as
+axes and shapes, arrive as Python lists, so that nothing is ever read back from the device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from onnx import TensorProto
+from torch import Tensor
+from torch.nn import functional
+
+Attributes = Mapping[str, Any]
+Operation = Callable[..., Tensor]
+
+_DTYPES = {TensorProto.FLOAT: torch.float32, TensorProto.FLOAT16: torch.float16}
+
+
+def _geometry(attributes: Attributes) -> tuple[list[int], list[int], list[int], int]:
+    pads = attributes.get("pads", [0] * 4)
+    if pads[:2] != pads[2:]:
+        raise ValueError(f"uneven padding {pads} is not supported")
+    return (
+        attributes.get("strides", [1, 1]),
+        pads[:2],
+        attributes.get("dilations", [1, 1]),
+        attributes.get("group", 1),
+    )
+
+
+def _conv(attributes: Attributes) -> Operation:
+    geometry = _geometry(attributes)
+    return lambda x, weight, bias=None: functional.conv2d(_channels_last(x), weight, bias, *geometry)
+
+
+def conv_relu(attributes: Attributes) -> Operation:
+    """Convolution, bias, an optional residual and ReLU: one cuDNN call on a GPU."""
+    geometry, conv = _geometry(attributes), _conv(attributes)
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
+        if not x.is_cuda:
+            y = conv(x, weight, bias)
+            return (y if residual is None else y.add_(residual)).relu_()
+        x = _channels_last(x)
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, weight, bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, weight, _channels_last(residual), 1.0, bias, *geometry)
+
+    return run
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def _max_pool(attributes: Attributes) -> Operation:
+    strides, pads, dilations, _ = _geometry(attributes)
+    return lambda x: functional.max_pool2d(x, attributes["kernel_shape"], strides, pads, dilations)
+
+
+def _gemm(attributes: Attributes) -> Operation:
+    if attributes != {"transB": 1}:
+        raise ValueError(f"Gemm with {attributes} is not supported")
+    return functional.linear
+
+
+def _slice(x: Tensor, starts: list[int], stops: list[int], axes: list[int], steps: list[int]) -> Tensor:
+    index = [slice(None)] * x.ndim
+    for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
+        index[axis] = slice(start, stop, step)
+    return x[tuple(index)]
+
+
+def _reshape(x: Tensor, shape: list[int]) -> Tensor:
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(shape)])
+
+
+def _reduce(function: Operation) -> Callable[[Attributes], Operation]:
+    return lambda attributes: lambda x, axes: function(x, axes, bool(attributes.get("keepdims", 1)))
+
+
+def _plain(function: Operation) -> Callable[[Attributes], Operation]:
+    return lambda attributes: function
+
+
+OPERATORS: dict[str, Callable[[Attributes], Operation]] = {
+    "Add": _plain(torch.add),
+    "Cast": lambda attributes: lambda x: x.to(_DTYPES[attributes["to"]]),
+    "Concat": lambda attributes: lambda *parts: torch.cat(parts, attributes["axis"]),
+    "Conv": _conv,
+    "Div": _plain(torch.div),
+    "Gemm": _gemm,
+    "MatMul": _plain(torch.matmul),
+    "Max": _plain(torch.maximum),
+    "MaxPool": _max_pool,
+    "Mul": _plain(torch.mul),
+    "ReduceMax": _reduce(torch.amax),
+    "ReduceMean": _reduce(torch.mean),
+    "ReduceSum": _reduce(torch.sum),
+    "Relu": _plain(torch.relu),
+    "Reshape": _plain(_reshape),
+    "Sign": _plain(torch.sign),
+    "Slice": _plain(_slice),
+    "Softmax": lambda attributes: lambda x: x.softmax(attributes.get("axis", -1)),
+    "Sqrt": _plain(torch.sqrt),
+    "Sub": _plain(torch.sub),
+    "Transpose": lambda attributes: lambda x: x.permute(attributes["perm"]),
+    "Unsqueeze": _plain(lambda x, axes: x.unsqueeze(*axes)),
+}

@@ -1,0 +1,1 @@
+"""Writers. They take results and know nothing of how those were made."""

@@ -1,0 +1,111 @@
+"""A run folder: results.jsonl, run.json, pictures and arrays, readable by their owner alone."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from radedge._version import __version__
+from radedge.errors import UsageError
+from radedge.frames import PICTURE_MARK
+from radedge.results import Classification
+
+FORMAT = 1
+RESULTS, RUN, PICTURES, ARRAYS = "results.jsonl", "run.json", "pictures", "arrays"
+
+_OWN_FILE = re.compile(r".*-[0-9a-f]{12}(\.png|-\d{5}\.npz)")
+
+
+class RunFolder:
+    """Nothing is written until it is entered."""
+
+    def __init__(self, path: Path, *, replace: bool = False) -> None:
+        self.path = path
+        self._replace = replace
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path}: it is a file. Give a folder with -o.")
+        if not replace and any((path / name).exists() for name in (RESULTS, RUN)):
+            raise UsageError(f"{path}: it already holds results. Replace them with --force, or change -o.")
+
+    def __enter__(self) -> RunFolder:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder that holds other things, such as a home folder, keeps its permissions.
+        if not any(self.path.iterdir()) and self.path.stat().st_uid == os.getuid():
+            self.path.chmod(0o700)
+        if self._replace:
+            earlier = [file for name in (PICTURES, ARRAYS) for file in (self.path / name).glob("*")]
+            for file in (
+                *(f for f in earlier if _OWN_FILE.fullmatch(f.name)),
+                self.path / RESULTS,
+                self.path / RUN,
+            ):
+                file.unlink(missing_ok=True)
+        self._results = self._create(RESULTS, "xb")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._results.close()
+
+    def describe(self, run: Mapping[str, Any]) -> None:
+        with self._create(RUN) as file:
+            file.write(
+                json.dumps({"format": FORMAT, "radedge": __version__, **run}, indent=2).encode() + b"\n"
+            )
+
+    def add_line(self, line: Mapping[str, Any]) -> None:
+        self._results.write(json.dumps(line, allow_nan=False).encode() + b"\n")
+        self._results.flush()  # An interrupted run keeps every finished line.
+
+    def add_arrays(self, result: Classification) -> str:
+        name = f"{ARRAYS}/{_stem(result.source)}-{result.frame:05d}.npz"
+        arrays = {
+            "classes": np.array(result.classes),
+            "probabilities": result.probabilities,
+            **{f"{head}_logits": values for head, values in result.logits.items()},
+            "heat_map": result.heat_map,
+            "threshold": np.array(result.roi.threshold),
+            "box": np.array(result.roi.box),
+            "input_box": np.array(result.roi.input_box),
+            "analysed_area": np.array(result.analysed_area),
+            "word_area": np.array(result.word_area),
+            "attention": result.attention,
+        }
+        for rank, ranking in result.rankings.items():
+            arrays |= {
+                f"{rank}_ids": ranking.ids,
+                f"{rank}_weights": ranking.weights,
+                f"{rank}_maps": ranking.maps,
+            }
+        with self._create(name) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+        return name
+
+    @staticmethod
+    def picture_name(source: str | None) -> str:
+        return f"{PICTURES}/{_stem(source)}.png"
+
+    def add_picture(self, source: str | None, picture: Image.Image) -> None:
+        info = PngInfo()
+        info.add_text("Software", PICTURE_MARK)
+        with self._create(self.picture_name(source)) as file:
+            picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
+
+    def _create(self, name: str, mode: str = "wb") -> IO[bytes]:
+        path = self.path / name
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        return open(path, mode, opener=lambda file, flags: os.open(file, flags, 0o600))
+
+
+def _stem(source: str | None) -> str:
+    """Recognisable, safe on any file system, and different for two files of one name."""
+    readable = re.sub(r"[^\w-]+", "_", Path(source or "frame").stem)[:48].lstrip("-")
+    return f"{readable}-{hashlib.sha256(os.fsencode(source or '')).hexdigest()[:12]}"

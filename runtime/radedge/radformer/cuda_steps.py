@@ -1,0 +1,64 @@
+"""RadFormer's image steps on a GPU. Each only queues kernels, so all can be captured."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.gpu import THREADS, Gpu
+from radedge.cuda.staging import VIEW
+from radedge.radformer.settings import SIDE, Settings
+
+SOURCE = Path(__file__).parent / "kernels" / "radformer.cu"
+
+_PIXEL_BLOCKS = SIDE * SIDE // THREADS
+_TAPS = (2 + 152, SIDE)  # struct Taps in resample.cuh.
+_RUNS = (4, SIDE, SIDE // 2)  # struct Runs in roi.cuh.
+
+
+class CudaSteps:
+    def __init__(self, settings: Settings, gpu: Gpu, batch: int) -> None:
+        self._settings = settings
+        self._batch = batch
+        self._launch = gpu.kernels(SOURCE).launch
+        self._levels = gpu.array(settings.levels.shape, np.float32)
+        gpu.write(self._levels, settings.levels)
+        self._plans = gpu.array((batch, 2, *_TAPS), np.int32)
+        self._runs = gpu.array((batch, *_RUNS), np.int32)
+        self._wrapped = gpu.array((batch, SIDE, SIDE, 3), np.uint8)
+        self._cuts = gpu.array((batch,), VIEW)
+
+    def flag_blank(self, frames: DeviceArray, blank: DeviceArray) -> None:
+        self._launch("flag_blank", (self._batch, 1, 1), frames, blank)
+
+    def prepare_input(self, frames: DeviceArray, image: DeviceArray) -> None:
+        self._launch("plan_resample", (2, self._batch, 1), frames, self._plans)
+        self._launch("resample", (_PIXEL_BLOCKS, self._batch, 1), frames, self._plans, self._levels, image)
+
+    def find_roi(self, channel_sum: DeviceArray, heat_map: DeviceArray, roi: DeviceArray) -> None:
+        mode = int(self._settings.crop == "paper"), *(self._settings.mask_levels or (-1, -1))
+        self._launch("find_roi", (self._batch, 1, 1), channel_sum, *mode, self._runs, heat_map, roi)
+
+    def crop_release(self, image: DeviceArray, roi: DeviceArray, crop: DeviceArray) -> None:
+        self._launch("cut_release", (_PIXEL_BLOCKS, self._batch, 1), image, roi, self._wrapped, self._cuts)
+        self.prepare_input(self._cuts, crop)
+
+    def crop_paper(self, frames: DeviceArray, roi: DeviceArray, crop: DeviceArray) -> None:
+        self._launch("cut_paper", (self._batch, 1, 1), frames, roi, self._cuts)
+        self.prepare_input(self._cuts, crop)
+
+    def top_words(
+        self,
+        word_scores: DeviceArray,
+        features: DeviceArray,
+        ids: DeviceArray,
+        weights: DeviceArray,
+        maps: DeviceArray,
+    ) -> None:
+        (batch, rankings, count), width = ids.shape, word_scores.shape[2]
+        self._launch(
+            "rank_words", (-(-width // THREADS), rankings, batch), word_scores, width, count, ids, weights
+        )
+        self._launch("gather_maps", (rankings * count, batch, 1), features, width, ids, maps)

@@ -1,0 +1,67 @@
+"""From the pipeline's raw outputs to a result in the frame's own coordinates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from radedge.errors import BlankFrameError, NonFiniteError
+from radedge.geometry import Box, Window
+from radedge.radformer.settings import HEADS, MAP_SIDE, RELEASE_MARGIN, RELEASE_SIDE, SIDE, Settings
+from radedge.results import RANKINGS, Classification, Provenance, Ranking, Roi
+from radedge.running.contract import Outputs
+
+# Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
+_TILES = (12.5, 12.5 + 8 * MAP_SIDE)
+
+
+@dataclass(frozen=True)
+class Explainer:
+    settings: Settings
+    provenance: Provenance
+    rank: str
+
+    def __call__(
+        self, outputs: Outputs, window: Window, source: str | None, frame: int, notes: tuple[str, ...]
+    ) -> Classification:
+        if outputs["blank"][0]:
+            raise BlankFrameError(
+                "the analysed area is blank, so it gets no verdict. Check the export or the probe."
+            )
+        for name in ("heat_map", "logits", "attention", "word_weights", "word_maps"):
+            if not np.isfinite(outputs[name]).all():
+                precision = self.provenance.precision
+                remedy = "Check the weights" if precision == "fp32" else "Use --precision fp32"
+                raise NonFiniteError(f"the model overflowed in {precision} ({name} is not finite). {remedy}.")
+        logits = dict(zip(HEADS, outputs["logits"], strict=True))
+        odds = np.exp(logits["fusion"] - logits["fusion"].max())
+        x0, y0, x1, y1, threshold = outputs["roi"].tolist()
+        box = Box(x0, y0, x1, y1)
+        rankings = map(Ranking, outputs["word_ids"], outputs["word_weights"], outputs["word_maps"])
+        return Classification(
+            source=source,
+            frame=frame,
+            provenance=self.provenance,
+            classes=self.settings.classes,
+            probabilities=odds / odds.sum(),
+            logits=logits,
+            region=window.region,
+            analysed_area=window.area,
+            heat_map=outputs["heat_map"],
+            roi=Roi(window.box_to_frame(box), box, threshold),
+            rank=self.rank,
+            rankings=dict(zip(RANKINGS, rankings, strict=True)),
+            word_area=self._word_area(window, box),
+            attention=outputs["attention"],
+            notes=notes,
+        )
+
+    def _word_area(self, window: Window, box: Box) -> tuple[float, float, float, float]:
+        if self.settings.crop == "paper":
+            cut = Window(window.box_to_frame(box), SIDE, SIDE, 0, 0, SIDE)
+            start, end = (cut.to_frame(edge, edge) for edge in _TILES)
+        else:
+            cut = Window(box, RELEASE_SIDE, RELEASE_SIDE, RELEASE_MARGIN, RELEASE_MARGIN, SIDE)
+            start, end = (window.to_frame(*cut.to_frame(edge, edge)) for edge in _TILES)
+        return (*start, *end)

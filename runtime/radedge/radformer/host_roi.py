@@ -1,0 +1,87 @@
+"""From the global branch's channel sum to the ROI, on the CPU."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.frames import Pixels
+from radedge.geometry import Box
+from radedge.radformer.settings import SIDE, Settings
+from radedge.results import Floats
+
+WHOLE = Box(0, 0, SIDE, SIDE)
+
+
+def find_roi(sums: Floats, settings: Settings) -> tuple[Floats, Box, int]:
+    """The heat map, the box in the input, and the threshold."""
+    paper = settings.crop == "paper"
+    with np.errstate(all="ignore"):  # An overflowed network is reported from the heat map.
+        # The release divides by the maximum, not by the range.
+        divisor = sums.max() - sums.min() if paper else sums.max()
+        heat = np.float32(255) * (sums - sums.min()) / divisor if divisor != 0 else np.zeros_like(sums)
+        levels = np.fmin(np.fmax(enlarge(heat), 0), 255).astype(np.uint8)
+    if settings.mask_levels is None:
+        threshold = otsu(levels)
+        weak = strong = threshold + 1
+    else:
+        weak, strong = settings.mask_levels
+        threshold = strong
+    return heat, _paper_box(levels, weak, strong) if paper else _release_box(levels >= weak), threshold
+
+
+def enlarge(values: Floats, box: Box = WHOLE) -> Floats:
+    """The part inside ``box`` of a square array resized to the input's size: bilinear, in float32.
+
+    Equal to OpenCV's ``INTER_LINEAR`` with IPP. OpenCV itself rounds differently on Arm.
+    """
+    low, high, fraction = _neighbours(len(values))
+    for axis, kept in ((1, box.slices[1]), (0, box.slices[0])):
+        a, b = values.take(low[kept], axis), values.take(high[kept], axis)
+        # In float64 and rounded once, as a fused multiply-add is.
+        blended = (b - a) * fraction[kept].reshape(-1, *[1] * (values.ndim - 1 - axis))
+        blended += a
+        values = blended.astype(np.float32)
+    return values
+
+
+def otsu(levels: Pixels) -> int:
+    """The lowest level with the greatest between-class variance; 0 if there is only one level."""
+    histogram = np.bincount(levels.ravel(), minlength=256)
+    below, below_sum = histogram.cumsum(), (histogram * np.arange(256)).cumsum()
+    # Exact integers up to the last two operations, so that ties fall the same way in the kernel.
+    gap = (below_sum[-1] * below - levels.size * below_sum).astype(np.float64)
+    return int((gap * gap / np.maximum(below * (levels.size - below), 1)).argmax())
+
+
+@cache
+def _neighbours(size: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.float64]]:
+    source = np.clip((np.arange(SIDE) + 0.5) * size / SIDE - 0.5, 0, size - 1)
+    low = source.astype(np.intp)
+    return low, np.minimum(low + 1, size - 1), (source - low).astype(np.float32).astype(np.float64)
+
+
+def _release_box(mask: NDArray[np.bool_]) -> Box:
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8), connectivity=8)
+    if count == 1:
+        return WHOLE
+    areas = stats[1:, cv2.CC_STAT_AREA]
+    # OpenCV's labels are not in row-major order, which is what breaks a tie.
+    largest = min(np.flatnonzero(areas == areas.max()) + 1, key=lambda label: int((labels == label).argmax()))
+    x, y, width, height = stats[largest, :4].tolist()
+    # The release loses the last row and column, and gives up on an axis that is then empty.
+    x0, x1 = (x, x + width - 1) if width > 1 else (0, SIDE)
+    y0, y1 = (y, y + height - 1) if height > 1 else (0, SIDE)
+    return Box(x0, y0, x1, y1)
+
+
+def _paper_box(levels: Pixels, weak: int, strong: int) -> Box:
+    mask = levels >= weak
+    if weak < strong:
+        _, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=8)
+        mask = np.isin(labels, np.unique(labels[levels >= strong]))
+    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
+    return Box(x, y, x + width, y + height) if width else WHOLE

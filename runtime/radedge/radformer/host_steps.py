@@ -1,0 +1,81 @@
+"""RadFormer's image steps on the CPU. They define the answers that the kernels must give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from radedge.frames import Pixels
+from radedge.geometry import Box, Window
+from radedge.radformer.host_roi import enlarge, find_roi
+from radedge.radformer.settings import RELEASE_MARGIN, RELEASE_SIDE, SIDE, Settings
+
+Array = NDArray[Any]
+HostFrames = Sequence[tuple[Pixels, Window]]
+
+_RELEASE_MIDDLE = slice(74, 149)
+
+
+class HostSteps:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def flag_blank(self, frames: HostFrames, blank: Array) -> None:
+        for row, (pixels, window) in enumerate(frames):
+            area = pixels[window.area.slices]
+            blank[row] = _is_flat(area[::16, ::16]) and _is_flat(area)  # A sample settles any real frame.
+
+    def prepare_input(self, frames: HostFrames, image: Array) -> None:
+        for (pixels, window), target in zip(frames, image, strict=True):
+            self._resample(pixels, window, target)
+
+    def find_roi(self, channel_sum: Array, heat_map: Array, roi: Array) -> None:
+        for row, sums in enumerate(channel_sum):
+            heat_map[row], box, threshold = find_roi(sums, self._settings)
+            roi[row] = (*box, threshold)
+
+    def crop_release(self, image: Array, roi: Array, crop: Array) -> None:
+        """Every oddity here is in the code that the weights were trained with."""
+        for planes, found, target in zip(image, roi, crop, strict=True):
+            # The planar image is read as if it were interleaved.
+            middle = planes.reshape(SIDE, SIDE, 3)[_RELEASE_MIDDLE, _RELEASE_MIDDLE]
+            values = enlarge(middle, Box(*found[:4]))
+            wrapped = (values * np.float32(256)).astype(np.int32).astype(np.uint8)
+            whole = Box(0, 0, wrapped.shape[1], wrapped.shape[0])
+            window = Window(whole, RELEASE_SIDE, RELEASE_SIDE, RELEASE_MARGIN, RELEASE_MARGIN, SIDE)
+            self._resample(wrapped, window, target)
+
+    def crop_paper(self, frames: HostFrames, roi: Array, crop: Array) -> None:
+        for (pixels, window), found, target in zip(frames, roi, crop, strict=True):
+            box = window.box_to_frame(Box(*found[:4].tolist()))
+            self._resample(pixels, Window(box, SIDE, SIDE, 0, 0, SIDE), target)
+
+    def top_words(self, word_scores: Array, features: Array, ids: Array, weights: Array, maps: Array) -> None:
+        # NaN goes to the top, where the caller will see it.
+        order = np.argsort(np.where(np.isnan(word_scores), -np.inf, -word_scores), axis=2, kind="stable")
+        ids[...] = order[:, :, : ids.shape[2]]
+        weights[...] = np.take_along_axis(word_scores, ids, axis=2)
+        maps[...] = features[np.arange(len(ids))[:, None, None], ids]
+
+    def _resample(self, pixels: Pixels, window: Window, target: Array) -> None:
+        source = _image(pixels[window.region.slices])
+        resized = source.resize((window.width, window.height), Image.Resampling.BILINEAR)
+        square = np.asarray(resized.crop((window.left, window.top, window.left + SIDE, window.top + SIDE)))
+        for channel, levels in enumerate(self._settings.levels):
+            # "clip" only spares a bounds check, and with it a copy.
+            levels.take(
+                square if square.ndim == 2 else square[:, :, channel], out=target[channel], mode="clip"
+            )
+
+
+def _image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def _is_flat(pixels: Pixels) -> bool:
+    grey = np.asarray(_image(pixels).convert("L"))
+    return int(grey.max()) - int(grey.min()) < 2

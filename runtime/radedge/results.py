@@ -1,0 +1,148 @@
+"""What models return and writers take. The caller owns every array: no later frame changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.geometry import Box
+
+Floats = NDArray[np.float32]
+
+RANKINGS = ("contribution", "gradient", "local_contribution")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What gave a result."""
+
+    bundle_name: str
+    bundle_hash: str
+    device: str
+    engine: str
+    precision: str
+    gate: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "bundle": {"name": self.bundle_name, "hash": self.bundle_hash},
+            "device": self.device,
+            "engine": self.engine,
+            "precision": self.precision,
+            "gate": self.gate,
+        }
+
+
+@dataclass(frozen=True)
+class Roi:
+    box: Box
+    """In the stored pixels of the frame."""
+    input_box: Box
+    """In the 224×224 input."""
+    threshold: int
+    """The level at which the heat map was cut."""
+
+
+@dataclass(frozen=True)
+class Word:
+    id: int
+    weight: float
+    lexicon: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """The top visual words by one measure, best first."""
+
+    ids: NDArray[np.int32]
+    weights: Floats
+    maps: Floats
+    """Words×24×24: where each word fires, over ``Classification.word_area``."""
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        return tuple(map(Word, self.ids.tolist(), self.weights.tolist()))
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    """RadFormer's answer for one frame, and its explanation."""
+
+    status: ClassVar[Literal["ok"]] = "ok"
+
+    source: str | None
+    frame: int
+    provenance: Provenance
+    classes: tuple[str, ...]
+    probabilities: Floats
+    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    logits: Mapping[str, Floats]
+    """Of the ``global``, ``local`` and ``fusion`` heads. Only the last decides."""
+    region: Box
+    """The tissue region, or the whole frame."""
+    analysed_area: Box
+    """The centre square of ``region``: all that the model sees."""
+    heat_map: Floats
+    """7×7, from 0 to at most 255, over ``analysed_area``."""
+    roi: Roi
+    rank: str
+    rankings: Mapping[str, Ranking]
+    word_area: tuple[float, float, float, float]
+    """x0, y0, x1, y1 in the frame. Cut into 24×24 tiles, each is centred on the patch that its cell sees."""
+    attention: Floats
+    """Layers×heads×query×key. Token 0 is the global branch and token 1 the local."""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.classes[int(self.logits["fusion"].argmax())]
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        return self.rankings[self.rank].words
+
+    @property
+    def word_maps(self) -> Floats:
+        return self.rankings[self.rank].maps
+
+    def to_dict(self) -> dict[str, Any]:
+        """One line of ``results.jsonl``."""
+        return {
+            "source": self.source,
+            "status": self.status,
+            "frame": self.frame,
+            "label": self.label,
+            "probabilities": dict(zip(self.classes, self.probabilities.tolist(), strict=True)),
+            "logits": {head: values.tolist() for head, values in self.logits.items()},
+            "region": list(self.region),
+            "analysed_area": list(self.analysed_area),
+            "roi": {
+                "box": list(self.roi.box),
+                "input_box": list(self.roi.input_box),
+                "threshold": self.roi.threshold,
+            },
+            "rank": self.rank,
+            "words": [{"id": word.id, "weight": word.weight, "lexicon": word.lexicon} for word in self.words],
+            "notes": list(self.notes),
+            **self.provenance.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """A frame or a file that got no verdict."""
+
+    label: ClassVar[None] = None
+
+    source: str | None
+    frame: int | None
+    status: Literal["skipped", "failed"]
+    reason: str
+
+    def to_dict(self) -> dict[str, Any]:
+        frame = {} if self.frame is None else {"frame": self.frame}
+        return {"source": self.source, "status": self.status, **frame, "reason": self.reason}

@@ -1,0 +1,83 @@
+"""What a pipeline gives a runner, and what it gets back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from radedge.bundle import GraphFile
+from radedge.cuda.arrays import GpuImage
+from radedge.frames import Pixels
+from radedge.geometry import Window
+
+if TYPE_CHECKING:
+    from radedge.cuda.gpu import Gpu
+
+Outputs = Mapping[str, NDArray[Any]]
+
+
+class Picture(NamedTuple):
+    """A whole frame, and the part of it that the network sees."""
+
+    pixels: Pixels | GpuImage
+    window: Window
+
+
+@dataclass(frozen=True)
+class BufferSpec:
+    shape: tuple[int, ...]
+    """For one frame."""
+    dtype: str = "float32"
+    returned: bool = False
+    """Whether it comes back to the caller."""
+
+
+class Pipeline(Protocol):
+    @property
+    def graphs(self) -> Mapping[str, GraphFile]: ...
+
+    @property
+    def buffers(self) -> Mapping[str, BufferSpec]: ...
+
+    def host_steps(self) -> Any: ...
+
+    def cuda_steps(self, gpu: Gpu, batch: int) -> Any: ...
+
+    def run(
+        self, steps: Any, engines: Mapping[str, Callable[[], None]], frames: Any, buffers: Mapping[str, Any]
+    ) -> None:
+        """The sequence. It may not look at the data, because on a GPU it is only recorded."""
+
+
+class Slot(Protocol):
+    """Carries one batch at a time from frames to outputs."""
+
+    def add(self, picture: Picture) -> None:
+        """Take the next frame of the batch."""
+
+    def launch(self) -> None: ...
+
+    def collect(self) -> list[Outputs]:
+        """Wait for the batch. Gives each frame's outputs, in new arrays."""
+
+
+class Runner(Protocol):
+    @property
+    def batch(self) -> int: ...
+
+    @property
+    def depth(self) -> int:
+        """How many batches are worth having under way at once."""
+
+    def slot(self, *, streaming: bool) -> AbstractContextManager[Slot]:
+        """Borrow a slot, from any thread.
+
+        A streaming slot is done with a frame's memory when ``add`` returns. Any other may read it
+        until ``collect`` does.
+        """
+
+    def close(self) -> None: ...

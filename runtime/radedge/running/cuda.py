@@ -1,0 +1,155 @@
+"""Runs a pipeline on a GPU: recorded once into a CUDA graph, then replayed.
+
+A graph freezes addresses and sizes, so all that varies between frames (where the pixels are, how
+many there are) reaches it through a table of views in memory.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from radedge.bundle.answers import Tensors
+from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.driver import Device
+from radedge.cuda.gpu import Gpu
+from radedge.cuda.staging import VIEW, Staging, Uploader
+from radedge.engines import cuda_engine, prove
+from radedge.geometry import Box, Window
+from radedge.running.contract import Outputs, Picture, Pipeline
+
+_ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
+
+
+class CudaRunner:
+    depth = 2
+
+    def __init__(self, pipeline: Pipeline, engine: str, batch: int, device: Device) -> None:
+        self.batch = batch
+        self.gpu = Gpu(device)
+        self._pipeline = pipeline
+        self._idle: list[_CudaSlot] = []
+        self._idle_lock = threading.Lock()
+        try:
+            with self.gpu.in_use():
+                self._allocate()
+                self._uploader = Uploader(self.gpu)
+                self._steps = pipeline.cuda_steps(self.gpu, batch)
+                self._engines = {
+                    name: cuda_engine(engine, graph, self._buffers, self.gpu)
+                    for name, graph in pipeline.graphs.items()
+                }
+                for name, graph in pipeline.graphs.items():
+                    prove(graph, partial(self._run_engine, name), f"{engine} on {device.name}", batch)
+                self._idle += [_CudaSlot(self) for _ in range(self.depth)]
+        except BaseException:
+            self.gpu.close()
+            raise
+
+    @contextmanager
+    def slot(self, *, streaming: bool) -> Iterator[_CudaSlot]:
+        with self._idle_lock:
+            slot = self._idle.pop() if self._idle else None
+        if slot is None:  # More threads or streams than ever before.
+            with self.gpu.in_use():
+                slot = _CudaSlot(self)
+        slot.streaming = streaming
+        try:
+            yield slot
+        finally:
+            slot.settle()
+            with self._idle_lock:
+                self._idle.append(slot)
+
+    def close(self) -> None:
+        self.gpu.close()
+
+    def enqueue(self, views: int, results: int) -> None:
+        """Queue one batch, from a pinned table of views to pinned results."""
+        device, stream = self.gpu.device, self.gpu.stream
+        device.upload(self._views.address, views, self._views.nbytes, stream)
+        self._uploader.run(self._views)
+        self._pipeline.run(self._steps, self._engines, self._views, self._buffers)
+        device.download(results, self.results.address, self.results.nbytes, stream)
+
+    def _allocate(self) -> None:
+        """Buffers that come back lie side by side, so that one copy fetches them all."""
+        specs = self._pipeline.buffers
+        self._views = self.gpu.array((self.batch,), VIEW)
+        self._buffers = {
+            name: self.gpu.array((self.batch, *spec.shape), spec.dtype)
+            for name, spec in specs.items()
+            if not spec.returned
+        }
+        self.layout: dict[str, DeviceArray] = {}
+        size = 0
+        for name, spec in specs.items():
+            if spec.returned:
+                self.layout[name] = DeviceArray(size, (self.batch, *spec.shape), np.dtype(spec.dtype))
+                size += -(-self.layout[name].nbytes // _ALIGNMENT) * _ALIGNMENT
+        self.results = self.gpu.array((size,), np.uint8)
+        for name, part in self.layout.items():
+            self._buffers[name] = DeviceArray(self.results.address + part.address, part.shape, part.dtype)
+
+    def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
+        for key, value in inputs.items():
+            self.gpu.write(self._buffers[key], value)
+        self._engines[name]()
+        return {
+            key: self.gpu.read(self._buffers[key]) for key in self._pipeline.graphs[name].signature.outputs
+        }
+
+
+class _CudaSlot:
+    """One batch's pinned memory, and the graph that reads and writes it."""
+
+    def __init__(self, runner: CudaRunner) -> None:
+        gpu = self._gpu = runner.gpu
+        self.streaming = False
+        self._count = 0
+        self._staging = [Staging(gpu) for _ in range(runner.batch)]
+        self._views = gpu.pinned(runner.batch * VIEW.itemsize).view(VIEW)
+        results = gpu.pinned(runner.results.nbytes)
+        self._outputs = {
+            name: results[part.address : part.address + part.nbytes].view(part.dtype).reshape(part.shape)
+            for name, part in runner.layout.items()
+        }
+        self._copied, self._done = gpu.event(), gpu.event()
+        dummy = Picture(np.zeros((2, 2), np.uint8), Window.centre_crop(Box(0, 0, 2, 2), 224))
+        self._views[:] = [staging.view_of(dummy, streaming=False) for staging in self._staging]
+        self._graph = gpu.capture(partial(runner.enqueue, self._views.ctypes.data, results.ctypes.data))
+
+    def add(self, picture: Picture) -> None:
+        with self._gpu.in_use():
+            self._views[self._count] = self._staging[self._count].view_of(picture, streaming=self.streaming)
+            self._count += 1
+
+    def launch(self) -> None:
+        gpu = self._gpu
+        with gpu.in_use() as device:
+            if self._count < len(self._views):  # A short batch is filled with its first frame.
+                self._views[self._count :] = self._views[0]
+                self._views["upload_bytes"][self._count :] = 0
+            if self.streaming:
+                device.record(self._copied, gpu.copy_stream)
+                device.wait_for(gpu.stream, self._copied)
+            device.replay(self._graph, gpu.stream)
+            device.record(self._done, gpu.stream)
+
+    def collect(self) -> list[Outputs]:
+        with self._gpu.in_use(exclusive=False) as device:
+            device.wait(self._done)
+            count, self._count = self._count, 0
+            return [
+                {name: array[row].copy() for name, array in self._outputs.items()} for row in range(count)
+            ]
+
+    def settle(self) -> None:
+        """Let an abandoned batch finish before its memory is used again."""
+        if self._count:
+            self._count = 0
+            self._gpu.drain()

@@ -1,0 +1,85 @@
+"""Runs a pipeline on the CPU, in buffers that its steps and engines share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+
+from radedge.bundle.answers import Tensors
+from radedge.cuda.arrays import GpuImage
+from radedge.engines import host_engine, prove
+from radedge.errors import InputError, UsageError
+from radedge.running.contract import Outputs, Picture, Pipeline
+
+
+class HostRunner:
+    depth = 1
+
+    def __init__(self, pipeline: Pipeline, engine: str, batch: int) -> None:
+        self.batch = batch
+        self._pipeline = pipeline
+        self._lock = threading.Lock()
+        self._steps = pipeline.host_steps()
+        self._buffers = {
+            name: np.zeros((batch, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()
+        }
+        self._engines = {
+            name: host_engine(engine, graph, self._buffers) for name, graph in pipeline.graphs.items()
+        }
+        for name, graph in pipeline.graphs.items():
+            prove(graph, partial(self._run_engine, name), f"{engine} on the CPU", batch)
+
+    @contextmanager
+    def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:
+        yield _HostSlot(self, keep_copies=streaming and self.batch > 1)
+
+    def run(self, pictures: list[Picture]) -> list[Outputs]:
+        returned = [name for name, spec in self._pipeline.buffers.items() if spec.returned]
+        # Engines have one batch size, so a short batch is filled with its first frame.
+        padded = pictures + pictures[:1] * (self.batch - len(pictures))
+        with self._lock:
+            if not self._engines:
+                raise UsageError("The model is closed. Load it again.")
+            self._pipeline.run(self._steps, self._engines, padded, self._buffers)
+            return [
+                {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
+            ]
+
+    def close(self) -> None:
+        with self._lock:
+            self._engines.clear()
+            self._buffers.clear()
+
+    def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
+        for key, value in inputs.items():
+            self._buffers[key][...] = value
+        self._engines[name]()
+        return self._buffers
+
+
+class _HostSlot:
+    def __init__(self, runner: HostRunner, *, keep_copies: bool) -> None:
+        self._runner = runner
+        self._keep_copies = keep_copies
+        self._pictures: list[Picture] = []
+        self._outputs: list[Outputs] = []
+
+    def add(self, picture: Picture) -> None:
+        if isinstance(picture.pixels, GpuImage):
+            raise InputError(
+                "the frame is on a GPU but the model runs on the CPU. Load it with device='cuda'."
+            )
+        self._pictures.append(
+            picture._replace(pixels=picture.pixels.copy()) if self._keep_copies else picture
+        )
+
+    def launch(self) -> None:
+        pictures, self._pictures = self._pictures, []
+        self._outputs = self._runner.run(pictures)
+
+    def collect(self) -> list[Outputs]:
+        return self._outputs

@@ -1,0 +1,65 @@
+"""From whatever a caller passes as a frame to pixels that a runner can trust."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from radedge.cuda.arrays import GpuImage
+from radedge.errors import InputError
+from radedge.frames import MAX_PIXELS, MAX_SIDE, Frame, Pixels
+from radedge.geometry import Box, Window
+from radedge.readers import from_pillow
+from radedge.running.contract import Picture
+
+# The short side is scaled to the network's, so a sliver would swell to gigabytes.
+MAX_ASPECT = 50
+
+
+def single(item: object) -> object:
+    """The frame of a file that has just one, so that ``model(radedge.read(path))`` works."""
+    if not (isinstance(item, Sequence) and len(item) and isinstance(item[0], Frame)):
+        return item
+    if len(item) > 1:
+        raise InputError(f"{item[0].source}: it has {len(item)} frames. Pass one, or use model.stream().")
+    return item[0]
+
+
+def picture_of(item: object, side: int) -> Picture:
+    pixels = _pixels_of(item)
+    shape = pixels.shape
+    if pixels.dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
+        raise InputError(
+            f"the frame is {pixels.dtype} of shape {shape}, not uint8 H×W or H×W×3. "
+            "Convert it to grey or RGB."
+        )
+    whole = Box(0, 0, shape[1], shape[0])
+    if max(whole) > MAX_SIDE or whole.width * whole.height > MAX_PIXELS:
+        raise InputError(
+            f"the frame is {whole.width}×{whole.height}, past the limit of {MAX_SIDE} a side "
+            f"and {MAX_PIXELS:,} pixels. Scale it down."
+        )
+    region = item.region if isinstance(item, Frame) and item.region else whole
+    if min(region) < 0 or region.x1 > whole.x1 or region.y1 > whole.y1:
+        raise InputError(f"the region {tuple(region)} leaves the {whole.x1}×{whole.y1} frame. Clip it.")
+    short, long = sorted((region.width, region.height))
+    if short < 1 or long > MAX_ASPECT * short:
+        raise InputError(
+            f"the frame is {region.width}×{region.height}, too thin to be a scan "
+            f"(the limit is {MAX_ASPECT}:1). Check its shape."
+        )
+    return Picture(pixels, Window.centre_crop(region, side))
+
+
+def _pixels_of(item: object) -> Pixels | GpuImage:
+    if isinstance(item, np.ndarray | Frame):
+        return np.asarray(item)
+    if isinstance(item, Image.Image):
+        return from_pillow(item)
+    if isinstance(item, str | os.PathLike):
+        raise InputError(f"{item} is a path, not a frame. Open it with radedge.read().")
+    interface = getattr(item, "__cuda_array_interface__", None)
+    return np.asarray(item) if interface is None else GpuImage.from_interface(interface, owner=item)

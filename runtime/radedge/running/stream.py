@@ -1,0 +1,61 @@
+"""Groups a stream into batches and keeps several under way."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack
+from itertools import cycle
+from typing import TypeVar
+
+from radedge.errors import InputError
+from radedge.running.contract import Outputs, Picture, Runner, Slot
+
+T = TypeVar("T")
+
+
+def run_stream(
+    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
+) -> Generator[tuple[T, Outputs | InputError], None, None]:
+    """Each job's tag with its outputs, in order. A job that is an error keeps its place."""
+    source = iter(jobs)
+    under_way: deque[tuple[Slot, list[tuple[T, InputError | None]]]] = deque()
+    ending: Exception | None = None
+    with ExitStack() as stack:
+        slots = cycle([stack.enter_context(runner.slot(streaming=True)) for _ in range(runner.depth)])
+        while ending is None:
+            slot, count = next(slots), 0
+            batch: list[tuple[T, InputError | None]] = []
+            # Errors count towards a batch, so that a run of them cannot hold results back.
+            while len(batch) < runner.batch:
+                try:
+                    tag, picture = next(source)
+                except Exception as error:  # Frames already taken are answered first.
+                    ending = error
+                    break
+                fault = picture if isinstance(picture, InputError) else _add(slot, picture)
+                batch.append((tag, fault))
+                count += fault is None
+            if count:
+                slot.launch()
+            under_way.append((slot, batch))
+            while len(under_way) >= (runner.depth if ending is None else 1):
+                yield from _collect(*under_way.popleft())
+    if not isinstance(ending, StopIteration):
+        raise ending
+
+
+def _add(slot: Slot, picture: Picture) -> InputError | None:
+    try:
+        slot.add(picture)
+    except InputError as error:
+        return error
+    return None
+
+
+def _collect(
+    slot: Slot, batch: list[tuple[T, InputError | None]]
+) -> Iterator[tuple[T, Outputs | InputError]]:
+    outputs = iter(slot.collect() if any(fault is None for _, fault in batch) else ())
+    for tag, fault in batch:
+        yield tag, fault or next(outputs)
