@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
+from radedge.engines.winograd import apply_winograd
 
 
 def import_openvino() -> Any:
@@ -34,6 +35,7 @@ class OpenVinoEngine:
         openvino, signature = import_openvino(), graph.signature
         model = _core().read_model(graph.path)
         model.reshape({name: buffers[name].shape for name in signature.inputs})
+        apply_winograd(model, openvino.opset13)
         options = {
             "PERFORMANCE_HINT": "LATENCY",
             # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can.
