@@ -15,7 +15,7 @@ import numpy as np
 
 from radedge.errors import InputError, WrongKindError
 from radedge.frames import Frame
-from radedge.outputs.folder import ARRAYS, PICTURES, RESULTS, RUN, RunFolder
+from radedge.outputs.folder import RunFolder
 from radedge.outputs.picture import draw
 from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover, read
@@ -44,7 +44,7 @@ def classify_files(
     """Yields as each file is done. All frames share one stream, so batches and overlap span files."""
     drawing: deque[Future[None]] = deque()
     with ThreadPoolExecutor(1, "radedge-draw") as painter:
-        for source, frames, results in _by_file(model, _open_all(inputs, folder.path)):
+        for source, frames, results in _by_file(model, _open_all(inputs, folder)):
             outcome = FileOutcome(source, len(frames))
             for result in _with_blank_rule(results, len(frames)):
                 line = result.to_dict()
@@ -74,11 +74,10 @@ def suspicion(result: Classification) -> float:
     return -odds if name == "normal" else odds
 
 
-def _open_all(inputs: Sequence[Path], output: Path) -> Iterator[Sequence[Frame] | Unanswered]:
-    own = {(output / name).resolve() for name in (RESULTS, RUN)}
+def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Frame] | Unanswered]:
     empty = True
-    for found in discover(inputs, exclude=[output / PICTURES, output / ARRAYS]):
-        if found.path.name in (RESULTS, RUN) and found.path.resolve() in own:
+    for found in discover(inputs):
+        if not found.named and output.wrote(found.path):  # The output may lie among the inputs.
             continue
         empty = False
         try:

@@ -65,7 +65,9 @@ def _convolve(opset: Any, x: Any, weight: NDArray[np.float32]) -> Any:
     for tile, start in enumerate(range(0, out, _TILE)):
         into[:, tile, start : start + _PATCH] = np.linalg.inv(evaluate(_PATCH)).T
         back[start : start + _TILE, :, tile] = evaluate(_TILE).T
-    kernels = np.kron(evaluate(3), evaluate(3)).astype(np.float32) @ weight.transpose(2, 3, 1, 0).reshape(9, -1)
+    kernels = np.kron(evaluate(3), evaluate(3)).astype(np.float32) @ weight.transpose(2, 3, 1, 0).reshape(
+        9, -1
+    )
 
     y = reshape(opset.transpose(x, [0, 2, 3, 1]), batch, side, side * channels)
     y = reshape(product(constant(into, spread, side), y), batch * spread, side, channels)

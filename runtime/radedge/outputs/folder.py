@@ -42,18 +42,21 @@ class RunFolder:
         if not any(self.path.iterdir()) and self.path.stat().st_uid == os.getuid():
             self.path.chmod(0o700)
         if self._replace:
-            earlier = [file for name in (PICTURES, ARRAYS) for file in (self.path / name).glob("*")]
-            for file in (
-                *(f for f in earlier if _OWN_FILE.fullmatch(f.name)),
-                self.path / RESULTS,
-                self.path / RUN,
-            ):
-                file.unlink(missing_ok=True)
+            for file in [file for name in ("", PICTURES, ARRAYS) for file in (self.path / name).glob("*")]:
+                if self.wrote(file):
+                    file.unlink()
         self._results = self._create(RESULTS, "xb")
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._results.close()
+
+    def wrote(self, file: Path) -> bool:
+        """Whether a file has the name and the place of one of this folder's outputs."""
+        if file.name in (RESULTS, RUN):
+            return file.parent.resolve() == self.path.resolve()
+        own = (self.path.resolve() / name for name in (PICTURES, ARRAYS))
+        return bool(_OWN_FILE.fullmatch(file.name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:
         with self._create(RUN) as file:

@@ -63,8 +63,11 @@ class HostSteps:
 
     def _resample(self, pixels: Pixels, window: Window, target: Array) -> None:
         source = _image(pixels[window.region.slices])
-        resized = source.resize((window.width, window.height), Image.Resampling.BILINEAR)
-        square = np.asarray(resized.crop((window.left, window.top, window.left + SIDE, window.top + SIDE)))
+        # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
+        wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
+        kept = wide.crop((window.left, 0, window.left + SIDE, source.height))
+        tall = kept.resize((SIDE, window.height), Image.Resampling.BILINEAR)
+        square = np.asarray(tall)[window.top : window.top + SIDE]
         for channel, levels in enumerate(self._settings.levels):
             # "clip" only spares a bounds check, and with it a copy.
             levels.take(

@@ -10,7 +10,8 @@ from typing import IO
 import numpy as np
 from PIL import Image
 
-from radedge.frames import MAX_PIXELS, Pixels
+from radedge.errors import WrongKindError
+from radedge.frames import MAX_PIXELS, PICTURE_MARK, Pixels
 from radedge.readers import jpeg, tiff
 from radedge.readers.depth import to_eight_bits
 from radedge.readers.faults import check_size, too_large
@@ -24,7 +25,12 @@ def read_image(source: str, path: Path, kind: ImageKind) -> Frames:
         pages = tiff.Pages.scan(path)
         return Frames(source, len(pages.offsets), pages.decode)
     with path.open("rb") as file:
-        animated = getattr(_open(file, kind), "is_animated", False)
+        image = _open(file, kind)
+        animated = getattr(image, "is_animated", False)
+    if image.info.get("Software") == PICTURE_MARK:
+        raise WrongKindError(
+            f"{source}: it is a picture that radedge drew, not a scan. Give the original image."
+        )
     notes = ("The file holds several pictures; only the first is read.",) if animated else ()
     return Frames(source, 1, partial(_decode, path, kind), notes=notes)
 

@@ -47,7 +47,7 @@ def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: s
             timing_cache = config.create_timing_cache(b"")
             config.set_timing_cache(timing_cache, ignore_mismatch=False)
 
-    with _progress(trt, f"{graph.name} ({graph.precision})") as monitor:
+    with progress_monitor(trt, f"{graph.name} ({graph.precision})") as monitor:
         config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
     if plan is None:
@@ -58,7 +58,7 @@ def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: s
 
 
 @contextmanager
-def _progress(trt: Any, title: str) -> Iterator[Any]:
+def progress_monitor(trt: Any, title: str) -> Iterator[Any]:
     """A bar for each of the builder's nested phases, on a terminal. Ctrl-C stops the build."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()

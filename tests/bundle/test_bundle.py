@@ -1,0 +1,98 @@
+import json
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import radedge
+from radedge.bundle import Bundle
+from radedge.errors import BundleError, RadedgeError
+from support.models import scan
+
+
+@pytest.fixture
+def copy(small_bundle, tmp_path):
+    return shutil.copytree(small_bundle, tmp_path / "copy")
+
+
+def edit(bundle, change):
+    manifest = json.loads((bundle / "manifest.json").read_text())
+    change(manifest)
+    (bundle / "manifest.json").write_text(json.dumps(manifest, sort_keys=True))
+
+
+def test_a_bundle_is_portable_and_its_hash_follows_its_content(small_bundle, copy):
+    edit(copy, lambda manifest: None)
+    with radedge.load(copy, "cpu") as model:
+        assert model(scan()).provenance.bundle_hash == Bundle.open(small_bundle).hash
+    edit(copy, lambda manifest: manifest["settings"].update(crop="paper"))
+    assert Bundle.open(copy).hash != Bundle.open(small_bundle).hash
+
+
+@pytest.mark.parametrize("name", ["fp32/local.onnx", "answers/fusion.npz", "manifest.json"])
+@pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 100)])
+def test_a_missing_or_truncated_file_is_named(copy, name, damage):
+    damage(copy / name)
+    with pytest.raises(BundleError, match=name):
+        radedge.load(copy, "cpu")
+
+
+def test_one_changed_weight_is_noticed(copy):
+    content = bytearray((copy / "fp32/global.onnx").read_bytes())
+    content[len(content) // 2] ^= 1
+    (copy / "fp32/global.onnx").write_bytes(content)
+    with pytest.raises(BundleError, match="checksum"):
+        radedge.load(copy, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format=2), "format 2.*Upgrade"),
+        (lambda m: m.update(pipeline="x-ray"), "no 'x-ray' pipeline"),
+        (lambda m: m["variants"]["fp32"]["graphs"].update(local="../other/local.onnx"), "not a path inside"),
+        (lambda m: m["graphs"]["local"].update(answers="/tmp/local.npz"), "not a path inside"),
+        (lambda m: m["variants"]["fp16"].update(gate="reference"), "gate of fp16"),
+        (lambda m: m["settings"].update(classes=["a", "b"]), "tensors are not those"),
+        (lambda m: m["settings"].update(std=[0.0, 0.2, 0.2]), "deviation"),
+    ],
+)
+def test_a_wrong_manifest_is_explained(copy, change, message):
+    edit(copy, change)
+    with pytest.raises(BundleError, match=message):
+        radedge.load(copy, "cpu")
+
+
+def test_any_mangled_manifest_gives_a_named_error_or_the_right_result(small_bundle, copy):
+    with radedge.load(small_bundle, "cpu") as model:
+        expected = model(scan()).logits["fusion"]
+    random, refused = np.random.default_rng(0), 0
+
+    def mangle(node):
+        key = random.choice(list(node)) if isinstance(node, dict) else random.integers(len(node))
+        if isinstance(node[key], dict | list) and random.random() < 0.85:
+            mangle(node[key])
+        elif random.random() < 0.3:
+            del node[key]
+        else:
+            node[key] = [None, -1, 10**12, "", "x", [], {}, [[]], 1.5][random.integers(9)]
+
+    for _ in range(120):
+        shutil.copy(small_bundle / "manifest.json", copy)
+        edit(copy, mangle)
+        try:
+            with radedge.load(copy, "cpu") as model:
+                assert np.array_equal(model(scan()).logits["fusion"], expected)
+        except RadedgeError:
+            refused += 1
+    assert refused > 60
+
+
+def test_auto_precision_takes_only_what_passed_its_gate(copy, caplog):
+    assert Bundle.open(copy).choose_precision("auto", gpu=True) == "fp32"
+    assert not caplog.text
+    assert Bundle.open(copy).choose_precision("fp16", gpu=True) == "fp16"
+    assert "gate: not run" in caplog.text
+    edit(copy, lambda manifest: manifest["variants"]["fp16"].update(gate="passed"))
+    assert [Bundle.open(copy).choose_precision("auto", gpu=gpu) for gpu in (True, False)] == ["fp16", "fp32"]

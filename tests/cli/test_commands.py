@@ -1,0 +1,136 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from radedge_bench.timing import interleave
+from support.models import scan
+from support.shared import ROOT
+
+# Makes the modules named in argv[1] unimportable, as on a base install, and forbids sockets.
+_BARE = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))
+def audit(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
+        print("NETWORK", file=sys.stderr)
+        raise OSError
+sys.addaudithook(audit)
+"""
+_BUILD_STAGE = "torch onnx onnxruntime safetensors"
+
+
+def python(code, without, *arguments):
+    command = [sys.executable, "-c", _BARE + code, without, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "tests")
+    assert "Traceback" not in done.stderr
+    assert "NETWORK" not in done.stderr
+    return done
+
+
+def radedge(without, *arguments):
+    listing = "import atexit; atexit.register(lambda: print(*[k for k, v in sys.modules.items() if v]))"
+    return python(f"{listing}\nfrom radedge.cli.app import main; main()", without, *arguments)
+
+
+@pytest.fixture
+def image(tmp_path):
+    Image.fromarray(scan()).save(tmp_path / "scan.png")
+    return tmp_path / "scan.png"
+
+
+def test_the_base_install_classifies_and_loads_no_telemetry(small_bundle, image, tmp_path):
+    done = radedge(f"{_BUILD_STAGE} cuda", "classify", small_bundle, image, "-o", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    assert not [name for name in done.stdout.split() if "telemetry" in name and "/" not in name]
+
+
+def test_tensorrt_engines_are_built_without_pytorch_and_threads_exit_cleanly(small_bundle):
+    code = """
+import threading, radedge
+from support.models import scan
+from support.places import simulated
+simulation = simulated()
+simulation.__enter__()
+models = []
+loading = threading.Thread(target=lambda: models.append(radedge.load(sys.argv[1], "cuda")))
+loading.start(), loading.join()
+for _ in range(2):
+    threading.Thread(target=lambda: sys.stdout.write(models[0](scan()).provenance.engine + " ")).start()
+"""
+    done = python(code, "torch onnx openvino", small_bundle)
+    assert (done.returncode, done.stdout.split()) == (0, ["tensorrt"] * 2)
+
+
+def test_build_classify_and_bench_need_neither_openvino_nor_pydicom(small_checkpoint, image, tmp_path):
+    without, bundle = "openvino pydicom imagecodecs", tmp_path / "bundle"
+    assert radedge(without, "build", "radformer", small_checkpoint, "-o", bundle).returncode == 0
+    assert radedge(without, "classify", bundle, image, "-o", tmp_path / "out").returncode == 0
+    assert radedge(without, "bench", bundle, image, "--runs", 1).returncode == 0
+
+
+@pytest.mark.parametrize("command", [("build", "radformer", "a.pkl", "-o", "b"), ("bench", "a", "b")])
+def test_a_missing_extra_gives_its_install_command(command):
+    done = radedge(_BUILD_STAGE, *command)
+    assert done.returncode == 2
+    assert f"pip install 'radedge[{command[0]}]'" in done.stderr
+
+
+def test_help_imports_nothing_heavy():
+    words = radedge("", "--help").stdout.split()
+    assert {"classify", "compile", "doctor", "build", "bench"} < set(words)
+    assert not {"numpy", "radedge_build", "radedge_bench"} & set(words)
+
+
+def test_doctor_says_what_to_install():
+    done = radedge(f"{_BUILD_STAGE} cuda", "doctor")
+    assert done.returncode == 0
+    for text in ("radedge[cuda13]", "radedge[torch]", "default: openvino on cpu"):
+        assert text in done.stdout
+
+
+def test_doctor_finds_a_gpu(simulator, cli, monkeypatch):
+    from radedge.errors import DeviceError
+
+    def one_gpu(ordinal):
+        if ordinal:
+            raise DeviceError("there is no such GPU.")
+        return simulator
+
+    monkeypatch.setattr("radedge.cuda.driver.open_device", one_gpu)
+    status, report, _ = cli("doctor")
+    assert status == 0
+    for text in ("cuda:0: Simulated GPU, sm_87", "kernels   ok", "default: tensorrt on cuda:0"):
+        assert text in report
+
+
+def test_wrong_files_exit_2_with_one_line(cli, image, tmp_path):
+    for command in (
+        ("build", "radformer", image, "-o", tmp_path / "b"),
+        ("classify", tmp_path, image, "-o", tmp_path / "o"),
+    ):
+        status, _, messages = cli(*command)
+        assert (status, messages.count("\n")) == (2, 1)
+        assert messages.startswith(f"error: {tmp_path}")
+
+
+def test_bench_reports_timings_with_agreement(cli, small_bundle, image, tmp_path):
+    options = "--runs", 3, "--device", "cpu", "--batch", 2, "--json", tmp_path / "bench.json"
+    status, table, _ = cli("bench", small_bundle, image, *options)
+    report = json.loads((tmp_path / "bench.json").read_text())
+    times = report["milliseconds"]
+    assert status == 0
+    assert report["speed_up"] == times["eager PyTorch"]["p50"] / times["radedge"]["p50"]
+    assert f"{report['speed_up']:.2f}x" in table
+    assert [report["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
+
+
+def test_contenders_take_turns_and_warm_up_is_not_counted():
+    order, ticks = [], iter(np.arange(100.0))
+    contenders = {name: lambda item, name=name: order.append(name) or item for name in "ab"}
+    laps = interleave(contenders, [10, 20], runs=3, warm_up=1, clock=ticks.__next__)
+    assert "".join(order) == "baabbaab"
+    assert (laps["a"].answers, laps["b"].seconds) == ([10, 20, 10], [1, 1, 1])

@@ -1,0 +1,97 @@
+import logging
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.models import save, small_radformer
+from support.places import simulated
+from support.shared import shared
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _no_skip((yield), allowed=item.get_closest_marker("gpu"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _no_skip((yield), allowed=False)
+
+
+def _no_skip(report, allowed):
+    if report.skipped and not allowed and os.environ.get("RADEDGE_NO_SKIP"):
+        report.outcome, report.longrepr = "failed", f"Only GPU tests may skip here: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RADEDGE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _plain_logging():
+    """The command line takes over the loggers; give them back to ``caplog``."""
+    for name in ("radedge", "radedge_build", "radedge_bench"):
+        logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
+
+
+@pytest.fixture
+def simulator(tmp_path, monkeypatch):
+    monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
+    with simulated() as device:
+        yield device
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory):
+    return save(small_radformer(), tmp_path_factory.mktemp("small") / "small.safetensors")
+
+
+@pytest.fixture(scope="session")
+def small_bundle(small_checkpoint):
+    from radedge_build.radformer.build import build_radformer
+
+    return build_radformer(small_checkpoint, small_checkpoint.with_name("small")).path
+
+
+@pytest.fixture(scope="session")
+def paper_bundle(small_checkpoint):
+    from radedge_build.radformer.build import build_radformer
+
+    return build_radformer(small_checkpoint, small_checkpoint.with_name("paper"), crop="paper").path
+
+
+@pytest.fixture(scope="session")
+def full_bundle(tmp_path_factory):
+    """The full-size model behind the reference vectors."""
+    import shutil
+
+    from radedge_build.radformer.build import build_radformer
+
+    folder = tmp_path_factory.mktemp("full")
+    checkpoint, layout = folder / "radformer.safetensors", shared("vectors/radformer_state_dict.tsv")
+    overrides = "--overrides", shared("vectors/radformer_overrides.npz")
+    subprocess.run(
+        [sys.executable, shared("tools/seeded_weights.py"), layout, checkpoint, *overrides], check=True
+    )
+    yield build_radformer(checkpoint, folder / "gbc").path
+    shutil.rmtree(folder)  # 1.4 GB, and pytest keeps its last three runs.
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs ``radedge`` in this process. Gives its exit status, stdout and stderr."""
+    from radedge.cli.app import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

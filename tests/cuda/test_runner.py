@@ -1,0 +1,92 @@
+"""What the CUDA runner promises about the device, counted on the simulator."""
+
+import gc
+from inspect import signature
+
+import numpy as np
+import pytest
+
+import radedge
+from radedge.cuda.driver import Device
+from radedge.errors import DeviceError, NonFiniteError
+from support.models import assert_same, scan
+from support.simulator import SimulatedDevice
+
+
+def test_the_simulator_has_the_drivers_interface():
+    for name in (name for name in vars(Device) if not name.startswith("_")):
+        assert [*signature(getattr(SimulatedDevice, name)).parameters] == [
+            *signature(getattr(Device, name)).parameters
+        ]
+
+
+def test_a_frame_is_one_graph_launch_and_one_wait(simulator, small_bundle):
+    with radedge.load(small_bundle) as model:
+        simulator.calls.clear()
+        simulator.downloaded = 0
+        for size in (100, 900, 300):
+            assert model(scan(0, size, size + 50)).provenance.device == "cuda:0"
+        assert simulator.calls == {"replay": 3, "record": 3, "wait": 3}
+        assert (
+            simulator.downloaded / 3 < 1.05 * 30 * 24 * 24 * 4
+        )  # Ten maps for each ranking, and little else.
+
+
+def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, small_bundle):
+    with radedge.load(small_bundle) as model:
+        simulator.calls.clear()
+        for done, _ in enumerate(model.stream(scan(seed) for seed in range(4)), 1):
+            assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, min(done + 1, 4))
+        assert simulator.calls.keys() == {"upload", "record", "wait_for", "replay", "wait"}
+
+
+def test_a_batch_is_one_launch(simulator, small_bundle):
+    with radedge.load(small_bundle, batch=4) as model:
+        simulator.calls.clear()
+        assert len(list(model.stream([scan()] * 7))) == 7
+        assert (simulator.calls["replay"], simulator.calls["wait"]) == (2, 2)
+
+
+def test_a_larger_frame_grows_the_staging_once_and_records_no_new_graph(simulator, small_bundle):
+    with radedge.load(small_bundle) as model:
+        simulator.calls.clear()
+        for _ in range(3):
+            model(scan(0, 1200, 1600, colour=True))
+        assert (simulator.calls["allocate"], simulator.calls["begin_capture"]) == (1, 0)
+
+
+def test_the_graph_equals_the_uncaptured_path(simulator, small_bundle, monkeypatch):
+    frames = [scan(0), scan(1, 500, 333, colour=True), scan(0)]
+    with radedge.load(small_bundle) as model:
+        replayed = [model(pixels) for pixels in frames]
+    monkeypatch.setattr("radedge.cuda.gpu.Gpu.capture", lambda gpu, enqueue: enqueue)
+    monkeypatch.setattr(simulator, "replay", lambda enqueue, stream: enqueue())
+    with radedge.load(small_bundle) as model:
+        for pixels, expected in zip(frames, replayed, strict=True):
+            assert_same(model(pixels), expected)
+
+
+@pytest.mark.parametrize("output", ["logits", "channel_sum", "word_scores", "features"])
+def test_an_overflow_is_an_error_and_never_a_class(simulator, small_bundle, output):
+    with radedge.load(small_bundle) as model:
+        simulator.tensorrt.tamper = lambda outputs: outputs.get(output, np.zeros(1)).fill(np.nan)
+        with pytest.raises(NonFiniteError, match="overflowed"):
+            model(scan())
+        assert [result.status for result in model.stream([scan()])] == ["failed"]
+
+
+def test_an_engine_with_right_logits_and_wrong_words_is_refused(simulator, small_bundle):
+    def reverse_words(outputs):
+        if "word_scores" in outputs:
+            outputs["word_scores"] = outputs["word_scores"][:, :, ::-1]
+
+    simulator.tensorrt.tamper = reverse_words
+    with pytest.raises(DeviceError, match=r"fusion.onnx.*known answers: word_scores is off"):
+        radedge.load(small_bundle)
+    assert simulator.leaks == 0
+
+
+def test_a_model_that_is_dropped_frees_the_device(simulator, small_bundle):
+    radedge.load(small_bundle)(scan())
+    gc.collect()
+    assert simulator.leaks == 0

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+import torch
+
+from radedge.bundle import Bundle
+from radedge.bundle.answers import KnownAnswers, compare
+from radedge.engines import host_engine
+from radedge.engines.openvino import import_openvino
+from radedge.engines.torch.engine import true_precision
+from radedge.engines.torch.program import Program
+from radedge.engines.winograd import apply_winograd
+from radedge_calibration.reference import ReferenceRunner
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("engine", ["openvino", "torch"])
+def test_an_engine_agrees_with_onnxruntime_on_every_value(small_bundle, engine, precision):
+    for graph in Bundle.open(small_bundle).graphs(precision).values():
+        inputs = KnownAnswers.load(graph).inputs
+        expected = ReferenceRunner(graph.path)(inputs)
+        buffers = {**inputs, **{name: np.zeros_like(value) for name, value in expected.items()}}
+        host_engine(engine, graph, buffers)()
+        assert compare(buffers, expected, precision) is None
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_torch_engine_fuses_every_relu_and_residual(small_bundle, precision):
+    for name in ("global", "local"):
+        program = Program(Bundle.open(small_bundle).graphs(precision)[name].path, torch.device("cpu"))
+        assert not {torch.relu, torch.add} & {call.operation for call in program.calls}
+
+
+def test_the_torch_engine_turns_tf32_off_and_puts_it_back():
+    assert torch.backends.cudnn.allow_tf32
+    with true_precision():
+        assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("batch", "side", "stride", "rewritten"), [(1, 26, 1, 1), (3, 22, 1, 1), (1, 26, 2, 0), (1, 25, 1, 0)]
+)
+def test_winograd_equals_the_direct_convolution(batch, side, stride, rewritten):
+    openvino, random = import_openvino(), np.random.default_rng(0)
+    x, weight = random.random((batch, 384, side, side), "f4"), random.standard_normal((5, 384, 3, 3), "f4")
+    opset = openvino.opset13
+    parameter = opset.parameter(x.shape, np.float32)
+    conv = opset.convolution(parameter, opset.constant(weight), [stride] * 2, [0, 0], [0, 0], [1, 1])
+    model = openvino.Model([opset.negative(conv)], [parameter])
+    assert apply_winograd(model, opset) == rewritten
+    found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+    expected = -torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), stride=stride).numpy()
+    assert np.linalg.norm(found - expected) < 1e-5 * np.linalg.norm(expected)

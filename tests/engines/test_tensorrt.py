@@ -1,0 +1,92 @@
+"""Plans and their cache on the simulator, and real builds with TensorRT-RTX."""
+
+import os
+from dataclasses import replace
+
+import pytest
+
+import radedge
+from radedge import cache
+from radedge.bundle import Bundle
+from radedge.engines.tensorrt.builder import build_plan
+from radedge.errors import DeviceError
+from support import fake_tensorrt
+from support.models import scan
+
+
+def builds_on_load(simulator, bundle, **options):
+    before = len(simulator.tensorrt.builds)
+    with radedge.load(bundle, "cuda", engine="tensorrt", **options) as model:
+        assert next(model.stream([scan()])).status == "ok"
+    return len(simulator.tensorrt.builds) - before
+
+
+def test_plans_are_cached_by_graph_batch_version_and_gpu(simulator, small_bundle, paper_bundle, monkeypatch):
+    assert builds_on_load(simulator, small_bundle) == 3
+    assert builds_on_load(simulator, small_bundle) == 0
+    assert builds_on_load(simulator, paper_bundle) == 0  # Its graphs are the same.
+    assert builds_on_load(simulator, small_bundle, precision="fp16") == 3
+    assert builds_on_load(simulator, small_bundle, batch=2) == 3
+    monkeypatch.setattr(fake_tensorrt, "__version__", "10.3.0")
+    assert builds_on_load(simulator, small_bundle) == 3
+    simulator.name = "Another GPU"
+    assert builds_on_load(simulator, small_bundle) == 3
+
+
+def test_each_build_starts_from_the_timings_of_the_last(simulator, small_bundle):
+    builds_on_load(simulator, small_bundle)
+    assert simulator.tensorrt.builds == [b"", b"timed;", b"timed;timed;"]
+
+
+def test_a_truncated_or_stale_plan_is_rebuilt_with_a_message(simulator, small_bundle, caplog):
+    builds_on_load(simulator, small_bundle)
+    os.truncate(next(cache.folder().rglob("local-*.plan")), 40)
+    assert builds_on_load(simulator, small_bundle) == 1
+    assert "truncated or damaged" in caplog.text
+    simulator.tensorrt.driver += 1
+    assert builds_on_load(simulator, small_bundle) == 3
+    assert "no longer loads (The plan is from another driver)" in caplog.text
+    assert builds_on_load(simulator, small_bundle) == 0
+
+
+def test_an_unwritable_cache_costs_only_time(simulator, small_bundle, caplog):
+    cache.folder().write_text("a file, not a folder")
+    assert builds_on_load(simulator, small_bundle) == 3
+    assert "RADEDGE_CACHE" in caplog.text
+
+
+def test_an_old_tensorrt_is_named(simulator, small_bundle, monkeypatch):
+    monkeypatch.setattr(fake_tensorrt, "__version__", "8.6.2")
+    with pytest.raises(DeviceError, match=r"8\.6\.2 is too old"):
+        radedge.load(small_bundle, engine="tensorrt")
+
+
+def test_compile_fills_the_cache(simulator, small_bundle, cli):
+    status, _, messages = cli("compile", small_bundle, "--precision", "fp16")
+    assert status == 0
+    assert str(cache.folder()) in messages
+    assert builds_on_load(simulator, small_bundle, precision="fp16") == 0
+
+
+@pytest.fixture
+def rtx():
+    return pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(("bundle", "batch"), [("small_bundle", 4), ("full_bundle", 1)])
+def test_tensorrt_rtx_builds_every_graph(request, rtx, bundle, batch, precision):
+    for graph in Bundle.open(request.getfixturevalue(bundle)).graphs(precision).values():
+        plan = build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")
+        assert len(plan) > graph.path.stat().st_size / 3  # It holds the weights.
+
+
+def test_a_graph_that_tensorrt_refuses_is_named(rtx, small_bundle, tmp_path):
+    import onnx
+
+    graph = Bundle.open(small_bundle).graphs("fp32")["local"]
+    model = onnx.load(graph.path)
+    model.graph.node[2].op_type = "Unheard"
+    onnx.save(model, tmp_path / "odd.onnx")
+    with pytest.raises(DeviceError, match=r"odd\.onnx: TensorRT cannot parse"):
+        build_plan(rtx, replace(graph, path=tmp_path / "odd.onnx"), 1, cache.Entry("rtx", "t"), target="SM86")

@@ -1,0 +1,56 @@
+"""The product's unchanged .cu files, compiled by g++ and run on the CPU."""
+
+import ctypes
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from radedge.cuda.nvrtc import HEADERS
+
+SANITIZE = bool(os.environ.get("RADEDGE_TEST_ASAN"))
+
+_one_at_a_time = threading.Lock()  # Fibers and shared memory are globals.
+
+
+def compiler():
+    found = shutil.which(os.environ.get("CXX", "c++"))
+    if not found:
+        pytest.skip("needs a C++ compiler")
+    return found
+
+
+def compile_library(text, target, *options):
+    command = [compiler(), "-shared", "-fPIC", *options, "-x", "c++", "-", "-o", str(target)]
+    done = subprocess.run(command, input=text, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+
+
+@cache
+def library_of(source):
+    source = Path(source)
+    own = source.read_text()
+    texts = [own] + [path.read_text() for path in source.parent.glob("*.cuh") if path.name in own]
+    names = re.findall(r"__global__ void (\w+)", "".join(texts))
+    text = f'#include "fibers.h"\n#include "{source}"\n' + "".join(f"EXPORT({name})\n" for name in names)
+    options = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Werror", "-Wno-unknown-pragmas"]
+    options += ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "kernels.so")
+        compile_library(text, target, *options, f"-I{Path(__file__).parent}", f"-I{HEADERS}")
+        return ctypes.CDLL(str(target))
+
+
+def run_kernel(function, grid, threads, arguments, backwards=False):
+    values = np.array(arguments, np.int64)
+    pointers = (ctypes.c_void_p * len(values))(*(values.ctypes.data + 8 * i for i in range(len(values))))
+    with _one_at_a_time:
+        status = function((ctypes.c_uint * 3)(*grid), threads, pointers, len(values), int(backwards))
+    assert status == 0, ("wrong number of arguments", "threads stopped at different barriers")[status - 1]

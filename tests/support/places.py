@@ -1,0 +1,60 @@
+"""The places where tests run the CUDA path: the simulator always, and a real GPU if there is one."""
+
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from radedge.cuda import driver, nvrtc
+from radedge.engines.choice import describe
+from radedge.errors import DeviceError
+
+
+def on_gpu(*names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+CUDA_PLACES = ["simulator", *on_gpu("gpu-tensorrt", "gpu-torch")]
+PLACES = ["openvino", "torch", *CUDA_PLACES]
+
+
+def real_gpu(engine=None):
+    try:
+        device = driver.open_device(0)
+        if engine:
+            describe(engine, device)
+    except DeviceError as error:
+        pytest.skip(f"needs a GPU: {error}")
+    return device
+
+
+@contextmanager
+def simulated(backwards=False):
+    """Inside, ``cuda`` is the simulator and ``tensorrt`` the fake. Nothing may be left allocated."""
+    from support import fake_tensorrt
+    from support.simulator import SimulatedDevice
+
+    device = SimulatedDevice(backwards)
+    device.tensorrt = fake_tensorrt._World(device)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "open_device", lambda ordinal: device)
+        patch.setattr(nvrtc, "version", lambda: (13, 0))
+        patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
+        patch.setattr(fake_tensorrt, "_world", device.tensorrt)
+        patch.setitem(sys.modules, "tensorrt", fake_tensorrt)
+        yield device
+    fake_tensorrt._runner.cache_clear()
+    assert device.leaks == 0
+
+
+@contextmanager
+def options_for(place):
+    """The arguments with which ``radedge.load`` runs at one of ``PLACES``."""
+    if place == "simulator":
+        with simulated():
+            yield {"device": "cuda", "engine": "tensorrt"}
+    elif place.startswith("gpu-"):
+        real_gpu(place[4:])
+        yield {"device": "cuda", "engine": place[4:]}
+    else:
+        yield {"device": "cpu", "engine": place}
