@@ -19,7 +19,7 @@ from radedge.bundle.answers import KnownAnswers, Tensors, compare
 from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.errors import BundleError, CheckpointError, UsageError
-from radedge_calibration.half import to_fp16
+from radedge_calibration.half import to_fp16, with_rounding
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 
@@ -87,7 +87,8 @@ class BundleWriter:
         path = self._folder / precision / f"{name}.onnx"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(model.SerializeToString())
-        return "; ".join(lint(model)) or compare(ReferenceRunner(path)(inputs), outputs, precision)
+        runner = ReferenceRunner(with_rounding(model).SerializeToString() if precision == "fp16" else path)
+        return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
 
 
 @contextmanager

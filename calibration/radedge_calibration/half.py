@@ -65,6 +65,23 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
+def with_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of an FP16 variant that ONNX Runtime really rounds, and so can be seen to overflow.
+
+    On the CPU it computes FP16 operators in FP32 and drops the casts between them. An ``Identity``
+    does run in FP16, so one after each operator keeps them.
+    """
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    del result.graph.node[:]
+    for node in model.graph.node:
+        result.graph.node.append(node)
+        if (name := node.output[0]).endswith(_half("")):
+            result.graph.node[-1].output[0] = unrounded = f"{name}.unrounded"
+            result.graph.node.append(helper.make_node("Identity", [unrounded], [name]))
+    return result
+
+
 def _half(name: str) -> str:
     return f"{name}.fp16"
 

@@ -27,7 +27,7 @@ static int succeed() { return 0; }
 static int count(int* out) { return *out = 1, 0; }
 static int name(char* out, int size, int) { return std::snprintf(out, size, "Stub GPU"), 0; }
 static int attribute(int* out, int which, int) { return *out = which == 75 ? 8 : which == 76 ? 7 : 1, 0; }
-static int allocate(void** out, size_t size) { return *out = (void*)0x7000'0000'0000, size > 1 << 30 ? 2 : 0; }
+static int allocate(void** out, size_t n) { return *out = (void*)0x7000'0000'0000, n > 1 << 30 ? 2 : 0; }
 static int owner(int* out, int, size_t address) { return *out = 0, address ? 0 : 1; }
 static int launch(void* f, int x, int y, int z, int threads, int, int, int, void* stream, void** p, void**) {
     std::printf("launch %p %d %d %d %d %p %p %d\n", f, x, y, z, threads, stream, *(void**)p[0], *(int*)p[1]);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,10 +20,10 @@ def import_openvino() -> Any:
     if "openvino" not in sys.modules:
         sys.modules[converter] = None  # type: ignore[assignment]
         try:
-            import openvino  # noqa: F401
+            import_module("openvino")
         finally:
             del sys.modules[converter]
-    return sys.modules["openvino"]
+    return import_module("openvino")
 
 
 @cache

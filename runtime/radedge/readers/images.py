@@ -28,9 +28,7 @@ def read_image(source: str, path: Path, kind: ImageKind) -> Frames:
         image = _open(file, kind)
         animated = getattr(image, "is_animated", False)
     if image.info.get("Software") == PICTURE_MARK:
-        raise WrongKindError(
-            f"{source}: it is a picture that radedge drew, not a scan. Give the original image."
-        )
+        raise WrongKindError("this is a picture that radedge drew, not a scan. Give the original image.")
     notes = ("The file holds several pictures; only the first is read.",) if animated else ()
     return Frames(source, 1, partial(_decode, path, kind), notes=notes)
 
