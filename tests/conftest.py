@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import subprocess
 import sys
 
@@ -69,10 +70,11 @@ def paper_bundle(small_checkpoint):
 @pytest.fixture(scope="session")
 def full_bundle(tmp_path_factory):
     """The full-size model behind the reference vectors."""
-    import shutil
-
     from radedge_build.radformer.build import build_radformer
 
+    if built := os.environ.get("RADEDGE_FULL_BUNDLE"):
+        yield built
+        return
     folder = tmp_path_factory.mktemp("full")
     checkpoint, layout = folder / "radformer.safetensors", shared("vectors/radformer_state_dict.tsv")
     overrides = "--overrides", shared("vectors/radformer_overrides.npz")

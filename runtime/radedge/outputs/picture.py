@@ -62,7 +62,8 @@ def draw(pixels: Pixels, result: Classification, frames: int = 1) -> Image.Image
         y = _TOP + index // _COLUMNS * (_TILE + _CAPTION + _GAP)
         tile.paste(canvas, x, y)
         pen.text((x, y + _TILE + _CAPTION // 2), name, _TEXT, _font(15), "lm")
-        pen.text((x + _TILE, y + _TILE + _CAPTION // 2), value, _MUTED, _font(15), "rm")
+        after = x + pen.textlength(name, _font(15)) + 10
+        pen.text((after, y + _TILE + _CAPTION // 2), value, _MUTED, _font(15), "lm")
 
     bottom, origin = _SIZE[1] - 22, result.provenance
     made_by = f"Bundle {origin.bundle_hash[:8]}, {origin.precision}, gate: {origin.gate}"
@@ -100,7 +101,9 @@ class _Panel:
 
     def outline(self, area: Area, colour: tuple[int, int, int], width: int) -> None:
         x0, y0, x1, y1 = self._place(area)
-        ImageDraw.Draw(self._image).rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=width)
+        pen = ImageDraw.Draw(self._image)
+        pen.rectangle((x0 - 1, y0 - 1, x1, y1), outline=(0, 0, 0), width=width + 2)  # Shows on any colour.
+        pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=width)
 
     def overlay(self, values: Floats, area: Area) -> None:
         x0, y0, x1, y1 = self._place(area)
@@ -108,6 +111,8 @@ class _Panel:
         levels = levels.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR)
         levels.putpalette(_palette(), "RGBA")
         colours = levels.convert("RGBA")
+        # Over dimmed grey, so that Doppler colour is not mistaken for the map.
+        self._image = self._image.convert("L").point(lambda level: level * 3 // 4).convert("RGB")
         self._image.paste(colours, (x0, y0), colours)
 
     def paste(self, canvas: Image.Image, x: int, y: int) -> None:
@@ -128,7 +133,7 @@ def _palette() -> bytes:
     level = np.linspace(0, 1, 256)
     colours = [np.interp(level, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
     return (
-        np.stack([*colours, np.interp(level, [0.1, 0.6, 1], [0, 150, 190])], axis=1)
+        np.stack([*colours, np.interp(level, [0.1, 0.5, 1], [0, 160, 200])], axis=1)
         .astype(np.uint8)
         .tobytes()
     )

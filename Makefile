@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+SHARED ?= $(or $(RADEDGE_SHARED),../shared)
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+
+.PHONY: test lint gpu-kit
+
+test: $(VENV)/.ready
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# What benchmarks/gpu.sh needs on a host with no network.
+gpu-kit: $(VENV)/.ready
+	rm -rf .gpu-kit
+	$(BIN)/hatchling build --target wheel --directory .gpu-kit
+	$(BIN)/python tests/support/pack_reference.py $(SHARED) .gpu-kit/shared
+
+# Versions of NVIDIA's bindings that cannot share an environment each get a folder.
+API_CHECK := $(PIP) install --quiet --no-deps --upgrade --target $(VENV)/api-check
+
+$(VENV)/.ready: pyproject.toml tests/constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet --constraint tests/constraints.txt --editable '.[dev]'
+ifeq ($(shell uname -sm),Linux x86_64)
+	$(API_CHECK)/tensorrt-10.3 'tensorrt-cu12-bindings==10.3.0' || echo 'No TensorRT 10.3 for this Python: its check will skip.'
+	$(API_CHECK)/tensorrt-11 'tensorrt-cu13-bindings>=11,<12'
+	$(API_CHECK)/cuda-12 'cuda-bindings>=12.9,<13'
+endif
+	touch $@
