@@ -43,6 +43,9 @@ class OpenVinoEngine:
             "INFERENCE_PRECISION_HINT": "f32",
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
         }
+        if "TBB_PARTITIONER" in _core().get_property("CPU", "SUPPORTED_PROPERTIES"):
+            # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
+            options["TBB_PARTITIONER"] = "AUTO"
         self._request = _core().compile_model(model, "CPU", options).create_infer_request()
         self._buffers = [
             buffers[name] for name in (*signature.inputs, *signature.outputs)
