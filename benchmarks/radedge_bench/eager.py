@@ -26,7 +26,7 @@ class Answer(NamedTuple):
 
 
 class EagerRadFormer:
-    """The networks run as the research code runs them: float32, unfolded, with PyTorch's defaults.
+    """The networks run as the research code runs them: unfolded, with PyTorch's default precision.
 
     The image steps are radedge's host steps, which are faster than the research code's, and
     autograd goes through the fusion alone. Both favour the baseline.

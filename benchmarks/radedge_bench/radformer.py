@@ -18,6 +18,7 @@ import torch
 
 from radedge._version import __version__
 from radedge.engines.choice import describe
+from radedge.engines.torch.engine import true_precision
 from radedge.errors import InputError, WrongKindError
 from radedge.frames import Frame
 from radedge.radformer.model import RadFormerModel
@@ -67,8 +68,13 @@ def benchmark(model: RadFormerModel, frames: Sequence[Frame], *, runs: int, batc
         BASELINE: EagerRadFormer(model.bundle, origin.device),
         OURS: ours,
     }
+    list(model.stream(frames[:1], batch))  # Builds this batch size's engines, or refuses it, at once.
     log.info("Timing %d runs on %d frames", runs, len(frames))
     laps = interleave(contenders, frames, runs=runs, warm_up=10 if on_gpu else 3, pause=0 if on_gpu else 0.02)
+    expected = laps[BASELINE].answers[: len(frames)]
+    if on_gpu:  # The baseline is timed with PyTorch's default of TF32, which is no reference.
+        with true_precision():
+            expected = [contenders[BASELINE](frame) for frame in frames]
     times = {name: lap.milliseconds() for name, lap in laps.items()}
     return {
         **origin.to_dict(),
@@ -77,7 +83,7 @@ def benchmark(model: RadFormerModel, frames: Sequence[Frame], *, runs: int, batc
         "runs": runs,
         "milliseconds": times,
         "speed_up": times[BASELINE]["p50"] / times[OURS]["p50"],
-        "agreement": agreement(laps[OURS].answers[: len(frames)], laps[BASELINE].answers[: len(frames)]),
+        "agreement": agreement(laps[OURS].answers[: len(frames)], expected),
         "stream": {"batch": batch, "frames_per_second": _throughput(model, frames, runs, batch)},
     }
 
@@ -94,7 +100,6 @@ def agreement(found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, 
 
 
 def _throughput(model: RadFormerModel, frames: Sequence[Frame], runs: int, batch: int) -> float:
-    list(model.stream(frames[:1], batch))  # Builds this batch size's engines.
     count = -(-runs // batch) * batch
     start = time.perf_counter()
     for _ in model.stream(islice(cycle(frames), count), batch):
@@ -112,6 +117,7 @@ def _machine(model: RadFormerModel) -> dict[str, Any]:
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,
         "engine": describe(engine, gpu),
-        "baseline": f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads",
+        "baseline": f"PyTorch {torch.__version__}, "
+        + ("TF32 convolutions" if gpu else f"{torch.get_num_threads()} threads"),
         "python": platform.python_version(),
     }

@@ -11,10 +11,26 @@ from pathlib import Path
 import safetensors
 import torch
 from torch import Tensor
+from torch.serialization import safe_globals
 
 from radedge.errors import CheckpointError
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
+# What training scripts save beside the weights, such as a best score or their options.
+_BOOKKEEPING = (
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+)
+
+
+class _Ignored:
+    """Is built in place of such an object, so that not even its own code runs."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -39,7 +55,11 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 content = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
                 metadata = stored.metadata() or {}
         else:
-            with path.open("rb") as file, warnings.catch_warnings():
+            with (
+                path.open("rb") as file,
+                safe_globals([(_Ignored, name) for name in _BOOKKEEPING]),
+                warnings.catch_warnings(),
+            ):
                 warnings.simplefilter("ignore")  # About the pickle protocol, in files that then fail or load.
                 content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -75,11 +75,9 @@ def suspicion(result: Classification) -> float:
 
 
 def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Frame] | Unanswered]:
-    empty = True
     for found in discover(inputs):
         if not found.named and output.wrote(found.path):  # The output may lie among the inputs.
             continue
-        empty = False
         try:
             if found.error:
                 raise found.error
@@ -87,8 +85,9 @@ def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Fr
         except InputError as error:
             passed_over = isinstance(error, WrongKindError) and not found.named
             yield Unanswered(str(found.path), None, "skipped" if passed_over else "failed", str(error))
-    for path in inputs if empty else ():
-        yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")
+    for path in inputs:
+        if next(discover([path]), None) is None:
+            yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")
 
 
 def _by_file(

@@ -1,4 +1,5 @@
 import os
+from argparse import Namespace
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,11 @@ def test_every_way_of_saving_loads_the_same_weights(model, tmp_path, prefix, for
     if form == "safetensors":
         save_file(state, path)
     else:
-        content = {"epoch": 3, "state_dict": state} if form == "wrapped" else state
+        content = (
+            {"best": np.float64(0.9), "losses": np.ones(3), "options": Namespace(rate=1), "state_dict": state}
+            if form == "wrapped"
+            else state
+        )
         torch.save(content, path, _use_new_zipfile_serialization=form != "old")
     loaded, settings = load_radformer(path)
     assert (loaded.architecture, settings.crop) == (model.architecture, "release")

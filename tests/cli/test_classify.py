@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import stat
@@ -51,7 +52,8 @@ def test_a_run_folder_holds_what_the_api_returns(classify, scans, small_bundle, 
                     arrays
                 )
             assert line == result.to_dict()
-    assert json.loads((tmp_path / "out/run.json").read_text())["format"] == 1
+    run = json.loads((tmp_path / "out/run.json").read_text())
+    assert (run["format"], run["complete"]) == (1, True)
     for path in (tmp_path / "out", *(tmp_path / "out").rglob("*")):
         assert stat.S_IMODE(path.stat().st_mode) & 0o077 == 0
 
@@ -86,10 +88,10 @@ def test_a_wrong_kind_is_skipped_in_a_folder_and_fails_when_named(classify, scan
     assert classify(scans / "notes.txt", "--force")[0] == 1
 
 
-def test_an_empty_folder_is_no_success(classify, tmp_path):
+def test_an_empty_folder_is_no_success(classify, scans, tmp_path):
     (tmp_path / "empty").mkdir()
-    status, lines, _ = classify(tmp_path / "empty")
-    assert (status, lines[0]["status"]) == (1, "failed")
+    status, lines, _ = classify(tmp_path / "empty", scans)
+    assert (status, [line["status"] for line in lines]) == (1, ["ok", "ok", "failed"])
 
 
 def test_blank_frames_are_skipped_unless_there_is_nothing_else(classify, tmp_path):
@@ -129,6 +131,7 @@ def test_earlier_results_are_replaced_only_on_request(classify, scans, tmp_path)
     status, lines, messages = classify(scans / "0.png")
     assert (status, lines) == (2, first)
     assert "--force" in messages
+    assert classify(scans / "typo.png", "--force")[:2] == (2, first)
     _, (line,), _ = classify(scans / "0.png", "--force")
     assert {f"pictures/{path.name}" for path in (tmp_path / "out/pictures").iterdir()} == {
         line["picture"],
@@ -164,6 +167,19 @@ def test_odd_and_equal_names_stay_text_and_apart(classify, tmp_path):
     assert status == 0
     assert {line["source"] for line in lines} == {str(tmp_path / "in" / name) for name in names}
     assert len(list((tmp_path / "out/pictures").iterdir())) == len(names)
+
+
+def test_a_full_disk_leaves_no_broken_picture_and_marks_the_run(classify, scans, tmp_path, monkeypatch):
+    def full(picture, file, *arguments, **options):
+        file.write(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Image.Image, "save", full)
+    status, _, messages = classify(scans)
+    assert status == 2
+    assert ".png: No space left" in messages
+    assert not list((tmp_path / "out/pictures").iterdir())
+    assert not json.loads((tmp_path / "out/run.json").read_text())["complete"]
 
 
 def test_cuda_with_no_gpu_is_an_error_and_auto_is_not(classify, scans, monkeypatch):

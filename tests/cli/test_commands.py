@@ -79,6 +79,14 @@ def test_a_missing_extra_gives_its_install_command(command):
     assert f"pip install 'radedge[{command[0]}]'" in done.stderr
 
 
+def test_a_closed_pipe_does_not_stop_a_run(small_bundle, image, tmp_path):
+    command = [sys.executable, "-m", "radedge", "classify", small_bundle, image, "-o", tmp_path / "out"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "out/run.json").read_text())["complete"]
+
+
 def test_help_imports_nothing_heavy():
     words = radedge("", "--help").stdout.split()
     assert {"classify", "compile", "doctor", "build", "bench"} < set(words)

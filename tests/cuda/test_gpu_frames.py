@@ -38,6 +38,10 @@ class Producer:
         }
         return self
 
+    def synchronize(self):
+        with self._gpu.in_use() as device:
+            device.synchronize(self._stream or LEGACY_STREAM)
+
 
 @pytest.fixture(params=CUDA_PLACES)
 def model(request, small_bundle):
@@ -71,6 +75,17 @@ def test_a_call_waits_for_the_producers_stream(model, producer):
 def test_a_producer_may_overwrite_a_streamed_frame(model, producer, batch):
     results = list(model.stream((producer.show(*layout) for layout in LAYOUTS), batch))
     for result, (pixels, select) in zip(results, LAYOUTS, strict=True):
+        assert_same(result, model(select(pixels)), 1e-4)
+
+
+def test_a_producer_that_hides_its_stream_may_overwrite_too(model, producer):
+    def like_pytorch():
+        for layout in LAYOUTS:
+            producer.show(*layout).__cuda_array_interface__["stream"] = None
+            producer.synchronize()
+            yield producer
+
+    for result, (pixels, select) in zip(list(model.stream(like_pytorch(), 4)), LAYOUTS, strict=True):
         assert_same(result, model(select(pixels)), 1e-4)
 
 

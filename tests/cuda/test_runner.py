@@ -26,7 +26,9 @@ def test_a_frame_is_one_graph_launch_and_one_wait(simulator, small_bundle):
         simulator.downloaded = 0
         for size in (100, 900, 300):
             assert model(scan(0, size, size + 50)).provenance.device == "cuda:0"
-        assert simulator.calls == {"replay": 3, "record": 3, "wait": 3}
+        assert simulator.calls == dict.fromkeys(
+            ["mapped", "upload", "replay", "download", "record", "wait"], 3
+        )
         assert (
             simulator.downloaded / 3 < 1.05 * 30 * 24 * 24 * 4
         )  # Ten maps for each ranking, and little else.
@@ -36,8 +38,9 @@ def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, 
     with radedge.load(small_bundle) as model:
         simulator.calls.clear()
         for done, _ in enumerate(model.stream(scan(seed) for seed in range(4)), 1):
-            assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, min(done + 1, 4))
-        assert simulator.calls.keys() == {"upload", "record", "wait_for", "replay", "wait"}
+            # Two uploads a frame: its pixels and its view.
+            assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, 2 * min(done + 1, 4))
+        assert simulator.calls.keys() == {"upload", "record", "wait_for", "replay", "download", "wait"}
 
 
 def test_a_batch_is_one_launch(simulator, small_bundle):
@@ -53,6 +56,13 @@ def test_a_larger_frame_grows_the_staging_once_and_records_no_new_graph(simulato
         for _ in range(3):
             model(scan(0, 1200, 1600, colour=True))
         assert (simulator.calls["allocate"], simulator.calls["begin_capture"]) == (1, 0)
+
+
+def test_more_callers_share_the_one_graph(simulator, small_bundle):
+    with radedge.load(small_bundle) as model:
+        for result in model.stream([scan()] * 3):
+            assert_same(model(scan()), result)
+    assert simulator.calls["begin_capture"] == 1
 
 
 def test_the_graph_equals_the_uncaptured_path(simulator, small_bundle, monkeypatch):

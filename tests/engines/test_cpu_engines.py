@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -6,7 +9,6 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
 from radedge.engines import host_engine
 from radedge.engines.openvino import import_openvino
-from radedge.engines.torch.engine import true_precision
 from radedge.engines.torch.program import Program
 from radedge.engines.winograd import apply_winograd
 from radedge_calibration.reference import ReferenceRunner
@@ -30,11 +32,31 @@ def test_the_torch_engine_fuses_every_relu_and_residual(small_bundle, precision)
         assert not {torch.relu, torch.add} & {call.operation for call in program.calls}
 
 
-def test_the_torch_engine_turns_tf32_off_and_puts_it_back():
-    assert torch.backends.cudnn.allow_tf32
-    with true_precision():
-        assert not torch.backends.cudnn.allow_tf32
-    assert torch.backends.cudnn.allow_tf32
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('medium')",
+        "torch.backends.cuda.matmul.fp32_precision = 'tf32'",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_the_torch_engine_turns_tf32_off_and_puts_it_back(setting):
+    # In a process of its own, since PyTorch's switches cannot all be reset.
+    code = f"""
+import torch
+from radedge.engines.torch.engine import true_precision
+{setting}
+def state():
+    return tuple(x.fp32_precision == "tf32" for x in (torch.backends.cuda.matmul, torch.backends.cudnn.conv))
+before = state()
+with true_precision():
+    assert state() == (False, False)
+assert state() == before != (False, False)
+assert "medium" not in {setting!r} or torch.get_float32_matmul_precision() == "medium"
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

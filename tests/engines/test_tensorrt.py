@@ -1,6 +1,7 @@
 """Plans and their cache on the simulator, and real builds with TensorRT-RTX."""
 
 import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import radedge
 from radedge import cache
 from radedge.bundle import Bundle
-from radedge.engines.tensorrt.builder import build_plan
+from radedge.engines.tensorrt.builder import build_plan, progress_monitor
 from radedge.errors import DeviceError
 from support import fake_tensorrt
 from support.models import scan
@@ -66,6 +67,18 @@ def test_compile_fills_the_cache(simulator, small_bundle, cli):
     assert status == 0
     assert str(cache.folder()) in messages
     assert builds_on_load(simulator, small_bundle, precision="fp16") == 0
+
+
+def test_ctrl_c_stops_a_build():
+    def build():
+        with progress_monitor(fake_tensorrt, "graph") as monitor:
+            signal.raise_signal(signal.SIGINT)
+            going_on.append(monitor.step_complete("Building", 0))
+
+    going_on = []
+    with pytest.raises(KeyboardInterrupt):
+        build()
+    assert going_on == [False]
 
 
 @pytest.fixture

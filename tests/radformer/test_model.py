@@ -196,6 +196,16 @@ def test_a_wrong_option_is_named(small_bundle, options):
         radedge.load(small_bundle, **options)
 
 
+def test_a_stream_takes_files_of_one_frame_but_no_path_or_lone_image(small_bundle, tmp_path):
+    Image.fromarray(FRAMES[0]).save(tmp_path / "a.png")
+    with radedge.load(small_bundle, "cpu") as model:
+        assert next(model.stream([radedge.read(tmp_path / "a.png")])).source == str(tmp_path / "a.png")
+        assert [result.status for result in model.stream(np.stack([FRAMES[0]] * 2))] == ["ok", "ok"]
+        for mistake in ("cine.dcm", FRAMES[0], scan(0, 100, 100, colour=True)):
+            with pytest.raises(UsageError):
+                next(model.stream(mistake))
+
+
 def test_the_ranking_and_its_length_can_be_chosen(small_bundle):
     with radedge.load(small_bundle, "cpu", rank="gradient", words=3) as model:
         result = model(FRAMES[0])

@@ -23,6 +23,8 @@ SAMPLES = 8191  # Values kept of each output. A prime, so that they drift across
 
 # Limits on the relative L2 error. FP32's is below TF32's error, so it catches a lowered precision.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
+# An export is checked with sums in FP32. TensorRT may sum in FP16, which about triples the error.
+ENGINE_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
 # A gradient jumps where rounding tips a ReLU or a maximum. A wrong one is off by 1 or more.
 GRADIENT_TOLERANCE = {"fp32": 1e-4, "fp16": 0.15}
 GRADIENTS = {"word_scores"}
@@ -59,12 +61,15 @@ class KnownAnswers:
             rows = np.arange(first, first + batch) % probes
             found = run({name: value[rows] for name, value in self.inputs.items()})
             sampled = {name: _sample(found[name]) for name in self.outputs}
-            if cause := compare(sampled, {name: v[rows] for name, v in self.outputs.items()}, precision):
+            expected = {name: value[rows] for name, value in self.outputs.items()}
+            if cause := compare(sampled, expected, precision, ENGINE_TOLERANCE):
                 return cause
         return None
 
 
-def compare(found: Tensors, expected: Tensors, precision: str) -> str | None:
+def compare(
+    found: Tensors, expected: Tensors, precision: str, limits: Mapping[str, float] = TOLERANCE
+) -> str | None:
     """Names the first output that is further from the expected one than this precision allows."""
     for name, value in expected.items():
         if not np.isfinite(found[name]).all():
@@ -73,7 +78,7 @@ def compare(found: Tensors, expected: Tensors, precision: str) -> str | None:
         # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
         distance = np.square(found[name].reshape(wanted.shape) - wanted).sum(axis=1)
         error = np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max()
-        limit = (GRADIENT_TOLERANCE if name in GRADIENTS else TOLERANCE)[precision]
+        limit = (GRADIENT_TOLERANCE if name in GRADIENTS else limits)[precision]
         if not error <= limit:
             return f"{name} is off by {error:.2g} of its size, and {precision} allows {limit:g}"
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import EntryPoint, entry_points
@@ -42,6 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             entry.name, help=_SUMMARIES.get(entry.name), add_help_option=False, context_settings=passing
         )(_delegate(entry))
     show_logs()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that clean-up runs.
     try:
         app(args=arguments, prog_name="radedge")
     except RadedgeError as error:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,6 +12,7 @@ import typer
 
 from radedge.cli.options import Batch, BundlePath, Device, Engine, Inputs, Precision
 from radedge.cli.terminal import counter, printable, say
+from radedge.errors import UsageError
 
 if TYPE_CHECKING:
     from radedge.classify import FileOutcome
@@ -38,18 +41,24 @@ def classify(
     from radedge.loading import load
     from radedge.outputs.folder import RESULTS, RunFolder
 
+    if force and not any(os.path.exists(path) for path in inputs):  # noqa: PTH110 (it never raises)
+        raise UsageError(f"{inputs[0]}: no such file or folder, so nothing was replaced. Check the path.")
     folder = RunFolder(output, replace=force)
     totals: Counter[str] = Counter()
     with load(bundle, device, precision, engine=engine, rank=rank, words=words, batch=batch) as model, folder:
         origin = model.provenance
         say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
         settings = {**asdict(model.settings), "rank": rank, "words": words}
-        folder.describe({"command": "classify", **origin.to_dict(), "settings": settings})
+        run = {"command": "classify", **origin.to_dict(), "settings": settings}
+        folder.describe({**run, "complete": False})
         with counter("files") as advance:
             for outcome in classify_files(model, inputs, folder, pictures=pictures, arrays=npz):
                 _report(outcome)
                 totals += outcome.statuses
                 advance(1)
+        folder.describe({**run, "complete": True})
+    if not totals["ok"]:
+        say("Nothing was classified.")
     counts = f"{totals['ok']} ok, {totals['skipped']} skipped, {totals['failed']} failed"
     say(f"{counts}. Results are in {output / RESULTS}")
     raise typer.Exit(1 if totals["failed"] else 0)
@@ -66,4 +75,7 @@ def _report(outcome: FileOutcome) -> None:
             f" (frame {result.frame}, the most suspicious of {outcome.frames})" if outcome.frames > 1 else ""
         )
         line = f"{result.label:<10} {result.probabilities.max():.3f}  {outcome.source}{frame}"
-        print(printable(line), flush=True)
+        try:
+            print(printable(line), flush=True)
+        except BrokenPipeError:  # As after `| head`. The run folder is the result, so go on.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -37,8 +37,8 @@ class GpuImage:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
-    stream: int
-    """Where work that writes the frame may still be queued."""
+    stream: int | None
+    """Where work that writes the frame may still be queued, if the producer says."""
     owner: object
 
     @classmethod
@@ -46,6 +46,5 @@ class GpuImage:
         shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
         packed = (math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
         strides = tuple(map(int, interface.get("strides") or packed))
-        # PyTorch and PyCUDA name no stream yet work on the default one, so that is waited for.
-        stream = int(interface.get("stream") or LEGACY_STREAM)
+        stream = int(interface.get("stream") or 0) or None
         return cls(int(interface["data"][0]), shape, strides, dtype, stream, owner)

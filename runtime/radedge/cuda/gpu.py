@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import math
 import threading
@@ -10,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ class Gpu:
     def capture(self, enqueue: Callable[[], None]) -> int:
         """Record what ``enqueue`` puts on the stream into a graph."""
         device = self.device
-        # Libraries set themselves up on first use, some once per thread, and cannot while capturing.
+        # Libraries set themselves up on first use, and cannot while capturing.
         enqueue()
         device.synchronize(self.stream)
         collecting = gc.isenabled()
@@ -141,7 +141,9 @@ THREADS = 256  # In every block; view.cuh has the same number.
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:
-    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+    # Not a ctypes array: each length would make a new type, which takes time and is never freed.
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 def _release(device: Device, streams: tuple[int, int], resources: ExitStack) -> None:

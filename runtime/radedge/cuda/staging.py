@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from radedge.cuda.arrays import DeviceArray, GpuImage
-from radedge.cuda.driver import Device
+from radedge.cuda.arrays import LEGACY_STREAM, DeviceArray, GpuImage
 from radedge.cuda.gpu import Gpu, bytes_at
 from radedge.cuda.nvrtc import HEADERS
 from radedge.errors import InputError
-from radedge.frames import Pixels
+from radedge.frames import MAX_SIDE, Pixels
 from radedge.geometry import Box
 
 if TYPE_CHECKING:
@@ -26,6 +26,11 @@ VIEW = np.dtype(
 
 _FIRST_CAPACITY = 4 << 20  # Holds a 1280×1024 colour frame.
 _UPLOAD_BLOCKS = 64
+
+
+def pixel_view(address: int) -> tuple[int, ...]:
+    """A view of one grey pixel, enlarged beyond any network's input."""
+    return address, 0, 0, 0, 0, 0, 1, 1, MAX_SIDE, MAX_SIDE, 0, 0
 
 
 class Uploader:
@@ -43,9 +48,8 @@ class Staging:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._room = _Room(gpu.device)
-        gpu.resources.callback(self._room.free)
-        self._room.reserve(_FIRST_CAPACITY)
+        self._pinned = _Room(gpu, gpu.device.allocate_pinned, gpu.device.free_pinned)
+        self._on_device = _Room(gpu, gpu.device.allocate, gpu.device.free)
         self._event = gpu.event()
 
     def view_of(self, picture: Picture, *, streaming: bool) -> tuple[int, ...]:
@@ -59,14 +63,14 @@ class Staging:
         return (*place, region.width, region.height, window.width, window.height, window.left, window.top)
 
     def _from_host(self, pixels: Pixels, streaming: bool) -> tuple[int, ...]:
-        room, size = self._room, pixels.size
-        room.reserve(size)
-        room.host[:size].reshape(pixels.shape)[...] = pixels
+        device, size = self._gpu.device, pixels.size
+        pinned, address = self._pinned.reserve(size), self._on_device.reserve(size)
+        bytes_at(pinned, size).reshape(pixels.shape)[...] = pixels
         channels = size // (pixels.shape[0] * pixels.shape[1])
-        place = room.address, pixels.shape[1] * channels, channels, int(channels == 3)
+        place = address, pixels.shape[1] * channels, channels, int(channels == 3)
         if not streaming:
-            return (*place, room.mapped, size)
-        self._gpu.device.upload(room.address, room.pinned, size, self._gpu.copy_stream)
+            return (*place, device.mapped(pinned), size)
+        device.upload(address, pinned, size, self._gpu.copy_stream)
         return (*place, 0, 0)
 
     def _from_gpu(self, image: GpuImage, region: Box, streaming: bool) -> tuple[int, ...]:
@@ -75,38 +79,41 @@ class Staging:
             raise InputError(f"the frame is not on GPU {device.ordinal}, where the model is. Copy it there.")
         strides = (*image.strides[:2], image.strides[2] if image.shape[2:] == (3,) else 0)
         address = image.address + region.y0 * strides[0] + region.x0 * strides[1]
-        device.record(self._event, image.stream)
+        # PyTorch and PyCUDA name no stream yet work on the default one.
+        device.record(self._event, image.stream or LEGACY_STREAM)
         device.wait_for(gpu.copy_stream if streaming else gpu.stream, self._event)
-        if streaming:
-            # The producer may write its next frame here, so take a copy and make it wait for that.
-            reach = [s * n for s, n in zip(strides, (region.height - 1, region.width - 1, 2), strict=True)]
-            before, size = -sum(min(step, 0) for step in reach), sum(map(abs, reach)) + 1
-            self._room.reserve(size)
-            device.copy(self._room.address, address - before, size, gpu.copy_stream)
-            device.record(self._event, gpu.copy_stream)
+        if not streaming:
+            return (address, *strides, 0, 0)
+        # The producer may write its next frame here, so take a copy and hold the producer back until then.
+        reach = [s * n for s, n in zip(strides, (region.height - 1, region.width - 1, 2), strict=True)]
+        before, size = -sum(min(step, 0) for step in reach), sum(map(abs, reach)) + 1
+        copy = self._on_device.reserve(size)
+        device.copy(copy, address - before, size, gpu.copy_stream)
+        device.record(self._event, gpu.copy_stream)
+        if image.stream:
             device.wait_for(image.stream, self._event)
-            address = self._room.address + before
-        return (address, *strides, 0, 0)
+        else:
+            device.wait(self._event)  # Its next write could be on any stream.
+        return (copy + before, *strides, 0, 0)
 
 
 class _Room:
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self._capacity = self.address = self.pinned = 0
+    """Memory that grows by doubling. The graph finds it through a view, so is not recorded again."""
 
-    def reserve(self, size: int) -> None:
-        """Grows by doubling. Graphs find the memory through views, so none is recorded again."""
+    def __init__(self, gpu: Gpu, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
+        self._allocate, self._free = allocate, free
+        self._capacity = self._address = 0
+        gpu.resources.callback(self._release)
+        self.reserve(_FIRST_CAPACITY)
+
+    def reserve(self, size: int) -> int:
         if size > self._capacity:
-            self.free()
+            self._release()
             capacity = 1 << (size - 1).bit_length()
-            self.address = self._device.allocate(capacity)
-            self.pinned = self._device.allocate_pinned(capacity)
-            self.mapped, self.host = self._device.mapped(self.pinned), bytes_at(self.pinned, capacity)
-            self._capacity = capacity
+            self._address, self._capacity = self._allocate(capacity), capacity
+        return self._address
 
-    def free(self) -> None:
-        if self.address:
-            self._device.free(self.address)
-        if self.pinned:
-            self._device.free_pinned(self.pinned)
-        self._capacity = self.address = self.pinned = 0
+    def _release(self) -> None:
+        if self._capacity:
+            self._capacity = 0
+            self._free(self._address)

@@ -24,7 +24,7 @@ Engine = Callable[[], None]
 
 
 def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
-    with _blame(graph, name):
+    with blame(f"{graph.path}: {name} cannot load it"):
         if name == "openvino":
             from radedge.engines.openvino import OpenVinoEngine
 
@@ -35,7 +35,7 @@ def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]
 
 
 def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
-    with _blame(graph, name):
+    with blame(f"{graph.path}: {name} cannot load it"):
         if name == "tensorrt":
             from radedge.engines.tensorrt.engine import TensorRtEngine
 
@@ -47,7 +47,7 @@ def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray],
 
 def prove(graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batch: int) -> None:
     """Hold an engine to the bundle's known answers. Done on every load, where it is also the warm-up."""
-    with _blame(graph, engine):
+    with blame(f"{graph.path}: {engine} cannot run it"):
         cause = KnownAnswers.load(graph).disagreement(run, graph.precision, batch)
     if cause:
         raise DeviceError(
@@ -57,13 +57,13 @@ def prove(graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batc
 
 
 @contextmanager
-def _blame(graph: GraphFile, engine: str) -> Iterator[None]:
+def blame(what: str) -> Iterator[None]:
+    """Turns a library's own exception into a ``DeviceError`` that starts with ``what``."""
     try:
         yield
     except RadedgeError:
         raise
-    except Exception as error:  # Each library has exceptions of its own.
-        raise DeviceError(
-            f"{graph.path}: {engine} cannot run this graph: {str(error).strip().rstrip('.')}. "
-            "Rebuild the bundle, or use another --engine."
-        ) from error
+    except Exception as error:
+        full = "OutOfMemory" in type(error).__name__ or isinstance(error, MemoryError)
+        remedy = "Use a smaller batch" if full else "Use another --engine, or rebuild the bundle"
+        raise DeviceError(f"{what}: {str(error).strip().rstrip('.')}. {remedy}.") from error

@@ -6,7 +6,8 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -45,7 +46,7 @@ class RunFolder:
             for file in [file for name in ("", PICTURES, ARRAYS) for file in (self.path / name).glob("*")]:
                 if self.wrote(file):
                     file.unlink()
-        self._results = self._create(RESULTS, "xb")
+        self._results = open(self.path / RESULTS, "xb", opener=_private)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -53,10 +54,11 @@ class RunFolder:
 
     def wrote(self, file: Path) -> bool:
         """Whether a file has the name and the place of one of this folder's outputs."""
-        if file.name in (RESULTS, RUN):
+        name = file.name.removeprefix(".").removesuffix(".partial")
+        if name in (RESULTS, RUN):
             return file.parent.resolve() == self.path.resolve()
-        own = (self.path.resolve() / name for name in (PICTURES, ARRAYS))
-        return bool(_OWN_FILE.fullmatch(file.name)) and file.parent.resolve() in own
+        own = (self.path.resolve() / folder for folder in (PICTURES, ARRAYS))
+        return bool(_OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:
         with self._create(RUN) as file:
@@ -102,10 +104,24 @@ class RunFolder:
         with self._create(self.picture_name(source)) as file:
             picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
 
-    def _create(self, name: str, mode: str = "wb") -> IO[bytes]:
+    @contextmanager
+    def _create(self, name: str) -> Iterator[IO[bytes]]:
+        """The file appears whole or not at all."""
         path = self.path / name
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        return open(path, mode, opener=lambda file, flags: os.open(file, flags, 0o600))
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            with open(partial, "wb", opener=_private) as file:
+                yield file
+            partial.replace(path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _stem(source: str | None) -> str:

@@ -20,7 +20,7 @@ from radedge.running.contract import Outputs, Picture, Runner
 from radedge.running.cuda import CudaRunner
 from radedge.running.feed import feed
 from radedge.running.host import HostRunner
-from radedge.running.intake import picture_of, single
+from radedge.running.intake import check_stream, picture_of, single
 from radedge.running.stream import run_stream
 
 MAX_BATCH = 128  # Beyond it, BagNet's largest tensor passes TensorRT's limit of 2³¹ elements.
@@ -74,7 +74,7 @@ class RadFormerModel:
         ``__cuda_array_interface__``, a Pillow image, or a frame from ``radedge.read``. It is only
         read, and is free again on return. A blank or unreadable frame raises ``InputError``.
         """
-        origin, picture = _prepare(single(image), 0)
+        origin, picture = _prepare(image, 0)
         try:
             if isinstance(picture, InputError):
                 raise picture
@@ -95,6 +95,7 @@ class RadFormerModel:
         memory may be reused as soon as the next frame is asked for. On a GPU, results come one
         batch behind the frames.
         """
+        check_stream(frames)
         runner = self._runner(self._batch if batch is None else batch)
         jobs = feed(frames, _prepare, ahead=2 * runner.batch * runner.depth)
         with closing(jobs), closing(run_stream(runner, jobs)) as answers:
@@ -146,10 +147,11 @@ class RadFormerModel:
 
 
 def _prepare(item: object, position: int) -> tuple[_Origin, Picture | InputError]:
-    origin = (
-        _Origin(item.source, item.index, item.notes) if isinstance(item, Frame) else _Origin(None, position)
-    )
+    origin = _Origin(None, position)
     try:
+        item = single(item)
+        if isinstance(item, Frame):
+            origin = _Origin(item.source, item.index, item.notes)
         picture = picture_of(item, SIDE)
     except InputError as error:
         return origin, error

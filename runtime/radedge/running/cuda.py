@@ -17,9 +17,8 @@ from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
-from radedge.cuda.staging import VIEW, Staging, Uploader
-from radedge.engines import cuda_engine, prove
-from radedge.geometry import Box, Window
+from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
+from radedge.engines import blame, cuda_engine, prove
 from radedge.running.contract import Outputs, Picture, Pipeline
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
@@ -45,6 +44,8 @@ class CudaRunner:
                 }
                 for name, graph in pipeline.graphs.items():
                     prove(graph, partial(self._run_engine, name), f"{engine} on {device.name}", batch)
+                with blame(f"{engine} cannot be recorded into a CUDA graph"):
+                    self._graph = self._record()
                 self._idle += [_CudaSlot(self) for _ in range(self.depth)]
         except BaseException:
             self.gpu.close()
@@ -72,9 +73,18 @@ class CudaRunner:
         """Queue one batch, from a pinned table of views to pinned results."""
         device, stream = self.gpu.device, self.gpu.stream
         device.upload(self._views.address, views, self._views.nbytes, stream)
-        self._uploader.run(self._views)
-        self._pipeline.run(self._steps, self._engines, self._views, self._buffers)
+        device.replay(self._graph, stream)
         device.download(results, self.results.address, self.results.nbytes, stream)
+
+    def _record(self) -> int:
+        def sequence() -> None:
+            self._uploader.run(self._views)
+            self._pipeline.run(self._steps, self._engines, self._views, self._buffers)
+
+        # Capturing starts with a real run, which needs some frame: one pixel will do.
+        pixel = self.gpu.array((1,), np.uint8)
+        self.gpu.write(self._views, np.array([pixel_view(pixel.address)] * self.batch, VIEW))
+        return self.gpu.capture(sequence)
 
     def _allocate(self) -> None:
         """Buffers that come back lie side by side, so that one copy fetches them all."""
@@ -105,23 +115,21 @@ class CudaRunner:
 
 
 class _CudaSlot:
-    """One batch's pinned memory, and the graph that reads and writes it."""
+    """One batch's own memory: its frames, their views and its results."""
 
     def __init__(self, runner: CudaRunner) -> None:
+        self._runner = runner
         gpu = self._gpu = runner.gpu
         self.streaming = False
         self._count = 0
         self._staging = [Staging(gpu) for _ in range(runner.batch)]
         self._views = gpu.pinned(runner.batch * VIEW.itemsize).view(VIEW)
-        results = gpu.pinned(runner.results.nbytes)
+        results = self._results = gpu.pinned(runner.results.nbytes)
         self._outputs = {
             name: results[part.address : part.address + part.nbytes].view(part.dtype).reshape(part.shape)
             for name, part in runner.layout.items()
         }
         self._copied, self._done = gpu.event(), gpu.event()
-        dummy = Picture(np.zeros((2, 2), np.uint8), Window.centre_crop(Box(0, 0, 2, 2), 224))
-        self._views[:] = [staging.view_of(dummy, streaming=False) for staging in self._staging]
-        self._graph = gpu.capture(partial(runner.enqueue, self._views.ctypes.data, results.ctypes.data))
 
     def add(self, picture: Picture) -> None:
         with self._gpu.in_use():
@@ -137,7 +145,7 @@ class _CudaSlot:
             if self.streaming:
                 device.record(self._copied, gpu.copy_stream)
                 device.wait_for(gpu.stream, self._copied)
-            device.replay(self._graph, gpu.stream)
+            self._runner.enqueue(self._views.ctypes.data, self._results.ctypes.data)
             device.record(self._done, gpu.stream)
 
     def collect(self) -> list[Outputs]:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from radedge.cuda.arrays import GpuImage
-from radedge.errors import InputError
+from radedge.errors import InputError, UsageError
 from radedge.frames import MAX_PIXELS, MAX_SIDE, Frame, Pixels
 from radedge.geometry import Box, Window
 from radedge.readers import from_pillow
@@ -24,8 +24,17 @@ def single(item: object) -> object:
     if not (isinstance(item, Sequence) and len(item) and isinstance(item[0], Frame)):
         return item
     if len(item) > 1:
-        raise InputError(f"{item[0].source}: it has {len(item)} frames. Pass one, or use model.stream().")
+        raise InputError(f"{item[0].source}: it has {len(item)} frames. Pass them to model.stream().")
     return item[0]
+
+
+def check_stream(frames: object) -> None:
+    """A path and a lone image can be iterated too, but their letters and rows are not frames."""
+    if isinstance(frames, str | os.PathLike):
+        raise UsageError(f"{frames} is a path, not frames. Open it with radedge.read().")
+    shape = tuple(getattr(frames, "shape", ()))
+    if isinstance(frames, Frame | Image.Image) or len(shape) == 2 or shape[2:] in ((1,), (3,), (4,)):
+        raise UsageError("stream() takes frames, and this is one image. Call the model with it instead.")
 
 
 def picture_of(item: object, side: int) -> Picture:

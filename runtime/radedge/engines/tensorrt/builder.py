@@ -5,8 +5,10 @@ The network is strongly typed: precision comes from the graph, never from the bu
 
 from __future__ import annotations
 
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rich.console import Console
@@ -72,11 +74,8 @@ def progress_monitor(trt: Any, title: str) -> Iterator[Any]:
             tasks[phase] = bars.add_task(f"  {phase}" if parent else f"{title}: {phase}", total=steps)
 
         def step_complete(self, phase: str, step: int) -> bool:
-            try:
-                if phase in tasks:
-                    bars.update(tasks[phase], completed=step + 1)
-            except KeyboardInterrupt:  # It cannot pass through TensorRT.
-                self.interrupted = True
+            if phase in tasks:
+                bars.update(tasks[phase], completed=step + 1)
             return not self.interrupted
 
         def phase_finish(self, phase: str) -> None:
@@ -84,7 +83,11 @@ def progress_monitor(trt: Any, title: str) -> Iterator[Any]:
                 bars.remove_task(tasks.pop(phase))
 
     monitor = Monitor()
-    with bars:
+    with bars, ExitStack() as undo:
+        # A KeyboardInterrupt would land in one of TensorRT's callbacks, which swallow it.
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGINT, lambda *_: setattr(monitor, "interrupted", True))
+            undo.callback(signal.signal, signal.SIGINT, before)
         yield monitor
     if monitor.interrupted:
         raise KeyboardInterrupt

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -57,20 +57,27 @@ class CudaTorchEngine:
 def true_precision() -> Iterator[None]:
     """No TF32, no FP16 accumulation, and timed cuDNN algorithms. The application's settings are put back."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    wanted = [
-        (matmul, "allow_tf32", False),
-        (matmul, "allow_fp16_reduced_precision_reduction", False),
-        (cudnn, "allow_tf32", False),
-        (cudnn, "benchmark", True),
-    ]
-    before = [(owner, name, getattr(owner, name)) for owner, name, _ in wanted]
-    try:
-        for owner, name, value in wanted:
-            setattr(owner, name, value)
+    with ExitStack() as undo:
+
+        def swap(owner: object, name: str, value: object) -> None:
+            if (before := getattr(owner, name, value)) != value:
+                setattr(owner, name, value)
+                undo.callback(setattr, owner, name, before)
+
+        # PyTorch has old and new switches for TF32. The old ones raise once the new are in use.
+        with suppress(RuntimeError):
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, before)
+        with suppress(RuntimeError):
+            swap(cudnn, "allow_tf32", False)
+        for owner in (matmul, getattr(cudnn, "conv", None)):
+            if getattr(owner, "fp32_precision", None) == "tf32":
+                swap(owner, "fp32_precision", "ieee")
+        swap(matmul, "allow_fp16_reduced_precision_reduction", False)
+        swap(matmul, "allow_fp16_accumulation", False)
+        swap(cudnn, "benchmark", True)
         yield
-    finally:
-        for owner, name, value in before:
-            setattr(owner, name, value)
 
 
 def _names(graph: GraphFile) -> list[str]:
