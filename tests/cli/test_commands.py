@@ -100,15 +100,7 @@ def test_doctor_says_what_to_install():
         assert text in done.stdout
 
 
-def test_doctor_finds_a_gpu(simulator, cli, monkeypatch):
-    from radedge.errors import DeviceError
-
-    def one_gpu(ordinal):
-        if ordinal:
-            raise DeviceError("there is no such GPU.")
-        return simulator
-
-    monkeypatch.setattr("radedge.cuda.driver.open_device", one_gpu)
+def test_doctor_finds_a_gpu(simulator, cli):
     status, report, _ = cli("doctor")
     assert status == 0
     for text in ("cuda:0: Simulated GPU, sm_87", "kernels   ok", "default: tensorrt on cuda:0"):

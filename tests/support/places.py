@@ -36,8 +36,14 @@ def simulated(backwards=False):
 
     device = SimulatedDevice(backwards)
     device.tensorrt = fake_tensorrt._World(device)
+
+    def open_device(ordinal):
+        if ordinal:
+            raise DeviceError(f"there is no GPU {ordinal}.")
+        return device
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(driver, "open_device", lambda ordinal: device)
+        patch.setattr(driver, "open_device", open_device)
         patch.setattr(nvrtc, "version", lambda: (13, 0))
         patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
         patch.setattr(fake_tensorrt, "_world", device.tensorrt)
