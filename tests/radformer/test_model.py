@@ -221,3 +221,15 @@ def test_a_closed_model_says_so(model):
         model(FRAMES[0])
     with pytest.raises(UsageError, match="closed"):
         list(stream)
+
+
+@pytest.mark.parametrize("bundle", ["small_bundle", "paper_bundle"])
+def test_word_tiles_are_centred_on_the_patches_that_their_cells_see(request, bundle):
+    with radedge.load(request.getfixturevalue(bundle), "cpu") as model:
+        result = model(scan(0, 448, 448))  # Twice the input's size.
+    (x0, y0, x1, y1), area = result.roi.input_box, result.word_area
+    for cell in (0, 23):
+        centre = 8 * cell + 33 / 2
+        share = centre / 224 if bundle == "paper_bundle" else (centre + 16) / 256
+        tile = [area[axis] + (cell + 0.5) / 24 * (area[axis + 2] - area[axis]) for axis in (0, 1)]
+        assert tile == pytest.approx([2 * (x0 + share * (x1 - x0)), 2 * (y0 + share * (y1 - y0))])

@@ -10,7 +10,7 @@ from pydicom import dcmwrite, uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
-PATIENT_NAME = "Quillfeather^Zenobia"
+PATIENT_NAME = "PLACEHOLDER^NOTANAME"
 BIRTH_DATE = "19470923"
 
 
