@@ -19,10 +19,10 @@ import torch
 from radedge._version import __version__
 from radedge.engines.choice import describe
 from radedge.engines.torch.engine import true_precision
-from radedge.errors import InputError, WrongKindError
+from radedge.errors import InputError
 from radedge.frames import Frame
 from radedge.radformer.model import RadFormerModel
-from radedge.readers import discover, read
+from radedge.readers import discover
 from radedge_bench.eager import Answer, EagerRadFormer
 from radedge_bench.timing import interleave
 
@@ -40,14 +40,12 @@ def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) ->
         nonlocal failures
         for found in discover(inputs):
             try:
-                if found.error:
-                    raise found.error
-                for lazy in read(found.path):
+                for lazy in found.read():
                     frame = replace(lazy, decode=np.asarray(lazy).view)
                     model(frame)
                     yield frame
             except InputError as error:
-                if found.named or not isinstance(error, WrongKindError):
+                if not found.excuses(error):
                     failures += 1
                     log.warning("failed: %s", error)
 

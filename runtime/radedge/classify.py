@@ -13,12 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from radedge.errors import InputError, WrongKindError
+from radedge.errors import InputError
 from radedge.frames import Frame
 from radedge.outputs.folder import RunFolder
 from radedge.outputs.picture import draw
 from radedge.radformer.model import RadFormerModel
-from radedge.readers import discover, read
+from radedge.readers import discover
 from radedge.results import Classification, Unanswered
 
 log = logging.getLogger(__name__)
@@ -79,12 +79,11 @@ def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Fr
         if not found.named and output.wrote(found.path):  # The output may lie among the inputs.
             continue
         try:
-            if found.error:
-                raise found.error
-            yield read(found.path)
+            yield found.read()
         except InputError as error:
-            passed_over = isinstance(error, WrongKindError) and not found.named
-            yield Unanswered(str(found.path), None, "skipped" if passed_over else "failed", str(error))
+            yield Unanswered(
+                str(found.path), None, "skipped" if found.excuses(error) else "failed", str(error)
+            )
     for path in inputs:
         if next(discover([path]), None) is None:
             yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")

@@ -21,6 +21,10 @@ MAX_FRAMES = 100_000
 PICTURE_MARK = "radedge explanation"
 
 
+def past_limits(width: int, height: int) -> bool:
+    return max(width, height) > MAX_SIDE or width * height > MAX_PIXELS
+
+
 @dataclass(frozen=True)
 class Frame:
     """One frame of a file. ``numpy.asarray(frame)`` decodes it, anew each time and on any thread.

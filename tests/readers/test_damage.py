@@ -13,6 +13,7 @@ from pydicom import uid
 from radedge.errors import InputError, WrongKindError
 from radedge.readers import read
 from support.dicom import BIRTH_DATE, PATIENT_NAME, encode, picture, region, write_ultrasound
+from support.tiff import tiff_encode
 
 ROUNDS = 60
 COLOUR = picture(32, 40, colour=True)
@@ -24,11 +25,6 @@ COMPRESSED = [
     uid.HTJ2KLossless,
     uid.RLELossless,
 ]
-
-
-def tiff_encode(samples, **options):
-    pytest.importorskip("imagecodecs", "2026.3.6")  # Python 3.10's release only decodes TIFF
-    return imagecodecs.tiff_encode(samples, **options)
 
 
 def image(kind, path, **options):

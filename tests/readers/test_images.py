@@ -11,6 +11,7 @@ from PIL import Image
 from radedge.errors import InputError
 from radedge.readers import from_pillow, read
 from support.dicom import picture
+from support.tiff import tiff_encode
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -36,11 +37,6 @@ MODES = {
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "image.dcm"
-
-
-def tiff_encode(samples, **options):
-    pytest.importorskip("imagecodecs", "2026.3.6")  # Python 3.10's release only decodes TIFF
-    return imagecodecs.tiff_encode(samples, **options)
 
 
 def rgb(pixels):

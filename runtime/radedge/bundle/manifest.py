@@ -32,6 +32,10 @@ class Signature:
     outputs: Mapping[str, Shape]
     answers: str
 
+    @property
+    def tensors(self) -> dict[str, Shape]:
+        return {**self.inputs, **self.outputs}
+
 
 @dataclass(frozen=True)
 class Variant:

@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from radedge.cli.options import Batch, BundlePath, Precision
+from radedge.cli.options import Batch, BundlePath, Engine, Precision
 from radedge.cli.terminal import say
 
 
 def compile_bundle(
     bundle: BundlePath,
     device: Annotated[str, typer.Option(help="cuda or cuda:N; auto and cpu also accept the CPU.")] = "cuda",
-    engine: Annotated[str, typer.Option(help="auto, tensorrt, torch or openvino.")] = "auto",
+    engine: Engine = "auto",
     precision: Precision = "auto",
     batch: Batch = 1,
 ) -> None:

@@ -47,11 +47,9 @@ class OpenVinoEngine:
             # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
             options["TBB_PARTITIONER"] = "AUTO"
         self._request = _core().compile_model(model, "CPU", options).create_infer_request()
-        self._buffers = [
-            buffers[name] for name in (*signature.inputs, *signature.outputs)
-        ]  # Keeps them alive.
-        for name in (*signature.inputs, *signature.outputs):
-            self._request.set_tensor(name, openvino.Tensor(buffers[name], shared_memory=True))
+        self._buffers = {name: buffers[name] for name in signature.tensors}  # Keeps them alive.
+        for name, buffer in self._buffers.items():
+            self._request.set_tensor(name, openvino.Tensor(buffer, shared_memory=True))
 
     def __call__(self) -> None:
         self._request.infer(share_outputs=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from radedge.errors import BlankFrameError, NonFiniteError
 from radedge.geometry import Box, Window
-from radedge.radformer.settings import HEADS, MAP_SIDE, RELEASE_MARGIN, RELEASE_SIDE, SIDE, Settings
+from radedge.radformer.settings import HEADS, MAP_SIDE, Settings, paper_cut, release_cut
 from radedge.results import RANKINGS, Classification, Provenance, Ranking, Roi
 from radedge.running.contract import Outputs
 
@@ -59,9 +59,9 @@ class Explainer:
 
     def _word_area(self, window: Window, box: Box) -> tuple[float, float, float, float]:
         if self.settings.crop == "paper":
-            cut = Window(window.box_to_frame(box), SIDE, SIDE, 0, 0, SIDE)
+            cut = paper_cut(window, box)
             start, end = (cut.to_frame(edge, edge) for edge in _TILES)
         else:
-            cut = Window(box, RELEASE_SIDE, RELEASE_SIDE, RELEASE_MARGIN, RELEASE_MARGIN, SIDE)
+            cut = release_cut(box)
             start, end = (window.to_frame(*cut.to_frame(edge, edge)) for edge in _TILES)
         return (*start, *end)

@@ -12,7 +12,7 @@ from PIL import Image
 from radedge.frames import Pixels
 from radedge.geometry import Box, Window
 from radedge.radformer.host_roi import enlarge, find_roi
-from radedge.radformer.settings import RELEASE_MARGIN, RELEASE_SIDE, SIDE, Settings
+from radedge.radformer.settings import SIDE, Settings, paper_cut, release_cut
 
 Array = NDArray[Any]
 HostFrames = Sequence[tuple[Pixels, Window]]
@@ -46,13 +46,11 @@ class HostSteps:
             values = enlarge(middle, Box(*found[:4]))
             wrapped = (values * np.float32(256)).astype(np.int32).astype(np.uint8)
             whole = Box(0, 0, wrapped.shape[1], wrapped.shape[0])
-            window = Window(whole, RELEASE_SIDE, RELEASE_SIDE, RELEASE_MARGIN, RELEASE_MARGIN, SIDE)
-            self._resample(wrapped, window, target)
+            self._resample(wrapped, release_cut(whole), target)
 
     def crop_paper(self, frames: HostFrames, roi: Array, crop: Array) -> None:
         for (pixels, window), found, target in zip(frames, roi, crop, strict=True):
-            box = window.box_to_frame(Box(*found[:4].tolist()))
-            self._resample(pixels, Window(box, SIDE, SIDE, 0, 0, SIDE), target)
+            self._resample(pixels, paper_cut(window, Box(*found[:4].tolist())), target)
 
     def top_words(self, word_scores: Array, features: Array, ids: Array, weights: Array, maps: Array) -> None:
         # NaN goes to the top, where the caller will see it.

@@ -49,7 +49,7 @@ class RadFormerPipeline:
         self.buffers = {
             name: BufferSpec(shape, returned=name in ("logits", "attention"))
             for graph in graphs.values()
-            for name, shape in (*graph.signature.inputs.items(), *graph.signature.outputs.items())
+            for name, shape in graph.signature.tensors.items()
         } | {
             "blank": BufferSpec((1,), "int32", returned=True),
             "heat_map": BufferSpec((HEAT_SIDE, HEAT_SIDE), returned=True),

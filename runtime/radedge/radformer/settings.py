@@ -12,6 +12,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, Shape, field
 from radedge.errors import BundleError
+from radedge.geometry import Box, Window
 
 PIPELINE = "radformer"
 SIDE = 224  # Of both networks' inputs.
@@ -21,9 +22,15 @@ HEADS = ("global", "local", "fusion")
 CROPS = ("release", "paper")
 BINARISATIONS = ("otsu", "fixed", "hysteresis", "whole")
 
-# The release resizes the ROI to 256 and keeps the middle 224.
-RELEASE_SIDE = 256
-RELEASE_MARGIN = (RELEASE_SIDE - SIDE) // 2
+
+def release_cut(box: Box) -> Window:
+    """The release resizes the ROI to 256 and keeps the middle 224."""
+    return Window(box, 256, 256, 16, 16, SIDE)
+
+
+def paper_cut(window: Window, box: Box) -> Window:
+    """The paper cuts the ROI from the frame itself, and stretches it to the square."""
+    return Window(window.box_to_frame(box), SIDE, SIDE, 0, 0, SIDE)
 
 
 @dataclass(frozen=True)

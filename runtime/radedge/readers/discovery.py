@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from radedge.errors import InputError
+from radedge.errors import InputError, WrongKindError
 from radedge.readers.faults import unreadable
+from radedge.readers.files import read
+from radedge.readers.sequence import Frames
 
 
 class Found(NamedTuple):
@@ -17,6 +19,15 @@ class Found(NamedTuple):
     """Given directly, rather than met in a folder."""
     error: InputError | None = None
     """Set if ``path`` is a folder that cannot be listed."""
+
+    def read(self) -> Frames:
+        if self.error:
+            raise self.error
+        return read(self.path)
+
+    def excuses(self, error: InputError) -> bool:
+        """A file of the wrong kind is skipped when met in a folder, but has failed when named."""
+        return isinstance(error, WrongKindError) and not self.named
 
 
 def discover(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from radedge.errors import InputError
-from radedge.frames import MAX_FRAMES, MAX_PIXELS, MAX_SIDE
+from radedge.frames import MAX_FRAMES, MAX_PIXELS, MAX_SIDE, past_limits
 
 # With no handler at all, logging prints these libraries' complaints to stderr.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -61,7 +61,7 @@ def too_large(size: str) -> InputError:
 def check_size(width: int, height: int) -> None:
     if min(width, height) < 1:
         raise damaged(f"the header gives a size of {width}×{height} pixels")
-    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+    if past_limits(width, height):
         raise too_large(f"{width}×{height}")
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from radedge.cuda.arrays import GpuImage
 from radedge.errors import InputError, UsageError
-from radedge.frames import MAX_PIXELS, MAX_SIDE, Frame, Pixels
+from radedge.frames import MAX_PIXELS, MAX_SIDE, Frame, Pixels, past_limits
 from radedge.geometry import Box, Window
 from radedge.readers import from_pillow
 from radedge.running.contract import Picture
@@ -46,7 +46,7 @@ def picture_of(item: object, side: int) -> Picture:
             "Convert it to grey or RGB."
         )
     whole = Box(0, 0, shape[1], shape[0])
-    if max(whole) > MAX_SIDE or whole.width * whole.height > MAX_PIXELS:
+    if past_limits(whole.width, whole.height):
         raise InputError(
             f"the frame is {whole.width}×{whole.height}, past the limit of {MAX_SIDE} a side "
             f"and {MAX_PIXELS:,} pixels. Scale it down."

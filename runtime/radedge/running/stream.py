@@ -24,7 +24,7 @@ def run_stream(
     with ExitStack() as stack:
         slots = cycle([stack.enter_context(runner.slot(streaming=True)) for _ in range(runner.depth)])
         while ending is None:
-            slot, count = next(slots), 0
+            slot = next(slots)
             batch: list[tuple[T, InputError | None]] = []
             # Errors count towards a batch, so that a run of them cannot hold results back.
             while len(batch) < runner.batch:
@@ -35,8 +35,7 @@ def run_stream(
                     break
                 fault = picture if isinstance(picture, InputError) else _add(slot, picture)
                 batch.append((tag, fault))
-                count += fault is None
-            if count:
+            if _has_frames(batch):
                 slot.launch()
             under_way.append((slot, batch))
             while len(under_way) >= (runner.depth if ending is None else 1):
@@ -53,9 +52,13 @@ def _add(slot: Slot, picture: Picture) -> InputError | None:
     return None
 
 
+def _has_frames(batch: list[tuple[T, InputError | None]]) -> bool:
+    return any(fault is None for _, fault in batch)
+
+
 def _collect(
     slot: Slot, batch: list[tuple[T, InputError | None]]
 ) -> Iterator[tuple[T, Outputs | InputError]]:
-    outputs = iter(slot.collect() if any(fault is None for _, fault in batch) else ())
+    outputs = iter(slot.collect() if _has_frames(batch) else ())
     for tag, fault in batch:
         yield tag, fault or next(outputs)

@@ -36,7 +36,7 @@ class TensorRtEngine:
         context.set_device_memory(scratch.address, scratch.nbytes)
         for name in signature.inputs:
             self._check(context.set_input_shape(name, buffers[name].shape), f"set the shape of {name} in")
-        for name in (*signature.inputs, *signature.outputs):
+        for name in signature.tensors:
             # A larger tensor would be written past its buffer.
             self._check(tuple(context.get_tensor_shape(name)) == buffers[name].shape, f"fit {name} of")
             self._check(context.set_tensor_address(name, buffers[name].address), f"bind {name} of")

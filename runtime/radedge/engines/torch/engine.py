@@ -25,7 +25,7 @@ def describe_torch(*, cuda: bool) -> str:
 class HostTorchEngine:
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
         self._program = Program(graph.path, torch.device("cpu"))
-        self._buffers = {name: torch.from_numpy(buffers[name]) for name in _names(graph)}
+        self._buffers = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
 
     def __call__(self) -> None:
         self._program.run(self._buffers)
@@ -38,7 +38,9 @@ class CudaTorchEngine:
         with torch.cuda.device(device):
             self._held: dict[str, Any] = {
                 "program": Program(graph.path, device),
-                "buffers": {name: torch.as_tensor(buffers[name], device=device) for name in _names(graph)},
+                "buffers": {
+                    name: torch.as_tensor(buffers[name], device=device) for name in graph.signature.tensors
+                },
                 "pool": torch.cuda.MemPool(),
             }
             torch.cuda.current_stream().synchronize()  # The weights went up on PyTorch's own stream.
@@ -78,10 +80,6 @@ def true_precision() -> Iterator[None]:
         swap(matmul, "allow_fp16_accumulation", False)
         swap(cudnn, "benchmark", True)
         yield
-
-
-def _names(graph: GraphFile) -> list[str]:
-    return [*graph.signature.inputs, *graph.signature.outputs]
 
 
 def _release(held: dict[str, Any]) -> None:
