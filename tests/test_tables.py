@@ -94,7 +94,8 @@ def test_any_text_and_number_come_back(read):
         numbers = [rng.uniform(-1, 1) * 10 ** rng.randrange(-8, 8) for _ in texts]
         out = io.StringIO()
         writer = csv.writer(out, delimiter=delimiter, quoting=rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]))
-        writer.writerows([["A title"], []][: rng.randrange(3)] + [["study uid", "Other", "SCORE"]])
+        writer.writerows([["A title"], []][: rng.randrange(3)])
+        writer.writerow(["study uid", "Other", "SCORE"])
         for text, number in zip(texts, numbers, strict=True):
             assert not as_text(text).lstrip().startswith(tuple("=+-@"))
             writer.writerow([as_text(text), "x", repr(number).replace(".", "," if delimiter == ";" else ".")])

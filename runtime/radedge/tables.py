@@ -37,7 +37,7 @@ class Row:
     """``row[column]`` is stripped text: empty for an empty cell, or an optional column that is absent."""
 
     line: int
-    _cells: list[str]
+    _cells: tuple[str, ...]
     _layout: _Layout
 
     def __getitem__(self, column: str) -> str:
@@ -91,7 +91,7 @@ def read_table(
         if "'" in "".join(picked):
             picked = [_from_text(cell) for cell in picked]
         if picked != titles:  # Tables joined end to end repeat their header.
-            records.append((line, picked))
+            records.append((line, tuple(picked)))  # Lists would keep the garbage collector busy.
 
     mark = ","
     if delimiter == ";":
