@@ -14,6 +14,7 @@ from radedge._version import __version__
 from radedge.cli.classify import classify
 from radedge.cli.compile import compile_bundle
 from radedge.cli.doctor import doctor
+from radedge.cli.evaluate import evaluate
 from radedge.cli.terminal import say, show_logs
 from radedge.errors import RadedgeError
 
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app = new_app()
     app.callback()(_root)
     app.command()(classify)
+    app.command()(evaluate)
     app.command("compile")(compile_bundle)
     app.command()(doctor)
     for entry in entry_points(group="radedge.commands"):

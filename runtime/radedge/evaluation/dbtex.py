@@ -1,0 +1,71 @@
+"""The DBTex tables: predictions, true boxes and labels."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.errors import UsageError
+from radedge.tables import Row, read_table
+
+Volume = tuple[str, str]  # StudyUID, View
+Floats = NDArray[np.float64]
+
+_VOLUME = ("StudyUID", "View")
+_PREDICTION = ("X", "Y", "Width", "Height", "Z", "Depth", "Score")
+_BOX = ("X", "Y", "Width", "Height", "Slice", "VolumeSlices")
+_BIOPSIED = ("Benign", "Cancer")
+
+
+def read_predictions(path: Path) -> dict[Volume, Floats]:
+    """Rows of X, Y, Width, Height, Z, Depth, Score. An ID may be empty: not every scan has one."""
+    rows = read_table(path, _VOLUME + _PREDICTION)
+    values = _numbers(rows, _PREDICTION)
+    for column in ("Width", "Height", "Depth"):
+        for bad in np.flatnonzero(values[:, _PREDICTION.index(column)] < 0):
+            raise rows[bad].error(column, "a size cannot be negative. Correct it.")
+    return _by_volume([(row["StudyUID"], row["View"]) for row in rows], values)
+
+
+def read_boxes(path: Path) -> dict[Volume, Floats]:
+    """Rows of X, Y, Width, Height, Slice, VolumeSlices."""
+    rows = read_table(path, _VOLUME + _BOX)
+    if not rows:
+        raise UsageError(f"{path}: it has no boxes, so there is no sensitivity. Give a table with lesions.")
+    for row in rows:
+        for column in ("Width", "Height", "VolumeSlices"):
+            if row.number(column) <= 0:
+                raise row.error(column, "a size must be above 0. Correct it.")
+        if not 0 <= row.number("Slice") <= row.number("VolumeSlices"):
+            raise row.error("Slice", f"the volume has {row['VolumeSlices']} slices. Correct it.")
+    return _by_volume([_named_volume(row) for row in rows], _numbers(rows, _BOX))
+
+
+def read_labels(path: Path) -> list[tuple[Volume, bool]]:
+    """Each row's volume, and whether it was biopsied, which in DBTex means that it has boxes."""
+    return [
+        (_named_volume(row), any(row[column] and row.number(column) for column in _BIOPSIED))
+        for row in read_table(path, _VOLUME, _BIOPSIED)
+    ]
+
+
+def _named_volume(row: Row) -> Volume:
+    for column in _VOLUME:
+        if not row[column]:
+            raise row.error(column, "a volume is known by its StudyUID and View. Fill in both.")
+    return row["StudyUID"], row["View"]
+
+
+def _numbers(rows: list[Row], columns: tuple[str, ...]) -> Floats:
+    cells = (row.number(column) for row in rows for column in columns)
+    return np.fromiter(cells, np.float64).reshape(-1, len(columns))
+
+
+def _by_volume(volumes: list[Volume], values: Floats) -> dict[Volume, Floats]:
+    places = defaultdict(list)
+    for place, volume in enumerate(volumes):
+        places[volume].append(place)
+    return {volume: values[own] for volume, own in places.items()}

@@ -1,0 +1,80 @@
+"""What an evaluation gives."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from radedge.evaluation.dbtex import Floats
+
+RATES = (1, 2, 3, 4)  # False positives per volume, over volumes with boxes.
+RATE_ALL = 2
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A point for each threshold, from keeping nothing (inf) to keeping everything (-inf)."""
+
+    thresholds: Floats
+    false_positives: Floats  # Per volume.
+    sensitivity: Floats
+    volumes: int
+
+    def at(self, false_positives: float) -> float:
+        """Linear between points, the top of a vertical step, and flat past the end."""
+        top = max(0, int(np.searchsorted(self.false_positives, false_positives, side="right")) - 1)
+        segment = slice(top, top + 2)
+        return float(np.interp(false_positives, self.false_positives[segment], self.sensitivity[segment]))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "volumes": self.volumes,
+            "thresholds": [score if math.isfinite(score) else None for score in self.thresholds.tolist()],
+            "false_positives": self.false_positives.tolist(),
+            "sensitivity": self.sensitivity.tolist(),
+        }
+
+
+@dataclass(frozen=True)
+class DetectionEvaluation:
+    positive: Curve  # Over volumes with boxes.
+    overall: Curve | None  # Over all volumes, which only labels can list.
+    boxes: int
+    predictions: int
+    min_score: float
+    true_positives: int  # These two are by the paper's rule.
+    false_positives: int
+    complete: bool  # False if the run was cut short, or volumes count that it did not screen.
+    warnings: tuple[str, ...]
+
+    @property
+    def figures(self) -> dict[str, float | None]:
+        """None where a figure is not defined."""
+        positive = {f"sensitivity_at_{rate}_fps_positive": self.positive.at(rate) for rate in RATES}
+        kept = self.true_positives + self.false_positives
+        return {
+            f"sensitivity_at_{RATE_ALL}_fps_all": self.overall.at(RATE_ALL) if self.overall else None,
+            **positive,
+            "mean_sensitivity_positive": sum(positive.values()) / len(RATES),
+            "recall": self.true_positives / self.boxes,
+            "precision": self.true_positives / kept if kept else None,
+        }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "figures": self.figures,
+            "complete": self.complete,
+            "warnings": list(self.warnings),
+            "boxes": self.boxes,
+            "predictions": self.predictions,
+            "min_score": self.min_score,
+            "true_positives": self.true_positives,
+            "false_positives": self.false_positives,
+            "curves": {
+                "positive": self.positive.to_dict(),
+                "all": self.overall.to_dict() if self.overall else None,
+            },
+        }
