@@ -18,7 +18,7 @@ from radedge.frames import Frame
 from radedge.outputs.folder import RunFolder
 from radedge.outputs.picture import draw
 from radedge.radformer.model import RadFormerModel
-from radedge.readers import discover
+from radedge.readers import discover, empty_folders
 from radedge.results import Classification, Unanswered
 
 log = logging.getLogger(__name__)
@@ -81,12 +81,8 @@ def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Fr
         try:
             yield found.read()
         except InputError as error:
-            yield Unanswered(
-                str(found.path), None, "skipped" if found.excuses(error) else "failed", str(error)
-            )
-    for path in inputs:
-        if next(discover([path]), None) is None:
-            yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")
+            yield found.unanswered(error)
+    yield from empty_folders(inputs)
 
 
 def _by_file(

@@ -16,6 +16,11 @@ Stored = NDArray[np.uint16]
 # Slices decoded at once. It bounds memory; further cores go to threads within each slice.
 DECODERS = 8
 
+# Above what scanners make, and low enough for ``DECODERS`` slices to fit in memory.
+MAX_SLICES = 1_000
+MAX_SLICE_SIDE = 8_192
+MAX_SLICE_PIXELS = 32_000_000
+
 
 class Identity(NamedTuple):
     """What the DBTex tables call a volume. A part that is not known is empty."""

@@ -8,7 +8,7 @@ import pytest
 from pydicom import uid
 
 from radedge.errors import WrongKindError
-from radedge.readers import read
+from radedge.readers import Found, read
 from radedge.readers.dicom.frame_bytes import locate_frames
 from radedge.readers.dicom.header import read_header
 from radedge.readers.dicom.stored import Encoding, decode_frame
@@ -44,7 +44,7 @@ def test_ultrasound_is_read_whatever_its_name(tmp_path):
 def test_other_objects_are_declined_by_name():
     for path, facts in files(lambda facts: facts["modality"] != "US"):
         with pytest.raises(WrongKindError) as caught:
-            read(path)
+            Found(path, True).read()
         reason = str(caught.value).removeprefix(f"{path}: ")
         assert facts["sop_class"] in reason
         assert not facts["modality"] or f"modality {facts['modality']}" in reason

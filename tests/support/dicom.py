@@ -1,4 +1,4 @@
-"""Write small synthetic ultrasound DICOM files."""
+"""Write small synthetic DICOM files."""
 
 import itertools
 import struct

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,18 @@ from radedge.errors import InputError
 from radedge.frames import Pixels
 
 _SHIFTS = (2, 4, 6, 8)  # 10, 12, 14 and 16 bits
+
+
+class Samples(NamedTuple):
+    """A picture at the depth of its file: H×W or H×W×3."""
+
+    values: NDArray[Any]
+    inverted: bool = False
+    """Zero is white."""
+
+    def narrow(self) -> Pixels:
+        pixels = self.values if self.values.dtype == np.uint8 else to_eight_bits(self.values)
+        return ~pixels if self.inverted else pixels
 
 
 def to_eight_bits(samples: NDArray[Any]) -> Pixels:

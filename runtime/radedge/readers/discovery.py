@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from radedge.errors import InputError, WrongKindError
 from radedge.readers.faults import unreadable
-from radedge.readers.files import read
+from radedge.readers.files import read_frames
 from radedge.readers.sequence import Frames
+from radedge.results import Unanswered
 
 
 class Found(NamedTuple):
@@ -23,11 +24,14 @@ class Found(NamedTuple):
     def read(self) -> Frames:
         if self.error:
             raise self.error
-        return read(self.path)
+        return read_frames(self.path)
 
     def excuses(self, error: InputError) -> bool:
         """A file of the wrong kind is skipped when met in a folder, but has failed when named."""
         return isinstance(error, WrongKindError) and not self.named
+
+    def unanswered(self, error: InputError) -> Unanswered:
+        return Unanswered(str(self.path), None, "skipped" if self.excuses(error) else "failed", str(error))
 
 
 def discover(
@@ -55,3 +59,9 @@ def discover(
             pending += sorted(path.iterdir(), reverse=True)
         except OSError as error:
             yield Found(path, real in named, unreadable(str(path), error))
+
+
+def empty_folders(inputs: Iterable[str | os.PathLike[str]]) -> Iterator[Unanswered]:
+    for path in inputs:
+        if next(discover([path]), None) is None:
+            yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from radedge.errors import InputError
 from radedge.frames import MAX_FRAMES, MAX_PIXELS, MAX_SIDE, past_limits
+from radedge.volumes import MAX_SLICE_PIXELS, MAX_SLICE_SIDE, MAX_SLICES
 
 # With no handler at all, logging prints these libraries' complaints to stderr.
 logging.getLogger("PIL").addHandler(logging.NullHandler())
@@ -72,9 +73,28 @@ def check_count(frames: int) -> None:
         raise InputError(f"the file has more frames than the limit of {MAX_FRAMES:,}. Split it.")
 
 
+def check_volume(slices: int, width: int, height: int) -> None:
+    if slices > MAX_SLICES:
+        raise InputError(
+            f"the volume has {slices:,} slices, over the limit of {MAX_SLICES:,}. Give one view at a time."
+        )
+    if max(width, height) > MAX_SLICE_SIDE or width * height > MAX_SLICE_PIXELS:
+        raise InputError(
+            f"slices are {width}×{height} pixels, over the limit of {MAX_SLICE_SIDE:,} a side and "
+            f"{MAX_SLICE_PIXELS:,} in all. Scale them down."
+        )
+
+
 def unreadable(source: str, error: OSError) -> InputError:
     remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk.")
     return InputError(f"{source}: cannot be read ({error.strerror}). {remedy}")
+
+
+@contextmanager
+def reading_frame(source: str, index: int) -> Iterator[None]:
+    """``reading``, with the frame's number in every error."""
+    with reading(f"{source}: frame {index}", "the pixel data"):
+        yield
 
 
 @contextmanager

@@ -31,6 +31,10 @@ class Header:
     """The stream itself shows whether it is RGB or YCbCr."""
     end: int
     """The offset of the end-of-image marker."""
+    start: int
+    """The offset of the first scan's data."""
+    segments: dict[int, bytes]
+    """By marker, the last segment of each kind before that."""
 
 
 def parse(data: bytes) -> Header:
@@ -55,7 +59,9 @@ def parse(data: bytes) -> Header:
         or frame[6::3] == b"RGB"
         or len(set(frame[7::3])) > 1  # only chroma is ever subsampled
     )
-    return Header(precision, height, width, components, process == 0xC3, names_colours, end)
+    return Header(
+        precision, height, width, components, process == 0xC3, names_colours, end, position, segments
+    )
 
 
 def decode_whole(data: bytes, decode: Callable[[bytes], NDArray[Sample]]) -> NDArray[Sample]:

@@ -13,6 +13,8 @@ from radedge.readers.faults import damaged
 ImageKind = Literal["PNG", "JPEG", "BMP", "TIFF"]
 
 REMEDY = "Give a PNG, JPEG, BMP or TIFF image, or an ultrasound DICOM file."
+SCREEN_REMEDY = "Give it to `radedge screen`, or to a DBT model."
+VOLUME_REMEDY = "Give a Breast Tomosynthesis DICOM file, a folder of its slices, or one slice as PNG or JPEG."
 
 _IMAGES: dict[ImageKind, bytes] = {
     "PNG": rb"\x89PNG",
@@ -37,16 +39,17 @@ _OTHERS = {
     "an Office document or Windows thumbnail cache": rb"\xd0\xcf\x11\xe0",
     "a text file": rb"\xff\xfe|\xfe\xff|[^\0-\x08\x0e-\x1a]+\Z",
 }
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".bmp", ".tif", ".tiff", ".dcm", ".dicom"}
+DICOM_SUFFIXES = {".dcm", ".dicom"}
+_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".bmp", ".tif", ".tiff", *DICOM_SUFFIXES}
 
 
-def identify(path: Path) -> ImageKind | Literal["DICOM"]:
+def identify(path: Path, remedy: str = REMEDY) -> ImageKind | Literal["DICOM"]:
     """The format of a file. Its name only decides whether unreadable content is a fault or another kind."""
     mode = path.stat().st_mode
     if stat.S_ISDIR(mode):
         raise WrongKindError("this is a folder. Give one of the files in it.")
     if not stat.S_ISREG(mode):  # opening a pipe would block
-        raise WrongKindError(f"this is a pipe, socket or device. {REMEDY}")
+        raise WrongKindError(f"this is a pipe, socket or device. {remedy}")
     with path.open("rb") as file:
         head = file.read(512)
 
@@ -57,21 +60,21 @@ def identify(path: Path) -> ImageKind | Literal["DICOM"]:
             return kind
     if re.match(_BARE_DICOM, head, re.DOTALL):
         return "DICOM"
-    raise _refusal(path, head)
+    raise _refusal(path, head, remedy)
 
 
-def _refusal(path: Path, head: bytes) -> InputError:
+def _refusal(path: Path, head: bytes, remedy: str) -> InputError:
     if head.startswith(_APPLE_DOUBLE):
-        return WrongKindError(f"this is an AppleDouble file, which holds macOS metadata. {REMEDY}")
+        return WrongKindError(f"this is an AppleDouble file, which holds macOS metadata. {remedy}")
     suffix = path.suffix.lower()
     if not head:
         # DICOM files often have no extension, or a UID for a name.
         maybe_dicom = not suffix.strip(".0123456789") and not path.name.startswith(".")
         if suffix in _IMAGE_SUFFIXES or maybe_dicom:
             return damaged("the file is empty")
-        return WrongKindError(f"the file is empty. {REMEDY}")
+        return WrongKindError(f"the file is empty. {remedy}")
     names = (name for name, magic in _OTHERS.items() if re.match(magic, head, re.DOTALL))
     name = next(names, "data of an unknown kind")
     if suffix in _IMAGE_SUFFIXES:
-        return InputError(f"the name ends in {suffix}, but this is {name}. {REMEDY}")
-    return WrongKindError(f"this is {name}. {REMEDY}")
+        return InputError(f"the name ends in {suffix}, but this is {name}. {remedy}")
+    return WrongKindError(f"this is {name}. {remedy}")

@@ -10,6 +10,14 @@ from typing import overload
 from radedge.frames import Frame, Pixels
 from radedge.geometry import Box
 from radedge.readers.faults import reading
+from radedge.readers.images import ImageFile
+
+
+@dataclass(frozen=True)
+class Page(Frame):
+    """A frame of an image file, which the tomosynthesis model reads at its full depth."""
+
+    image: ImageFile | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Frames(Sequence[Frame]):
     notes: tuple[str, ...] = ()
     interval: float | None = None
     """Mean seconds from one frame to the next, where the header gives it."""
+    image: ImageFile | None = field(default=None, repr=False)
 
     def __len__(self) -> int:
         return self.length
@@ -37,7 +46,8 @@ class Frames(Sequence[Frame]):
         if isinstance(index, slice):
             return [self[each] for each in range(self.length)[index]]
         index = range(self.length)[index]
-        return Frame(self.source, index, partial(self._pixels, index), self.region, self.notes)
+        parts = self.source, index, partial(self._pixels, index), self.region, self.notes
+        return Page(*parts, self.image) if self.image else Frame(*parts)
 
     def _pixels(self, index: int) -> Pixels:
         with reading(self.source, f"frame {index}" if self.length > 1 else "the image"):

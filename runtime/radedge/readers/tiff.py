@@ -18,10 +18,9 @@ from PIL import ExifTags, Image, _imaging
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from radedge.errors import InputError
-from radedge.frames import Pixels
-from radedge.readers.depth import to_eight_bits
+from radedge.readers.depth import Samples
 from radedge.readers.faults import check_count, check_size, damaged
-from radedge.readers.pillow import from_pillow
+from radedge.readers.pillow import full_depth
 
 _Tag = ExifTags.Base
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
@@ -95,17 +94,21 @@ class Pages:
         pages._tags(0)
         return pages
 
-    def decode(self, index: int) -> Pixels:
+    def decode(self, index: int) -> Samples:
         tags = self._tags(index)
         if max(tags.get(_Tag.BitsPerSample, (1,))) <= 8:
-            return self._by_pillow(index)
+            return Samples(self._by_pillow(index))
         photometric = tags.get(_Tag.PhotometricInterpretation)
         if tags.get(_Tag.SamplesPerPixel, 1) > 1 and photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
             samples = self._deep_samples(index, tags.get(_Tag.PlanarConfiguration) == _PLANAR)
-            pixels = to_eight_bits(samples[..., :3] if photometric == _RGB else samples[..., 0])
+            values = samples[..., :3] if photometric == _RGB else samples[..., 0]
         else:
-            pixels = self._by_pillow(index)
-        return ~pixels if photometric == _WHITE_IS_ZERO else pixels  # Pillow inverts only up to 8 bits
+            values = self._by_pillow(index)
+        return Samples(values, photometric == _WHITE_IS_ZERO)  # Pillow inverts only up to 8 bits
+
+    def size(self, index: int) -> tuple[int, int]:
+        tags = self._tags(index)
+        return tags[_Tag.ImageWidth], tags[_Tag.ImageLength]
 
     def _head(self, index: int) -> bytes:
         return self.prefix + struct.pack(self.link, self.offsets[index])
@@ -119,7 +122,7 @@ class Pages:
         check_size(tags[_Tag.ImageWidth], tags[_Tag.ImageLength])
         return tags
 
-    def _by_pillow(self, index: int) -> Pixels:
+    def _by_pillow(self, index: int) -> NDArray[Any]:
         _mute_libtiff()
         with _Patched(self.path, self._head(index)) as file:
             try:
@@ -129,7 +132,7 @@ class Pages:
                     f"the TIFF page's layout is not supported, or is corrupt. {_REMEDY}"
                 ) from None
             turn = _TURN_BACK.get(image.getexif().get(_Tag.Orientation, 1))
-            return from_pillow(image if turn is None else image.transpose(turn))
+            return full_depth(image if turn is None else image.transpose(turn))
 
     def _deep_samples(self, index: int, planar: bool) -> NDArray[Any]:
         """Pillow keeps only the high byte of 16-bit colour, and a 12-bit picture would come out black."""

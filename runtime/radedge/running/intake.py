@@ -9,11 +9,13 @@ import numpy as np
 from PIL import Image
 
 from radedge.cuda.arrays import GpuImage
-from radedge.errors import InputError, UsageError
+from radedge.errors import InputError, UsageError, WrongKindError
 from radedge.frames import MAX_PIXELS, MAX_SIDE, Frame, Pixels, past_limits
 from radedge.geometry import Box, Window
 from radedge.readers import from_pillow
+from radedge.readers.kinds import SCREEN_REMEDY
 from radedge.running.contract import Picture
+from radedge.volumes import Slice, Volume
 
 # The short side is scaled to the network's, so a sliver would swell to gigabytes.
 MAX_ASPECT = 50
@@ -30,6 +32,8 @@ def single(item: object) -> object:
 
 def check_stream(frames: object) -> None:
     """A path and a lone image can be iterated too, but their letters and rows are not frames."""
+    if isinstance(frames, Volume | Slice):
+        raise _tomosynthesis(frames)
     if isinstance(frames, str | os.PathLike):
         raise UsageError(f"{frames} is a path, not frames. Open it with radedge.read().")
     shape = tuple(getattr(frames, "shape", ()))
@@ -63,7 +67,14 @@ def picture_of(item: object, side: int) -> Picture:
     return Picture(pixels, Window.centre_crop(region, side))
 
 
+def _tomosynthesis(item: Volume | Slice) -> WrongKindError:
+    source = (item if isinstance(item, Volume) else item.volume).source or "the input"
+    return WrongKindError(f"{source}: this is breast tomosynthesis, not an ultrasound image. {SCREEN_REMEDY}")
+
+
 def _pixels_of(item: object) -> Pixels | GpuImage:
+    if isinstance(item, Volume | Slice):
+        raise _tomosynthesis(item)
     if isinstance(item, np.ndarray | Frame):
         return np.asarray(item)
     if isinstance(item, Image.Image):

@@ -14,7 +14,7 @@ from radedge.frames import Pixels
 from radedge.readers.depth import to_eight_bits
 from radedge.readers.dicom.palette import read_palette
 from radedge.readers.dicom.stored import Encoding, Values
-from radedge.readers.dicom.values import number
+from radedge.readers.dicom.voi import Rescale, inverted, read_window
 
 # Rows are R, G and B; columns are Y, Cb and Cr (PS3.3, C.7.6.3.1.2).
 _FROM_YBR = np.array([[1, 0, 1.402], [1, -0.344136, -0.714136], [1, 1.772, 0]])
@@ -33,11 +33,10 @@ def display_for(dataset: Dataset, encoding: Encoding) -> Callable[[Values], Pixe
         levels[len(levels) // 2 :] -= len(levels)
     if encoding.photometric == "PALETTE COLOR":
         return partial(_look_up, read_palette(dataset, encoding.big_endian, levels))
-    # MONOCHROME1 and INVERSE say the same thing, so together they invert once.
-    invert = encoding.photometric == "MONOCHROME1" or dataset.get("PresentationLUTShape") == "INVERSE"
     # 8-bit ultrasound is what the machine's own screen showed; windows apply to deeper data only.
-    window = _window(dataset, levels) if encoding.bits_stored > 8 else None
-    return partial(_grey, encoding, window, invert)
+    window = read_window(dataset) if encoding.bits_stored > 8 else None
+    table = None if window is None else window(Rescale.read(dataset).apply(levels))
+    return partial(_grey, encoding, table, inverted(dataset))
 
 
 def _look_up(table: Pixels, values: Values) -> Pixels:
@@ -68,20 +67,3 @@ def _narrow(values: Values, encoding: Encoding) -> Pixels:
     if bits < 8:
         return np.asarray(np.rint(values * (255 / ((1 << bits) - 1))), np.uint8)
     return (values >> (bits - 8) if bits > 8 else values).astype(np.uint8, copy=False)
-
-
-def _window(dataset: Dataset, levels: Values) -> Pixels | None:
-    """The first window as a table (PS3.3, C.11.2.1.2)."""
-    centre, width = number(dataset, "WindowCenter"), number(dataset, "WindowWidth")
-    if centre is None or width is None or width <= 1:
-        return None
-    values = levels * (number(dataset, "RescaleSlope") or 1) + (number(dataset, "RescaleIntercept") or 0)
-    function = dataset.get("VOILUTFunction")
-    if function == "SIGMOID":
-        shown = 0.5 + np.tanh(2 * (values - centre) / width) / 2
-    elif function == "LINEAR_EXACT":
-        shown = 0.5 + (values - centre) / width
-    else:
-        shown = 0.5 + (values - centre + 0.5) / (width - 1)
-    table: Pixels = np.rint(255 * np.clip(shown, 0, 1)).astype(np.uint8)
-    return table

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import struct
+from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import BinaryIO, NamedTuple
 
+from radedge.errors import InputError
 from radedge.frames import MAX_FRAMES
-from radedge.readers.dicom.header import UNDEFINED_LENGTH, PixelData
+from radedge.readers.dicom.header import UNDEFINED_LENGTH, Header, PixelData
 from radedge.readers.dicom.stored import Encoding
-from radedge.readers.faults import damaged
+from radedge.readers.faults import check_count, damaged
 
 _ITEM = b"\xfe\xff\x00\xe0"
 _DELIMITER = b"\xfe\xff\xdd\xe0"
@@ -25,17 +27,26 @@ class _Fragment(NamedTuple):
     starts_stream: bool
 
 
+def locate(header: Header) -> tuple[Encoding, int, Callable[[int], bytes]]:
+    """How a file's frames are stored, how many there are, and how to fetch one."""
+    if header.pixel_data is None:
+        raise damaged("the DICOM file has no pixel data from frame 0 on, so it may be truncated")
+    encoding = Encoding.from_header(header)
+    count = int(header.dataset.get("NumberOfFrames") or 1)
+    check_count(count)
+    return encoding, count, locate_frames(header.pixel_data, encoding, count)
+
+
 def locate_frames(pixel_data: PixelData, encoding: Encoding, count: int) -> Callable[[int], bytes]:
     """A function from a frame's index to its bytes. Refuses a file that lacks any of its frames."""
     if encoding.compressed != (pixel_data.length == UNDEFINED_LENGTH):
         raise damaged("the pixel data does not match the transfer syntax")
     with pixel_data.open() as file:
         if encoding.compressed:
-            return partial(_joined, pixel_data, _group(file, _fragments(file, pixel_data.offset), count))
-        needed = count * encoding.native_size
-        if pixel_data.length < needed:
-            raise damaged(f"the pixel data is truncated: it has {pixel_data.length:,} of {needed:,} bytes")
-        _read(file, pixel_data.offset + needed - 1, 1)
+            return partial(
+                _joined, pixel_data, _group(file, _fragments(file, pixel_data.offset, count), count)
+            )
+        _check_native(file, pixel_data, encoding.native_size, count)
     # Big-endian OW stores each pair of 8-bit samples as one word (PS3.5, annex D).
     swapped = encoding.big_endian and encoding.bits_allocated == 8 and pixel_data.vr == "OW"
     return partial(_native, pixel_data, encoding.native_size, swapped)
@@ -47,6 +58,17 @@ def _read(file: BinaryIO, offset: int, length: int) -> bytes:
     if len(data) < length:
         raise damaged("the pixel data is truncated")
     return data
+
+
+def _check_native(file: BinaryIO, pixel_data: PixelData, size: int, count: int) -> None:
+    def lacks(index: int) -> bool:
+        end = (index + 1) * size
+        file.seek(pixel_data.offset + end - 1)
+        return end > pixel_data.length or not file.read(1)
+
+    if lacks(count - 1):
+        first = bisect_left(range(count), True, key=lacks)
+        raise damaged(f"the pixel data is truncated at frame {first} of {count}")
 
 
 def _native(pixel_data: PixelData, size: int, swapped: bool, index: int) -> bytes:
@@ -65,22 +87,39 @@ def _joined(pixel_data: PixelData, frames: list[list[_Fragment]], index: int) ->
         return b"".join(_read(file, fragment.offset, fragment.length) for fragment in frames[index])
 
 
-def _fragments(file: BinaryIO, offset: int) -> list[_Fragment]:
+def _fragments(file: BinaryIO, offset: int, count: int) -> list[_Fragment]:
     """Every item, the offset table first. Reaching the delimiter proves that none is cut short."""
     fragments: list[_Fragment] = []
     while len(fragments) <= _MAX_FRAGMENTS:
-        tag, length = struct.unpack("<4sI", _read(file, offset, 8))
+        file.seek(offset)
+        head = file.read(14)
+        if len(head) < 8:
+            raise _broken(file, fragments[1:], count, "truncated")
+        tag, length = struct.unpack_from("<4sI", head)
         if tag == _DELIMITER:
             return fragments
         if tag != _ITEM:
             break
-        fragments.append(_Fragment(offset + 8, length, file.read(6).startswith(_STREAM_STARTS)))
+        fragments.append(_Fragment(offset + 8, length, head[8:].startswith(_STREAM_STARTS)))
         offset += 8 + length
-    raise damaged("the pixel data is corrupt")
+    raise _broken(file, fragments[1:], count, "corrupt")
+
+
+def _broken(file: BinaryIO, fragments: list[_Fragment], count: int, state: str) -> InputError:
+    """Names the first frame that is not whole, given the fragments before the break."""
+    streams = any(fragment.starts_stream for fragment in fragments)  # RLE has no markers
+    whole = 0
+    for fragment in fragments:
+        file.seek(fragment.offset + fragment.length - 3)
+        end = file.read(3)
+        whole += len(end) == 3 and (not streams or b"\xff\xd9" in end)
+    return damaged(f"the pixel data is {state} at frame {min(whole, count - 1)} of {count}")
 
 
 def _group(file: BinaryIO, items: list[_Fragment], count: int) -> list[list[_Fragment]]:
     """Split fragments into frames. Offset tables are optional and often wrong, so they come last."""
+    if len(items) < 2:
+        raise _broken(file, [], count, "truncated")
     table, first, *rest = items
     fragments = [first, *rest]
     starts = [0] + [index for index, fragment in enumerate(rest, 1) if fragment.starts_stream]
@@ -90,5 +129,6 @@ def _group(file: BinaryIO, items: list[_Fragment], count: int) -> list[list[_Fra
         offsets = set(struct.unpack(f"<{count}I", _read(file, table.offset, table.length)))
         starts = [index for index, each in enumerate(fragments) if each.offset - first.offset in offsets]
     if len(starts) != count:
-        raise damaged(f"the header gives {count} frames, but the pixel data holds {len(starts)}")
+        lack = f", so frame {len(starts)} is missing" if len(starts) < count else ""
+        raise damaged(f"the header gives {count} frames, but the pixel data holds {len(starts)}{lack}")
     return [fragments[start:end] for start, end in pairwise([*starts, len(fragments)])]

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
+from pydicom import uid
+
 from radedge.readers.dicom.header import Header
 
+SECONDARY_CAPTURE = {
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+}
 _MODALITIES = {
     "CR": "computed radiography",
     "CT": "computed tomography",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -100,14 +101,20 @@ class Encoding:
         return self.photometric.removesuffix("_422")
 
 
+def decode_samples(data: bytes, encoding: Encoding, threads: int = 1) -> Values:
+    """An array of ``encoding.shape`` just as the codec gives it, which may be a view of ``data``."""
+    decode = _DECODERS[encoding.syntax]
+    values = _jpeg_2000(data, encoding, threads) if decode is _jpeg_2000 else decode(data, encoding)
+    _check_shape(values.shape, encoding)
+    if 8 * values.itemsize > encoding.bits_allocated:
+        raise damaged(f"the header gives {encoding.bits_allocated} bits, but the pixel data has more")
+    return values
+
+
 def decode_frame(data: bytes, encoding: Encoding) -> Values:
     """A new array of ``encoding.shape``, in native byte order, with unused high bits cleared."""
-    values = _DECODERS[encoding.syntax](data, encoding)
-    _check_shape(values.shape, encoding)
-    size = encoding.bits_allocated // 8
-    if values.itemsize > size:
-        raise damaged(f"the header gives {encoding.bits_allocated} bits, but the pixel data has more")
-    values = values.astype(f"{'i' if encoding.signed else 'u'}{size}", order="C")
+    dtype = f"{'i' if encoding.signed else 'u'}{encoding.bits_allocated // 8}"
+    values = decode_samples(data, encoding).astype(dtype, order="C")
     if spare := encoding.bits_allocated - encoding.bits_stored:
         # Old files keep overlays up there. Shifting back also extends the sign.
         values <<= spare
@@ -180,9 +187,8 @@ def _jpeg_ls(data: bytes, encoding: Encoding) -> Values:
     return imagecodecs.jpegls_decode(data)
 
 
-def _jpeg_2000(data: bytes, encoding: Encoding) -> Values:
-    import imagecodecs
-
+def codestream(data: bytes, encoding: Encoding) -> bytes:
+    """The bare JPEG 2000 of a frame, once it is known to have the right size and an end."""
     start = data.index(b"\xff\x4f\xff\x51")  # some writers wrap the codestream in JP2 boxes
     right, bottom, left, top, components = struct.unpack_from(">4I16xH", data, start + 8)
     _check_shape((bottom - top, right - left, components), encoding)
@@ -191,10 +197,16 @@ def _jpeg_2000(data: bytes, encoding: Encoding) -> Values:
         raise InputError("JPEG 2000 with subsampled colours is not supported. Export the file as RGB.")
     if b"\xff\xd9" not in data[-8:]:
         raise damaged("the JPEG 2000 data is truncated")
-    return imagecodecs.jpeg2k_decode(data[start:], planar=False)
+    return data[start:]
 
 
-_DECODERS = {
+def _jpeg_2000(data: bytes, encoding: Encoding, threads: int = 1) -> Values:
+    import imagecodecs
+
+    return imagecodecs.jpeg2k_decode(codestream(data, encoding), planar=False, numthreads=threads)
+
+
+_DECODERS: dict[str, Callable[[bytes, Encoding], Values]] = {
     **dict.fromkeys(map(str, uid.UncompressedTransferSyntaxes), _native),
     **dict.fromkeys(map(str, uid.RLETransferSyntaxes), _rle),
     **dict.fromkeys(map(str, uid.JPEGTransferSyntaxes), _jpeg),

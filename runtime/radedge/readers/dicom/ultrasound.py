@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 
 from pydicom import uid
@@ -12,15 +11,16 @@ from pydicom.dataset import Dataset
 
 from radedge.errors import WrongKindError
 from radedge.frames import Pixels
+from radedge.readers.dicom import breast
 from radedge.readers.dicom.display import display_for
-from radedge.readers.dicom.frame_bytes import locate_frames
-from radedge.readers.dicom.header import Header, read_header
-from radedge.readers.dicom.modalities import describe
+from radedge.readers.dicom.frame_bytes import locate
+from radedge.readers.dicom.header import Header
+from radedge.readers.dicom.modalities import SECONDARY_CAPTURE
 from radedge.readers.dicom.regions import tissue_region
 from radedge.readers.dicom.stored import Encoding, Values, decode_frame
 from radedge.readers.dicom.values import number, numbers
-from radedge.readers.faults import check_count, damaged
-from radedge.readers.kinds import REMEDY
+from radedge.readers.faults import damaged
+from radedge.readers.kinds import REMEDY, SCREEN_REMEDY
 from radedge.readers.sequence import Frames
 
 _ULTRASOUND = {
@@ -30,32 +30,21 @@ _ULTRASOUND = {
     "1.2.840.10008.5.1.4.1.1.6",  # the retired single-frame class
     "1.2.840.10008.5.1.4.1.1.3",  # the retired multi-frame class
 }
-_SECONDARY_CAPTURE = {
-    uid.SecondaryCaptureImageStorage,
-    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
-    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
-    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
-}
 
 
-def read_ultrasound(source: str, path: Path) -> Frames:
-    header = read_header(path)
+def read_ultrasound(source: str, header: Header) -> Frames:
     if not _is_ultrasound(header):
-        raise WrongKindError(f"this is {describe(header)}, not an ultrasound image. {REMEDY}")
-    if header.pixel_data is None:
-        raise damaged("the DICOM file has no pixel data, so it may be truncated")
+        remedy = SCREEN_REMEDY if breast.kind_of(header) is breast.Kind.SLICES else REMEDY
+        raise WrongKindError(f"this is {breast.name(header)}, not an ultrasound image. {remedy}")
     dataset = header.dataset
-    encoding = Encoding.from_header(header)
-    count = int(dataset.get("NumberOfFrames") or 1)
-    check_count(count)
-    fetch = locate_frames(header.pixel_data, encoding, count)
+    encoding, count, fetch = locate(header)
     decode = partial(_decode, fetch, encoding, display_for(dataset, encoding))
     region, notes = tissue_region(dataset, encoding.columns, encoding.rows)
     return Frames(source, count, decode, region, notes, _interval(dataset))
 
 
 def _is_ultrasound(header: Header) -> bool:
-    if header.sop_class not in _SECONDARY_CAPTURE:
+    if header.sop_class not in SECONDARY_CAPTURE:
         return header.sop_class in _ULTRASOUND
     modality = header.dataset.get("Modality")
     if not modality and header.pixel_data is None:

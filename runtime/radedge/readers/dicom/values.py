@@ -1,9 +1,12 @@
-"""Optional numbers from a header. A malformed one counts as absent, so the pixels can still be read."""
+"""Optional values from a header. A malformed one counts as absent, so the pixels can still be read."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 from pydicom.dataset import Dataset
+from pydicom.multival import MultiValue
 
 
 def numbers(dataset: Dataset, keyword: str) -> list[float]:
@@ -16,3 +19,21 @@ def numbers(dataset: Dataset, keyword: str) -> list[float]:
 
 def number(dataset: Dataset, keyword: str) -> float | None:
     return next(iter(numbers(dataset, keyword)), None)
+
+
+def words(dataset: Dataset, keyword: str) -> list[str]:
+    with suppress(Exception):
+        value = dataset.get(keyword)
+        values = value if isinstance(value, MultiValue) else [value]
+        return [each.strip() for each in values if isinstance(each, str)]
+    return []
+
+
+def word(dataset: Dataset, keyword: str) -> str:
+    return next(iter(words(dataset, keyword)), "")
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    with suppress(Exception):
+        return [item for item in dataset.get(keyword) or () if isinstance(item, Dataset)]
+    return []
