@@ -39,6 +39,8 @@ class Pool:
         self._numbers: defaultdict[str, set[int]] = defaultdict(set)
         """The Instance Numbers seen in each series, whatever the kind of file."""
         self._unread: list[Path] = []
+        self._cut: dict[str, Path] = {}
+        """By series, a file that ends before its pixels, and so perhaps before its view."""
 
     def add(self, found: Found) -> list[Outcome]:
         """What the file is, or nothing if that depends on the others."""
@@ -81,6 +83,8 @@ class Pool:
             self._numbers[series].add(number)
         if header.pixel_data is None and not _names_series(header):
             raise damaged("the DICOM header is truncated")
+        if header.pixel_data is None and breast.may_hold_slices(header):
+            self._cut[series] = found.path
         kind = breast.kind_of(header)
         single = placement.is_single(dataset)
         depth = placement.Groups(dataset).depth(0) if single else None
@@ -103,6 +107,8 @@ class Pool:
 
     def _suspect(self, members: list[Member]) -> Path | None:
         """A file that could not be read, and may have been one of these slices."""
+        if members[0].series in self._cut:
+            return self._cut[members[0].series]
         folders = {each.found.path.parent for each in members}
         patterns = {_pattern(each.found.path) for each in members}
         for path in self._unread:

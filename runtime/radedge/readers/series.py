@@ -48,6 +48,8 @@ def join(members: list[Member], taken: set[int], unread: Path | None) -> Volume:
         stacks.append(member.stack)
     first = stacks[0]
     if len(members) == 1:
+        if not members[0].found.named:  # Whoever names one slice means just that.
+            _check_count(members, unread)
         return first.volume()
     check_volume(len(members), *first.size)
     for index, stack in enumerate(stacks):
@@ -106,6 +108,9 @@ def _check_numbers(members: list[Member], taken: set[int]) -> None:
         return
     # Numbers that start far from 1 run on from another series. Those that start near it have lost some.
     start = 1 if 0 < low - 1 <= len(numbers) / 2 else low
+    # Views may take turns at a series' numbers, but a lone gap is a slice whose header went astray.
+    if len({after - before for before, after in pairwise(numbers)}) > 1:
+        taken = {*numbers, *(number for number in taken if number < low)}
     missing = next((number for number in range(start, high) if number not in taken), None)
     if missing is not None:
         frame = sum(number < missing for number in numbers)

@@ -10,7 +10,7 @@ from pydicom.dataset import Dataset
 from radedge.errors import WrongKindError
 from radedge.readers.dicom.header import Header
 from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe
-from radedge.readers.dicom.placement import image_type
+from radedge.readers.dicom.placement import image_type, is_single
 from radedge.readers.dicom.values import word
 from radedge.readers.kinds import VOLUME_REMEDY
 
@@ -64,7 +64,9 @@ def kind_of(header: Header) -> Kind:
     if sop_class in (uid.BreastTomosynthesisImageStorage, uid.CTImageStorage):
         return Kind.SLICES
     if sop_class in _BORROWED:
-        return Kind.SLICES if _MARKS.intersection(types) else Kind.UNMARKED
+        if _MARKS.intersection(types):
+            return Kind.SLICES
+        return Kind.UNMARKED if is_single(dataset) else Kind.OTHER
     return Kind.MAMMOGRAM if own else Kind.OTHER
 
 

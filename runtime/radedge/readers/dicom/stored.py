@@ -203,6 +203,7 @@ def codestream(data: bytes, encoding: Encoding) -> bytes:
 def _jpeg_2000(data: bytes, encoding: Encoding, threads: int = 1) -> Values:
     import imagecodecs
 
+    # HTJ2K too: htj2k_decode is faster, but on a fault it prints a traceback and returns half a picture.
     return imagecodecs.jpeg2k_decode(codestream(data, encoding), planar=False, numthreads=threads)
 
 
