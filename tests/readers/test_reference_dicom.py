@@ -8,10 +8,12 @@ import pytest
 from pydicom import uid
 
 from radedge.errors import WrongKindError
-from radedge.readers import Found, read
+from radedge.readers import Found, discover_volumes, read, read_volume
 from radedge.readers.dicom.frame_bytes import locate_frames
 from radedge.readers.dicom.header import read_header
-from radedge.readers.dicom.stored import Encoding, decode_frame
+from radedge.readers.dicom.stored import Encoding, codestream, decode_frame
+from radedge.readers.integrity import check_jpeg_2000, check_lossless_jpeg
+from radedge.volumes import Volume
 from support.shared import shared, shared_json
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -48,6 +50,43 @@ def test_other_objects_are_declined_by_name():
         reason = str(caught.value).removeprefix(f"{path}: ")
         assert facts["sop_class"] in reason
         assert not facts["modality"] or f"modality {facts['modality']}" in reason
+
+
+def test_tomosynthesis_is_read_and_all_else_is_declined_by_name():
+    kinds = {
+        "mg_ge_mono1_for_processing_stub.dcm": "a plain mammogram",
+        "mg_ge_sigmoid_voi_lut_jpeg_lossless.dcm": "a plain mammogram",
+        "mg_ge_sigmoid_voi_lut_stub.dcm": "a plain mammogram",
+        "mg_hologic_tomo_projection_header.dcm": "projection data in Hologic's private",
+    }
+    for path, facts in files(lambda facts: True):
+        if not path.name.startswith("dbt_"):
+            with pytest.raises(WrongKindError, match=kinds.get(path.name, facts["sop_class"])):
+                read_volume(path)
+            continue
+        volume = read(path)
+        assert (volume.depths, volume.laterality) == ((0, 1, 2, 3), "L")
+        assert (volume.identity.patient, volume.identity.view) == ("DBT-P00853", "lcc")
+        assert volume.codestreams.largest == 1023
+        np.testing.assert_array_equal(volume, pydicom.dcmread(path).pixel_array)
+    found = discover_volumes([shared("data/dicom")])
+    statuses = ["ok" if isinstance(each, Volume) else each.status for each in found]
+    assert [status for status in statuses if status != "skipped"] == ["ok"]
+
+
+def test_the_streams_of_real_encoders_show_no_damage():
+    def checked(facts):
+        syntax = facts["transfer_syntax_uid"]
+        return syntax in uid.JPEG2000TransferSyntaxes or syntax == uid.JPEGLosslessSV1
+
+    for path, facts in files(checked):
+        header = read_header(path)
+        encoding = Encoding.from_header(header)
+        data = locate_frames(header.pixel_data, encoding, facts["frames"])(0)
+        if header.syntax == uid.JPEGLosslessSV1:
+            check_lossless_jpeg(data, decode_frame(data, encoding))
+        else:
+            check_jpeg_2000(codestream(data, encoding))
 
 
 def test_stored_values_of_every_modality():
