@@ -123,7 +123,7 @@ def _group(file: BinaryIO, items: list[_Fragment], count: int) -> list[list[_Fra
     table, first, *rest = items
     fragments = [first, *rest]
     starts = [0] + [index for index, fragment in enumerate(rest, 1) if fragment.starts_stream]
-    if len(fragments) == count or not any(each.starts_stream for each in fragments):  # RLE is never split
+    if len(fragments) == count or (len(fragments) < count and not first.starts_stream):  # RLE has no markers
         starts = list(range(len(fragments)))
     elif len(starts) != count and table.length == 4 * count:
         offsets = set(struct.unpack(f"<{count}I", _read(file, table.offset, table.length)))
