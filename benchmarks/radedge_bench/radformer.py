@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import platform
-import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,21 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from radedge._version import __version__
-from radedge.engines.choice import describe
 from radedge.engines.torch.engine import true_precision
 from radedge.errors import InputError
 from radedge.frames import Frame
 from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover
 from radedge_bench.eager import Answer, EagerRadFormer
-from radedge_bench.timing import interleave
+from radedge_bench.machine import machine
+from radedge_bench.timing import OURS, interleave, summary
 
 log = logging.getLogger(__name__)
 
-BASELINE, OURS = "eager PyTorch", "radedge"
+BASELINE = "eager PyTorch"
 MAX_FRAMES = 64  # Held in memory, decoded.
 
 
@@ -73,14 +68,11 @@ def benchmark(model: RadFormerModel, frames: Sequence[Frame], *, runs: int, batc
     if on_gpu:  # The baseline is timed with PyTorch's default of TF32, which is no reference.
         with true_precision():
             expected = [contenders[BASELINE](frame) for frame in frames]
-    times = {name: lap.milliseconds() for name, lap in laps.items()}
     return {
         **origin.to_dict(),
-        "machine": _machine(model),
+        "machine": machine(model),
         "frames": len(frames),
-        "runs": runs,
-        "milliseconds": times,
-        "speed_up": times[BASELINE]["p50"] / times[OURS]["p50"],
+        **summary(laps, BASELINE),
         "agreement": agreement(laps[OURS].answers[: len(frames)], expected),
         "stream": {"batch": batch, "frames_per_second": _throughput(model, frames, runs, batch)},
     }
@@ -97,25 +89,18 @@ def agreement(found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, 
     }
 
 
+def lines(report: dict[str, Any]) -> list[str]:
+    agreed, stream = report["agreement"], report["stream"]
+    return [
+        f"Agreement: class {agreed['same_class']:.0%}, box {agreed['same_box']:.0%}, "
+        f"top words {agreed['shared_words']:.0%}, logits within {agreed['largest_logit_difference']:.1e}",
+        f"stream(), batch {stream['batch']}: {stream['frames_per_second']:.1f} frames a second",
+    ]
+
+
 def _throughput(model: RadFormerModel, frames: Sequence[Frame], runs: int, batch: int) -> float:
     count = -(-runs // batch) * batch
     start = time.perf_counter()
     for _ in model.stream(islice(cycle(frames), count), batch):
         pass
     return count / (time.perf_counter() - start)
-
-
-def _machine(model: RadFormerModel) -> dict[str, Any]:
-    gpu, engine = model.place
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return {
-        "cpu": named[1] if named else platform.machine(),
-        "cpu_threads": os.cpu_count(),
-        "gpu": gpu.name if gpu else None,
-        "radedge": __version__,
-        "engine": describe(engine, gpu),
-        "baseline": f"PyTorch {torch.__version__}, "
-        + ("TF32 convolutions" if gpu else f"{torch.get_num_threads()} threads"),
-        "python": platform.python_version(),
-    }

@@ -1,36 +1,22 @@
-"""Reading tensors from a checkpoint file without running any code in it."""
+"""Reading tensors from a checkpoint file, and putting them into a model."""
 
 from __future__ import annotations
 
-import pickle
-import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors
 import torch
-from torch import Tensor
-from torch.serialization import safe_globals
+from torch import Tensor, nn
 
 from radedge.errors import CheckpointError
+from radedge_build.pickles import Record, RefusedClassError, read_pickle, unreadable
+
+M = TypeVar("M", bound=nn.Module)
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
-# What training scripts save beside the weights, such as a best score or their options.
-_BOOKKEEPING = (
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
-)
-
-
-class _Ignored:
-    """Is built in place of such an object, so that not even its own code runs."""
-
-    def __init__(self, *arguments: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
 
 
 @dataclass(frozen=True)
@@ -38,47 +24,71 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     metadata: Mapping[str, str]
     """What a safetensors file records about its weights."""
+    module: Record | None = None
+    """What was pickled, if it was a whole module."""
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
-    """Takes safetensors or ``torch.save`` files, by content, and drops wrappers and ``module.`` prefixes."""
+def read_checkpoint(path: Path, classes: Iterable[str] = (), remedy: str | None = None) -> Checkpoint:
+    """Takes safetensors or ``torch.save`` files, by content, and drops wrappers and ``module.`` prefixes.
+
+    A whole module is taken if it is made of ``classes``. ``remedy`` is for one that is not.
+    """
+    content: object = None
+    metadata: Mapping[str, str] = {}
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
-    except OSError as error:
-        raise CheckpointError(f"{path}: {error.strerror}. Give a checkpoint file.") from None
-    content: object
-    metadata: Mapping[str, str] = {}
-    try:
         if is_safetensors:
             with safetensors.safe_open(path, "pt") as stored:
                 content = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
                 metadata = stored.metadata() or {}
-        else:
-            with (
-                path.open("rb") as file,
-                safe_globals([(_Ignored, name) for name in _BOOKKEEPING]),
-                warnings.catch_warnings(),
-            ):
-                warnings.simplefilter("ignore")  # About the pickle protocol, in files that then fail or load.
-                content = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
+    except (OSError, safetensors.SafetensorError) as error:
+        raise unreadable(path, error) from None
+    try:
+        content = content if is_safetensors else read_pickle(path, classes)
+    except RefusedClassError as error:
+        cause = (
+            f"it needs {error.args[0]}" if remedy and error.args[0] else "not a checkpoint of plain tensors"
+        )
+        remedy = remedy or "Save the weights with torch.save(model.state_dict(), path) or as safetensors."
         raise CheckpointError(
-            f"{path}: not a checkpoint of plain tensors, and radedge never runs code from a pickle. "
-            "Save the weights with torch.save(model.state_dict(), path) or as safetensors."
-        ) from None
-    except Exception as error:  # A damaged pickle can raise anything.
-        raise CheckpointError(
-            f"{path}: the file is truncated, damaged or not a checkpoint ({type(error).__name__}). "
-            "Copy it again."
+            f"{path}: {cause}, and radedge never runs code from a pickle. {remedy}"
         ) from None
     if isinstance(content, Mapping):
-        content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
+        content = next(
+            (content[k] for k in _WRAPPERS if isinstance(content.get(k), Mapping | Record)), content
+        )
+    module = content.children.get("module", content) if isinstance(content, Record) else None
+    content = module.tensors() if module else content
     items = content.items() if isinstance(content, Mapping) else ()
     tensors = {_bare(str(key)): value for key, value in items if isinstance(value, Tensor)}
     if not tensors:
         raise CheckpointError(f"{path}: the file holds no state dict. Save model.state_dict() instead.")
-    return Checkpoint(tensors, metadata)
+    return Checkpoint(tensors, metadata, module)
+
+
+def filled(model: M, tensors: Mapping[str, Tensor], name: str) -> M:
+    """``model``, frozen, with these weights. Raises ``ValueError`` if they do not fit it."""
+    state = model.state_dict()
+    for key in sorted(filter(_matters, tensors.keys() - state.keys())):
+        raise ValueError(f"it has {key}, which {name} has not")
+    for key, wanted in state.items():
+        if not _matters(key):
+            state[key] = torch.zeros((), dtype=torch.long)
+        elif key not in tensors:
+            raise ValueError(f"it has no {key}")
+        elif tensors[key].shape != wanted.shape:
+            raise ValueError(f"{key} has the shape {tuple(tensors[key].shape)}, not {tuple(wanted.shape)}")
+        else:
+            state[key] = tensors[key].float()
+            if not state[key].isfinite().all():
+                raise ValueError(f"{key} holds NaN or infinity")
+    model.load_state_dict(state, assign=True)
+    return model.eval().requires_grad_(False)
+
+
+def _matters(key: str) -> bool:
+    return not key.endswith("num_batches_tracked")
 
 
 def _bare(key: str) -> str:

@@ -12,6 +12,9 @@ from radedge.cli.terminal import say
 
 app = new_app()
 
+Output = Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")]
+
 
 @app.callback()
 def build() -> None:
@@ -21,7 +24,7 @@ def build() -> None:
 @app.command()
 def radformer(
     checkpoint: Annotated[Path, typer.Argument(help="A state dict, from torch.save or in safetensors.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")],
+    output: Output,
     crop: Annotated[
         str | None, typer.Option(help="release (the authors' code; the default) or paper: as trained.")
     ] = None,
@@ -33,7 +36,7 @@ def radformer(
     ] = None,
     heads: Annotated[int | None, typer.Option(min=1, help="Attention heads. The default is 16.")] = None,
     licence: Annotated[str, typer.Option(help="The weights' licence, for the manifest.")] = "not stated",
-    force: Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")] = False,
+    force: Force = False,
 ) -> None:
     """Export a RadFormer in FP32 and FP16, and check both against PyTorch.
 
@@ -46,10 +49,66 @@ def radformer(
         output,
         crop=crop,
         binarisation=binarisation,
-        classes=[name.strip() for name in classes.split(",")] if classes else None,
+        classes=_names(classes),
         heads=heads,
         licence=licence,
         force=force,
     ).manifest
     names, crop = ", ".join(manifest.settings["classes"]), manifest.settings["crop"]
     say(f"Built {output}: {' and '.join(manifest.variants)}; {crop} crop; classes {names}.")
+
+
+@app.command()
+def dbt(
+    detector: Annotated[
+        list[Path], typer.Option(help="YOLOv8 or YOLOv5u as .pt, or either or YOLOv5 as ONNX. One or two.")
+    ],
+    classifier: Annotated[Path, typer.Option(help="A ProtoPNet: the authors' .pth, or safetensors.")],
+    output: Output,
+    prototypes: Annotated[
+        Path | None, typer.Option(help="The prototypes' pictures: a folder such as img/epoch-10.")
+    ] = None,
+    classes: Annotated[
+        str | None, typer.Option(help="Names in order, with commas. The default is benign,cancer.")
+    ] = None,
+    size: Annotated[int, typer.Option(help="A slice's long side, as the detectors see it.")] = 1280,
+    confidence: Annotated[float, typer.Option(help="Each detector keeps the boxes above it.")] = 0.1,
+    nms_iou: Annotated[float, typer.Option(help="A box that overlaps a better one more is dropped.")] = 0.1,
+    crop_clahe: Annotated[
+        bool, typer.Option("--crop-clahe", help="The classifier was trained on crops cut after CLAHE.")
+    ] = False,
+    detector_licence: Annotated[
+        str | None, typer.Option(help="For the manifest, in place of what the files state.")
+    ] = None,
+    classifier_licence: Annotated[str, typer.Option(help="For the manifest.")] = "not stated",
+    force: Force = False,
+) -> None:
+    """Export detectors and a ProtoPNet in FP32 and FP16, and check each against its original."""
+    from radedge_build.dbt.build import build_dbt
+
+    manifest = build_dbt(
+        detector,
+        classifier,
+        output,
+        prototypes=prototypes,
+        classes=_names(classes),
+        size=size,
+        confidence=confidence,
+        nms_iou=nms_iou,
+        crop_clahe=crop_clahe,
+        detector_licence=detector_licence,
+        classifier_licence=classifier_licence,
+        force=force,
+    ).manifest
+    settings = manifest.settings
+    families = " and ".join(each["family"] for each in settings["detectors"])
+    say(
+        f"Built {output}: {' and '.join(manifest.variants)}; {families}; "
+        f"{len(settings['classifier']['prototype_classes'])} prototypes; "
+        f"classes {', '.join(settings['classes'])}."
+    )
+    say(f"Licences: {manifest.weights.licence}")
+
+
+def _names(classes: str | None) -> list[str] | None:
+    return [name.strip() for name in classes.split(",")] if classes else None

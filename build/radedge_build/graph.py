@@ -16,14 +16,16 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from radedge._version import __version__
-from radedge.bundle.manifest import Shape
+from radedge_calibration.half import KEEP_FP32
 from radedge_calibration.lint import OPSET
+
+Axes = Sequence[int | str]  # A name is a free axis.
 
 
 class Graph:
     """Values are referred to by name. Inputs and outputs are float32, with a free batch axis."""
 
-    def __init__(self, name: str, module: nn.Module, inputs: Mapping[str, Shape]) -> None:
+    def __init__(self, name: str, module: nn.Module, inputs: Mapping[str, Axes]) -> None:
         self._model = helper.make_model(
             helper.make_graph([], name, [], []),
             opset_imports=[helper.make_opsetid("", OPSET)],
@@ -32,8 +34,10 @@ class Graph:
             producer_version=__version__,
         )
         self._graph = self._model.graph
-        self._graph.input.extend(_declare(name, shape) for name, shape in inputs.items())
-        self._keys = {id(parameter): key for key, parameter in module.named_parameters()}
+        self._graph.input.extend(declare(name, shape) for name, shape in inputs.items())
+        self._keys = {
+            id(parameter): key for key, parameter in module.named_parameters(remove_duplicate=False)
+        }
 
     def weight(self, parameter: Tensor, value: Tensor | None = None, *, suffix: str = "") -> str:
         """Store a parameter, or a value derived from it, under the parameter's checkpoint key."""
@@ -53,6 +57,11 @@ class Graph:
         self._graph.node.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
+    def keep_fp32(self, value: str) -> str:
+        """Bar the node that makes ``value`` from every lower precision."""
+        next(node for node in self._graph.node if node.name == value).doc_string = KEEP_FP32
+        return value
+
     def reshape(self, x: str, *shape: int) -> str:
         """Reshape all but the batch axis."""
         return self.op("Reshape", x, self.ints(0, *shape))
@@ -67,13 +76,13 @@ class Graph:
     def reduce(self, kind: str, x: str, *axes: int, keep: bool = True) -> str:
         return self.op(f"Reduce{kind}", x, self.ints(*axes), keepdims=int(keep))
 
-    def finish(self, outputs: Mapping[str, str], shapes: Mapping[str, Shape]) -> onnx.ModelProto:
+    def finish(self, outputs: Mapping[str, str], shapes: Mapping[str, Axes]) -> onnx.ModelProto:
         """Give each output its public name and its shape."""
         renamed = {value: name for name, value in outputs.items()}
         for node in self._graph.node:
             node.input[:] = [renamed.get(value, value) for value in node.input]
             node.output[:] = [renamed.get(value, value) for value in node.output]
-        self._graph.output.extend(_declare(name, shape) for name, shape in shapes.items())
+        self._graph.output.extend(declare(name, shape) for name, shape in shapes.items())
         return self._model
 
     def _constant(self, value: np.ndarray[Any, Any]) -> str:
@@ -82,5 +91,5 @@ class Graph:
         return name
 
 
-def _declare(name: str, shape: Shape) -> onnx.ValueInfoProto:
+def declare(name: str, shape: Axes) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])

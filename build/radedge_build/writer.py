@@ -1,4 +1,4 @@
-"""Writing a bundle: every graph is checked against PyTorch, and the folder appears whole or not at all."""
+"""Writing a bundle: each graph is checked against its original, and the folder appears only when whole."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from torch import Tensor
 
 from radedge._version import __version__
 from radedge.bundle import Bundle, Manifest
@@ -27,22 +28,23 @@ log = logging.getLogger(__name__)
 
 
 class BundleWriter:
-    def __init__(self, folder: Path, checkpoint: Path) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._checkpoint = checkpoint
         self._signatures: dict[str, Signature] = {}
         self._precisions = ["fp32", "fp16"]
 
-    def add(self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors) -> None:
-        """Write a graph in each precision, given what PyTorch makes of ``inputs``."""
+    def add(
+        self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, checkpoint: Path
+    ) -> None:
+        """Write a graph in each precision, given what the original model makes of ``inputs``."""
         if not all(np.isfinite(value).all() for value in outputs.values()):
             raise CheckpointError(
-                f"{self._checkpoint}: the {name} stage gives NaN or infinity in PyTorch. "
+                f"{checkpoint}: the {name} stage gives NaN or infinity. "
                 "Use a checkpoint from before the training diverged."
             )
         if cause := self._write(name, "fp32", model, inputs, outputs):
             raise CheckpointError(
-                f"{self._checkpoint}: the {name} graph does not match PyTorch: {cause}. "
+                f"{checkpoint}: the {name} graph does not match the original: {cause}. "
                 "No bundle was written; please report this."
             )
         if "fp16" in self._precisions and (
@@ -60,13 +62,13 @@ class BundleWriter:
         KnownAnswers.record(inputs, outputs).save(self._folder / signature.answers)
         self._signatures[name] = signature
 
-    def finish(self, name: str, pipeline: str, settings: Mapping[str, Any], licence: str) -> None:
+    def finish(self, name: str, pipeline: str, settings: Mapping[str, Any], weights: Weights) -> None:
         files = sorted(path for path in self._folder.rglob("*") if path.is_file())
         manifest = Manifest(
             name=name,
             pipeline=pipeline,
             built_by=f"radedge {__version__}",
-            weights=Weights(self._checkpoint.name, sha256_of(self._checkpoint), licence),
+            weights=weights,
             settings=settings,
             graphs=self._signatures,
             variants={
@@ -83,12 +85,20 @@ class BundleWriter:
     def _write(
         self, name: str, precision: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors
     ) -> str | None:
-        log.info("Exporting the %s graph in %s and checking it against PyTorch", name, precision)
+        log.info("Exporting the %s graph in %s and checking it against the original", name, precision)
         path = self._folder / precision / f"{name}.onnx"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(model.SerializeToString())
         runner = ReferenceRunner(with_rounding(model).SerializeToString() if precision == "fp16" else path)
         return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
+
+
+def weights_of(checkpoint: Path, licence: str) -> Weights:
+    return Weights(checkpoint.name, sha256_of(checkpoint), licence)
+
+
+def arrays(values: Mapping[str, Tensor]) -> Tensors:
+    return {name: value.numpy() for name, value in values.items()}
 
 
 @contextmanager

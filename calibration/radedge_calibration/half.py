@@ -11,9 +11,13 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+KEEP_FP32 = "keep in FP32"  # As a node's doc string.
+
 _WEIGHTED = {"Conv", "MatMul"}
 # These follow their data's precision; the number says how many of their inputs are data.
-_FOLLOWERS = {"Add": 2, "MaxPool": 1, "Relu": 1, "Slice": 1}
+_FOLLOWERS = {"Add": 2, "Concat": None, "Mul": 2} | dict.fromkeys(
+    ("MaxPool", "Relu", "Resize", "Sigmoid", "Slice", "Split"), 1
+)
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -51,9 +55,10 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
             data = len(node.input)
             half = all(name in stored and _fits(stored[name]) for name in node.input[1:])
         else:
-            data = _FOLLOWERS.get(node.op_type, 0)
+            data = len(node.input[: _FOLLOWERS.get(node.op_type, 0)])
             half = data > 0 and computed_in_half.issuperset(node.input[:data])
-        inputs = [value(name, half=half and index < data) for index, name in enumerate(node.input)]
+        half = half and node.doc_string != KEEP_FP32
+        inputs = [name and value(name, half=half and index < data) for index, name in enumerate(node.input)]
         outputs = [_half(name) if half else name for name in node.output]
         graph.node.append(node)
         graph.node[-1].input[:], graph.node[-1].output[:] = inputs, outputs

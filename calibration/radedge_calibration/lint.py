@@ -8,6 +8,7 @@ from __future__ import annotations
 import onnx
 
 OPSET = 19
+FREE_AXES = ("rows", "columns", "cells")  # A detector's, which the runtime gives a range or a size.
 
 # Their outputs' shapes depend on the data, which makes TensorRT wait for the device.
 _DATA_DEPENDENT = {"Compress", "If", "Loop", "NonMaxSuppression", "NonZero", "Scan", "Unique"}
@@ -29,6 +30,6 @@ def lint(model: onnx.ModelProto) -> list[str]:
         tensor = value.type.tensor_type
         if tensor.elem_type != onnx.TensorProto.FLOAT:
             faults.append(f"{value.name} is not float32")
-        if not all(axis.dim_value > 0 for axis in tensor.shape.dim[1:]):
+        if not all(axis.dim_value > 0 or axis.dim_param in FREE_AXES for axis in tensor.shape.dim[1:]):
             faults.append(f"{value.name} has a free axis besides the batch")
     return faults

@@ -9,14 +9,14 @@ from radedge.bundle.answers import Tensors
 
 
 class ReferenceRunner:
-    def __init__(self, graph: Path | bytes) -> None:
+    def __init__(self, graph: Path | bytes, *, optimised: bool = False) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
-        # The graph is judged as written, not as this runtime would rewrite it.
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if not optimised:  # The graph is judged as written, not as this runtime would rewrite it.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.log_severity_level = 3
         options.intra_op_num_threads = min(os.cpu_count() or 1, 8)
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

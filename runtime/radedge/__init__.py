@@ -14,19 +14,39 @@ from radedge._version import __version__
 from radedge.errors import RadedgeError
 
 if TYPE_CHECKING:
+    from radedge.findings import Finding, Lesion, Screening
     from radedge.frames import Frame
     from radedge.loading import load
-    from radedge.readers import read
+    from radedge.readers import read, read_volume
     from radedge.results import Classification, Unanswered
+    from radedge.volumes import Volume
 
-__all__ = ["Classification", "Frame", "RadedgeError", "Unanswered", "__version__", "load", "read"]
+__all__ = [
+    "Classification",
+    "Finding",
+    "Frame",
+    "Lesion",
+    "RadedgeError",
+    "Screening",
+    "Unanswered",
+    "Volume",
+    "__version__",
+    "load",
+    "read",
+    "read_volume",
+]
 
 _HOMES = {
     "Classification": "results",
+    "Finding": "findings",
     "Frame": "frames",
+    "Lesion": "findings",
+    "Screening": "findings",
     "Unanswered": "results",
+    "Volume": "volumes",
     "load": "loading",
     "read": "readers",
+    "read_volume": "readers",
 }
 
 

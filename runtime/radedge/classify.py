@@ -141,4 +141,4 @@ def _paint(folder: RunFolder, frames: Sequence[Frame], result: Classification) -
     except InputError as error:
         log.warning("No picture, as the file changed during the run: %s", error)
     else:
-        folder.add_picture(result.source, draw(pixels, result, len(frames)))
+        folder.add_picture(folder.picture_name(result.source), draw(pixels, result, len(frames)))

@@ -7,7 +7,12 @@ right and y down. Pixel (3, 5) is thus the box (3, 5, 4, 6).
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, int]
 
 
 class Box(NamedTuple):
@@ -34,6 +39,10 @@ class Box(NamedTuple):
     def shifted(self, dx: int, dy: int) -> Box:
         return Box(self.x0 + dx, self.y0 + dy, self.x1 + dx, self.y1 + dy)
 
+    def turned(self, shape: Size) -> Box:
+        """The same pixels after an image of these rows and columns is turned by 180°, or turned back."""
+        return Box(shape[1] - self.x1, shape[0] - self.y1, shape[1] - self.x0, shape[0] - self.y0)
+
 
 @dataclass(frozen=True)
 class Window:
@@ -58,6 +67,11 @@ class Window:
         width, height = side * region.width // short, side * region.height // short
         # round() takes halves to even, which is what the weights were trained with.
         return cls(region, width, height, round((width - side) / 2), round((height - side) / 2), side)
+
+    @classmethod
+    def whole(cls, shape: Size, side: int) -> Window:
+        """All of an image of these rows and columns, stretched to the square."""
+        return cls(Box(0, 0, shape[1], shape[0]), side, side, 0, 0, side)
 
     def to_frame(self, x: float, y: float) -> tuple[float, float]:
         return (
@@ -84,3 +98,42 @@ class Window:
     def area(self) -> Box:
         """The frame pixels that the square covers."""
         return self.box_to_frame(Box(0, 0, self.side, self.side))
+
+
+@dataclass(frozen=True)
+class Letterbox:
+    """A slice resized to ``width`` × ``height``, with its corner at (``left``, ``top``) of a canvas.
+
+    Shapes are rows, then columns. A 2457×1996 slice under a limit of 1280 becomes 1280×1040, and
+    starts at column 8 of a 1280×1056 canvas. The roundings are Ultralytics'.
+    """
+
+    width: int
+    height: int
+    left: int
+    top: int
+
+    @classmethod
+    def fit(cls, shape: Size, limit: Size, canvas: Size) -> Letterbox:
+        scale = min(limit[0] / shape[0], limit[1] / shape[1])
+        height, width = (max(round(side * scale), 1) for side in shape)
+        return cls(width, height, (canvas[1] - width) // 2, (canvas[0] - height) // 2)
+
+    @property
+    def box(self) -> Box:
+        return Box(0, 0, self.width, self.height).shifted(self.left, self.top)
+
+    def to_fractions(self, corners: NDArray[Any]) -> NDArray[np.float64]:
+        """Rows of x0, y0, x1, y1 on the canvas, as fractions of the slice, clipped to it."""
+        origin, size = np.array([self.left, self.top] * 2), np.array([self.width, self.height] * 2)
+        return np.asarray(np.clip((corners.astype(np.float64) - origin) / size, 0, 1))
+
+
+def overlaps(box: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
+    """The IoU of x0, y0, x1, y1 with each row of ``others``, in their precision. NaN if both are empty."""
+    sides = np.maximum(np.minimum(box[2:4], others[:, 2:4]) - np.maximum(box[:2], others[:, :2]), 0)
+    shared, sizes = sides[:, 0] * sides[:, 1], others[:, 2:4] - others[:, :2]
+    with np.errstate(all="ignore"):
+        return np.asarray(
+            shared / ((box[2] - box[0]) * (box[3] - box[1]) + sizes[:, 0] * sizes[:, 1] - shared)
+        )

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from radedge.bundle import Bundle
-from radedge.radformer.model import RadFormerModel
+from radedge.errors import BundleError, UsageError
+
+# Each pipeline's images, and the command that runs it.
+_PIPELINES = {"radformer": ("ultrasound", "classify"), "dbt": ("tomosynthesis", "screen")}
 
 
 def load(
@@ -16,25 +20,43 @@ def load(
     engine: str = "auto",
     rank: str = "contribution",
     words: int = 10,
-    batch: int = 1,
-) -> RadFormerModel:
+    batch: int | None = None,
+    pipeline: str | None = None,
+) -> Any:
     """Open a bundle, compile it for this machine if need be, and check it against its known answers.
+
+    Gives a ``RadFormerModel`` or a ``DbtModel``, as the bundle says.
 
     Args:
         bundle: a folder made by ``radedge build``.
         device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
         precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
         engine: ``auto``, ``tensorrt``, ``torch`` or ``openvino``.
-        rank: which ranking ``result.words`` holds; ``result.rankings`` has all three.
-        words: how many words each ranking has.
-        batch: how many frames ``stream`` runs at once.
+        rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
+        words: how many words each of RadFormer's rankings has.
+        batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
+            classified at once (8 on a GPU, else 1).
+        pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
     """
+    opened = Bundle.open(bundle)
+    found = opened.manifest.pipeline
+    if found not in _PIPELINES:
+        raise BundleError(f"{opened.path}: this radedge has no {found!r} pipeline. Upgrade radedge.")
+    if pipeline not in (None, found):
+        images, command = _PIPELINES[found]
+        raise UsageError(f"{opened.path}: the bundle is for {images}. Run it with `radedge {command}`.")
+    if found == "dbt":
+        from radedge.dbt.model import DbtModel
+
+        return DbtModel(opened, device=device, precision=precision, engine=engine, batch=batch)
+    from radedge.radformer.model import RadFormerModel
+
     return RadFormerModel(
-        Bundle.open(bundle),
+        opened,
         device=device,
         precision=precision,
         engine=engine,
         rank=rank,
         words=words,
-        batch=batch,
+        batch=1 if batch is None else batch,
     )

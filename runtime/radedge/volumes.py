@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
@@ -20,6 +21,11 @@ DECODERS = 8
 MAX_SLICES = 1_000
 MAX_SLICE_SIDE = 8_192
 MAX_SLICE_PIXELS = 32_000_000
+
+
+def usable_cores() -> int:
+    """Those that this process may use, which a container or a scheduler can limit."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Identity(NamedTuple):

@@ -31,7 +31,7 @@ def _nvrtc():
 def test_nvrtc_compiles_every_kernel(source, capability):
     cubin = nvrtc.cubin_of(source, capability)
     assert cubin.startswith(b"\x7fELF")
-    assert (b"find_roi" if source.stem == "radformer" else source.stem.encode()) in cubin
+    assert {"radformer": b"find_roi", "dbt": b"select_boxes", "upload": b"upload"}[source.stem] in cubin
 
 
 @pytest.mark.usefixtures("_nvrtc")
@@ -58,6 +58,7 @@ def test_kernels_stay_in_bounds_under_the_sanitizers():
         "pytest",
         "-qs",
         "tests/radformer/test_steps.py",
+        "tests/dbt/test_steps.py",
         "-k",
         "kernels-backwards",
     ]

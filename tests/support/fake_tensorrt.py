@@ -8,6 +8,8 @@ import enum
 import json
 from functools import cache
 
+import numpy as np
+
 from radedge_calibration.reference import ReferenceRunner
 
 __version__ = "11.4.0"
@@ -61,11 +63,11 @@ class OnnxParser:
 
 
 class IOptimizationProfile:
-    __slots__ = ("_batch",)
+    __slots__ = ("_range",)
 
     def set_shape(self, name, least, best, most, /):
-        assert least == best == most
-        self._batch = best[0]
+        assert all(a <= b <= c for a, b, c in zip(least, best, most, strict=True))
+        self._range = {**getattr(self, "_range", {}), name: (least, most)}
 
 
 class ITimingCache:
@@ -119,7 +121,7 @@ class Builder:
         assert config.progress_monitor.step_complete("Building", 0)
         config.progress_monitor.phase_finish("Building")
         _world.builds.append(config._timings._content)
-        return memoryview(json.dumps([network._path, config._profile._batch, _world.driver]).encode())
+        return memoryview(json.dumps([network._path, config._profile._range, _world.driver]).encode())
 
 
 class Runtime:
@@ -130,7 +132,7 @@ class Runtime:
 
     def deserialize_cuda_engine(self, plan, /):
         engine = ICudaEngine()
-        engine._path, engine._batch, driver = json.loads(plan)
+        engine._path, engine._range, driver = json.loads(plan)
         if driver != _world.driver:
             self._logger.log(ILogger.Severity.ERROR, "The plan is from another driver.")
             return None
@@ -138,29 +140,38 @@ class Runtime:
 
 
 class ICudaEngine:
-    __slots__ = ("_batch", "_path")
+    __slots__ = ("_path", "_range")
     device_memory_size_v2 = 1024
 
     def create_execution_context(self, strategy, /):
         context = IExecutionContext()
         context._engine, context._addresses, context._warm = self, {}, False
+        context._shapes = {}
         return context
 
 
 class IExecutionContext:
-    __slots__ = ("_addresses", "_engine", "_scratch", "_warm")
+    __slots__ = ("_addresses", "_engine", "_scratch", "_shapes", "_warm")
 
     def set_device_memory(self, memory, size, /):
         assert size >= self._engine.device_memory_size_v2
         self._scratch = memory, size
 
     def set_input_shape(self, name, shape, /):
-        return tuple(shape) == self.get_tensor_shape(name)
+        self._shapes[name] = tuple(shape)
+        return all(a <= b <= c for a, c, b in zip(*self._engine._range[name], shape, strict=True))
 
     def get_tensor_shape(self, name, /):
-        session = _runner(self._engine._path)._session
-        (tensor,) = (item for item in (*session.get_inputs(), *session.get_outputs()) if item.name == name)
-        return (self._engine._batch, *tensor.shape[1:])
+        if name not in self._shapes:
+            runner = _runner(self._engine._path)
+            (output,) = (item for item in runner._session.get_outputs() if item.name == name)
+            shape = (next(iter(self._shapes.values()))[0], *output.shape[1:])
+            if not all(isinstance(size, int) for size in shape):
+                shape = runner({key: np.zeros(self._shapes[key], "f4") for key in self._engine._range})[
+                    name
+                ].shape
+            self._shapes[name] = shape
+        return self._shapes[name]
 
     def set_tensor_address(self, name, memory, /):
         self._addresses[name] = memory

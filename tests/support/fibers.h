@@ -34,6 +34,7 @@ template <class To, class From> To bits_as(From from) {
     return to;
 }
 inline long long __double_as_longlong(double value) { return bits_as<long long>(value); }
+inline unsigned __float_as_uint(float value) { return bits_as<unsigned>(value); }
 inline float __int_as_float(int value) { return bits_as<float>(value); }
 
 namespace fibers {

@@ -37,7 +37,8 @@ def compile_library(text, target, *options):
 def library_of(source):
     source = Path(source)
     own = source.read_text()
-    texts = [own] + [path.read_text() for path in source.parent.glob("*.cuh") if path.name in own]
+    headers = [*HEADERS.glob("*.cuh"), *source.parent.glob("*.cuh")]
+    texts = [own] + [path.read_text() for path in headers if f'"{path.name}"' in own]
     names = re.findall(r"__global__ void (\w+)", "".join(texts))
     text = f'#include "fibers.h"\n#include "{source}"\n' + "".join(f"EXPORT({name})\n" for name in names)
     options = ["-std=c++17", "-O2", "-ffp-contract=off", "-Wall", "-Werror", "-Wno-unknown-pragmas"]

@@ -8,7 +8,8 @@ def small_radformer(seed=0, bottleneck=False, depths=(1, 1, 1, 1), classes=3, he
     import torch
 
     from radedge.radformer.settings import Settings
-    from radedge_build.radformer.architecture import Architecture, Backbone, Stage
+    from radedge_build.backbones import Backbone, Stage
+    from radedge_build.radformer.architecture import Architecture
     from radedge_build.radformer.model import RadFormer
     from radedge_build.radformer.probes import probe_pictures
 

@@ -164,7 +164,7 @@ class SimulatedDevice:
 
         def run():
             for value in arguments:
-                assert abs(value) < 1 << 16 or _within(self.memory, value, 1), "not a device address"
+                assert abs(value) < 1 << 20 or _within(self.memory, value, 1), "not a device address"
             run_kernel(function, grid, threads, arguments, self.backwards)
 
         self.enqueue(stream, run)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import onnx
-from torch import Tensor
 
 from radedge.bundle import Bundle
-from radedge.bundle.answers import Tensors
 from radedge.radformer.settings import PIPELINE, tensors
 from radedge_build.graph import Graph
 from radedge_build.radformer.export_branches import write_global, write_local
@@ -18,7 +16,7 @@ from radedge_build.radformer.export_fusion import write_fusion
 from radedge_build.radformer.load import load_radformer
 from radedge_build.radformer.model import RadFormer
 from radedge_build.radformer.probes import probe_pictures, probe_tokens
-from radedge_build.writer import BundleWriter, staged
+from radedge_build.writer import BundleWriter, arrays, staged, weights_of
 
 
 def build_radformer(
@@ -40,14 +38,14 @@ def build_radformer(
         pictures = probe_pictures(settings)
         whole, part = model.global_stage(pictures), model.local_stage(pictures)
         tokens = probe_tokens(model, whole["global_pooled"], part["local_pooled"])
-        writer = BundleWriter(folder, checkpoint)
+        writer = BundleWriter(folder)
         for name, inputs, outputs in [
             ("global", {"image": pictures}, whole),
             ("local", {"crop": pictures}, part),
             ("fusion", tokens, model.fusion_stage(**tokens)),
         ]:
-            writer.add(name, export(model, name), _arrays(inputs), _arrays(outputs))
-        writer.finish(output.resolve().name, PIPELINE, asdict(settings), licence)
+            writer.add(name, export(model, name), arrays(inputs), arrays(outputs), checkpoint)
+        writer.finish(output.resolve().name, PIPELINE, asdict(settings), weights_of(checkpoint, licence))
     return Bundle.open(output)
 
 
@@ -61,7 +59,3 @@ def export(model: RadFormer, name: str) -> onnx.ModelProto:
     if name == "local":
         return graph.finish(write_local(graph, model.local_branch), outputs)
     return graph.finish(write_fusion(graph, model), outputs)
-
-
-def _arrays(values: Mapping[str, Tensor]) -> Tensors:
-    return {name: value.numpy() for name, value in values.items()}

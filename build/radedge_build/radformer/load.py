@@ -12,7 +12,7 @@ from torch import Tensor
 
 from radedge.errors import CheckpointError, UsageError
 from radedge.radformer.settings import Settings
-from radedge_build.checkpoint import read_checkpoint
+from radedge_build.checkpoint import filled, read_checkpoint
 from radedge_build.radformer.architecture import RELEASE_HEADS, Architecture
 from radedge_build.radformer.model import RadFormer
 
@@ -69,7 +69,7 @@ def load_radformer(
 
 def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:
     """A frozen model of whatever size the tensors have. Raises ``ValueError`` if they are not RadFormer's."""
-    shapes = {key: tuple(value.shape) for key, value in tensors.items() if _matters(key)}
+    shapes = {key: tuple(value.shape) for key, value in tensors.items()}
     try:
         architecture = Architecture.from_shapes(shapes, heads)
     except KeyError as error:
@@ -78,23 +78,4 @@ def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:
         raise ValueError("one of its weights is a scalar") from None
     with torch.device("meta"):  # Spares initialising 109 million weights that are then replaced.
         model = RadFormer(architecture)
-    state = model.state_dict()
-    for key in sorted(shapes.keys() - state.keys()):
-        raise ValueError(f"it has {key}, which RadFormer has not")
-    for key, wanted in state.items():
-        if not _matters(key):
-            state[key] = torch.zeros((), dtype=torch.long)
-        elif key not in shapes:
-            raise ValueError(f"it has no {key}")
-        elif shapes[key] != wanted.shape:
-            raise ValueError(f"{key} has the shape {shapes[key]}, not {tuple(wanted.shape)}")
-        else:
-            state[key] = tensors[key].float()
-            if not state[key].isfinite().all():
-                raise ValueError(f"{key} holds NaN or infinity")
-    model.load_state_dict(state, assign=True)
-    return model.eval().requires_grad_(False)
-
-
-def _matters(key: str) -> bool:
-    return not key.endswith("num_batches_tracked")
+    return filled(model, tensors, "RadFormer")

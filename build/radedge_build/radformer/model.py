@@ -8,8 +8,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from radedge_build.backbones import ResNet
 from radedge_build.radformer.architecture import Architecture
-from radedge_build.radformer.backbones import BagNet, ResNet
+from radedge_build.radformer.bagnet import BagNet
 from radedge_build.radformer.fusion import Fusion
 
 

@@ -28,6 +28,8 @@ ENGINE_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
 # A gradient jumps where rounding tips a ReLU or a maximum. A wrong one is off by 1 or more.
 GRADIENT_TOLERANCE = {"fp32": 1e-4, "fp16": 0.15}
 GRADIENTS = {"word_scores"}
+# Confidences span many decades, so their logarithms are compared, down to a hundredth of the threshold.
+CONFIDENCE, _FAINT = "_confidence", 1e-3
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,11 @@ def compare(
         if not np.isfinite(found[name]).all():
             return f"{name} is not finite"
         wanted = value.reshape(len(value), -1).astype(np.float64)
+        given = found[name].reshape(wanted.shape)
+        if name.endswith(CONFIDENCE):
+            wanted, given = np.log(np.abs(wanted) + _FAINT), np.log(np.abs(given) + _FAINT)
         # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
-        distance = np.square(found[name].reshape(wanted.shape) - wanted).sum(axis=1)
+        distance = np.square(given - wanted).sum(axis=1)
         error = np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max()
         limit = (GRADIENT_TOLERANCE if name in GRADIENTS else limits)[precision]
         if not error <= limit:

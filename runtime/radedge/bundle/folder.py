@@ -6,11 +6,12 @@ import hashlib
 import json
 import logging
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from radedge.bundle.manifest import FILE_NAME, PRECISIONS, Manifest, NewerFormatError, Signature
+from radedge.bundle.manifest import FILE_NAME, PRECISIONS, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError, UsageError
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,8 @@ class GraphFile:
     sha256: str
     signature: Signature
     answers: Path
+    profile: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)
+    """The least and the largest shape of each input that need not have its signature's."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Bundle:
         manifest = self.manifest
         files = manifest.variants[precision].graphs
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self._verify, [*files.values(), *(s.answers for s in manifest.graphs.values())]))
+            list(pool.map(self.file, [*files.values(), *(s.answers for s in manifest.graphs.values())]))
         return {
             name: GraphFile(
                 name,
@@ -90,15 +93,17 @@ class Bundle:
             for name, signature in manifest.graphs.items()
         }
 
-    def _verify(self, name: str) -> None:
+    def file(self, name: str) -> Path:
+        """The path of one of the bundle's files, after verifying its checksum."""
         path = self.path / name
-        if not path.is_file():
+        if name not in self.manifest.files or not path.is_file():
             raise damaged(path, "the file is missing")
         try:
             if sha256_of(path) != self.manifest.files[name]:
                 raise damaged(path, "its checksum is not the manifest's")
         except OSError as error:
             raise BundleError(f"{path}: {error.strerror}. Check the disk and the permissions.") from None
+        return path
 
 
 def damaged(path: Path, cause: str) -> BundleError:

@@ -51,6 +51,10 @@ class Weights:
     sha256: str
     licence: str
 
+    @classmethod
+    def from_json(cls, data: object) -> Weights:
+        return cls(*(field(data, key, str) for key in ("origin", "sha256", "licence")))
+
 
 @dataclass(frozen=True)
 class Manifest:
@@ -94,12 +98,11 @@ class Manifest:
             raise NewerFormatError(f"it has format {version}, and this radedge reads up to {FORMAT}")
         if version < 1:
             raise ValueError(f"there is no format {version}")
-        weights = field(data, "weights", dict)
         return cls(
             name=field(data, "name", str),
             pipeline=field(data, "pipeline", str),
             built_by=field(data, "built_by", str),
-            weights=Weights(*(field(weights, key, str) for key in ("origin", "sha256", "licence"))),
+            weights=Weights.from_json(field(data, "weights", dict)),
             settings=field(data, "settings", dict),
             graphs={
                 name: Signature(

@@ -15,6 +15,7 @@ from radedge.cli.classify import classify
 from radedge.cli.compile import compile_bundle
 from radedge.cli.doctor import doctor
 from radedge.cli.evaluate import evaluate
+from radedge.cli.screen import screen
 from radedge.cli.terminal import say, show_logs
 from radedge.errors import RadedgeError
 
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app = new_app()
     app.callback()(_root)
     app.command()(classify)
+    app.command()(screen)
     app.command()(evaluate)
     app.command("compile")(compile_bundle)
     app.command()(doctor)

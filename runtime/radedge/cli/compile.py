@@ -15,7 +15,7 @@ def compile_bundle(
     device: Annotated[str, typer.Option(help="cuda or cuda:N; auto and cpu also accept the CPU.")] = "cuda",
     engine: Engine = "auto",
     precision: Precision = "auto",
-    batch: Batch = 1,
+    batch: Batch = None,
 ) -> None:
     """Build and check this GPU's engines now, not on first use."""
     from radedge import cache

@@ -41,11 +41,14 @@ def doctor() -> None:
             break
         print("\ncuda:{}: {}, sm_{}{}".format(ordinal, gpu.name, *gpu.capability))
         _check("kernels", partial(_try_kernels, gpu))
+        _check("jpeg2000", partial(_try_decoder, gpu))
         for engine in GPU_ENGINES:
             _check(engine, partial(describe, engine, gpu))
     print("\nfeatures")
     _check("dicom", partial(_versions, "radedge", "pydicom", "imagecodecs"))
     _check("build", partial(_versions, "radedge[build]", "torch", "onnx", "onnxruntime", "safetensors"))
+    _check("yolo .pt", _find_ultralytics)
+    _check("plots", partial(_versions, "radedge[plot]", "matplotlib"))
     print(f"\ncache: {cache.folder()}")
     try:
         place = choose("auto", "auto")
@@ -67,11 +70,26 @@ def _try_kernels(device: Device) -> str:
 
     from radedge.cuda import nvrtc
     from radedge.cuda.gpu import Gpu
-    from radedge.radformer.cuda_steps import SOURCE
+    from radedge.dbt import cuda_steps as dbt
+    from radedge.radformer import cuda_steps as radformer
 
     with closing(Gpu(device)) as gpu, gpu.in_use():
-        gpu.kernels(SOURCE)
+        gpu.kernels(radformer.SOURCE)
+        gpu.kernels(dbt.SOURCE)
     return "compiled by NVRTC {}.{} and loaded".format(*nvrtc.version())
+
+
+def _try_decoder(device: Device) -> str:
+    from radedge.cuda.jpeg2000 import open_decoder
+
+    if open_decoder(device.ordinal) is None:
+        raise DeviceError("the CPU will decode DBT slices.")
+    return "nvImageCodec starts"
+
+
+def _find_ultralytics() -> str:
+    """Several distributions provide it."""
+    return _versions("radedge[build]", *metadata.packages_distributions().get("ultralytics", ["ultralytics"]))
 
 
 def _versions(extra: str, *packages: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,12 @@ class GpuImage:
     stream: int | None
     """Where work that writes the frame may still be queued, if the producer says."""
     owner: object
+
+    def turned(self) -> GpuImage:
+        """A view of the same memory, turned by 180°."""
+        last = sum(stride * (size - 1) for stride, size in zip(self.strides[:2], self.shape, strict=False))
+        strides = (-self.strides[0], -self.strides[1], *self.strides[2:])
+        return replace(self, address=self.address + last, strides=strides)
 
     @classmethod
     def from_interface(cls, interface: Mapping[str, Any], owner: object) -> GpuImage:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radedge.cuda.arrays import LEGACY_STREAM, DeviceArray, GpuImage
 from radedge.cuda.gpu import Gpu, bytes_at
 from radedge.cuda.nvrtc import HEADERS
 from radedge.errors import InputError
-from radedge.frames import MAX_SIDE, Pixels
+from radedge.frames import MAX_SIDE
 from radedge.geometry import Box
 
 if TYPE_CHECKING:
@@ -62,12 +63,15 @@ class Staging:
             place = self._from_host(pixels[region.slices], streaming)
         return (*place, region.width, region.height, window.width, window.height, window.left, window.top)
 
-    def _from_host(self, pixels: Pixels, streaming: bool) -> tuple[int, ...]:
-        device, size = self._gpu.device, pixels.size
+    def _from_host(self, pixels: NDArray[Any], streaming: bool) -> tuple[int, ...]:
+        device, size = self._gpu.device, pixels.nbytes
         pinned, address = self._pinned.reserve(size), self._on_device.reserve(size)
-        bytes_at(pinned, size).reshape(pixels.shape)[...] = pixels
-        channels = size // (pixels.shape[0] * pixels.shape[1])
-        place = address, pixels.shape[1] * channels, channels, int(channels == 3)
+        # A turned slice is copied in its stored order, which is faster, and is turned by its view.
+        way = -1 if streaming and max(pixels.strides[:2]) < 0 else 1
+        bytes_at(pinned, size).view(pixels.dtype).reshape(pixels.shape)[...] = pixels[::way, ::way]
+        step = size // (pixels.shape[0] * pixels.shape[1])
+        first = address if way > 0 else address + size - step
+        place = first, way * pixels.shape[1] * step, way * step, int(pixels.shape[2:] == (3,))
         if not streaming:
             return (*place, device.mapped(pinned), size)
         device.upload(address, pinned, size, self._gpu.copy_stream)
@@ -86,7 +90,7 @@ class Staging:
             return (address, *strides, 0, 0)
         # The producer may write its next frame here, so take a copy and hold the producer back until then.
         reach = [s * n for s, n in zip(strides, (region.height - 1, region.width - 1, 2), strict=True)]
-        before, size = -sum(min(step, 0) for step in reach), sum(map(abs, reach)) + 1
+        before, size = -sum(min(step, 0) for step in reach), sum(map(abs, reach)) + image.dtype.itemsize
         copy = self._on_device.reserve(size)
         device.copy(copy, address - before, size, gpu.copy_stream)
         device.record(self._event, gpu.copy_stream)

@@ -11,7 +11,8 @@ import numpy as np
 
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Floats, Volume, read_boxes, read_labels, read_predictions
-from radedge.evaluation.run import PREDICTIONS, Run, read_run
+from radedge.evaluation.run import Run, read_run
+from radedge.outputs.folder import PREDICTIONS
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from radedge.errors import UsageError
 from radedge.evaluation.results import DetectionEvaluation
 from radedge.frames import PICTURE_MARK
 from radedge.outputs.files import create
+from radedge.outputs.folder import FIGURES, PLOT
 
 FORMAT = 1
-FIGURES, PLOT = "evaluation.json", "froc.png"
 
 # Found near the start of the files that this module wrote.
 _MARKS = {FIGURES: b'"command": "evaluate"', PLOT: b"Software\0" + PICTURE_MARK.encode()}

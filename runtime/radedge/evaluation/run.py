@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Volume
-from radedge.outputs.folder import FORMAT, RESULTS, RUN
-
-PREDICTIONS = "predictions.csv"
+from radedge.outputs.folder import FORMAT, PREDICTIONS, RESULTS, RUN
 
 
 class Screened(NamedTuple):

@@ -1,4 +1,4 @@
-"""A run folder: results.jsonl, run.json, pictures and arrays, readable by their owner alone."""
+"""A run folder: results, tables, pictures and arrays, readable by their owner alone."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -18,19 +17,27 @@ from PIL.PngImagePlugin import PngInfo
 from radedge._version import __version__
 from radedge.errors import UsageError
 from radedge.frames import PICTURE_MARK
+from radedge.outputs.files import create, private
 from radedge.results import Classification
 
 FORMAT = 1
 RESULTS, RUN, PICTURES, ARRAYS = "results.jsonl", "run.json", "pictures", "arrays"
+PREDICTIONS = "predictions.csv"
+FIGURES, PLOT = "evaluation.json", "froc.png"  # From `radedge evaluate`.
 
-_OWN_FILE = re.compile(r".*-[0-9a-f]{12}(\.png|-\d{5}\.npz)")
+_OWN_FILE = re.compile(r".*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
 
 
 class RunFolder:
     """Nothing is written until it is entered."""
 
-    def __init__(self, path: Path, *, replace: bool = False) -> None:
+    def __init__(self, path: Path, *, replace: bool = False, screening: bool = False) -> None:
         self.path = path
+        # These names are common ones, so they are a run's own only in a folder that `screen` wrote.
+        self._names = {RESULTS, RUN, *((PREDICTIONS, FIGURES, PLOT) if _screened(path) else ())}
+        if screening and PREDICTIONS not in self._names and (path / PREDICTIONS).exists():
+            raise UsageError(f"{path / PREDICTIONS}: radedge did not write it. Move it, or change -o.")
+        self._names |= {PREDICTIONS} if screening else set()
         self._replace = replace
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path}: it is a file. Give a folder with -o.")
@@ -46,7 +53,7 @@ class RunFolder:
             for file in [file for name in ("", PICTURES, ARRAYS) for file in (self.path / name).glob("*")]:
                 if self.wrote(file):
                     file.unlink()
-        self._results = open(self.path / RESULTS, "xb", opener=_private)
+        self._results = open(self.path / RESULTS, "xb", opener=private)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -55,13 +62,13 @@ class RunFolder:
     def wrote(self, file: Path) -> bool:
         """Whether a file has the name and the place of one of this folder's outputs."""
         name = file.name.removeprefix(".").removesuffix(".partial")
-        if name in (RESULTS, RUN):
+        if name in self._names:
             return file.parent.resolve() == self.path.resolve()
         own = (self.path.resolve() / folder for folder in (PICTURES, ARRAYS))
         return bool(_OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:
-        with self._create(RUN) as file:
+        with create(self.path / RUN) as file:
             file.write(
                 json.dumps({"format": FORMAT, "radedge": __version__, **run}, indent=2).encode() + b"\n"
             )
@@ -90,38 +97,26 @@ class RunFolder:
                 f"{rank}_weights": ranking.weights,
                 f"{rank}_maps": ranking.maps,
             }
-        with self._create(name) as file:
+        with create(self.path / name) as file:
             np.savez(file, allow_pickle=False, **arrays)
         return name
 
     @staticmethod
-    def picture_name(source: str | None) -> str:
-        return f"{PICTURES}/{_stem(source)}.png"
+    def picture_name(source: str | None, finding: int | None = None) -> str:
+        return f"{PICTURES}/{_stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
 
-    def add_picture(self, source: str | None, picture: Image.Image) -> None:
+    def add_picture(self, name: str, picture: Image.Image) -> None:
         info = PngInfo()
         info.add_text("Software", PICTURE_MARK)
-        with self._create(self.picture_name(source)) as file:
+        with create(self.path / name) as file:
             picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
 
-    @contextmanager
-    def _create(self, name: str) -> Iterator[IO[bytes]]:
-        """The file appears whole or not at all."""
-        path = self.path / name
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            with open(partial, "wb", opener=_private) as file:
-                yield file
-            partial.replace(path)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        finally:
-            partial.unlink(missing_ok=True)
 
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+def _screened(path: Path) -> bool:
+    try:
+        return bool(json.loads((path / RUN).read_bytes())["command"] == "screen")
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def _stem(source: str | None) -> str:

@@ -8,13 +8,13 @@ import numpy as np
 
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.gpu import THREADS, Gpu
+from radedge.cuda.resample import Resampler
 from radedge.cuda.staging import VIEW
 from radedge.radformer.settings import SIDE, Settings
 
 SOURCE = Path(__file__).parent / "kernels" / "radformer.cu"
 
 _PIXEL_BLOCKS = SIDE * SIDE // THREADS
-_TAPS = (2 + 152, SIDE)  # struct Taps in resample.cuh.
 _RUNS = (4, SIDE, SIDE // 2)  # struct Runs in roi.cuh.
 
 
@@ -22,10 +22,9 @@ class CudaSteps:
     def __init__(self, settings: Settings, gpu: Gpu, batch: int) -> None:
         self._settings = settings
         self._batch = batch
-        self._launch = gpu.kernels(SOURCE).launch
-        self._levels = gpu.array(settings.levels.shape, np.float32)
-        gpu.write(self._levels, settings.levels)
-        self._plans = gpu.array((batch, 2, *_TAPS), np.int32)
+        kernels = gpu.kernels(SOURCE)
+        self._launch = kernels.launch
+        self._resample = Resampler(gpu, kernels, settings.levels, batch)
         self._runs = gpu.array((batch, *_RUNS), np.int32)
         self._wrapped = gpu.array((batch, SIDE, SIDE, 3), np.uint8)
         self._cuts = gpu.array((batch,), VIEW)
@@ -34,8 +33,7 @@ class CudaSteps:
         self._launch("flag_blank", (self._batch, 1, 1), frames, blank)
 
     def prepare_input(self, frames: DeviceArray, image: DeviceArray) -> None:
-        self._launch("plan_resample", (2, self._batch, 1), frames, self._plans)
-        self._launch("resample", (_PIXEL_BLOCKS, self._batch, 1), frames, self._plans, self._levels, image)
+        self._resample(frames, image)
 
     def find_roi(self, channel_sum: DeviceArray, heat_map: DeviceArray, roi: DeviceArray) -> None:
         mode = int(self._settings.crop == "paper"), *(self._settings.mask_levels or (-1, -1))

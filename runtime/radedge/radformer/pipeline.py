@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 from radedge.bundle import GraphFile
 from radedge.radformer.settings import HEAT_SIDE, MAP_SIDE, Settings
 from radedge.results import RANKINGS
-from radedge.running.contract import BufferSpec
+from radedge.running.contract import BufferSpec, graph_buffers
 
 if TYPE_CHECKING:
     from radedge.cuda.arrays import DeviceArray
@@ -46,11 +46,7 @@ class RadFormerPipeline:
         self.settings = settings
         self.graphs = graphs
         top = (len(RANKINGS), words)
-        self.buffers = {
-            name: BufferSpec(shape, returned=name in ("logits", "attention"))
-            for graph in graphs.values()
-            for name, shape in graph.signature.tensors.items()
-        } | {
+        self.buffers = graph_buffers(graphs, "logits", "attention") | {
             "blank": BufferSpec((1,), "int32", returned=True),
             "heat_map": BufferSpec((HEAT_SIDE, HEAT_SIDE), returned=True),
             "roi": BufferSpec((5,), "int32", returned=True),

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, Shape, field
-from radedge.errors import BundleError
 from radedge.geometry import Box, Window
 
 PIPELINE = "radformer"
@@ -61,10 +60,6 @@ class Settings:
     def of(cls, bundle: Bundle) -> Settings:
         """Also checks that the bundle's graphs are those that the pipeline runs."""
         manifest = bundle.manifest
-        if manifest.pipeline != PIPELINE:
-            raise BundleError(
-                f"{bundle.path}: this radedge has no {manifest.pipeline!r} pipeline. Upgrade radedge."
-            )
         try:
             settings = cls(
                 classes=tuple(field(manifest.settings, "classes", list)),

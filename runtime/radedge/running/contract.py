@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.cuda.arrays import GpuImage
-from radedge.frames import Pixels
 from radedge.geometry import Window
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ Outputs = Mapping[str, NDArray[Any]]
 class Picture(NamedTuple):
     """A whole frame, and the part of it that the network sees."""
 
-    pixels: Pixels | GpuImage
+    pixels: NDArray[Any] | GpuImage
     window: Window
 
 
@@ -34,6 +33,24 @@ class BufferSpec:
     dtype: str = "float32"
     returned: bool = False
     """Whether it comes back to the caller."""
+
+
+def graph_buffers(graphs: Mapping[str, GraphFile], *returned: str) -> dict[str, BufferSpec]:
+    """A buffer for each tensor. A name is one buffer, whichever graphs use it."""
+    return {
+        name: BufferSpec(shape, returned=name in returned)
+        for graph in graphs.values()
+        for name, shape in graph.signature.tensors.items()
+    }
+
+
+def answerable(pipeline: Pipeline) -> list[GraphFile]:
+    """The graphs that run at the shapes of their known answers."""
+    return [
+        graph
+        for graph in pipeline.graphs.values()
+        if all(pipeline.buffers[name].shape == shape for name, shape in graph.signature.inputs.items())
+    ]
 
 
 class Pipeline(Protocol):

@@ -19,7 +19,7 @@ from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
 from radedge.engines import blame, cuda_engine, prove
-from radedge.running.contract import Outputs, Picture, Pipeline
+from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 
@@ -42,8 +42,8 @@ class CudaRunner:
                     name: cuda_engine(engine, graph, self._buffers, self.gpu)
                     for name, graph in pipeline.graphs.items()
                 }
-                for name, graph in pipeline.graphs.items():
-                    prove(graph, partial(self._run_engine, name), f"{engine} on {device.name}", batch)
+                for graph in answerable(pipeline):
+                    prove(graph, partial(self._run_engine, graph.name), f"{engine} on {device.name}", batch)
                 with blame(f"{engine} cannot be recorded into a CUDA graph"):
                     self._graph = self._record()
                 self._idle += [_CudaSlot(self) for _ in range(self.depth)]
@@ -82,7 +82,7 @@ class CudaRunner:
             self._pipeline.run(self._steps, self._engines, self._views, self._buffers)
 
         # Capturing starts with a real run, which needs some frame: one pixel will do.
-        pixel = self.gpu.array((1,), np.uint8)
+        pixel = self.gpu.array((1,), np.uint16)
         self.gpu.write(self._views, np.array([pixel_view(pixel.address)] * self.batch, VIEW))
         return self.gpu.capture(sequence)
 

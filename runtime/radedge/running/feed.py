@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from radedge.frames import Frame
+from radedge.volumes import DECODERS, Slice, usable_cores
 
+Item = TypeVar("Item")
 T = TypeVar("T")
 
 
-def feed(
-    items: Iterable[object], prepare: Callable[[object, int], T], ahead: int
-) -> Generator[T, None, None]:
+def feed(items: Iterable[Item], prepare: Callable[[Item, int], T], ahead: int) -> Generator[T, None, None]:
     """``prepare(item, position)`` for each item, in order.
 
-    Lazy frames are prepared on other threads, up to ``ahead`` of them early. Anything else is
+    Lazy frames and slices are prepared on other threads, up to ``ahead`` of them early. Anything else is
     handed on before the next item is asked for, because its producer may reuse the memory.
     ``items`` is iterated on the caller's thread, as cameras and CUDA contexts need.
     """
     pending: deque[Future[T]] = deque()
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, ahead, 8), "radedge-decode")
+    pool = ThreadPoolExecutor(min(usable_cores(), ahead, DECODERS), "radedge-decode")
     source = enumerate(items)
     try:
         while True:
@@ -35,7 +34,7 @@ def feed(
                 if isinstance(end, StopIteration):
                     return
                 raise
-            lazy = isinstance(item, Frame)
+            lazy = isinstance(item, Frame | Slice)
             if lazy:
                 pending.append(pool.submit(prepare, item, position))
             while len(pending) > (ahead if lazy else 0):

@@ -13,7 +13,7 @@ from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import GpuImage
 from radedge.engines import host_engine, prove
 from radedge.errors import InputError, UsageError
-from radedge.running.contract import Outputs, Picture, Pipeline
+from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 
 
 class HostRunner:
@@ -30,8 +30,8 @@ class HostRunner:
         self._engines = {
             name: host_engine(engine, graph, self._buffers) for name, graph in pipeline.graphs.items()
         }
-        for name, graph in pipeline.graphs.items():
-            prove(graph, partial(self._run_engine, name), f"{engine} on the CPU", batch)
+        for graph in answerable(pipeline):
+            prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch)
 
     @contextmanager
     def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:

@@ -24,7 +24,7 @@ def describe_torch(*, cuda: bool) -> str:
 
 class HostTorchEngine:
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
-        self._program = Program(graph.path, torch.device("cpu"))
+        self._program = _program(graph, buffers, torch.device("cpu"))
         self._buffers = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
 
     def __call__(self) -> None:
@@ -37,7 +37,7 @@ class CudaTorchEngine:
         self._stream = torch.cuda.ExternalStream(gpu.stream, device)  # type: ignore[no-untyped-call]
         with torch.cuda.device(device):
             self._held: dict[str, Any] = {
-                "program": Program(graph.path, device),
+                "program": _program(graph, buffers, device),
                 "buffers": {
                     name: torch.as_tensor(buffers[name], device=device) for name in graph.signature.tensors
                 },
@@ -80,6 +80,12 @@ def true_precision() -> Iterator[None]:
         swap(matmul, "allow_fp16_accumulation", False)
         swap(cudnn, "benchmark", True)
         yield
+
+
+def _program(
+    graph: GraphFile, buffers: Mapping[str, NDArray[Any] | DeviceArray], device: torch.device
+) -> Program:
+    return Program(graph.path, {name: buffers[name].shape for name in graph.signature.inputs}, device)
 
 
 def _release(held: dict[str, Any]) -> None:

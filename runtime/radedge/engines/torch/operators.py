@@ -21,6 +21,8 @@ _DTYPES = {TensorProto.FLOAT: torch.float32, TensorProto.FLOAT16: torch.float16}
 
 
 def _geometry(attributes: Attributes) -> tuple[list[int], list[int], list[int], int]:
+    if attributes.get("auto_pad", b"NOTSET") != b"NOTSET":
+        raise ValueError("auto_pad is not supported")
     pads = attributes.get("pads", [0] * 4)
     if pads[:2] != pads[2:]:
         raise ValueError(f"uneven padding {pads} is not supported")
@@ -58,6 +60,8 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 def _max_pool(attributes: Attributes) -> Operation:
+    if attributes.get("ceil_mode"):
+        raise ValueError("MaxPool with ceil_mode is not supported")
     strides, pads, dilations, _ = _geometry(attributes)
     return lambda x: functional.max_pool2d(x, attributes["kernel_shape"], strides, pads, dilations)
 
@@ -68,8 +72,29 @@ def _gemm(attributes: Attributes) -> Operation:
     return functional.linear
 
 
-def _slice(x: Tensor, starts: list[int], stops: list[int], axes: list[int], steps: list[int]) -> Tensor:
+def _resize(attributes: Attributes) -> Operation:
+    rule = [attributes.get(name) for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
+    if rule != [b"nearest", b"asymmetric", b"floor"]:
+        raise ValueError("only nearest-neighbour Resize is supported")
+    return lambda x, _, scales, sizes=None: functional.interpolate(
+        x, sizes[2:] if sizes else None, None if sizes else scales[2:]
+    )
+
+
+def _split(attributes: Attributes) -> Callable[..., Any]:
+    axis = attributes.get("axis", 0)
+    return lambda x, sizes=None: x.split(sizes, axis) if sizes else x.chunk(attributes["num_outputs"], axis)
+
+
+def _slice(
+    x: Tensor,
+    starts: list[int],
+    stops: list[int],
+    axes: list[int] | None = None,
+    steps: list[int] | None = None,
+) -> Tensor:
     index = [slice(None)] * x.ndim
+    axes, steps = axes or list(range(len(starts))), steps or [1] * len(starts)
     for axis, start, stop, step in zip(axes, starts, stops, steps, strict=True):
         index[axis] = slice(start, stop, step)
     return x[tuple(index)]
@@ -94,19 +119,27 @@ OPERATORS: dict[str, Callable[[Attributes], Operation]] = {
     "Conv": _conv,
     "Div": _plain(torch.div),
     "Gemm": _gemm,
+    "Identity": _plain(lambda x: x),
+    "Log": _plain(torch.log),
     "MatMul": _plain(torch.matmul),
     "Max": _plain(torch.maximum),
     "MaxPool": _max_pool,
     "Mul": _plain(torch.mul),
+    "Neg": _plain(torch.neg),
+    "Pow": _plain(torch.pow),
     "ReduceMax": _reduce(torch.amax),
     "ReduceMean": _reduce(torch.mean),
     "ReduceSum": _reduce(torch.sum),
     "Relu": _plain(torch.relu),
     "Reshape": _plain(_reshape),
+    "Resize": _resize,
+    "Sigmoid": _plain(torch.sigmoid),
     "Sign": _plain(torch.sign),
     "Slice": _plain(_slice),
     "Softmax": lambda attributes: lambda x: x.softmax(attributes.get("axis", -1)),
+    "Split": _split,
     "Sqrt": _plain(torch.sqrt),
+    "Squeeze": _plain(torch.squeeze),
     "Sub": _plain(torch.sub),
     "Transpose": lambda attributes: lambda x: x.permute(attributes["perm"]),
     "Unsqueeze": _plain(lambda x, axes: x.unsqueeze(*axes)),

@@ -1,8 +1,5 @@
 #pragma once
-#include "view.cuh"
-
-constexpr int SIDE = 224;
-constexpr int AREA = SIDE * SIDE;
+#include "resample.cuh"
 
 struct Roi {
     Box box;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +16,7 @@ from radedge.readers.dicom.stored import Encoding
 from radedge.readers.dicom.values import number, word
 from radedge.readers.dicom.voi import Rescale, Voi, inverted, read_table, read_window
 from radedge.readers.faults import check_volume, damaged, reading_frame
-from radedge.volumes import DECODERS, Codestreams, Identity, Volume
+from radedge.volumes import DECODERS, Codestreams, Identity, Volume, usable_cores
 
 T = TypeVar("T")
 
@@ -57,10 +56,6 @@ class Stack:
         source = self.source if layer.source == self.source else f"{self.source} (slice in {layer.source})"
         with reading_frame(source, index):
             return action(layer)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def read_stack(source: str, header: Header) -> Stack:

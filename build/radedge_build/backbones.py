@@ -1,14 +1,53 @@
-"""The two convolutional branches. Attribute names are the keys of the authors' checkpoint."""
+"""Residual networks, sized by their weights. Attribute names are the keys of torchvision's checkpoints."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from radedge_build.radformer.architecture import Backbone, Stage
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Stage:
+    blocks: int
+    inner: int
+    outer: int
+
+
+@dataclass(frozen=True)
+class Backbone:
+    stem: int
+    stages: tuple[Stage, ...]
+    bottleneck: bool = True
+
+    @property
+    def width(self) -> int:
+        return self.stages[-1].outer
+
+
+def count_numbered(shapes: Shapes, pattern: str) -> int:
+    return len(list(takewhile(lambda index: pattern.format(index) in shapes, count())))
+
+
+def backbone_of(shapes: Shapes, prefix: str) -> Backbone:
+    stem = shapes[f"{prefix}.conv1.weight"][0]
+    bottleneck = f"{prefix}.layer1.0.conv3.weight" in shapes
+    stages = tuple(
+        Stage(
+            blocks=count_numbered(shapes, layer + ".{}.conv1.weight"),
+            inner=shapes[f"{layer}.0.conv1.weight"][0],
+            outer=shapes[f"{layer}.0.conv{3 if bottleneck else 2}.weight"][0],
+        )
+        for layer in (f"{prefix}.layer{number}" for number in (1, 2, 3, 4))
+    )
+    return Backbone(stem, stages, bottleneck)
 
 
 class Block(nn.Module):
@@ -42,7 +81,7 @@ class Block(nn.Module):
 
 
 class Branch(nn.Module, ABC):
-    """Four stages of blocks and a linear head. ``forward`` gives the feature map."""
+    """Four stages of blocks and, given ``classes``, a linear head. ``forward`` gives the feature map."""
 
     strides: tuple[int, int, int, int]
 
@@ -57,7 +96,8 @@ class Branch(nn.Module, ABC):
             self.blocks += blocks
             channels = stage.outer
         self.bn1 = nn.BatchNorm2d(shape.stem)
-        self.fc = nn.Linear(channels, classes)
+        if classes:
+            self.fc = nn.Linear(channels, classes)
 
     @abstractmethod
     def block(self, shape: Backbone, stage: Stage, channels: int, stride: int, *, first: bool) -> Block: ...
@@ -88,21 +128,3 @@ class ResNet(Branch):
 
     def stem(self, x: Tensor) -> Tensor:
         return functional.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
-
-
-class BagNet(Branch):
-    """BagNet-33: no padding and one 3×3 convolution a stage, so a cell sees a 33×33 patch."""
-
-    strides = (2, 2, 2, 1)
-
-    def __init__(self, shape: Backbone, classes: int) -> None:
-        super().__init__(shape, classes)
-        self.conv1 = nn.Conv2d(3, shape.stem, 1, bias=False)
-        self.conv2 = nn.Conv2d(shape.stem, shape.stem, 3, bias=False)
-
-    def block(self, shape: Backbone, stage: Stage, channels: int, stride: int, *, first: bool) -> Block:
-        convs = [(stage.inner, 1, 1), (stage.inner, 3 if first else 1, stride), (stage.outer, 1, 1)]
-        return Block(channels, convs, padded=False)
-
-    def stem(self, x: Tensor) -> Tensor:
-        return torch.relu_(self.bn1(self.conv2(self.conv1(x))))

@@ -1,7 +1,9 @@
 // Pillow's 8-bit antialiased bilinear resize, bit for bit, with the crop and the normalisation.
 #pragma once
-#include "common.cuh"
+#include "view.cuh"
 
+constexpr int SIDE = 224;
+constexpr int AREA = SIDE * SIDE;
 constexpr int MAX_TAPS = 152;  // Enough to bring 16,384 pixels down to SIDE.
 constexpr int BITS = 22;
 
@@ -35,14 +37,14 @@ __device__ inline int to_level(int sum) { return min((sum + (1 << (BITS - 1))) >
 
 // Grid: AREA / THREADS, frames. Each thread redoes the horizontal pass for its own rows, so no
 // buffer depends on the frame's size.
-extern "C" __global__ void resample(const View* views, const Taps* plans, const float* levels, float* images) {
+extern "C" __global__ void resample(const View* views, const Taps* plans, const float* levels, int channels, float* images) {
     const View view = views[blockIdx.y];
     const Taps &across = plans[2 * blockIdx.y], &down = plans[2 * blockIdx.y + 1];
     const int at = blockIdx.x * THREADS + threadIdx.x, x = at % SIDE, y = at / SIDE;
     const int columns = across.count[x], rows = down.count[y];
     const u8* corner = view.pixels + down.first[y] * view.row_stride + across.first[x] * view.column_stride;
     int level = 0;
-    for (int channel = 0; channel < 3; ++channel) {
+    for (int channel = 0; channel < channels; ++channel) {
         if (channel == 0 || view.channel_stride) {
             int sum = 0;
             for (int row = 0; row < rows; ++row) {
@@ -54,6 +56,6 @@ extern "C" __global__ void resample(const View* views, const Taps* plans, const 
             }
             level = to_level(sum);
         }
-        images[(i64(blockIdx.y) * 3 + channel) * AREA + at] = levels[channel * 256 + level];
+        images[(i64(blockIdx.y) * channels + channel) * AREA + at] = levels[channel * 256 + level];
     }
 }

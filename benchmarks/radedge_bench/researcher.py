@@ -1,0 +1,168 @@
+"""The DBT baseline: what a researcher would write with pydicom, OpenCV, Ultralytics and PyTorch."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import pydicom
+import torch
+import torchvision
+from numpy.typing import NDArray
+from PIL import Image
+
+from radedge.bundle import Bundle, GraphFile
+from radedge.dbt.crops import square_around
+from radedge.dbt.host_detection import HostDetection
+from radedge.dbt.merge import in_pixels, merge
+from radedge.dbt.model import MAX_FINDINGS
+from radedge.dbt.scan import needs_turning
+from radedge.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
+from radedge.geometry import Box, Letterbox
+from radedge.results import Floats
+from radedge.volumes import Volume
+from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.dbt.restore import restore_protopnet, restore_yolo
+from radedge_calibration.reference import ReferenceRunner
+
+Array = NDArray[Any]
+
+
+class Found(NamedTuple):
+    """What two contenders are compared on."""
+
+    box: Box
+    slice: int
+    score: float
+    logits: Floats
+    top_prototype: int
+
+
+class Researcher:
+    """Of radedge it borrows only the header's facts and the rules for boxes, which take next to no time."""
+
+    def __init__(self, bundle: Bundle, device: str) -> None:
+        graphs = bundle.graphs("fp32")
+        self._settings, self._device = Settings.of(bundle), device
+        self._detectors = [
+            self._detector(graphs[name], each) for name, each in self._settings.named_detectors.items()
+        ]
+        self._classifier = restore_protopnet(graphs[CLASSIFIER]).to(device)
+        self._clahe = cv2.createCLAHE(2.0, (8, 8))
+
+    def __call__(self, volume: Volume) -> list[Found]:
+        settings, stored = self._settings, read_pixels(volume)
+        shape, turned = stored.shape[1:], needs_turning(stored[0], volume.laterality)
+        slices = stored[:, ::-1, ::-1] if turned else stored
+        boxes = [in_pixels(self._detect(self._equalise(values)), shape) for values in slices]
+        merged = list(merge(boxes, volume.depths, shape, settings.merge_iou, settings.merge_reach))[
+            :MAX_FINDINGS
+        ]
+        prepare = self._equalise if settings.crop_clahe else _stretch
+        images = {index: prepare(slices[index]) for index in {each.slice for each in merged}}
+        findings = []
+        for start in range(0, len(merged), 32):
+            batch = merged[start : start + 32]
+            crops = [images[each.slice][square_around(each.box, shape).slices] for each in batch]
+            for each, answer in zip(batch, self._classify(crops), strict=True):
+                findings.append(
+                    Found(each.box.turned(shape) if turned else each.box, each.slice, each.score, *answer)
+                )
+        return findings
+
+    def warm_up(self, volume: Volume) -> None:
+        """Lets the libraries prepare for this volume's shape."""
+        first = volume.decode(0)
+        self._detect(self._equalise(first))
+        self._classify([first[:SIDE, :SIDE]])
+
+    def _equalise(self, values: Array) -> Array:
+        return _stretch(self._clahe.apply(_stretch(values)))
+
+    def _detect(self, grey: Array) -> Array:
+        image = cv2.cvtColor(grey, cv2.COLOR_GRAY2BGR)
+        lists = np.zeros((2, 1, MAX_BOXES, 5))
+        for kept, detect in zip(lists, self._detectors, strict=False):
+            boxes = detect(image)
+            kept[0, : len(boxes)] = boxes
+        if len(self._detectors) == 1:
+            return np.asarray(lists[0, 0])
+        found = np.zeros((1, 2 * MAX_BOXES, 5))
+        HostDetection(self._settings).ensemble(lists[0], lists[1], found)
+        return np.asarray(found[0])
+
+    @torch.no_grad()
+    def _classify(self, crops: list[Array]) -> list[tuple[Floats, int]]:
+        resized = [
+            Image.fromarray(_stretch(crop)).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for crop in crops
+        ]
+        images = torch.from_numpy(np.array(resized)).to(self._device)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1
+        outputs = {name: value.cpu().numpy() for name, value in self._classifier(images).items()}
+        answers = []
+        for logits, maps in zip(outputs["logits"], outputs["similarity_maps"], strict=True):
+            ranked = np.argsort(-maps.max(axis=(1, 2)), kind="stable")
+            for number in ranked[:3]:
+                large = cv2.resize(maps[number], (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+                cv2.boundingRect((large >= np.percentile(large, 95)).astype(np.uint8))
+            answers.append((logits, int(ranked[0])))
+        return answers
+
+    def _detector(self, graph: GraphFile, detector: Detector) -> Callable[[Array], Array]:
+        """From an image to rows of x0, y0, x1, y1, as fractions, and confidence."""
+        model, settings = restore_yolo(graph), self._settings
+        if model is None:
+            return _onnx_detector(graph, detector, settings)
+        with tempfile.TemporaryDirectory() as folder:
+            torch.save({"model": model, "train_args": {}}, path := Path(folder, "detector.pt"))
+            yolo = import_ultralytics().YOLO(path)
+        # Given as a name, the device would make Ultralytics hide the other GPUs and leave a core idle.
+        options = {"imgsz": detector.limit[0], "device": torch.device(self._device), "verbose": False}
+
+        def detect(image: Array) -> Array:
+            boxes = yolo.predict(image, conf=settings.confidence, iou=settings.nms_iou, **options)[0].boxes
+            return torch.column_stack([boxes.xyxyn, boxes.conf]).cpu().numpy()
+
+        return detect
+
+
+def read_pixels(volume: Volume) -> Array:
+    """pydicom reads a whole DICOM volume. What it cannot, radedge's reader does, a slice at a time."""
+    path = Path(str(volume.source))
+    if len(volume) > 1 and pydicom.misc.is_dicom(path):
+        dataset = pydicom.dcmread(path)
+        if (
+            dataset.get("NumberOfFrames") == len(volume)
+            and dataset.PhotometricInterpretation == "MONOCHROME2"
+        ):
+            with suppress(RuntimeError):  # It has no plug-in for this syntax.
+                return dataset.pixel_array
+    return np.stack([np.asarray(item) for item in volume])
+
+
+def _stretch(values: Array) -> Array:
+    low, high = int(values.min()), int(values.max())
+    return ((values - low).astype(np.uint32) * 255 // max(high - low, 1)).astype(np.uint8)
+
+
+def _onnx_detector(graph: GraphFile, detector: Detector, settings: Settings) -> Callable[[Array], Array]:
+    """There is no PyTorch model, so ONNX Runtime runs it on the CPU, as YOLOv5's detect.py would."""
+    runner, (name,) = ReferenceRunner(graph.path, optimised=True), graph.signature.inputs
+
+    def detect(image: Array) -> Array:
+        canvas = np.full(detector.canvas(image.shape[:2]), 114, np.float32)
+        place = Letterbox.fit(image.shape[:2], detector.limit, canvas.shape[:2])
+        canvas[place.box.slices] = cv2.resize(image[:, :, 0], (place.width, place.height))
+        boxes, scores = (
+            torch.from_numpy(value[0]) for value in runner({name: canvas[None, None] / 255}).values()
+        )
+        sure = scores > settings.confidence
+        corners, scores = torchvision.ops.box_convert(boxes.T[sure], "cxcywh", "xyxy"), scores[sure]
+        kept = torchvision.ops.nms(corners, scores, settings.nms_iou)[:MAX_BOXES]
+        return np.column_stack([place.to_fractions(corners[kept].numpy()), scores[kept]])
+
+    return detect

@@ -1,0 +1,1 @@
+"""YOLO detectors and ProtoPNet: import and export."""

@@ -1,0 +1,145 @@
+"""From detectors and a ProtoPNet to a bundle."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from radedge.bundle import Bundle
+from radedge.bundle.manifest import Weights
+from radedge.dbt.classification import LEVELS
+from radedge.dbt.settings import (
+    CLASSIFIER,
+    FAMILIES,
+    MAX_INPUT_SIDE,
+    PIPELINE,
+    SIDE,
+    USUAL_SLICE,
+    Classifier,
+    Settings,
+    detector_tensors,
+    picture_file,
+)
+from radedge.errors import UsageError
+from radedge.geometry import Size
+from radedge_build.dbt.detector import Imported
+from radedge_build.dbt.examples import read_examples
+from radedge_build.dbt.export_protopnet import export_protopnet
+from radedge_build.dbt.from_onnx import from_onnx
+from radedge_build.dbt.from_ultralytics import from_ultralytics
+from radedge_build.dbt.load_protopnet import load_protopnet, unpruned_classes
+from radedge_build.writer import BundleWriter, arrays, staged, weights_of
+
+log = logging.getLogger(__name__)
+
+
+def build_dbt(
+    detectors: Sequence[Path],
+    classifier: Path,
+    output: Path,
+    *,
+    prototypes: Path | None = None,
+    classes: Sequence[str] | None = None,
+    size: int = 1280,
+    confidence: float = Settings.confidence,
+    nms_iou: float = Settings.nms_iou,
+    crop_clahe: bool = False,
+    detector_licence: str | None = None,
+    classifier_licence: str = "not stated",
+    force: bool = False,
+) -> Bundle:
+    """What ``radedge build dbt`` does."""
+    if len(detectors) not in (1, 2):
+        raise UsageError(f"There are {len(detectors)} detectors. Give --detector once or twice.")
+    if size % 32 or not 32 <= size <= MAX_INPUT_SIDE:
+        raise UsageError(f"A size of {size} cannot be used. Give a multiple of 32, up to {MAX_INPUT_SIDE}.")
+    model, owners, recorded = load_protopnet(classifier)
+    if recorded and classes and tuple(classes) != recorded:
+        raise UsageError(
+            f"{classifier}: the weights were trained with the classes {list(recorded)}. Leave out --classes."
+        )
+    examples, owners = read_examples(prototypes, model, owners) if prototypes else ([], owners)
+    try:
+        # The ensemble is not symmetric, and the order on the command line must not change it.
+        imported = sorted(
+            (
+                (from_onnx if path.suffix.lower() == ".onnx" else from_ultralytics)(
+                    path, size, detector_licence
+                )
+                for path in detectors
+            ),
+            key=lambda each: FAMILIES.index(each.settings.family),
+        )
+        settings = Settings(
+            tuple(each.settings for each in imported),
+            Classifier(
+                weights_of(classifier, classifier_licence),
+                owners or unpruned_classes(model, classifier),
+                tuple(map(tuple, model.last_layer.weight.tolist())),
+                tuple(example.box for example in examples),
+            ),
+            tuple(recorded or classes or Settings.classes),
+            confidence=float(confidence),
+            nms_iou=float(nms_iou),
+            # Or halving would drop boxes that a detector was asked to keep.
+            ensemble_confidence=min(Settings.ensemble_confidence, confidence / 2),
+            crop_clahe=crop_clahe,
+        )
+    except ValueError as error:
+        raise UsageError(f"{output}: not built: {error}. See `radedge build dbt --help`.") from None
+    if not examples:
+        log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
+
+    with staged(output, replace=force) as folder:
+        writer = BundleWriter(folder)
+        for name, detector in zip(settings.named_detectors, imported, strict=True):
+            _add_detector(writer, name, detector)
+        crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
+        outputs = arrays(model(crops.expand(-1, 3, -1, -1)))
+        writer.add(CLASSIFIER, export_protopnet(model), {"crop": crops.numpy()}, outputs, classifier)
+        for number, example in enumerate(examples):
+            (path := folder / picture_file(number)).parent.mkdir(exist_ok=True)
+            Image.fromarray(example.pixels).save(path)
+        writer.finish(output.resolve().name, PIPELINE, asdict(settings), _together(settings))
+    return Bundle.open(output)
+
+
+def _add_detector(writer: BundleWriter, name: str, detector: Imported) -> None:
+    graph, canvas = detector.export(name), detector.settings.canvas(USUAL_SLICE)
+    (image,), (boxes, confidence) = detector_tensors(name, canvas, 0)
+    probe = _probes(canvas, 1) / np.float32(255)  # One, as every load runs it.
+    found = detector.original(probe)
+    writer.add(name, graph, {image: probe}, {boxes: found[:, :4], confidence: found[:, 4]}, detector.path)
+
+
+def _probes(shape: Size, count: int) -> NDArray[Any]:
+    """Texture at several scales, like tissue. No patient's image enters the known answers."""
+    random = np.random.default_rng(0)
+    layers = [
+        [
+            cv2.resize(random.normal(size=(shape[0] // scale + 2, shape[1] // scale + 2)), shape[::-1])
+            * scale**0.5
+            for scale in (2, 8, 32, 128)
+        ]
+        for _ in range(count)
+    ]
+    return np.asarray(np.clip(120 + 5 * np.sum(layers, axis=1, keepdims=True), 0, 255), np.uint8)
+
+
+def _together(settings: Settings) -> Weights:
+    parts = [*(detector.weights for detector in settings.detectors), settings.classifier.weights]
+    return Weights(
+        ", ".join(part.origin for part in parts),
+        hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),
+        "; ".join(f"{part.origin}: {part.licence}" for part in parts),
+    )

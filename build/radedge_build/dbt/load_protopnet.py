@@ -1,0 +1,88 @@
+"""From a checkpoint to a ProtoPNet, and what its weights alone do not say."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from radedge.dbt.settings import SIDE
+from radedge.errors import CheckpointError
+from radedge_build.checkpoint import read_checkpoint
+from radedge_build.dbt.protopnet import ProtoPNet
+from radedge_build.pickles import Record, torch_layers
+
+_CLASSES = (
+    "model.PPNet",
+    *(f"resnet_features.{name}" for name in ("ResNet_features", "BasicBlock", "Bottleneck")),
+    *torch_layers(
+        activation="ReLU Sigmoid",
+        batchnorm="BatchNorm2d",
+        container="Sequential",
+        conv="Conv2d",
+        dropout="Dropout Dropout2d",
+        linear="Linear",
+        pooling="MaxPool2d",
+    ),
+    *("torch.nn.parallel.data_parallel.DataParallel", "torch.device"),
+)
+_REMEDY = "Give a ProtoPNet on a ResNet, as the authors' code saves it or as safetensors."
+_ADD_ON_LAYERS = r"(Conv2d (BatchNorm2d )?ReLU )*Conv2d (BatchNorm2d )?Sigmoid"
+
+
+class Loaded(NamedTuple):
+    model: ProtoPNet
+    prototype_classes: tuple[int, ...] | None
+    """None if the file does not record them."""
+    classes: tuple[str, ...] | None
+
+
+def load_protopnet(path: Path) -> Loaded:
+    checkpoint = read_checkpoint(path, _CLASSES, _REMEDY)
+    tensors = {key: value for key, value in checkpoint.tensors.items() if key != "ones"}
+    try:
+        recorded: dict[str, Any] = dict(checkpoint.module.state if checkpoint.module else checkpoint.metadata)
+        if checkpoint.module:
+            _check_layers(checkpoint.module)
+        if int(recorded.get("img_size", SIDE)) != SIDE:
+            raise ValueError(f"it takes crops of {recorded['img_size']} pixels, not {SIDE}")
+        identity = tensors.pop("prototype_class_identity", recorded.get("prototype_class_identity"))
+        activation = recorded.get("prototype_activation_function", "log")
+        model = ProtoPNet.from_tensors(tensors, activation, float(recorded.get("epsilon", 1e-4)))
+        owners = None
+        if identity is not None:
+            identity = torch.as_tensor(json.loads(identity) if isinstance(identity, str) else identity)
+            if identity.shape != model.last_layer.weight.shape[::-1] or (identity.sum(1) != 1).any():
+                raise ValueError("prototype_class_identity does not give each prototype one class")
+            owners = tuple(identity.argmax(1).tolist())
+        classes = json.loads(checkpoint.metadata.get("classes", "null"))
+        if not isinstance(classes, list | None):
+            raise ValueError("the classes in its metadata are not a JSON list")
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
+    return Loaded(model, owners, None if classes is None else tuple(classes))
+
+
+def unpruned_classes(model: ProtoPNet, path: Path) -> tuple[int, ...]:
+    """Equal runs of prototypes for each class, if the last layer bears that out."""
+    classes, count = model.last_layer.weight.shape
+    owners = tuple(number * classes // count for number in range(count))
+    if count % classes or tuple(model.last_layer.weight.argmax(0).tolist()) != owners:
+        raise CheckpointError(
+            f"{path}: it does not say which class each prototype has, and may have been pruned. "
+            "Give --prototypes, or save the tensor prototype_class_identity with the weights."
+        )
+    return owners
+
+
+def _check_layers(module: Record) -> None:
+    """Activations leave no trace in the weights."""
+    layers = module.children.get("add_on_layers", Record()).children.values()
+    kinds = " ".join(layer.kind for layer in layers if not layer.kind.startswith("Dropout"))
+    if not re.fullmatch(_ADD_ON_LAYERS, kinds):
+        raise ValueError(f"its add-on layers ({kinds}) are not convolutions with ReLUs, ending in a sigmoid")
+    if any(layer.state.get("eps", 1e-5) != 1e-5 for layer in layers):
+        raise ValueError("its batch norms do not have the usual epsilon")

@@ -1,0 +1,149 @@
+"""From an Ultralytics checkpoint to Ultralytics' own model, with none of its constructors called.
+
+The pickle is reduced to a tree of class names and plain attributes, and a state dict. The tree is
+JSON, so a bundle can carry it for the benchmark.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from radedge.errors import CheckpointError
+from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.pickles import Record, RefusedClassError, read_pickle, torch_layers
+
+Tree = dict[str, Any]
+
+_OWN = {"conv": "Conv Concat", "block": "Bottleneck C2f C3 DFL SPPF", "head": "Detect"}
+_TORCH = torch_layers(
+    activation="ReLU SiLU",
+    batchnorm="BatchNorm2d",
+    container="ModuleList Sequential",
+    conv="Conv2d",
+    linear="Identity",
+    pooling="MaxPool2d",
+    upsampling="Upsample",
+)
+_CLASSES = (
+    "ultralytics.nn.tasks.DetectionModel",
+    *(
+        f"ultralytics.nn.modules.{home}{name}"
+        for module, names in _OWN.items()
+        for name in names.split()
+        for home in (f"{module}.", "")  # Early releases had them all in one module.
+    ),
+    *_TORCH,
+    # The rest is left over from training, or from fusing, and is never looked at.
+    *(
+        f"ultralytics.{utils}.{name}"
+        for utils in ("utils", "yolo.utils")
+        for name in (
+            "IterableSimpleNamespace",
+            "tal.TaskAlignedAssigner",
+            "loss.v8DetectionLoss",
+            "loss.BboxLoss",
+            "loss.DFLoss",
+        )
+    ),
+    *(
+        f"{module}.{name}"
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PosixPath", "WindowsPath")
+    ),
+    *("torch.nn.modules.loss.BCEWithLogitsLoss", "builtins.getattr", "getattr"),
+)
+_REMEDY = "Give a YOLOv8 or YOLOv5u detector that Ultralytics saved, or export the model to ONNX."
+_CLASSIC = "This is a classic YOLOv5. Export it with its own export.py --include onnx --dynamic."
+# Caches and modes that the model had when it was saved.
+_STALE = {"anchors", "dynamic", "export", "format", "pt_path", "shape", "strides", "training", "xyxy"}
+
+
+class Yolo(NamedTuple):
+    model: Any
+    tree: Tree
+    licence: str | None
+    trained_at: object
+    """The image size in its training options."""
+
+
+def load_yolo(path: Path) -> Yolo:
+    try:
+        content = read_pickle(path, _CLASSES)
+    except RefusedClassError as error:
+        name = error.args[0]
+        cause = f"it needs {name}, and radedge never runs code from a pickle" if name else "not a checkpoint"
+        raise CheckpointError(
+            f"{path}: {cause}. {_CLASSIC if str(name).startswith('models.') else _REMEDY}"
+        ) from None
+    saved = content if isinstance(content, dict) else {"model": content}
+    record = saved.get("ema") or saved.get("model")
+    if not (isinstance(record, Record) and record.kind == "DetectionModel"):
+        raise CheckpointError(f"{path}: the file holds no whole detection model. {_REMEDY}")
+    try:
+        tree = _tree(record)
+        model = revive(tree, record.tensors())
+        classes = model.model[-1].nc
+    except (AttributeError, LookupError, TypeError, RecursionError) as error:
+        raise CheckpointError(f"{path}: its model is not whole ({error!r}). {_REMEDY}") from None
+    if classes != 1:
+        raise CheckpointError(
+            f"{path}: the detector has {classes} classes, not one. Train it on one class of lesion."
+        )
+    licence, options = saved.get("license"), saved.get("train_args")
+    return Yolo(
+        model,
+        tree,
+        licence if isinstance(licence, str) else None,
+        options.get("imgsz") if isinstance(options, dict) else None,
+    )
+
+
+def revive(tree: Tree, tensors: Mapping[str, Tensor], prefix: str = "") -> Any:
+    kind, library = tree["kind"], import_ultralytics().nn
+    if not any(name.endswith(f".{kind}") for name in _CLASSES):
+        raise LookupError(kind)
+    home = library.tasks if kind == "DetectionModel" else nn if hasattr(nn, kind) else library.modules
+    cls = getattr(home, kind)
+    module = cls.__new__(cls)
+    nn.Module.__init__(module)
+    for name, value in tree["attributes"].items():
+        if not name.startswith("_") and not callable(getattr(cls, name, None)):
+            vars(module)[name] = tuple(value) if isinstance(value, list) else value
+    for name in ("weight", "bias") if kind in ("Conv2d", "BatchNorm2d") else ():
+        value = tensors.get(prefix + name)
+        module.register_parameter(name, None if value is None else nn.Parameter(value.float(), False))
+    if kind == "BatchNorm2d":
+        for name in ("running_mean", "running_var"):
+            module.register_buffer(name, tensors[prefix + name].float())
+        module.register_buffer("num_batches_tracked", torch.tensor(0))
+    for name, child in tree["children"].items():
+        module.add_module(name, revive(child, tensors, f"{prefix}{name}."))
+    if kind in ("Detect", "DetectionModel"):
+        module.stride = torch.tensor(module.stride)
+    if kind == "Conv" and "bn" not in tree["children"]:
+        module.forward = module.forward_fuse
+    return module.eval()
+
+
+def _tree(record: Record) -> Tree:
+    def plain(value: object) -> bool:
+        return (
+            all(map(plain, value))
+            if isinstance(value, list | tuple)
+            else isinstance(value, int | float | str | None)
+        )
+
+    state = {
+        name: value.tolist() if name == "stride" and isinstance(value, Tensor) else value
+        for name, value in record.state.items()
+    }
+    return {
+        "kind": record.kind,
+        "attributes": {name: value for name, value in state.items() if plain(value) and name not in _STALE},
+        "children": {name: _tree(child) for name, child in record.children.items()},
+    }

@@ -1,0 +1,71 @@
+"""ProtoPNet (Chen et al., 2019) on a ResNet. Attribute names are the keys of the authors' checkpoints."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from radedge_build.backbones import ResNet, Shapes, backbone_of
+from radedge_build.checkpoint import filled
+
+ACTIVATIONS = ("log", "linear")
+
+
+class ProtoPNet(nn.Module):
+    """Its sizes are those of a state dict. Raises ``KeyError`` with a tensor that ``shapes`` lacks."""
+
+    def __init__(self, shapes: Shapes, activation: str = "log", epsilon: float = 1e-4) -> None:
+        super().__init__()
+        self.activation, self.epsilon = activation, epsilon
+        backbone = backbone_of(shapes, "features")
+        self.features = ResNet(backbone, classes=0)
+        # Berti's layers have batch norms and dropout, and Chen's neither, so their numbers differ.
+        self.add_on_layers = nn.ModuleDict()
+        self.units: list[tuple[nn.Conv2d, nn.BatchNorm2d | None]] = []
+        channels = backbone.width
+        for number in range(len(shapes)):
+            if len(shape := shapes.get(f"add_on_layers.{number}.weight", ())) == 4:
+                conv = self.add_on_layers[str(number)] = nn.Conv2d(channels, shape[0], 1)
+                channels, norm = shape[0], None
+                if f"add_on_layers.{number + 1}.running_mean" in shapes:
+                    norm = self.add_on_layers[str(number + 1)] = nn.BatchNorm2d(channels)
+                self.units.append((conv, norm))
+        if not self.units:
+            raise KeyError("add_on_layers.0.weight")
+        count = shapes["prototype_vectors"][0]
+        self.prototype_vectors = nn.Parameter(torch.empty(count, channels, 1, 1))
+        self.last_layer = nn.Linear(count, shapes["last_layer.weight"][0], bias=False)
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], activation: str, epsilon: float) -> ProtoPNet:
+        """A frozen model. Raises ``ValueError`` if the tensors are not a ProtoPNet's."""
+        if activation not in ACTIVATIONS:
+            raise ValueError(f"its activation is not one of {', '.join(ACTIVATIONS)}")
+        try:
+            with torch.device("meta"):
+                model = cls({key: tuple(value.shape) for key, value in tensors.items()}, activation, epsilon)
+        except KeyError as error:
+            raise ValueError(
+                f"it has no {error.args[0]} (its first tensor is {next(iter(tensors))})"
+            ) from None
+        except IndexError:
+            raise ValueError("one of its weights is a scalar") from None
+        return filled(model, tensors, "a ProtoPNet on a ResNet")
+
+    def distances(self, crops: Tensor) -> Tensor:
+        """Squared, from each position to each prototype. ``crops`` has three channels, from −1 to 1."""
+        x = self.features(crops)
+        for number, (conv, norm) in enumerate(self.units, 1):
+            x = conv(x) if norm is None else norm(conv(x))
+            x = x.sigmoid() if number == len(self.units) else x.relu()
+        prototypes = self.prototype_vectors
+        lengths = x.square().sum(1, keepdim=True) + prototypes.square().sum(1)
+        return torch.relu(lengths - 2 * functional.conv2d(x, prototypes))
+
+    def forward(self, crops: Tensor) -> dict[str, Tensor]:
+        d = self.distances(crops)
+        maps = -d if self.activation == "linear" else torch.log((d + 1) / (d + self.epsilon))
+        return {"similarity_maps": maps, "logits": self.last_layer(maps.amax(dim=(2, 3)))}

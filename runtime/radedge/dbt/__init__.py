@@ -1,0 +1,1 @@
+"""Breast tomosynthesis: YOLO detectors on every slice, then ProtoPNet on every finding."""

@@ -1,0 +1,95 @@
+"""The sequence from a slice to its boxes, written once for every device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from radedge.bundle import GraphFile
+from radedge.bundle.answers import CONFIDENCE
+from radedge.dbt.settings import MAX_BOXES, Settings, detector_tensors
+from radedge.geometry import Size
+from radedge.running.contract import BufferSpec, graph_buffers
+
+if TYPE_CHECKING:
+    from radedge.cuda.arrays import DeviceArray
+    from radedge.cuda.gpu import Gpu
+    from radedge.dbt.host_detection import Array, HostSlices
+
+F = TypeVar("F", contravariant=True)
+B = TypeVar("B", contravariant=True)
+
+FULL, NOT_FINITE = 1, 2  # A detector's flags. boxes.cuh has the same numbers.
+
+
+class DetectionSteps(Protocol[F, B]):
+    """The image steps, over one slice ``F`` of uint16, already turned, and buffers ``B``.
+
+    A list of boxes is rows of x0, y0, x1, y1, as fractions of the slice, and confidence. A row
+    whose confidence is 0 is empty.
+    """
+
+    def equalise(self, slices: F, span: B) -> None:
+        """Stretch, CLAHE and stretch again, for ``letterbox``. ``span`` is the least and largest value."""
+
+    def letterbox(self, slices: F, limit: Size, image: B) -> None:
+        """Resize as OpenCV does, pad with 114, and divide by 255."""
+
+    def select_boxes(self, slices: F, canvas: Size, boxes: B, confidence: B, kept: B, flags: B) -> None:
+        """Threshold, decode and suppress. Best first, with the lowest cell on a tie."""
+
+    def ensemble(self, first: B, second: B, found: B) -> None:
+        """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s."""
+
+
+class DetectionPipeline:
+    """It serves every slice that has the same canvases. A slice fills a GPU, so the batch is one."""
+
+    def __init__(self, settings: Settings, graphs: Mapping[str, GraphFile], shape: Size) -> None:
+        self.settings = settings
+        self.canvases = {name: detector.canvas(shape) for name, detector in settings.named_detectors.items()}
+        self.graphs = {name: graphs[name] for name in self.canvases}
+        self.buffers = graph_buffers(self.graphs) | {"span": BufferSpec((2,), "int32", returned=True)}
+        for name, detector in settings.named_detectors.items():
+            self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
+            self.buffers[f"{name}_flags"] = BufferSpec((1,), "int32", returned=True)
+            if not detector.fixed:
+                canvas, least = self.canvases[name], detector.step
+                inputs, outputs = detector_tensors(name, canvas, detector.cells(canvas))
+                self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
+                # One TensorRT plan serves every canvas, so a new size of slice starts no build.
+                profile = dict.fromkeys(inputs, ((1, least, least), (1, *detector.limit)))
+                self.graphs[name] = replace(graphs[name], profile=profile)
+        self.found = "found" if len(self.graphs) == 2 else "detector0_kept"
+        """The buffer that holds the slice's boxes."""
+        self.buffers.setdefault(self.found, BufferSpec((2 * MAX_BOXES, 5), "float64", returned=True))
+
+    def run(
+        self,
+        steps: DetectionSteps[F, B],
+        engines: Mapping[str, Callable[[], None]],
+        frames: F,
+        buffers: Mapping[str, B],
+    ) -> None:
+        b = buffers
+        steps.equalise(frames, b["span"])
+        for name, detector in self.settings.named_detectors.items():
+            steps.letterbox(frames, detector.limit, b[f"{name}_image"])
+            engines[name]()  # image → boxes, confidence
+            raw = b[f"{name}_boxes"], b[name + CONFIDENCE]
+            steps.select_boxes(frames, self.canvases[name], *raw, b[f"{name}_kept"], b[f"{name}_flags"])
+        if len(self.graphs) == 2:
+            steps.ensemble(b["detector0_kept"], b["detector1_kept"], b["found"])
+
+    def host_steps(self) -> DetectionSteps[HostSlices, Array]:
+        from radedge.dbt.host_detection import HostDetection
+
+        return HostDetection(self.settings)
+
+    def cuda_steps(self, gpu: Gpu, batch: int) -> DetectionSteps[DeviceArray, DeviceArray]:
+        from radedge.dbt.cuda_steps import CudaDetection
+
+        return CudaDetection(
+            self.settings, gpu, max(self.buffers[name + CONFIDENCE].shape[0] for name in self.graphs)
+        )

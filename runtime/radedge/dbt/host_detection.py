@@ -1,0 +1,72 @@
+"""The detection steps on the CPU. They define the answers that the kernels must give."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.dbt import contrast
+from radedge.dbt.detection import FULL, NOT_FINITE
+from radedge.dbt.settings import MAX_BOXES, Settings
+from radedge.geometry import Letterbox, Size, Window, overlaps
+
+Array = NDArray[Any]
+HostSlices = Sequence[tuple[Array, Window]]
+
+_PADDING = 114
+
+
+class HostDetection:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._equalised = np.zeros((1, 1), np.uint8)
+
+    def equalise(self, slices: HostSlices, span: Array) -> None:
+        ((values, _),) = slices
+        span[0] = low, high = contrast.span_of(values)
+        self._equalised = contrast.equalise(contrast.stretch(values, (low, high)))
+
+    def letterbox(self, slices: HostSlices, limit: Size, image: Array) -> None:
+        place = Letterbox.fit(self._equalised.shape[:2], limit, image.shape[2:])
+        canvas = np.full(image.shape[2:], _PADDING, np.uint8)
+        canvas[place.box.slices] = cv2.resize(self._equalised, (place.width, place.height))
+        np.divide(canvas, np.float32(255), out=image[0, 0])
+
+    def select_boxes(
+        self, slices: HostSlices, canvas: Size, boxes: Array, confidence: Array, kept: Array, flags: Array
+    ) -> None:
+        kept[...] = 0
+        cells = np.flatnonzero(confidence[0] > np.float32(self._settings.confidence))
+        cells = cells[np.argsort(-confidence[0, cells], kind="stable")]
+        centres, halves = boxes[0, :2, cells], boxes[0, 2:, cells] / np.float32(2)
+        if not all(np.isfinite(values).all() for values in (confidence, centres, halves)):
+            flags[...] = NOT_FINITE
+            return
+        rest = np.column_stack([centres - halves, centres + halves, confidence[0, cells]])
+        place = Letterbox.fit(slices[0][0].shape[:2], canvas, canvas)
+        for row in range(MAX_BOXES):
+            if not len(rest):
+                break
+            best, rest = rest[0], rest[1:]
+            kept[0, row] = (*place.to_fractions(best[:4]), best[4])
+            rest = rest[~(overlaps(best, rest) > np.float32(self._settings.nms_iou))]
+        flags[...] = FULL if len(rest) else 0
+
+    def ensemble(self, first: Array, second: Array, found: Array) -> None:
+        found[0] = np.concatenate([second[0], first[0]])
+        found[0, :, 4] /= 2
+        seekers, partners, unused = second[0], first[0], first[0, :, 4] > 0
+        for row in np.flatnonzero(seekers[:, 4]):
+            box = seekers[row]
+            apart = (partners[:, :2] + partners[:, 2:4]) - (box[:2] + box[2:4])
+            nearest = np.where(unused, np.square(apart).sum(axis=1), np.inf).argmin()
+            other = partners[nearest]
+            if unused[nearest] and overlaps(box, other[None])[0] >= self._settings.ensemble_iou:
+                unused[nearest], found[0, MAX_BOXES + nearest] = False, 0
+                corners = np.minimum(box, other)[:2], np.maximum(box, other)[2:4]
+                found[0, row] = (*corners[0], *corners[1], (box[4] + other[4]) / 2)
+        found[found[:, :, 4] < self._settings.ensemble_confidence] = 0

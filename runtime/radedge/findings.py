@@ -1,0 +1,127 @@
+"""What the DBT model returns and writers take. The caller owns every array."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from radedge.frames import Pixels
+from radedge.geometry import Box, Size
+from radedge.results import Floats, Provenance
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """The training crop that a prototype was taken from. Results share it, so it is read-only."""
+
+    pixels: Pixels = field(repr=False)
+    box: Box
+
+
+@dataclass(frozen=True)
+class Prototype:
+    """How much a crop looks like one prototype, and where."""
+
+    id: int
+    label: str
+    """The prototype's own class."""
+    similarity: float
+    weight: float
+    """Towards the predicted class, whose logit is the sum of every similarity × weight."""
+    crop_box: Box
+    example: Example | None = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "class": self.label,
+            "similarity": self.similarity,
+            "weight": self.weight,
+            "crop_box": list(self.crop_box),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Lesion:
+    """ProtoPNet's answer for one crop, and its explanation."""
+
+    classes: tuple[str, ...]
+    logits: Floats
+    probabilities: Floats
+    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    prototypes: tuple[Prototype, ...]
+    """Most similar first."""
+    similarity_maps: Floats = field(repr=False)
+    """Prototypes×7×7 over the crop, by id."""
+    crop: Pixels = field(repr=False)
+    """224×224, as the classifier saw it."""
+
+    @property
+    def label(self) -> str:
+        return self.classes[int(self.logits.argmax())]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "logits": self.logits.tolist(),
+            "probabilities": dict(zip(self.classes, self.probabilities.tolist(), strict=True)),
+            "prototypes": [prototype.to_dict() for prototype in self.prototypes],
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Finding(Lesion):
+    """A lesion in a volume. Its boxes and slices are the stored ones, whether or not it was turned."""
+
+    box: Box
+    slice: int
+    """Where the detectors were surest, and the crop was cut."""
+    slice_range: tuple[int, int]
+    """The first slice on which it was seen, and one past the last."""
+    score: float
+    """The detectors' confidence that there is a lesion, of any class."""
+    crop_area: Box
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "box": list(self.box),
+            "slice": self.slice,
+            "slice_range": list(self.slice_range),
+            "score": self.score,
+            "crop_area": list(self.crop_area),
+            **super().to_dict(),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Screening:
+    """Everything that was found in one volume."""
+
+    status: ClassVar[Literal["ok"]] = "ok"
+
+    source: str | None
+    provenance: Provenance
+    slices: int
+    shape: Size
+    """Rows and columns."""
+    turned: bool
+    """Whether the slices were turned by 180° for the models."""
+    findings: tuple[Finding, ...]
+    """Best first."""
+    truncated: bool = False
+    """Whether there were more boxes than there is room for, so that the weakest were dropped."""
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """One line of ``results.jsonl``."""
+        return {
+            "source": self.source,
+            "status": self.status,
+            "slices": self.slices,
+            "shape": list(self.shape),
+            "turned": self.turned,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "truncated": self.truncated,
+            "notes": list(self.notes),
+            **self.provenance.to_dict(),
+        }

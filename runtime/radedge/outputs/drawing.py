@@ -1,0 +1,99 @@
+"""What the pictures have in common: colours, the verdict, and panels of an image."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from radedge.findings import Lesion
+from radedge.geometry import Box
+from radedge.results import Classification, Floats, Provenance
+
+Area = tuple[float, float, float, float]
+
+BACKGROUND, _PANEL = (16, 18, 22), (38, 42, 50)
+TEXT, MUTED = (236, 238, 241), (150, 157, 168)
+ROI, ANALYSED = (255, 214, 64), (86, 190, 255)
+_ALARM = (255, 112, 102)
+_VERDICTS = {"normal": (104, 211, 145), "benign": (125, 190, 255), "malignant": _ALARM, "cancer": _ALARM}
+_HEAT = np.array([(150, 20, 130), (240, 70, 40), (255, 170, 20), (255, 245, 150)])
+
+MARGIN = 24
+
+
+def colour_of(label: str) -> tuple[int, int, int]:
+    return _VERDICTS.get(label.casefold(), TEXT)
+
+
+def verdict(pen: ImageDraw.ImageDraw, result: Classification | Lesion, left: int, right: int) -> None:
+    """The label, and between ``left`` and ``right`` a bar for each of the three likeliest classes."""
+    pen.text((MARGIN, 50), result.label[:28], colour_of(result.label), font(44), "lm")
+    start, end = left + 130, right - 70
+    for row, index in enumerate(sorted(np.argsort(-result.probabilities)[:3])):
+        name, probability, y = result.classes[index], float(result.probabilities[index]), 36 + 28 * row
+        pen.text((left, y), name[:14], TEXT, font(16), "lm")
+        pen.rectangle((start, y - 6, end, y + 6), _PANEL)
+        colour = colour_of(name) if name == result.label else MUTED
+        pen.rectangle((start, y - 6, start + (end - start) * probability, y + 6), colour)
+        pen.text((right, y), f"{probability:.1%}", TEXT, font(16), "rm")
+
+
+def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance) -> None:
+    made_by = f"Bundle {origin.bundle_hash[:8]}, {origin.precision}, gate: {origin.gate}"
+    pen.text((MARGIN, y), f"Research use only, not a diagnosis.  {made_by}", MUTED, font(13), "lm")
+
+
+class Panel:
+    """A box of the frame, scaled to fit ``room``. Its methods take frame coordinates."""
+
+    def __init__(self, frame: Image.Image, box: Box, room: tuple[int, int]) -> None:
+        scale = min(room[0] / box.width, room[1] / box.height)
+        size = max(round(box.width * scale), 1), max(round(box.height * scale), 1)
+        self._box, self._room = box, room
+        self._image = frame.crop(box).resize(size, Image.Resampling.BILINEAR).convert("RGB")
+
+    def outline(self, area: Area, colour: tuple[int, int, int], width: int) -> None:
+        x0, y0, x1, y1 = self._place(area)
+        pen = ImageDraw.Draw(self._image)
+        pen.rectangle((x0 - 1, y0 - 1, x1, y1), outline=(0, 0, 0), width=width + 2)  # Shows on any colour.
+        pen.rectangle((x0, y0, x1 - 1, y1 - 1), outline=colour, width=width)
+
+    def overlay(self, values: Floats, area: Area) -> None:
+        x0, y0, x1, y1 = self._place(area)
+        levels = Image.fromarray((255 * np.clip(values / max(values.max(), 1e-30), 0, 1)).astype(np.uint8))
+        levels = levels.resize((x1 - x0, y1 - y0), Image.Resampling.BILINEAR)
+        levels.putpalette(_palette(), "RGBA")
+        colours = levels.convert("RGBA")
+        # Over dimmed grey, so that Doppler colour is not mistaken for the map.
+        self._image = self._image.convert("L").point(lambda level: level * 3 // 4).convert("RGB")
+        self._image.paste(colours, (x0, y0), colours)
+
+    def paste(self, canvas: Image.Image, x: int, y: int) -> None:
+        (width, height), (used_width, used_height) = self._room, self._image.size
+        canvas.paste((0, 0, 0), (x, y, x + width, y + height))
+        canvas.paste(self._image, (x + (width - used_width) // 2, y + (height - used_height) // 2))
+
+    def _place(self, area: Area) -> Box:
+        box, (width, height) = self._box, self._image.size
+        x0, x1 = (round((x - box.x0) * width / box.width) for x in area[0::2])
+        y0, y1 = (round((y - box.y0) * height / box.height) for y in area[1::2])
+        return Box(x0, y0, max(x1, x0 + 1), max(y1, y0 + 1))
+
+
+@cache
+def _palette() -> bytes:
+    """Weak values are clear, so that the tissue shows through."""
+    level = np.linspace(0, 1, 256)
+    colours = [np.interp(level, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
+    return (
+        np.stack([*colours, np.interp(level, [0.1, 0.5, 1], [0, 160, 200])], axis=1)
+        .astype(np.uint8)
+        .tobytes()
+    )
+
+
+@cache
+def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(size)

@@ -1,0 +1,40 @@
+"""``predictions.csv``, in the format of the DBTex challenge."""
+
+from __future__ import annotations
+
+import csv
+from collections import Counter
+from pathlib import Path
+
+from radedge.findings import Screening
+from radedge.outputs.files import private
+from radedge.tables import as_text
+from radedge.volumes import Identity
+
+_COLUMNS = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
+
+
+class Predictions:
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "x", encoding="utf-8", errors="backslashreplace", newline="", opener=private)  # noqa: SIM115
+        self._table = csv.writer(self._file)
+        self._table.writerow(_COLUMNS)
+        self._seen: Counter[tuple[str, str]] = Counter()
+
+    def add(self, identity: Identity, result: Screening) -> Identity:
+        """Gives the names that were written. No two volumes share them, or their boxes would be pooled."""
+        study, view = identity.study or str(result.source), identity.view or "unknown"
+        self._seen[study, view] += 1
+        repeat = self._seen[study, view]
+        names = Identity(identity.patient, study, view if repeat == 1 else f"{view}-{repeat}")
+        for finding in result.findings:
+            # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
+            box = finding.box.turned(result.shape) if result.turned else finding.box
+            self._table.writerow(
+                [*map(as_text, names), box.x0, box.width, box.y0, box.height, finding.slice, 1, finding.score]
+            )
+        self._file.flush()
+        return names
+
+    def close(self) -> None:
+        self._file.close()
