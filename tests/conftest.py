@@ -1,3 +1,4 @@
+import gzip
 import logging
 import os
 import shutil
@@ -83,6 +84,41 @@ def full_bundle(tmp_path_factory):
     )
     yield build_radformer(checkpoint, folder / "gbc").path
     shutil.rmtree(folder)  # 1.4 GB, and pytest keeps its last three runs.
+
+
+@pytest.fixture(scope="session")
+def dbt_parts(tmp_path_factory):
+    """Two narrow detectors for an input of 320, and a narrow ProtoPNet."""
+    from support.detectors import make_yolo, phantom, small_protopnet
+
+    folder, slices = tmp_path_factory.mktemp("dbt"), [phantom(0), phantom(1, side="R")]
+    detectors = [
+        make_yolo(name, folder / f"{name}.pt", slices, 320, width=0.0625) for name in ("yolov5n", "yolov8n")
+    ]
+    return detectors, save(small_protopnet(), folder / "protopnet.safetensors")
+
+
+@pytest.fixture(scope="session")
+def dbt_bundle(dbt_parts):
+    from radedge_build.dbt.build import build_dbt
+
+    return build_dbt(*dbt_parts, dbt_parts[1].with_name("dbt"), size=320).path
+
+
+@pytest.fixture(scope="session")
+def authors_protopnet(tmp_path_factory):
+    path = tmp_path_factory.mktemp("protopnet") / "10push0.7000.pth"
+    path.write_bytes(gzip.decompress(shared("vectors/protopnet_upstream.pth.gz").read_bytes()))
+    return path
+
+
+@pytest.fixture(scope="session")
+def authors_bundle(dbt_parts, authors_protopnet):
+    """The classifier behind the reference vectors, with its prototypes' pictures."""
+    from radedge_build.dbt.build import build_dbt
+
+    pictures, target = shared("vectors/protopnet_img/epoch-10"), authors_protopnet.with_name("bundle")
+    return build_dbt(dbt_parts[0], authors_protopnet, target, prototypes=pictures, size=320).path
 
 
 @pytest.fixture

@@ -77,8 +77,9 @@ class Researcher:
 
     def warm_up(self, volume: Volume) -> None:
         """Lets the libraries prepare for this volume's shape."""
-        first = volume.decode(0)
+        first, threads = volume.decode(0), torch.get_num_threads()
         self._detect(self._equalise(first))
+        torch.set_num_threads(threads)  # On its first prediction, Ultralytics gives up a core.
         self._classify([first[:SIDE, :SIDE]])
 
     def _equalise(self, values: Array) -> Array:
@@ -120,8 +121,7 @@ class Researcher:
         with tempfile.TemporaryDirectory() as folder:
             torch.save({"model": model, "train_args": {}}, path := Path(folder, "detector.pt"))
             yolo = import_ultralytics().YOLO(path)
-        # Given as a name, the device would make Ultralytics hide the other GPUs and leave a core idle.
-        options = {"imgsz": detector.limit[0], "device": torch.device(self._device), "verbose": False}
+        options = {"imgsz": detector.limit[0], "device": self._device, "verbose": False}
 
         def detect(image: Array) -> Array:
             boxes = yolo.predict(image, conf=settings.confidence, iou=settings.nms_iou, **options)[0].boxes

@@ -8,16 +8,18 @@ import torch
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
 from radedge.engines import host_engine
-from radedge.engines.openvino import import_openvino
+from radedge.engines.openvino.engine import import_openvino
 from radedge.engines.torch.program import Program
-from radedge.engines.winograd import apply_winograd
+from radedge.engines.openvino.winograd import apply_winograd
+from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge_calibration.reference import ReferenceRunner
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("engine", ["openvino", "torch"])
-def test_an_engine_agrees_with_onnxruntime_on_every_value(small_bundle, engine, precision):
-    for graph in Bundle.open(small_bundle).graphs(precision).values():
+@pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
+def test_an_engine_agrees_with_onnxruntime_on_every_value(request, bundle, engine, precision):
+    for graph in Bundle.open(request.getfixturevalue(bundle)).graphs(precision).values():
         inputs = KnownAnswers.load(graph).inputs
         expected = ReferenceRunner(graph.path)(inputs)
         buffers = {**inputs, **{name: np.zeros_like(value) for name, value in expected.items()}}
@@ -73,3 +75,37 @@ def test_winograd_equals_the_direct_convolution(batch, side, stride, rewritten):
     found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
     expected = -torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), stride=stride).numpy()
     assert np.linalg.norm(found - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "columns", "rewritten"), [(1, 8, 5, 3), (2, 4, 3, 3), (1, 5, 4, 1)]
+)
+def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, columns, rewritten):
+    from radedge_build.export_layers import write_conv
+    from radedge_build.graph import Graph
+
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(
+        torch.nn.Conv2d(*sizes, padding=sizes[2] // 2) for sizes in [(64, 7, 3), (64, 5, 3), (12, 6, 1)]
+    )
+    graph = Graph("test", layers, {"small": (64, rows, columns), "large": (64, 2 * rows, 2 * columns)})
+
+    def unit(x, conv):
+        y = write_conv(graph, x, conv, None)
+        return graph.op("Mul", y, graph.op("Sigmoid", y))
+
+    rule = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    upsampled = graph.op("Resize", unit("small", layers[0]), "", graph.floats([1, 1, 2, 2]), **rule)
+    y = unit(graph.op("Concat", upsampled, unit("large", layers[1]), axis=1), layers[2])
+    content = graph.finish({"y": y}, {"y": (6, 2 * rows, 2 * columns)}).SerializeToString()
+    random, openvino = np.random.default_rng(0), import_openvino()
+    inputs = {
+        name: random.standard_normal((batch, 64, n * rows, n * columns), "f4")
+        for name, n in [("small", 1), ("large", 2)]
+    }
+    (tmp_path / "graph.onnx").write_bytes(content)
+    model = openvino.Core().read_model(tmp_path / "graph.onnx")
+    model.reshape({name: value.shape for name, value in inputs.items()})
+    assert rewrite_yolo(model, openvino.opset13) == rewritten
+    found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)["y"]
+    np.testing.assert_allclose(found, ReferenceRunner(content)(inputs)["y"], atol=1e-5)

@@ -9,6 +9,8 @@ import pytest
 import radedge
 from radedge import cache
 from radedge.bundle import Bundle
+from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.settings import USUAL_SLICE, Settings
 from radedge.engines.tensorrt.builder import build_plan, progress_monitor
 from radedge.errors import DeviceError
 from support import fake_tensorrt
@@ -92,6 +94,16 @@ def test_tensorrt_rtx_builds_every_graph(request, rtx, bundle, batch, precision)
     for graph in Bundle.open(request.getfixturevalue(bundle)).graphs(precision).values():
         plan = build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")
         assert len(plan) > graph.path.stat().st_size / 3  # It holds the weights.
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
+    bundle = Bundle.open(authors_bundle)
+    graphs = bundle.graphs(precision)
+    detectors = DetectionPipeline(Settings.of(bundle), graphs, USUAL_SLICE).graphs
+    assert all(graph.profile for graph in detectors.values())
+    for graph, batch in [*((graph, 1) for graph in detectors.values()), (graphs["classifier"], 8)]:
+        assert build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")
 
 
 def test_a_graph_that_tensorrt_refuses_is_named(rtx, small_bundle, tmp_path):

@@ -1,6 +1,7 @@
 """Detectors and classifiers with made-up weights that really give boxes. Run as a program for full size."""
 
 import sys
+import warnings
 from pathlib import Path
 
 import cv2
@@ -12,7 +13,7 @@ from radedge.dbt import contrast
 from radedge_build.dbt.offline import import_ultralytics
 
 
-def breast(seed=0, shape=(307, 250), side="L"):
+def phantom(seed=0, shape=(307, 250), side="L"):
     """Ten bits of texture in a half-ellipse at one side, with a few bright lumps."""
     random = np.random.default_rng(seed)
     y, x = np.indices(shape) / np.array(shape)[:, None, None]
@@ -61,6 +62,47 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.01, seed=0):
     return path
 
 
+class ClassicYolo(nn.Module):
+    """An anchor-based head, written from YOLOv5's formulas, on three plain convolutions."""
+
+    def __init__(self, focus=False):
+        super().__init__()
+        torch.manual_seed(3)
+        self.focus = focus
+        first = nn.Conv2d(12, 8, 4, 4) if focus else nn.Conv2d(3, 8, 8, 8)
+        self.stages = nn.ModuleList([first, nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1)])
+        self.heads = nn.ModuleList(nn.Conv2d(8, 18, 1) for _ in range(3))
+        for head in self.heads:
+            head.weight.data *= 12
+            head.bias.data[4::6] = -2.5
+
+    def forward(self, x):
+        if self.focus:
+            x = torch.cat([x[:, :, row::2, column::2] for row in (0, 1) for column in (0, 1)], 1)
+        levels = []
+        for stride, stage, head in zip((8, 16, 32), self.stages, self.heads, strict=True):
+            x = nn.functional.silu(stage(x))
+            batch, _, rows, columns = x.shape
+            raw = head(x).view(batch, 3, 6, rows, columns).permute(0, 1, 3, 4, 2).sigmoid()
+            centre, size, confidences = raw.split((2, 2, 2), 4)
+            down, across = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
+            centre = (centre * 2 + (torch.stack([across, down], 2) - 0.5)) * stride
+            size = (size * 2) ** 2 * (torch.tensor([[1, 2], [2, 1], [3, 3]]) * float(stride)).view(3, 1, 1, 2)
+            levels.append(torch.cat([centre, size, confidences], 4).view(batch, -1, 6))
+        return torch.cat(levels, 1)
+
+
+def export_onnx(model, path, shape=None, opset=12):
+    """With no ``shape``, the graph takes any."""
+    axes = None if shape else {"images": {0: "batch", 2: "height", 3: "width"}}
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")
+        example = torch.zeros(1, 3, *(shape or (64, 96)))
+        options = {"input_names": ["images"], "dynamic_axes": axes, "opset_version": opset, "dynamo": False}
+        torch.onnx.export(model.eval(), example, path, **options)
+    return path
+
+
 def small_protopnet(seed=0, prototypes=6, classes=2, norms=True, activation="log"):
     from radedge_build.backbones import Backbone, ResNet, Stage
     from radedge_build.dbt.protopnet import ProtoPNet
@@ -79,13 +121,27 @@ def small_protopnet(seed=0, prototypes=6, classes=2, norms=True, activation="log
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = 1.0
-    crops = np.stack([contrast.stretch(breast(seed, (224, 224))) for seed in range(4)])
+    crops = np.stack([contrast.stretch(phantom(seed, (224, 224))) for seed in range(4)])
     model(torch.from_numpy(crops / np.float32(127.5) - 1)[:, None].expand(-1, 3, -1, -1))
     return model.eval()
 
 
+def assert_same_findings(found, expected, boxes=True):
+    assert len(found.findings) == len(expected.findings) > 0
+    for a, b in zip(found.findings, expected.findings, strict=True):
+        assert (a.slice, a.slice_range, a.label) == (b.slice, b.slice_range, b.label)
+        assert (a.box, a.crop_area) == (b.box, b.crop_area) or not boxes
+        assert np.array_equal(a.crop, b.crop)
+        assert [p.id for p in a.prototypes] == [p.id for p in b.prototypes]
+        np.testing.assert_allclose(
+            [p.crop_box for p in a.prototypes], [p.crop_box for p in b.prototypes], atol=1
+        )
+        np.testing.assert_allclose([a.score, *a.logits], [b.score, *b.logits], atol=1e-3)
+        np.testing.assert_allclose(a.similarity_maps, b.similarity_maps, atol=1e-3)
+
+
 if __name__ == "__main__":
     folder, *images = map(Path, sys.argv[1:])
-    samples = [cv2.imread(str(image), cv2.IMREAD_GRAYSCALE) for image in images] or [breast(0, (2457, 1996))]
+    samples = [cv2.imread(str(image), cv2.IMREAD_GRAYSCALE) for image in images] or [phantom(0, (2457, 1996))]
     for name in ("yolov5s", "yolov8s"):
         make_yolo(name, folder / f"{name}.pt", samples, 1280, share=0.0002)

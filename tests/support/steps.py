@@ -32,12 +32,12 @@ def run_step(device, name, *inputs, **settings):
     else:
         with closing(Gpu(device)) as gpu, gpu.in_use():
             targets = [gpu.array(value.shape, value.dtype) for value in outputs]
-            getattr(CudaSteps(settings, gpu, batch), name)(*(_put(gpu, value) for value in inputs), *targets)
+            getattr(CudaSteps(settings, gpu, batch), name)(*(put(gpu, value) for value in inputs), *targets)
             outputs = [gpu.read(target) for target in targets]
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _put(gpu, value):
+def put(gpu, value):
     if isinstance(value, list):
         value = np.array([Staging(gpu).view_of(picture, streaming=False) for picture in value], VIEW)
     array = gpu.array(value.shape, value.dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
@@ -10,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.dbt.contrast import Span, equalise, stretch
-from radedge.dbt.merge import Merged, whole_pixels
+from radedge.dbt.merge import Merged, leaders, placed, whole_pixels
+from radedge.dbt.settings import Settings
 from radedge.frames import Pixels
 from radedge.geometry import Box, Size
 from radedge.running.feed import feed
 from radedge.volumes import DECODERS, Slice, Stored, Volume
 
-HELD_BYTES = 32 << 20  # About 250 squares of a typical lesion.
+HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
 
 
 def square_around(box: Box, shape: Size) -> Box:
@@ -30,30 +30,29 @@ def square_around(box: Box, shape: Size) -> Box:
 class Cutter:
     """Which boxes become findings is known only after the last slice, and by then the slices are gone.
 
-    So the squares of the best boxes are held, in bounded memory, and any other is decoded again.
+    So the squares of the best findings so far are held, in bounded memory. Any other is decoded again.
     """
 
-    def __init__(self, volume: Volume, *, clahe: bool) -> None:
-        self._volume = volume
-        self._clahe = clahe
+    def __init__(self, volume: Volume, settings: Settings) -> None:
+        self._volume, self._settings = volume, settings
         self._held: dict[tuple[int, Box], tuple[Stored, Span]] = {}
-        self._by_score: list[tuple[float, tuple[int, Box]]] = []
-        self._bytes = 0
+        self._rows = np.empty((0, 7))
 
     def offer(self, index: int, values: Stored, span: Span, boxes: NDArray[np.float64]) -> None:
-        if self._clahe:  # Such a crop depends on its whole slice.
+        settings, depths, shape = self._settings, self._volume.depths, values.shape[:2]
+        if settings.crop_clahe or not len(boxes):  # After CLAHE, a crop depends on its whole slice.
             return
-        for row in boxes:
-            box = whole_pixels(row, values.shape[:2])
-            square = values[square_around(box, values.shape[:2]).slices]
-            room = self._bytes + square.nbytes <= HELD_BYTES
-            if (index, box) in self._held or not (room or (self._by_score and row[4] > self._by_score[0][0])):
-                continue
-            self._held[index, box] = square.copy(), span
-            heapq.heappush(self._by_score, (row[4], (index, box)))
-            self._bytes += square.nbytes
-            while self._bytes > HELD_BYTES:
-                self._bytes -= self._held.pop(heapq.heappop(self._by_score)[1])[0].nbytes
+        rivals = np.concatenate([self._rows, placed(boxes, index, depths)])
+        held, rows, room = {}, [], HELD_BYTES
+        for row, _ in leaders(rivals, settings.merge_iou, settings.merge_reach * len(depths)):
+            box = whole_pixels(row, shape)
+            square = values[square_around(box, shape).slices]
+            if (room := room - square.nbytes) < 0:
+                break
+            key = int(row[5]), box
+            held[key] = self._held.get(key) or (square.copy(), span)
+            rows.append(row)
+        self._held, self._rows = held, np.reshape(rows, (-1, 7))
 
     def crops(self, findings: Sequence[Merged], *, turned: bool) -> Iterator[tuple[int, Pixels]]:
         """Each finding's number and its stretched square. No slice is decoded twice for them."""
@@ -66,7 +65,7 @@ class Cutter:
 
         def prepare(item: Slice, position: int) -> Pixels:
             stretched = stretch(np.asarray(item)[::-1, ::-1] if turned else np.asarray(item))
-            return equalise(stretched) if self._clahe else stretched
+            return equalise(stretched) if self._settings.crop_clahe else stretched
 
         with closing(feed([self._volume[index] for index in missing], prepare, DECODERS)) as images:
             for numbers, image in zip(missing.values(), images, strict=True):

@@ -32,18 +32,29 @@ def whole_pixels(corners: NDArray[np.float64], shape: Size) -> Box:
     return Box(x0, y0, max(x1, x0 + 1), max(y1, y0 + 1))
 
 
+def placed(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:
+    """One slice's boxes, with columns added for its index and its depth."""
+    return np.column_stack([boxes, np.tile((index, depths[index]), (len(boxes), 1))])
+
+
+def leaders(
+    rows: NDArray[np.float64], iou: float, reach: float
+) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
+    """The best remaining box, and all that it absorbs within ``reach`` slices, itself included. Repeatedly."""
+    rest = rows[np.lexsort((rows[:, 6], -rows[:, 4]))]
+    while len(rest):
+        best = rest[0].copy()
+        absorbed = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[6]) <= reach)
+        absorbed[0] = True
+        yield best, rest[absorbed]
+        rest = rest[~absorbed]
+
+
 def merge(
     by_slice: Sequence[NDArray[np.float64]], depths: Sequence[int], shape: Size, iou: float, reach: float
 ) -> Iterator[Merged]:
-    """The best remaining box absorbs those that overlap it within ``reach`` of the slices. Best first."""
-    slices = np.repeat(np.arange(len(by_slice)), [len(boxes) for boxes in by_slice])
-    rest = np.column_stack([np.concatenate(by_slice), slices, np.asarray(depths)[slices]])
-    rest = rest[np.lexsort((rest[:, 6], -rest[:, 4]))]
-    while len(rest):
-        best = rest[0]
-        absorbed = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[6]) <= reach * len(depths))
-        absorbed[0] = True
-        seen, rest = rest[absorbed, 5], rest[~absorbed]
-        yield Merged(
-            whole_pixels(best, shape), int(best[5]), (int(seen.min()), int(seen.max()) + 1), float(best[4])
-        )
+    """Best first. ``reach`` is a share of the slices."""
+    rows = np.concatenate([placed(boxes, index, depths) for index, boxes in enumerate(by_slice)])
+    for best, absorbed in leaders(rows, iou, reach * len(depths)):
+        seen = int(absorbed[:, 5].min()), int(absorbed[:, 5].max()) + 1
+        yield Merged(whole_pixels(best, shape), int(best[5]), seen, float(best[4]))

@@ -63,7 +63,7 @@ class DbtModel(Model):
         """
         volume, settings = as_volume(volume), self.settings
         subject = volume.source or "The volume"
-        cutter = Cutter(volume, clahe=settings.crop_clahe)
+        cutter = Cutter(volume, settings)
         scan = Scan(volume, self._detectors, cutter, progress)
         with self._one_volume, self._overflow_of(subject):
             scan.run(self._decoder)

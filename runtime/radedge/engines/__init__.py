@@ -26,7 +26,7 @@ Engine = Callable[[], None]
 def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
         if name == "openvino":
-            from radedge.engines.openvino import OpenVinoEngine
+            from radedge.engines.openvino.engine import OpenVinoEngine
 
             return OpenVinoEngine(graph, buffers)
         from radedge.engines.torch.engine import HostTorchEngine

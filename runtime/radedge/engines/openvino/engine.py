@@ -11,7 +11,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
-from radedge.engines.winograd import apply_winograd
+from radedge.engines.openvino.winograd import apply_winograd
+from radedge.engines.openvino.yolo import rewrite_yolo
 
 
 def import_openvino() -> Any:
@@ -37,10 +38,12 @@ class OpenVinoEngine:
         model = _core().read_model(graph.path)
         model.reshape({name: buffers[name].shape for name in signature.inputs})
         apply_winograd(model, openvino.opset13)
+        rewrite_yolo(model, openvino.opset13)
         options = {
             "PERFORMANCE_HINT": "LATENCY",
             # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can.
             "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
         }
         if "TBB_PARTITIONER" in _core().get_property("CPU", "SUPPORTED_PROPERTIES"):

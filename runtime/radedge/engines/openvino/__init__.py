@@ -1,0 +1,1 @@
+"""The CPU engine, and the rewrites that spare it arithmetic."""
