@@ -284,9 +284,10 @@ def test_classic_yolov5_comes_in_as_onnx(build, tmp_path, caplog, shape, focus):
 def test_an_export_with_nms_is_not_taken_for_a_classic_one(build, tmp_path):
     class Suppressed(ClassicYolo):
         def forward(self, x):
-            return super().forward(x)[:, :300]
+            rows = super().forward(x)
+            return rows[:, rows[0, :, 4].topk(300).indices]
 
-    with pytest.raises(CheckpointError, match=r"1×300×6.*no NMS"):
+    with pytest.raises(CheckpointError, match=r"picks its own boxes.*no NMS"):
         build([export_onnx(Suppressed(), tmp_path / "a.onnx", (320, 320))])
 
 

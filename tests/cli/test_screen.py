@@ -76,9 +76,9 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt
         f"PatientID,StudyUID,View,Slice,X,Y,Width,Height,VolumeSlices\nP1,S1,lcc,{best['slice']},{x0},{y0},{x1 - x0},{y1 - y0},2\n"
     )
     status, stdout, _ = cli("evaluate", tmp_path / "b", "--boxes", tmp_path / "boxes.csv")
-    assert status == 0
-    print(stdout, (tmp_path / "b/evaluation.json").read_text()[:1500])
-    assert 0
+    figures = json.loads((tmp_path / "b/evaluation.json").read_text())["figures"]
+    assert (status, figures["mean_sensitivity_positive"], figures["recall"]) == (0, 1, 1)
+    assert "1 of 1 boxes" in stdout
 
     cli("screen", dbt_bundle, tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
     assert {path.name for path in (tmp_path / "b").rglob("*.*")} == {

@@ -88,6 +88,7 @@ def test_geometry_holds_for_any_box(seed):
     shape = tuple(random.integers(1, 3000, 2).tolist())
     corners = np.sort(random.uniform(-0.1, 1.1, (30, 2, 2)).clip(0, 1), axis=1).reshape(-1, 4)
     rows = in_pixels(np.column_stack([corners, random.random(30)]), shape)
+    rows[::2, 2:4] = rows[::2, :2] + (rows[::2, 2:4] - rows[::2, :2]) / 3000  # Thinner than a pixel.
     whole = np.array([[0, 0, shape[1], shape[0]]])
     for row in rows:
         box = whole_pixels(row, shape)

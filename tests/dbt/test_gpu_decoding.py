@@ -1,6 +1,7 @@
 """JPEG 2000 on the GPU: our calls against the real nvImageCodec, and our guards against a faulty one."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import imagecodecs
 import numpy as np
@@ -103,4 +104,4 @@ def test_nvimagecodec_decodes_on_a_gpu(dbt_bundle, volume):
     pytest.importorskip("nvidia.nvimgcodec")
     assert open_decoder(0).reproduces(volume.codestreams.fetch(3), SLICES[3])
     with radedge.load(dbt_bundle, "cuda") as model:
-        assert_same_findings(model(volume), model(SLICES[:, ::-1, ::-1]), boxes=False)
+        assert_same_findings(model(volume), model(replace(volume, codestreams=None)))

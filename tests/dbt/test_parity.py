@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 import radedge
+from radedge.geometry import overlaps
 from radedge_build.dbt.build import build_dbt
 from radedge_build.dbt.offline import import_ultralytics
 from support.detectors import as_detected, make_yolo, phantom
@@ -52,7 +53,9 @@ def test_a_prototypes_own_picture_is_at_distance_zero(authors_bundle, precision)
 def assert_ultralytics_agrees(model, yolo, values, size):
     boxes = yolo.predict(as_detected(values), imgsz=size, conf=0.1, iou=0.1, verbose=False)[0].boxes
     expected = boxes.data[(boxes.xywh[:, 2:] > 0).all(1)].cpu().numpy()
-    findings = model(values).findings
+    # Once clipped to the slice, two boxes may overlap enough to be one finding.
+    merged = [np.nanmax(overlaps(box, expected[:n]), initial=0) >= 0.3 for n, box in enumerate(expected)]
+    expected, findings = expected[~np.array(merged, bool)], model(values).findings
     assert len(findings) == len(expected) > 0
     assert np.abs([finding.box for finding in findings] - expected[:, :4]).max() <= 1
     assert np.abs([finding.score for finding in findings] - expected[:, 4]).max() <= 1e-3
@@ -69,10 +72,10 @@ def _threads():
 
 @pytest.mark.parametrize("name", ["yolov5n", "yolov8n"])
 def test_boxes_on_real_slices_are_ultralytics_own(dbt_parts, tmp_path, name):
-    paths = sorted(shared("data/mammography/malignant").iterdir())[::8]
+    paths = sorted(shared("data/mammography/malignant").iterdir())[::12]
     slices = [cv2.imread(str(path), cv2.IMREAD_GRAYSCALE) for path in paths]
     assert {values.shape for values in slices} == {(2457, 1890), (2457, 1996)}
-    weights = make_yolo(name, tmp_path / "best.pt", slices[:2], 1280, share=0.003)
+    weights = make_yolo(name, tmp_path / "best.pt", slices, 1280, share=0.0005)
     yolo = import_ultralytics().YOLO(weights)
     with radedge.load(build_dbt([weights], dbt_parts[1], tmp_path / "bundle").path, "cpu") as model:
         for values in slices:

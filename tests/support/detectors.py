@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from importlib import import_module
 from pathlib import Path
 
 import cv2
@@ -29,16 +30,19 @@ def as_detected(values):
     return np.dstack([contrast.equalise(contrast.stretch(values))] * 3)
 
 
-def make_yolo(name, path, slices, size, *, width=None, share=0.01, seed=0):
-    """Saved as Ultralytics saves. About ``share`` of the cells of ``slices`` pass a confidence of 0.1."""
+def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
+    """Saved as Ultralytics saves. At least ``share`` of the cells of each slice pass a confidence of 0.1."""
+    # Given a file with a name like yolov5n.pt, Ultralytics would try to download its own.
+    assert not path.name.startswith("yolo")
     library = import_ultralytics()
     layout = library.nn.tasks.yaml_model_load(f"{name}.yaml")
     if width:
         layout["scales"][layout["scale"]][1] = width
     torch.manual_seed(seed)
     model = library.nn.tasks.DetectionModel(layout, nc=1, verbose=False).requires_grad_(False)
-    shown = [cv2.resize(as_detected(values), (size // 64 * 64,) * 2) for values in slices]
-    images = torch.from_numpy(np.stack(shown)).permute(0, 3, 1, 2) / 255
+    fitted = import_module("ultralytics.data.augment").LetterBox((size, -(-size * 1996 // 2457 // 32) * 32))
+    images = torch.from_numpy(np.stack([fitted(image=as_detected(values)) for values in slices]))
+    images = images.permute(0, 3, 1, 2) / 255
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             # A small gain keeps a deep random network from magnifying every rounding.
@@ -46,6 +50,9 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.01, seed=0):
             module.bias.normal_(0, 0.2)
             module.momentum = 1.0
     model.train()(images)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):  # Or a quiet channel would explode on another image.
+            module.running_var += module.running_var.mean() / 2
     head = model.eval().model[-1]
     for branch in head.cv2:
         branch[-1].weight *= 8
@@ -53,10 +60,11 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.01, seed=0):
     for branch in head.cv3:
         branch[-1].bias.zero_()
     logits = model(images)[0][:, 4].logit()
-    gain = 1 / logits.std()
+    threshold = logits.quantile(1 - share, dim=1).min()
+    gain = 3.5 / (logits.max() - threshold)  # The best is then 0.79, and none rounds to a tie at 1.
     for branch in head.cv3:
         branch[-1].weight *= gain
-        branch[-1].bias.fill_(np.log(0.1 / 0.9) - gain * logits.quantile(1 - share))
+        branch[-1].bias.fill_(np.log(0.1 / 0.9) - gain * threshold)
     licence = "AGPL-3.0 (https://ultralytics.com/license)"
     torch.save({"model": model.half(), "train_args": {"imgsz": size}, "license": licence}, path)
     return path
@@ -74,7 +82,7 @@ class ClassicYolo(nn.Module):
         self.heads = nn.ModuleList(nn.Conv2d(8, 18, 1) for _ in range(3))
         for head in self.heads:
             head.weight.data *= 12
-            head.bias.data[4::6] = -2.5
+            head.bias.data[4::6] = -1.8
 
     def forward(self, x):
         if self.focus:
@@ -126,11 +134,11 @@ def small_protopnet(seed=0, prototypes=6, classes=2, norms=True, activation="log
     return model.eval()
 
 
-def assert_same_findings(found, expected, boxes=True):
+def assert_same_findings(found, expected):
     assert len(found.findings) == len(expected.findings) > 0
     for a, b in zip(found.findings, expected.findings, strict=True):
         assert (a.slice, a.slice_range, a.label) == (b.slice, b.slice_range, b.label)
-        assert (a.box, a.crop_area) == (b.box, b.crop_area) or not boxes
+        assert (a.box, a.crop_area) == (b.box, b.crop_area)
         assert np.array_equal(a.crop, b.crop)
         assert [p.id for p in a.prototypes] == [p.id for p in b.prototypes]
         np.testing.assert_allclose(
@@ -144,4 +152,4 @@ if __name__ == "__main__":
     folder, *images = map(Path, sys.argv[1:])
     samples = [cv2.imread(str(image), cv2.IMREAD_GRAYSCALE) for image in images] or [phantom(0, (2457, 1996))]
     for name in ("yolov5s", "yolov8s"):
-        make_yolo(name, folder / f"{name}.pt", samples, 1280, share=0.0002)
+        make_yolo(name, folder / f"{name[4:]}.pt", samples, 1280, share=0.0002)

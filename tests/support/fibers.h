@@ -42,27 +42,51 @@ namespace fibers {
 enum Status { OK, WRONG_ARGUMENTS, DIVERGENT_BARRIER };
 constexpr int FINISHED = -1, STACK = 1 << 16;
 
+struct Context {
+    ucontext_t entry;
+    void* jump[5];
+    bool entered = false;
+};
+
+// swapcontext makes a system call, so it is used only where AddressSanitizer must see the switch.
+#ifdef __SANITIZE_ADDRESS__
+inline void transfer(Context& from, Context& to) { swapcontext(&from.entry, &to.entry); }
+#else
+[[gnu::noinline]] static void resume(Context& to) {
+    if (to.entered) __builtin_longjmp(to.jump, 1);
+    setcontext(&to.entry);
+}
+[[gnu::noinline]] static void transfer(Context& from, Context& to) {
+    from.entered = true;
+    if (!__builtin_setjmp(from.jump)) resume(to);
+}
+#endif
+
 struct Fiber {
-    ucontext_t context;
+    Context context;
     std::vector<char> stack = std::vector<char>(STACK);
-    int stopped_at;  // The line of the barrier that it waits at.
+    int stopped_at = 0;  // The line of the barrier that it waits at.
 };
 static std::vector<Fiber> block;
-static ucontext_t scheduler;
+static Context scheduler;
 static std::function<void()> kernel;
 static bool plain, divergent;
 
 inline void barrier(int line) {
     if (plain) return void(divergent = true);
     block[threadIdx.x].stopped_at = line;
-    swapcontext(&block[threadIdx.x].context, &scheduler);
+    transfer(block[threadIdx.x].context, scheduler);
 }
 
+// A fiber that finished its last kernel is already waiting for the next.
 inline void start(Fiber& fiber) {
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack.data(), 0, STACK};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, [] { kernel(), block[threadIdx.x].stopped_at = FINISHED; }, 0);
+    if (fiber.stopped_at == FINISHED) return;
+    getcontext(&fiber.context.entry);
+    fiber.context.entry.uc_stack = {fiber.stack.data(), 0, STACK};
+    fiber.context.entered = false;
+    makecontext(&fiber.context.entry, [] {
+        while (true) kernel(), barrier(FINISHED);
+    }, 0);
 }
 
 // Every thread must stop where the first did. If that met no barrier, the rest run as plain calls.
@@ -77,7 +101,7 @@ inline void run_block(int threads, bool backwards) {
                 continue;
             }
             if (round == 0) start(fiber);
-            swapcontext(&scheduler, &fiber.context);
+            transfer(scheduler, fiber.context);
             divergent |= fiber.stopped_at != block[first].stopped_at;
             plain = round == 0 && i == 0 && fiber.stopped_at == FINISHED;
         }
@@ -94,7 +118,7 @@ template <class... Parameters>
 int launch(void (*function)(Parameters...), const Index* grid, int threads, void** arguments, int count, bool backwards) {
     if (count != sizeof...(Parameters)) return WRONG_ARGUMENTS;
     kernel = [=] { call(function, arguments, std::index_sequence_for<Parameters...>()); };
-    block.resize(threads);
+    if (int(block.size()) != threads) block = std::vector<Fiber>(threads);
     gridDim = *grid, divergent = false;
     const unsigned blocks = grid->x * grid->y * grid->z;
     for (unsigned i = 0; i < blocks; ++i) {

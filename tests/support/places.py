@@ -48,6 +48,7 @@ def simulated(backwards=False):
         patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
         patch.setattr(fake_tensorrt, "_world", device.tensorrt)
         patch.setitem(sys.modules, "tensorrt", fake_tensorrt)
+        patch.setitem(sys.modules, "nvidia.nvimgcodec", None)  # It would look for the real driver.
         yield device
     fake_tensorrt._runner.cache_clear()
     assert device.leaks == 0

@@ -35,6 +35,8 @@ def from_onnx(path: Path, size: int, licence: str | None) -> Imported:
     except Exception as error:  # Neither library's errors have a common base.
         raise unreadable(path, error) from None
     try:
+        if any(node.op_type in ("NonMaxSuppression", "TopK") for node in model.graph.node):
+            raise ValueError("it picks its own boxes")  # Its rows have six columns too, but other ones.
         image, channels, fixed = _input(model)
 
         def run(grey: NDArray[Any]) -> NDArray[Any]:
@@ -85,7 +87,7 @@ def _input(model: onnx.ModelProto) -> tuple[str, int, Size | None]:
 
 
 def _layout(shape: tuple[int, ...], canvas: Size) -> tuple[bool, tuple[int, ...]]:
-    """Whether the output is anchor-based, and its grids. The count tells it from one with NMS, also ×6."""
+    """Whether the output is anchor-based, and its grids."""
     classic = len(shape) == 3 and shape[2] == 6
     if classic or (len(shape) == 3 and shape[1] == 5):
         for (first, last), anchors in product(

@@ -27,9 +27,13 @@ def in_pixels(found: NDArray[np.float64], shape: Size) -> NDArray[np.float64]:
 
 def whole_pixels(corners: NDArray[np.float64], shape: Size) -> Box:
     """The nearest box that has at least one pixel."""
-    x0, y0, x1, y1 = (round(value) for value in corners[:4].tolist())
-    x0, y0 = min(x0, shape[1] - 1), min(y0, shape[0] - 1)
-    return Box(x0, y0, max(x1, x0 + 1), max(y1, y0 + 1))
+
+    def ends(low: float, high: float, size: int) -> tuple[int, int]:
+        middle = min(int((low + high) / 2), size - 1)
+        return min(round(low), middle), max(round(high), middle + 1)
+
+    (x0, x1), (y0, y1) = ends(corners[0], corners[2], shape[1]), ends(corners[1], corners[3], shape[0])
+    return Box(x0, y0, x1, y1)
 
 
 def placed(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:

@@ -27,21 +27,33 @@ extern "C" __global__ void rank_prototypes(const float* all_maps, int count, int
     if (id < count && rank < ranked) ids[blockIdx.y * ranked + rank] = id;
 }
 
-// OpenCV's bicubic value at one of SIDE positions along MAP_SIDE cells.
-template <class Cell> __device__ inline float bicubic(int position, Cell cell_at) {
+// OpenCV's bicubic at one of SIDE positions along MAP_SIDE cells.
+struct Bicubic {
+    int cells[4];
+    float weights[4];
+
+    __device__ float of(const float* values, int stride, float less) const {
+        auto tap = [&](int i) { return (values[cells[i] * stride] - less) * weights[i]; };
+        return (tap(0) + tap(3)) + (tap(1) + tap(2));
+    }
+};
+
+__device__ inline Bicubic bicubic_at(int position) {
     const float source = (position + 0.5f) * (float(MAP_SIDE) / SIDE) - 0.5f;
-    auto tap = [&](int offset) {
-        const int cell = int(floorf(source)) + offset;
+    Bicubic taps;
+    for (int i = 0; i < 4; ++i) {
+        const int cell = int(floorf(source)) + i - 1;
         const float d = fabsf(cell - source);
-        const float weight = d <= 1 ? (1.25f * d - 2.25f) * d * d + 1 : ((-0.75f * d + 3.75f) * d - 6) * d + 3;
-        return cell_at(min(max(cell, 0), MAP_SIDE - 1)) * weight;
-    };
-    return (tap(-1) + tap(2)) + (tap(0) + tap(1));
+        taps.cells[i] = min(max(cell, 0), MAP_SIDE - 1);
+        taps.weights[i] = d <= 1 ? (1.25f * d - 2.25f) * d * d + 1 : ((-0.75f * d + 3.75f) * d - 6) * d + 3;
+    }
+    return taps;
 }
 
 // Grid: ranks, crops. The percentile is found a byte at a time, and the large map is never stored.
 extern "C" __global__ void box_prototypes(const float* maps, int count, const int* ids, Box* boxes) {
     __shared__ float wide[MAP_SIDE][SIDE];
+    __shared__ Bicubic taps[SIDE];
     __shared__ int counts[THREADS];
     __shared__ Box box;
     const int at = blockIdx.y * gridDim.x + blockIdx.x, x = threadIdx.x;
@@ -49,10 +61,11 @@ extern "C" __global__ void box_prototypes(const float* maps, int count, const in
     float least = map[0];
     bool sound = true;
     for (int cell = 0; cell < CELLS; ++cell) least = fminf(least, map[cell]), sound &= bool(isfinite(map[cell]));
+    if (x < SIDE) taps[x] = bicubic_at(x);
     for (int row = 0; row < MAP_SIDE && x < SIDE; ++row)
-        wide[row][x] = sound ? bicubic(x, [&](int cell) { return map[row * MAP_SIDE + cell] - least; }) : 0.0f;
+        wide[row][x] = sound ? taps[x].of(map + row * MAP_SIDE, 1, least) : 0.0f;
     auto key = [&](int y) {  // Sorts as the value does. Adding zero turns −0 into 0.
-        const unsigned bits = __float_as_uint(bicubic(y, [&](int row) { return wide[row][x]; }) + 0.0f);
+        const unsigned bits = __float_as_uint(taps[y].of(&wide[0][x], SIDE, 0) + 0.0f);
         return bits >> 31 ? ~bits : bits | 1u << 31;
     };
     if (x == 0) box = {SIDE, SIDE, 0, 0};

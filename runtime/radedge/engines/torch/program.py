@@ -42,7 +42,7 @@ class Program:
         constants = {stored.name: numpy_helper.to_array(stored) for stored in model.graph.initializer}
         self._outputs = [output.name for output in model.graph.output]
         nodes = list(model.graph.node)
-        if any(node.op_type == "Shape" for node in nodes):
+        if any(node.op_type == "Shape" or constants.keys() >= set(node.input) for node in nodes):
             nodes = _fold_shapes(model, shapes, constants)
         self.calls = _calls(nodes, self._outputs)
         last_reader = {name: call for call in self.calls for name in call.inputs if name}
