@@ -94,7 +94,8 @@ def dbt_parts(tmp_path_factory):
     folder, shapes = tmp_path_factory.mktemp("dbt"), [(307, 250), (150, 122), (1228, 998), (180, 333)]
     slices = [phantom(seed, shape, side) for seed, shape in enumerate(shapes) for side in "LR"]
     detectors = [
-        make_yolo(name, folder / f"{name[4:]}.pt", slices, 320, width=0.0625) for name in ("yolov5n", "yolov8n")
+        make_yolo(name, folder / f"{name[4:]}.pt", slices, 320, width=0.0625)
+        for name in ("yolov5n", "yolov8n")
     ]
     return detectors, save(small_protopnet(), folder / "protopnet.safetensors")
 

@@ -73,7 +73,8 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt
         *map(str, (x0, x1 - x0, y0, y1 - y0, best["slice"])),
     ]
     (tmp_path / "boxes.csv").write_text(
-        f"PatientID,StudyUID,View,Slice,X,Y,Width,Height,VolumeSlices\nP1,S1,lcc,{best['slice']},{x0},{y0},{x1 - x0},{y1 - y0},2\n"
+        f"PatientID,StudyUID,View,Slice,X,Y,Width,Height,VolumeSlices\n"
+        f"P1,S1,lcc,{best['slice']},{x0},{y0},{x1 - x0},{y1 - y0},2\n"
     )
     status, stdout, _ = cli("evaluate", tmp_path / "b", "--boxes", tmp_path / "boxes.csv")
     figures = json.loads((tmp_path / "b/evaluation.json").read_text())["figures"]

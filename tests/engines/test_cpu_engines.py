@@ -9,9 +9,9 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
 from radedge.engines import host_engine
 from radedge.engines.openvino.engine import import_openvino
-from radedge.engines.torch.program import Program
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
+from radedge.engines.torch.program import Program
 from radedge_calibration.reference import ReferenceRunner
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -57,17 +58,31 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
     for branch in head.cv2:
         branch[-1].weight *= 8
         branch[-1].bias.copy_((-0.5 * torch.arange(16)).repeat(4))
-    for branch in head.cv3:
-        branch[-1].bias.zero_()
+    # Fitted to brightness. A random head fires along the empty background, in ties that rounding decides.
+    hooks = [branch[-1].register_forward_pre_hook(partial(_fit_to_brightness, images)) for branch in head.cv3]
     logits = model(images)[0][:, 4].logit()
+    for hook in hooks:
+        hook.remove()
     threshold = logits.quantile(1 - share, dim=1).min()
     gain = 3.5 / (logits.max() - threshold)  # The best is then 0.79, and none rounds to a tie at 1.
     for branch in head.cv3:
         branch[-1].weight *= gain
-        branch[-1].bias.fill_(np.log(0.1 / 0.9) - gain * threshold)
+        branch[-1].bias.copy_(np.log(0.1 / 0.9) + gain * (branch[-1].bias - threshold))
     licence = "AGPL-3.0 (https://ultralytics.com/license)"
     torch.save({"model": model.half(), "train_args": {"imgsz": size}, "license": licence}, path)
     return path
+
+
+def _fit_to_brightness(images, conv, inputs):
+    features = inputs[0].permute(0, 2, 3, 1).flatten(0, 2).double()
+    target = nn.functional.adaptive_avg_pool2d(images[:, 0], inputs[0].shape[2:]).flatten().double()
+    centred = features - features.mean(0)
+    covariance = centred.T @ centred
+    weight = torch.linalg.solve(
+        covariance + torch.eye(len(covariance)) * covariance.trace() / 1000, centred.T @ target
+    )
+    conv.weight.copy_(weight.view_as(conv.weight))
+    conv.bias.fill_(target.mean() - features.mean(0) @ weight)
 
 
 class ClassicYolo(nn.Module):
@@ -152,4 +167,4 @@ if __name__ == "__main__":
     folder, *images = map(Path, sys.argv[1:])
     samples = [cv2.imread(str(image), cv2.IMREAD_GRAYSCALE) for image in images] or [phantom(0, (2457, 1996))]
     for name in ("yolov5s", "yolov8s"):
-        make_yolo(name, folder / f"{name[4:]}.pt", samples, 1280, share=0.0002)
+        make_yolo(name, folder / f"{name[4:]}.pt", samples, 1280, share=0.0005)

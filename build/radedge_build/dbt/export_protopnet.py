@@ -28,7 +28,9 @@ def export_protopnet(model: ProtoPNet) -> onnx.ModelProto:
         prototypes - centre,
     )
     weight = graph.weight(model.prototype_vectors, -2 * offsets, suffix=".offsets")
-    rest = graph.op("Conv", x, weight, graph.floats(offsets.square().sum((1, 2, 3)).numpy()), kernel_shape=[1, 1])
+    rest = graph.op(
+        "Conv", x, weight, graph.floats(offsets.square().sum((1, 2, 3)).numpy()), kernel_shape=[1, 1]
+    )
     d = graph.op(
         "Relu", graph.op("Add", graph.keep_fp32(rest), graph.reduce("Sum", graph.op("Mul", x, x), 1))
     )

@@ -44,7 +44,7 @@ def placed(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDA
 def leaders(
     rows: NDArray[np.float64], iou: float, reach: float
 ) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
-    """The best remaining box, and all that it absorbs within ``reach`` slices, itself included. Repeatedly."""
+    """Each best remaining box in turn, and all that it absorbs within ``reach`` slices, itself included."""
     rest = rows[np.lexsort((rows[:, 6], -rows[:, 4]))]
     while len(rest):
         best = rest[0].copy()

@@ -67,7 +67,7 @@ class _Layers:
         return op.transpose(op.reshape(y, [batch, height, width, len(unit.weight)], False), [0, 3, 1, 2])
 
     def before_upsampling(self, unit: _Unit) -> Any:
-        """A 1×1 convolution of an upsampled map and a skip does the first's part on a quarter of the pixels."""
+        """Of a 1×1 convolution over an upsampled map and a skip, the first part is done while it is small."""
         op, joined = self._op, unit.input.get_node()
         if (
             unit.weight.shape[2:] != (1, 1)
