@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 SHARED ?= $(or $(RADEDGE_SHARED),../shared)
+GPU_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
@@ -19,6 +20,8 @@ lint: $(VENV)/.ready
 gpu-kit: $(VENV)/.ready
 	rm -rf .gpu-kit
 	$(BIN)/hatchling build --target wheel --directory .gpu-kit
+	$(PIP) download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-kit/dbt \
+		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml
 	$(BIN)/python tests/support/pack_reference.py $(SHARED) .gpu-kit/shared
 
 # Versions of NVIDIA's bindings that cannot share an environment each get a folder.

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Runs the GPU tests and the GPU benchmark, and writes at most eight files to a folder.
 #
-#   make gpu-kit                 where there is a network and the reference data
-#   benchmarks/gpu.sh RESULTS    on the GPU host, in a copy of the checkout with its .gpu-kit
+#   make gpu-kit                     where there is a network and the reference data
+#   benchmarks/gpu.sh RESULTS [dbt]  on the GPU host, in a copy of the checkout with its .gpu-kit
 #
-# A step that fails or runs out of time does not stop the others. The limits add up to 570 s.
+# A step that fails or runs out of time does not stop the others. The limits add up to 570 s or less.
 set -uo pipefail
 out=$(realpath -m "${1:-gpu-results}")
 cd "$(dirname "$0")/.."
@@ -29,15 +29,31 @@ step() {
 "$python" -m zipfile -e .gpu-kit/radedge-*.whl "$work/site"
 export PYTHONPATH="$PWD/runtime:$PWD/build:$PWD/calibration:$PWD/benchmarks:$work/site${PYTHONPATH:+:$PYTHONPATH}"
 export RADEDGE_SHARED="$PWD/.gpu-kit/shared" RADEDGE_FULL_BUNDLE="$work/gbc"
-vectors=$RADEDGE_SHARED/vectors images=$RADEDGE_SHARED/data/ultrasound
+vectors=$RADEDGE_SHARED/vectors
 
 step 30 -m radedge doctor
-step 20 "$RADEDGE_SHARED/tools/seeded_weights.py" "$vectors/radformer_state_dict.tsv" "$work/weights" \
-    --overrides "$vectors/radformer_overrides.npz"
-step 90 -m radedge build radformer "$work/weights" -o "$work/gbc"
-step 260 -m pytest -m gpu --tb=short -p no:cacheprovider --junitxml "$out/tests.xml" tests/cuda tests/radformer
+tests=(-m pytest -m gpu --tb=short -p no:cacheprovider --junitxml "$out/tests.xml")
+if [ "${2:-radformer}" = dbt ]; then
+    for wheel in .gpu-kit/dbt/*.whl; do "$python" -m zipfile -e "$wheel" "$work/site"; done
+    slice=$(echo "$RADEDGE_SHARED"/data/mammography/malignant/*)
+    bundle=$work/dbt input=$work/volume.dcm options=(--runs "${RUNS:-1}")
+    gunzip -c "$vectors/protopnet_upstream.pth.gz" > "$work/protopnet.pth"
+    step 45 "$RADEDGE_SHARED/tools/make_dbt_volume.py" "$slice" "$input" --slices "${SLICES:-73}"
+    step 35 tests/support/detectors.py "$work" "$slice"
+    step 50 -m radedge build dbt --detector "$work/v5s.pt" --detector "$work/v8s.pt" \
+        --classifier "$work/protopnet.pth" --prototypes "$vectors/protopnet_img/epoch-10" -o "$bundle"
+    step 170 "${tests[@]}" tests/dbt
+    limit=120
+else
+    bundle=$work/gbc input=$RADEDGE_SHARED/data/ultrasound options=(--runs "${RUNS:-300}" --batch 8)
+    step 20 "$RADEDGE_SHARED/tools/seeded_weights.py" "$vectors/radformer_state_dict.tsv" "$work/weights" \
+        --overrides "$vectors/radformer_overrides.npz"
+    step 90 -m radedge build radformer "$work/weights" -o "$bundle"
+    step 260 "${tests[@]}" tests/cuda tests/radformer
+    limit=85
+fi
 for precision in fp32 fp16; do
-    step 85 -m radedge bench "$work/gbc" "$images" --device "$device" --precision $precision \
-        --runs "${RUNS:-300}" --batch 8 --json "$out/bench-$precision.json"
+    step $limit -m radedge bench "$bundle" "$input" --device "$device" --precision $precision \
+        "${options[@]}" --json "$out/bench-$precision.json"
 done
 exit $status

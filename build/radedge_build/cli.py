@@ -18,7 +18,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is
 
 @app.callback()
 def build() -> None:
-    """Turn a checkpoint into a bundle."""
+    """Turn checkpoints into a bundle."""
 
 
 @app.command()

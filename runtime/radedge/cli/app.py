@@ -21,7 +21,7 @@ from radedge.errors import RadedgeError
 
 # Listing the other packages' commands must not import them.
 _SUMMARIES = {
-    "build": "Turn a checkpoint into a bundle.",
+    "build": "Turn checkpoints into a bundle.",
     "bench": "Time a bundle beside eager PyTorch.",
 }
 
