@@ -37,7 +37,6 @@ class RefusedClassError(Exception):
 
 class Record:
     kind = ""
-    dump_patches = False  # The old format's loader asks a module's class this.
     state: Mapping[str, Any] = {}
 
     def __init__(self, *arguments: object) -> None:
@@ -61,7 +60,8 @@ class Record:
 
 def read_pickle(path: Path, classes: Iterable[str] = ()) -> object:
     """``classes`` are the dotted names that are allowed besides tensors and plain values."""
-    allowed = {name: _record_of(name) for name in (*_BOOKKEEPING, *classes)}
+    allowed: dict[str, Any] = {name: _record_of(name) for name in (*_BOOKKEEPING, *classes)}
+    allowed["dill._dill._load_type"] = lambda name: {"set": set}[name]  # Ultralytics once saved through dill.
     try:
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter(
@@ -76,6 +76,11 @@ def read_pickle(path: Path, classes: Iterable[str] = ()) -> object:
     except RefusedClassError:
         raise
     except pickle.UnpicklingError as error:
+        if "Unsupported operand 149" in str(error):  # FRAME
+            raise CheckpointError(
+                f"{path}: it uses pickle protocol 4 or later, which PyTorch cannot read safely. "
+                "Save it with torch.save's default protocol."
+            ) from None
         named = re.search(r"GLOBAL ([\w.]+)", str(error))
         raise RefusedClassError(named and named[1]) from None
     except Exception as error:  # A damaged pickle can raise anything.
@@ -118,6 +123,12 @@ def _read_old_module(content: bytes, allowed: Mapping[str, object]) -> object:
             if (found := {**plain, **allowed}.get(f"{module}.{name}")) is None:
                 raise RefusedClassError(f"{module}.{name}")
             return found
+
+        def load(self) -> object:
+            # PyTorch would compare a module's source with the file's, and can write the difference to disk.
+            if inner := getattr(self, "persistent_load", None):
+                self.persistent_load = lambda saved: saved[1] if saved[0] == "module" else inner(saved)  # type: ignore[method-assign]
+            return super().load()
 
     # PyTorch's own subclass resolves the storage types. From memory, it tries no other format.
     restricted = ModuleType("restricted")

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import types
+import zipfile
 
 import numpy as np
 import onnx
@@ -176,6 +177,61 @@ def test_a_detector_that_is_missing_cut_or_no_model_is_named(build, dbt_parts, t
             build([tmp_path / name])
 
 
+def test_an_old_pickle_cannot_have_pytorch_write_a_source_patch(tmp_path):
+    def text(value):
+        return b"X" + len(value.encode()).to_bytes(4, "little") + value.encode()
+
+    head = b"".join(pickle.dumps(part, 2) for part in (torch.serialization.MAGIC_NUMBER, 1001, {}))
+    marked = b"N}(" + text("__name__") + text(str(tmp_path / "marker")) + text("dump_patches") + b"\x88u\x86b"
+    body = (
+        b"\x80\x02("
+        + text("module")
+        + b"ctorch._utils\n_rebuild_parameter\n"
+        + marked
+        + 2 * text("x")
+        + b"tQ."
+    )
+    (tmp_path / "a.pth").write_bytes(head + body + pickle.dumps([], 2))
+    with pytest.raises(CheckpointError):
+        load_protopnet(tmp_path / "a.pth")
+    assert [path.name for path in tmp_path.iterdir()] == ["a.pth"]
+
+
+def test_a_detector_that_was_saved_through_dill_loads(dbt_parts, tmp_path):
+    with zipfile.ZipFile(dbt_parts[0][0]) as source, zipfile.ZipFile(tmp_path / "a.pt", "w") as target:
+        for name in source.namelist():
+            content = source.read(name)
+            if name.endswith("data.pkl"):
+                assert b"c__builtin__\nset\n" in content
+                content = content.replace(
+                    b"c__builtin__\nset\n", b"cdill._dill\n_load_type\nX\3\0\0\0set\x85R"
+                )
+            target.writestr(name, content)
+    assert load_yolo(tmp_path / "a.pt").tree == load_yolo(dbt_parts[0][0]).tree
+
+
+def test_odd_detector_checkpoints_say_what_is_odd(build, dbt_parts, tmp_path):
+    model = load_yolo(dbt_parts[0][0]).model
+    torch.save({"model": model}, tmp_path / "a.pt", pickle_protocol=4)
+    with pytest.raises(CheckpointError, match="protocol 4"):
+        build([tmp_path / "a.pt"])
+    model.model[0].conv.weight.data = model.model[0].conv.weight.data[:3]
+    torch.save({"model": model}, tmp_path / "a.pt")
+    with pytest.raises(CheckpointError, match=r"a\.pt: not a YOLO"):
+        build([tmp_path / "a.pt"])
+
+
+def test_an_export_that_the_torch_engine_cannot_run_is_announced(build, tmp_path, caplog):
+    class InPlace(ClassicYolo):
+        def forward(self, x):
+            rows = super().forward(x)
+            rows[..., :2] = rows[..., :2] + 1
+            return rows
+
+    build([export_onnx(InPlace(), tmp_path / "a.onnx", (320, 288))])
+    assert "not on the torch engine" in caplog.text
+
+
 def test_other_yolos_are_refused_by_name(build, tmp_path, monkeypatch):
     tasks = import_ultralytics().nn.tasks
     monkeypatch.setitem(sys.modules, "models", types.ModuleType("models"))
@@ -232,7 +288,14 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
     for path in dbt_parts[0][::-1]:
         yolo = import_ultralytics().YOLO(shutil.copy(path, tmp_path))
         exports.append(
-            tmp_path / yolo.export(format="onnx", imgsz=(320, 288), dynamic=dynamic, simplify=False)
+            tmp_path
+            / yolo.export(
+                format="onnx",
+                imgsz=(320, 288),
+                dynamic=dynamic,
+                simplify=False,
+                opset=12 if dynamic else None,
+            )
         )
     torch.set_num_threads(threads)
     bundle = build(exports)
@@ -251,7 +314,7 @@ def assert_rtx_builds(bundle):
     from radedge.dbt.detection import DetectionPipeline
     from radedge.engines.tensorrt.builder import build_plan
 
-    graph = DetectionPipeline(Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
+    graph = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
     assert build_plan(pytest.importorskip("tensorrt_rtx"), graph, 1, cache.Entry("rtx", "t"), target="SM86")
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from radedge.contrast import span_of, stretch
 from radedge.dbt import crops
-from radedge.dbt.contrast import span_of, stretch
 from radedge.dbt.crops import Cutter, square_around
 from radedge.dbt.merge import Merged, in_pixels, merge, whole_pixels
 from radedge.dbt.settings import Settings

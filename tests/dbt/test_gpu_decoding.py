@@ -36,13 +36,16 @@ class SimulatedDecoder:
     def decode(self, codestreams):
         return [self._place(imagecodecs.jpeg2k_decode(data)[:, :, None]) for data in codestreams]
 
+    def download(self, image):
+        return self.device.view(image.owner, image.shape[:2], "u2").copy()
+
     def _place(self, values):
         with self.device.current():
             self.addresses.append(address := self.device.allocate(values.nbytes))
         if (values := self.spoil(len(self.addresses), values)) is None:
             return None
         self.device.view(address, values.shape, "u2")[...] = values
-        return GpuImage(address, values.shape, values.strides, values.dtype, 1, None)
+        return GpuImage(address, values.shape, values.strides, values.dtype, 1, address)
 
 
 @contextmanager
@@ -95,6 +98,8 @@ def test_our_calls_suit_the_real_library(volume):
     )
     assert decoder.reproduces(volume.codestreams.fetch(3), SLICES[3])
     assert not decoder.reproduces(volume.codestreams.fetch(3), SLICES[4])
+    (image,) = decoder._decode([volume.codestreams.fetch(3)])
+    assert np.array_equal(decoder.download(GpuImage(0, image.shape, (), None, None, image)), SLICES[3])
     assert decoder.decode([b"not a codestream"]) == [None]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import radedge
 from radedge.dbt import model as dbt_model
-from radedge.errors import BlankFrameError, BundleError, InputError, NonFiniteError, UsageError
+from radedge.errors import BlankFrameError, BundleError, DeviceError, InputError, NonFiniteError, UsageError
 from radedge.volumes import Volume
 from support.detectors import assert_same_findings, phantom
 from support.places import CUDA_PLACES, options_for
@@ -86,6 +86,13 @@ def test_on_a_gpu_a_slice_is_one_replay_and_a_new_size_builds_no_plan(dbt_bundle
         assert not {"launch", "allocate", "synchronize"} & simulator.calls.keys()
         model(phantom(0, (100, 400)))
     assert len(simulator.tensorrt.builds) == 3
+
+
+def test_an_engine_that_is_wrong_only_at_the_narrow_width_is_caught(dbt_bundle, simulator):
+    with radedge.load(dbt_bundle, "cuda") as model:
+        simulator.tensorrt.tamper = lambda outputs: outputs.get("detector0_confidence", np.zeros(1)).fill(0)
+        with pytest.raises(DeviceError, match="known answers: detector0_confidence"):
+            model(phantom(0, (2457 // 8, 1890 // 8)))
 
 
 @pytest.mark.parametrize("output", ["detector1_confidence", "logits"])

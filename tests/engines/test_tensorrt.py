@@ -100,7 +100,7 @@ def test_tensorrt_rtx_builds_every_graph(request, rtx, bundle, batch, precision)
 def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
     bundle = Bundle.open(authors_bundle)
     graphs = bundle.graphs(precision)
-    detectors = DetectionPipeline(Settings.of(bundle), graphs, USUAL_SLICE).graphs
+    detectors = DetectionPipeline(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
     assert all(graph.profile for graph in detectors.values())
     for graph, batch in [*((graph, 1) for graph in detectors.values()), (graphs["classifier"], 8)]:
         assert build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
+from radedge.contrast import stretch
 from radedge.errors import InputError, WrongKindError
 from radedge.frames import PICTURE_MARK
 from radedge.readers import as_volume, read, read_volume
-from radedge.readers.grey import stretch
 from support.dicom import picture, write_ultrasound
 from support.tiff import tiff_encode
 from support.volumes import breast, write_volume

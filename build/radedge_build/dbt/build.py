@@ -16,20 +16,24 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle
+from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.manifest import Weights
 from radedge.dbt.classification import LEVELS
 from radedge.dbt.settings import (
     CLASSIFIER,
     FAMILIES,
     MAX_INPUT_SIDE,
+    NARROW_SLICE,
     PIPELINE,
     SIDE,
     USUAL_SLICE,
     Classifier,
     Settings,
+    answers_file,
     detector_tensors,
     picture_file,
 )
+from radedge.engines.torch.program import Program
 from radedge.errors import UsageError
 from radedge.geometry import Size
 from radedge_build.dbt.detector import Imported
@@ -78,7 +82,7 @@ def build_dbt(
                 )
                 for path in detectors
             ),
-            key=lambda each: FAMILIES.index(each.settings.family),
+            key=lambda each: (FAMILIES.index(each.settings.family), each.settings.weights.sha256),
         )
         settings = Settings(
             tuple(each.settings for each in imported),
@@ -103,7 +107,7 @@ def build_dbt(
     with staged(output, replace=force) as folder:
         writer = BundleWriter(folder)
         for name, detector in zip(settings.named_detectors, imported, strict=True):
-            _add_detector(writer, name, detector)
+            _add_detector(writer, folder, name, detector)
         crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
         outputs = arrays(model(crops.expand(-1, 3, -1, -1)))
         writer.add(CLASSIFIER, export_protopnet(model), {"crop": crops.numpy()}, outputs, classifier)
@@ -114,12 +118,31 @@ def build_dbt(
     return Bundle.open(output)
 
 
-def _add_detector(writer: BundleWriter, name: str, detector: Imported) -> None:
-    graph, canvas = detector.export(name), detector.settings.canvas(USUAL_SLICE)
-    (image,), (boxes, confidence) = detector_tensors(name, canvas, 0)
-    probe = _probes(canvas, 1) / np.float32(255)  # One, as every load runs it.
-    found = detector.original(probe)
-    writer.add(name, graph, {image: probe}, {boxes: found[:, :4], confidence: found[:, 4]}, detector.path)
+def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Imported) -> None:
+    def known(canvas: Size) -> tuple[Tensors, Tensors]:
+        (image,), (boxes, confidence) = detector_tensors(name, canvas, 0)
+        probe = _probes(canvas, 1) / np.float32(255)  # One, as every load runs it.
+        found = detector.original(probe)
+        return {image: probe}, {boxes: found[:, :4], confidence: found[:, 4]}
+
+    graph, usual = detector.export(name), detector.settings.canvas(USUAL_SLICE)
+    inputs, outputs = known(usual)
+    writer.add(name, graph, inputs, outputs, detector.path)
+    if (narrow := detector.settings.canvas(NARROW_SLICE)) != usual:
+        KnownAnswers.record(*known(narrow)).save(folder / answers_file(name, narrow))
+    try:
+        Program(
+            folder / "fp32" / f"{name}.onnx",
+            {key: x.shape for key, x in inputs.items()},
+            torch.device("meta"),
+        )
+    except ValueError as error:
+        log.warning(
+            "%s will run on OpenVINO and TensorRT, but not on the torch engine: %s. "
+            "Export it without --inplace.",
+            detector.path,
+            error,
+        )
 
 
 def _probes(shape: Size, count: int) -> NDArray[Any]:

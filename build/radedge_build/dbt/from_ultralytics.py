@@ -39,8 +39,9 @@ def from_ultralytics(path: Path, size: int, licence: str | None) -> Imported:
 
     def export(name: str) -> onnx.ModelProto:
         try:
+            original(np.zeros((1, 1, 64, 64), np.float32))  # Its tensors may not fit its layers.
             graph = export_yolo(model, name, limit)
-        except (AttributeError, ValueError) as error:
+        except (AttributeError, RuntimeError, ValueError) as error:
             raise CheckpointError(
                 f"{path}: not a YOLOv8 or YOLOv5u: {error}. Export it to ONNX instead."
             ) from None

@@ -27,8 +27,8 @@ class GraphFile:
     sha256: str
     signature: Signature
     answers: Path
-    profile: Mapping[str, tuple[Shape, Shape]] = field(default_factory=dict)
-    """The least and the largest shape of each input that need not have its signature's."""
+    profile: Mapping[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)
+    """The least, usual and largest shape of each input that need not have its signature's."""
 
 
 @dataclass(frozen=True)

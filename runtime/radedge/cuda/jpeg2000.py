@@ -31,7 +31,7 @@ def open_decoder(ordinal: int) -> GpuDecoder | None:
 
 
 class GpuDecoder:
-    """For one thread at a time."""
+    """One thread at a time may decode."""
 
     def __init__(self, library: Any, decoder: Any) -> None:
         self._library, self._decoder = library, decoder
@@ -49,6 +49,11 @@ class GpuDecoder:
             None if image is None else GpuImage.from_interface(image.__cuda_array_interface__, owner=image)
             for image in self._decode(codestreams)
         ]
+
+    def download(self, image: GpuImage) -> Stored:
+        """A slice that ``decode`` gave, as it is stored."""
+        owner: Any = image.owner
+        return np.asarray(owner.cpu()).reshape(image.shape[:2])
 
     def _decode(self, codestreams: Sequence[bytes]) -> list[Any]:
         try:

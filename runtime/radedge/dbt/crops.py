@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.dbt.contrast import Span, equalise, stretch
+from radedge.contrast import Span, equalise, stretch
 from radedge.dbt.merge import Merged, leaders, placed, whole_pixels
 from radedge.dbt.settings import Settings
 from radedge.frames import Pixels
@@ -40,7 +40,7 @@ class Cutter:
 
     def offer(self, index: int, values: Stored, span: Span, boxes: NDArray[np.float64]) -> None:
         settings, depths, shape = self._settings, self._volume.depths, values.shape[:2]
-        if settings.crop_clahe or not len(boxes):  # After CLAHE, a crop depends on its whole slice.
+        if settings.crop_clahe:  # After CLAHE, a crop depends on its whole slice.
             return
         rivals = np.concatenate([self._rows, placed(boxes, index, depths)])
         held, rows, room = {}, [], HELD_BYTES

@@ -9,9 +9,9 @@ from contextlib import closing
 
 import numpy as np
 
+from radedge.contrast import is_blank, span_of
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder
-from radedge.dbt.contrast import is_blank, span_of
 from radedge.running.feed import feed
 from radedge.volumes import DECODERS, Stored, Volume, usable_cores
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from radedge.bundle import GraphFile
+from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE
-from radedge.dbt.settings import MAX_BOXES, Settings, detector_tensors
+from radedge.bundle.manifest import Signature
+from radedge.dbt.settings import MAX_BOXES, USUAL_SLICE, Settings, answers_file, detector_tensors
 from radedge.geometry import Size
 from radedge.running.contract import BufferSpec, graph_buffers
 
@@ -46,7 +47,9 @@ class DetectionSteps(Protocol[F, B]):
 class DetectionPipeline:
     """It serves every slice that has the same canvases. A slice fills a GPU, so the batch is one."""
 
-    def __init__(self, settings: Settings, graphs: Mapping[str, GraphFile], shape: Size) -> None:
+    def __init__(
+        self, bundle: Bundle, settings: Settings, graphs: Mapping[str, GraphFile], shape: Size
+    ) -> None:
         self.settings = settings
         self.canvases = {name: detector.canvas(shape) for name, detector in settings.named_detectors.items()}
         self.graphs = {name: graphs[name] for name in self.canvases}
@@ -59,8 +62,13 @@ class DetectionPipeline:
                 inputs, outputs = detector_tensors(name, canvas, detector.cells(canvas))
                 self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
                 # One TensorRT plan serves every canvas, so a new size of slice starts no build.
-                profile = dict.fromkeys(inputs, ((1, least, least), (1, *detector.limit)))
-                self.graphs[name] = replace(graphs[name], profile=profile)
+                sizes = (1, least, least), (1, *detector.canvas(USUAL_SLICE)), (1, *detector.limit)
+                graph = replace(graphs[name], profile=dict.fromkeys(inputs, sizes))
+                if (answers := answers_file(name, canvas)) in bundle.manifest.files:
+                    graph = replace(
+                        graph, signature=Signature(inputs, outputs, answers), answers=bundle.file(answers)
+                    )
+                self.graphs[name] = graph
         self.found = "found" if len(self.graphs) == 2 else "detector0_kept"
         """The buffer that holds the slice's boxes."""
         self.buffers.setdefault(self.found, BufferSpec((2 * MAX_BOXES, 5), "float64", returned=True))

@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.dbt import contrast
+from radedge import contrast
 from radedge.dbt.detection import FULL, NOT_FINITE
 from radedge.dbt.settings import MAX_BOXES, Settings
 from radedge.geometry import Letterbox, Size, Window, overlaps

@@ -10,9 +10,9 @@ from itertools import islice
 import numpy as np
 
 from radedge.bundle import Bundle
+from radedge.contrast import is_blank, span_of
 from radedge.cuda.jpeg2000 import open_decoder
 from radedge.dbt.classification import ClassificationPipeline
-from radedge.dbt.contrast import is_blank, span_of
 from radedge.dbt.crops import Cutter, square_around
 from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.explain import Explainer
@@ -48,7 +48,7 @@ class DbtModel(Model):
         self._one_volume = threading.Lock()  # It takes every core, and its memory is bounded only alone.
         try:
             self._runner_for(self._batch, self._classifier, self._batch)
-            self._detectors(USUAL_SLICE)  # The known answers are for this shape.
+            self._detectors(USUAL_SLICE)  # So that a load builds and proves every engine.
         except BaseException:
             self.close()
             raise
@@ -87,6 +87,8 @@ class DbtModel(Model):
 
     def classify_crop(self, crop: object) -> Lesion:
         """Classify and explain one crop: uint8, grey, and already stretched. It is resized to 224×224."""
+        if isinstance(crop, np.ndarray) and crop.dtype != np.uint8:
+            raise InputError(f"The crop is {crop.dtype}, not uint8. Stretch it to 0 to 255.")
         pixels = picture_of(single(crop), SIDE).pixels
         if not isinstance(pixels, np.ndarray) or (pixels.ndim == 3 and np.ptp(pixels, axis=2).any()):
             raise InputError("The crop is in colour or on a GPU. Give a grey NumPy array of uint8.")
@@ -95,6 +97,10 @@ class DbtModel(Model):
             raise BlankFrameError("The crop is blank, so it gets no verdict. Check where it was cut.")
         with self._overflow_of("The crop"):
             return self._classify([(0, grey)], 1)[0]
+
+    def close(self) -> None:
+        super().close()
+        self._decoder = None
 
     def _classify(self, crops: Iterable[tuple[int, Pixels]], batch: int) -> dict[int, Lesion]:
         jobs = ((number, Picture(crop, Window.whole(crop.shape[:2], SIDE))) for number, crop in crops)
@@ -107,7 +113,7 @@ class DbtModel(Model):
         return lesions
 
     def _detectors(self, shape: Size) -> tuple[DetectionPipeline, Runner]:
-        pipeline = DetectionPipeline(self.settings, self._graphs, shape)
+        pipeline = DetectionPipeline(self.bundle, self.settings, self._graphs, shape)
         key = tuple(pipeline.canvases.values())
         self._canvases = [*(other for other in self._canvases if other != key), key]
         if len(self._canvases) > _SHAPES_KEPT:

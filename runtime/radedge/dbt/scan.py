@@ -9,10 +9,10 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from radedge.contrast import is_blank, span_of
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder
 from radedge.dbt import decoding
-from radedge.dbt.contrast import is_blank, span_of
 from radedge.dbt.crops import Cutter
 from radedge.dbt.detection import FULL, NOT_FINITE, DetectionPipeline
 from radedge.dbt.merge import in_pixels
@@ -43,6 +43,7 @@ class Scan:
     ) -> None:
         self._volume, self._detectors, self._cutter, self._advance = volume, detectors, cutter, advance
         self._doubted: list[int] = []
+        self._decoder: GpuDecoder | None = None
         self._oriented = False
         self.shape: Size = (0, 0)
         self.turned = False
@@ -52,7 +53,7 @@ class Scan:
         self.full: list[int] = []
 
     def run(self, decoder: GpuDecoder | None) -> None:
-        volume = self._volume
+        volume, self._decoder = self._volume, decoder
         if decoder and volume.codestreams:
             self._detect(decoding.on_gpu(volume, decoder))
             if self._doubted:
@@ -107,6 +108,14 @@ class Scan:
             self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
             if FULL in flags:
                 self.full.append(index)
-            if not isinstance(values, GpuImage):
-                self._cutter.offer(index, values, (low, high), self.boxes[index])
+            if len(self.boxes[index]):
+                self._cutter.offer(index, self._on_host(values), (low, high), self.boxes[index])
         self._advance(1)
+
+    def _on_host(self, values: Stored | GpuImage) -> Stored:
+        """A copy from the GPU is far quicker than decoding the slice again for its crops."""
+        if not isinstance(values, GpuImage):
+            return values
+        assert self._decoder is not None
+        stored = self._decoder.download(values)
+        return stored[::-1, ::-1] if self.turned else stored

@@ -19,7 +19,7 @@ MAX_INPUT_SIDE = 4096
 MAX_BOXES = 300  # From one detector on one slice, as in Ultralytics. boxes.cuh has the same number.
 MAX_RANKED = 100  # Prototypes that are listed for a crop.
 FAMILIES = ("yolov5", "yolov5u", "yolov8")
-USUAL_SLICE = (2457, 1996)
+USUAL_SLICE, NARROW_SLICE = (2457, 1996), (2457, 1890)  # Those of BCS-DBT. Each has known answers.
 
 Tensors = tuple[dict[str, Shape], dict[str, Shape]]
 
@@ -164,6 +164,11 @@ def detector_tensors(name: str, canvas: Size, cells: int) -> Tensors:
 def classifier_tensors(prototypes: int, classes: int) -> Tensors:
     outputs = {"similarity_maps": (prototypes, MAP_SIDE, MAP_SIDE), "logits": (classes,)}
     return {"crop": (1, SIDE, SIDE)}, outputs
+
+
+def answers_file(detector: str, canvas: Size) -> str:
+    """For a canvas other than that of the graph's signature."""
+    return f"answers/{detector}-{canvas[0]}x{canvas[1]}.npz"
 
 
 def picture_file(prototype: int) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from radedge.contrast import stretch
 from radedge.errors import InputError
-from radedge.frames import Pixels
 from radedge.readers.depth import Samples
 from radedge.readers.faults import check_volume, reading_frame
 from radedge.readers.images import ImageFile
@@ -35,12 +35,6 @@ def plain_volume(
 ) -> Volume:
     """A volume that has no header: slices are in order, and are shown from least to greatest."""
     return Volume(source, tuple(range(count)), decode, lambda index: stretch(decode(index)), notes=notes)
-
-
-def stretch(values: Stored) -> Pixels:
-    low, high = int(values.min()), int(values.max())
-    table = (np.arange(high + 1) - low).clip(0) * 255 // max(high - low, 1)
-    return np.asarray(table.astype(np.uint8)[values])
 
 
 def _page(source: str, image: ImageFile, pages: Sequence[int], index: int) -> Stored:

@@ -37,6 +37,8 @@ def as_volume(item: object) -> Volume:
             f"{item.source}: this is ultrasound, not tomosynthesis. Give it to `radedge classify`, or to "
             "an ultrasound model."
         )
+    if isinstance(item, list) and item and isinstance(item[0], Slice):
+        raise InputError(f"{item[0].volume.source}: these are some slices. Give the volume, or one slice.")
     if isinstance(item, np.ndarray):
         return _from_array(item)
     if isinstance(item, str | os.PathLike):

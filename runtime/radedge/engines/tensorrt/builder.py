@@ -33,8 +33,8 @@ def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: s
     config = builder.create_builder_config()
     profile = builder.create_optimization_profile()
     for name, shape in graph.signature.inputs.items():
-        least, largest = graph.profile.get(name, (shape, shape))
-        profile.set_shape(name, (batch, *least), (batch, *shape), (batch, *largest))
+        least, usual, largest = graph.profile.get(name, (shape,) * 3)
+        profile.set_shape(name, (batch, *least), (batch, *usual), (batch, *largest))
     config.add_optimization_profile(profile)
     config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and FP32 must mean FP32.
     config.max_aux_streams = 0  # The pipeline is one stream.

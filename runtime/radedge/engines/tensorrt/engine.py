@@ -57,7 +57,7 @@ class TensorRtEngine:
 def _load(trt: Any, runtime: Any, graph: GraphFile, batch: int, device: Device) -> Any:
     machine = "{}-{}-{}-sm{}{}".format(trt.__name__, trt.__version__, device.name, *device.capability)
     folder = re.sub(r"[^\w.]+", "-", machine)
-    sizes = "".join(f"-to{'x'.join(map(str, largest))}" for _, largest in graph.profile.values())
+    sizes = "".join(f"-to{'x'.join(map(str, largest))}" for *_, largest in graph.profile.values())
     entry = Entry(folder, f"{graph.name}-{graph.sha256[:32]}-batch{batch}{sizes}-recipe{_RECIPE}.plan")
     plan = entry.read()
     if plan is not None:

@@ -118,6 +118,7 @@ OPERATORS: dict[str, Callable[[Attributes], Operation]] = {
     "Concat": lambda attributes: lambda *parts: torch.cat(parts, attributes["axis"]),
     "Conv": _conv,
     "Div": _plain(torch.div),
+    "Flatten": lambda attributes: lambda x: x.reshape(x.shape[: attributes.get("axis", 1)].numel(), -1),
     "Gemm": _gemm,
     "Identity": _plain(lambda x: x),
     "Log": _plain(torch.log),

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from pydicom import uid
 
+from radedge.contrast import stretch
 from radedge.frames import Pixels
 from radedge.readers.dicom.stored import Encoding, Values, codestream, decode_samples
 from radedge.readers.dicom.voi import Rescale, Voi
 from radedge.readers.faults import damaged
-from radedge.readers.grey import stretch
 from radedge.readers.integrity import check_jpeg_2000, check_lossless_jpeg
 from radedge.volumes import Stored
 
