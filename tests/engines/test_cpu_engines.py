@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,12 +8,15 @@ import torch
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
+from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
-from radedge.engines.openvino.engine import import_openvino
+from radedge.engines.openvino.compiling import import_openvino
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
 from radedge_calibration.reference import ReferenceRunner
+from support.detectors import as_detected, phantom
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -109,3 +113,22 @@ def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, colu
     assert rewrite_yolo(model, openvino.opset13) == rewritten
     found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)["y"]
     np.testing.assert_allclose(found, ReferenceRunner(content)(inputs)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(2457, 1996), (90, 700)])
+def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bundle, shape):
+    bundle = Bundle.open(dbt_bundle)
+    pipeline = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp32"), shape)
+    buffers = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()}
+    image, boxes = buffers["detector1_image"], buffers["detector1_boxes"]
+    image[...] = as_detected(phantom(0, image.shape[2:]))[:, :, 0] / 255
+    graph = pipeline.graphs["detector1"]
+    expected = ReferenceRunner(graph.path)({"detector1_image": image})
+    floor = np.sort(expected["detector1_confidence"][0])[-4]
+    engine = host_engine("openvino", replace(graph, floor=floor), buffers)
+    engine()
+    right = np.isclose(boxes, expected["detector1_boxes"], atol=1e-2).all(axis=1)
+    assert right[buffers["detector1_confidence"] > floor].all()
+    assert 3 <= right.sum() < right.size
+    engine.complete()
+    np.testing.assert_allclose(boxes, expected["detector1_boxes"], atol=1e-2)

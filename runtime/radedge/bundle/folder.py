@@ -29,6 +29,8 @@ class GraphFile:
     answers: Path
     profile: Mapping[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)
     """The least, usual and largest shape of each input that need not have its signature's."""
+    floor: float | None = None
+    """For a detector: boxes whose confidence is not above it are never read, so need not be right."""
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class DetectionPipeline:
     ) -> None:
         self.settings = settings
         self.canvases = {name: detector.canvas(shape) for name, detector in settings.named_detectors.items()}
-        self.graphs = {name: graphs[name] for name in self.canvases}
+        self.graphs = {name: replace(graphs[name], floor=settings.confidence) for name in self.canvases}
         self.buffers = graph_buffers(self.graphs) | {"span": BufferSpec((2,), "int32", returned=True)}
         for name, detector in settings.named_detectors.items():
             self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
@@ -63,7 +63,7 @@ class DetectionPipeline:
                 self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
                 # One TensorRT plan serves every canvas, so a new size of slice starts no build.
                 sizes = (1, least, least), (1, *detector.canvas(USUAL_SLICE)), (1, *detector.limit)
-                graph = replace(graphs[name], profile=dict.fromkeys(inputs, sizes))
+                graph = replace(self.graphs[name], profile=dict.fromkeys(inputs, sizes))
                 if (answers := answers_file(name, canvas)) in bundle.manifest.files:
                     graph = replace(
                         graph, signature=Signature(inputs, outputs, answers), answers=bundle.file(answers)

@@ -26,9 +26,9 @@ Engine = Callable[[], None]
 def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
         if name == "openvino":
-            from radedge.engines.openvino.engine import OpenVinoEngine
+            from radedge.engines.openvino.engine import openvino_engine
 
-            return OpenVinoEngine(graph, buffers)
+            return openvino_engine(graph, buffers)
         from radedge.engines.torch.engine import HostTorchEngine
 
         return HostTorchEngine(graph, buffers)

@@ -59,7 +59,7 @@ def describe(engine: str, gpu: driver.Device | None) -> str:
             trt = import_tensorrt(gpu)
             return f"{trt.__name__} {trt.__version__}"
         if engine == "openvino":
-            from radedge.engines.openvino.engine import import_openvino
+            from radedge.engines.openvino.compiling import import_openvino
 
             return f"OpenVINO {import_openvino().__version__.split('-')[0]}"
         if not (find_spec("torch") and find_spec("onnx")):

@@ -57,7 +57,10 @@ class HostRunner:
     def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
         for key, value in inputs.items():
             self._buffers[key][...] = value
-        self._engines[name]()
+        engine = self._engines[name]
+        engine()
+        if hasattr(engine, "complete"):  # It used the graph's floor.
+            engine.complete()
         return self._buffers
 
 

@@ -1,0 +1,67 @@
+"""Importing OpenVINO, and compiling a model onto buffers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from numpy.typing import NDArray
+
+from radedge.engines.openvino.winograd import apply_winograd
+from radedge.engines.openvino.yolo import rewrite_yolo
+
+
+def import_openvino() -> Any:
+    """``import openvino`` reports usage over the network, through its converter, so that is kept out."""
+    converter = "openvino.tools.ovc"
+    if "openvino" not in sys.modules:
+        sys.modules[converter] = None  # type: ignore[assignment]
+        try:
+            import_module("openvino")
+        finally:
+            del sys.modules[converter]
+    return import_module("openvino")
+
+
+@cache
+def core() -> Any:
+    return import_openvino().Core()
+
+
+class Request:
+    """A statically shaped model that reads and writes these buffers, given in the order of its tensors."""
+
+    def __init__(
+        self,
+        model: Any,
+        inputs: Sequence[NDArray[Any]],
+        outputs: Sequence[NDArray[Any]],
+        *,
+        rewrite: bool = True,
+    ) -> None:
+        openvino = import_openvino()
+        if rewrite:
+            apply_winograd(model, openvino.opset13)
+            rewrite_yolo(model, openvino.opset13)
+        options = {
+            "PERFORMANCE_HINT": "LATENCY",
+            # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can.
+            "INFERENCE_PRECISION_HINT": "f32",
+            "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+        }
+        if "TBB_PARTITIONER" in core().get_property("CPU", "SUPPORTED_PROPERTIES"):
+            # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
+            options["TBB_PARTITIONER"] = "AUTO"
+        self._request = core().compile_model(model, "CPU", options).create_infer_request()
+        self._buffers = inputs, outputs  # Keeps them alive.
+        for index, buffer in enumerate(inputs):
+            self._request.set_input_tensor(index, openvino.Tensor(buffer, shared_memory=True))
+        for index, buffer in enumerate(outputs):
+            self._request.set_output_tensor(index, openvino.Tensor(buffer, shared_memory=True))
+
+    def __call__(self) -> None:
+        self._request.infer(share_outputs=True)
