@@ -32,6 +32,7 @@ def bench(
     """Time a bundle beside eager PyTorch doing the same work, explanations included."""
     from radedge.engines.choice import describe
     from radedge.loading import load
+    from radedge_bench import radformer  # Before loading, so that a missing extra is told at once.
 
     with load(bundle, device, precision, engine=engine) as model:
         try:
@@ -39,7 +40,7 @@ def bench(
         except DeviceError as error:
             raise DeviceError(f"The baseline cannot run on {model.place.device}: {error}") from None
         if model.bundle.manifest.pipeline == "dbt":
-            from radedge_bench import dbt
+            from radedge_bench import dbt  # Only this needs pydicom and torchvision.
 
             volumes, failures = dbt.usable_volumes(model, inputs, runs or 3)
             if not volumes:
@@ -47,8 +48,6 @@ def bench(
             report = dbt.benchmark(model, volumes, runs=runs or 3)
             print(_table(report, "volume"), *dbt.lines(report), sep="\n")
         else:
-            from radedge_bench import radformer
-
             runs = runs or (500 if model.place.gpu else 50)
             frames, failures = radformer.decoded_frames(model, inputs, runs)
             if not frames:

@@ -110,7 +110,7 @@ def test_a_wrong_export_leaves_nothing_and_spares_the_old_bundle(small_checkpoin
 
     monkeypatch.setattr(build, "write_local", wrong)
     for name in ("new", "old"):
-        with pytest.raises(CheckpointError, match="does not match PyTorch: features"):
+        with pytest.raises(CheckpointError, match="does not match the original: features"):
             build_radformer(small_checkpoint, tmp_path / name, force=True)
     assert [path.name for path in tmp_path.iterdir()] == ["old"]
     with radedge.load(tmp_path / "old", "cpu") as model:
