@@ -112,6 +112,10 @@ class Screening:
     """Whether there were more boxes than there is room for, so that the weakest were dropped."""
     notes: tuple[str, ...] = ()
 
+    def as_seen(self, box: Box) -> Box:
+        """A stored box, in the slice that the models saw."""
+        return box.turned(self.shape) if self.turned else box
+
     def to_dict(self) -> dict[str, Any]:
         """One line of ``results.jsonl``."""
         return {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -16,6 +16,17 @@ Floats = NDArray[np.float32]
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
 
+def check_classes(classes: Sequence[object]) -> None:
+    names = {name.casefold() for name in classes if isinstance(name, str) and name}
+    if len(names) != len(classes) or len(names) < 2:
+        raise ValueError(f"the classes {list(classes)} are not two or more different names")
+
+
+def softmax(logits: Floats) -> Floats:
+    odds = np.exp(logits - logits.max())
+    return np.asarray(odds / odds.sum(), np.float32)
+
+
 @dataclass(frozen=True)
 class Provenance:
     """What gave a result."""
@@ -26,6 +37,11 @@ class Provenance:
     engine: str
     precision: str
     gate: str
+
+    def overflow(self, cause: object) -> str:
+        """What to tell a user when an output is not finite."""
+        remedy = "Check the weights" if self.precision == "fp32" else "Use --precision fp32"
+        return f"the model overflowed in {self.precision} ({cause}). {remedy}."
 
     def to_dict(self) -> dict[str, Any]:
         return {

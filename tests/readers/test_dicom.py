@@ -14,21 +14,13 @@ from pydicom.encaps import encapsulate
 
 from radedge.errors import InputError, WrongKindError
 from radedge.readers import read
-from support.dicom import encode, picture, region, write_ultrasound
+from support.dicom import LOSSLESS, encode, picture, region, write_ultrasound
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 GREY, COLOUR = picture(), picture(colour=True)
 TO_YBR = np.array([[0.299, 0.587, 0.114], [-0.168736, -0.331264, 0.5], [0.5, -0.418688, -0.081312]]).T
 YBR = np.rint(COLOUR @ TO_YBR + (0, 128, 128)).astype(np.uint8)
-LOSSLESS = [
-    *uid.UncompressedTransferSyntaxes,
-    uid.RLELossless,
-    uid.JPEGLosslessSV1,
-    uid.JPEGLSLossless,
-    uid.JPEG2000Lossless,
-    uid.HTJ2KLossless,
-]
 
 
 def keyword(value):

@@ -13,18 +13,10 @@ from radedge.errors import InputError, WrongKindError
 from radedge.readers import Found, read, read_volume
 from radedge.readers.dicom import tomosynthesis
 from radedge.running.intake import check_stream, picture_of
-from support.dicom import BIRTH_DATE, PATIENT_NAME
+from support.dicom import BIRTH_DATE, LOSSLESS, PATIENT_NAME
 from support.volumes import breast, item, write_volume
 
 SLICES = breast()
-LOSSLESS = [
-    *uid.UncompressedTransferSyntaxes,
-    uid.RLELossless,
-    uid.JPEGLosslessSV1,
-    uid.JPEGLSLossless,
-    uid.JPEG2000Lossless,
-    uid.HTJ2KLossless,
-]
 RAMP = np.arange(1024, dtype=np.uint16).reshape(1, 32, 32)
 
 

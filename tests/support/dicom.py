@@ -10,6 +10,14 @@ from pydicom import dcmwrite, uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
+LOSSLESS = [
+    *uid.UncompressedTransferSyntaxes,
+    uid.RLELossless,
+    uid.JPEGLosslessSV1,
+    uid.JPEGLSLossless,
+    uid.JPEG2000Lossless,
+    uid.HTJ2KLossless,
+]
 PATIENT_NAME = "PLACEHOLDER^NOTANAME"
 BIRTH_DATE = "19470923"
 

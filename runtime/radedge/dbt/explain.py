@@ -10,6 +10,7 @@ from radedge.dbt.settings import Settings, picture_file
 from radedge.errors import NonFiniteError
 from radedge.findings import Example, Lesion, Prototype
 from radedge.geometry import Box
+from radedge.results import softmax
 from radedge.running.contract import Outputs
 
 
@@ -40,6 +41,5 @@ class Explainer:
                 outputs["prototype_ids"].tolist(), outputs["prototype_boxes"].tolist(), strict=True
             )
         )
-        odds = np.exp(logits - logits.max())
         crop = np.rint((outputs["crop"][0] + 1) * 127.5).astype(np.uint8)
-        return Lesion(classes, logits, odds / odds.sum(), prototypes, maps, crop)
+        return Lesion(classes, logits, softmax(logits), prototypes, maps, crop)

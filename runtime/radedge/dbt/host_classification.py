@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from PIL import Image
 
 from radedge.dbt.classification import LEVELS
 from radedge.dbt.host_detection import Array, HostSlices
 from radedge.dbt.settings import MAP_SIDE, SIDE
+from radedge.running.resample import resample
 
 # The 95th percentile lies a quarter of the way to this place from the one before.
 _FIRST_IN_BOX = 47_667
@@ -27,10 +27,8 @@ _CELLS, _WEIGHTS = _bicubic_taps()
 
 class HostClassification:
     def prepare_crops(self, crops: HostSlices, images: Array) -> None:
-        for (pixels, _), image in zip(crops, images, strict=True):
-            # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
-            wide = Image.fromarray(pixels).resize((SIDE, len(pixels)), Image.Resampling.BILINEAR)
-            image[0] = LEVELS[0, np.asarray(wide.resize((SIDE, SIDE), Image.Resampling.BILINEAR))]
+        for (pixels, window), image in zip(crops, images, strict=True):
+            image[0] = LEVELS[0, resample(pixels, window)]
 
     def rank_prototypes(self, maps: Array, ids: Array) -> None:
         best = np.fmax.reduce(maps, axis=(2, 3), initial=-np.inf)

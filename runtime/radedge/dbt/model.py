@@ -125,11 +125,7 @@ class DbtModel(Model):
         try:
             yield
         except NonFiniteError as error:
-            precision = self.provenance.precision
-            remedy = "Check the weights" if precision == "fp32" else "Use --precision fp32"
-            raise NonFiniteError(
-                f"{subject}: the model overflowed in {precision} ({error}). {remedy}."
-            ) from None
+            raise NonFiniteError(f"{subject}: {self.provenance.overflow(error)}") from None
 
 
 def _finding(found: Merged, lesion: Lesion, scan: Scan) -> Finding:

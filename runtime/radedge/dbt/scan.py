@@ -75,9 +75,8 @@ class Scan:
 
     def _jobs(self, slices: decoding.Decoded) -> Iterator[tuple[Job, Picture]]:
         for index, values in slices:
-            if (
-                not self._oriented
-            ):  # By the first slice, or a volume could not stream. A blank one cannot tell.
+            # By the first slice, or a volume could not stream. A blank one cannot tell.
+            if not self._oriented:
                 assert not isinstance(values, GpuImage)
                 self.shape = values.shape[0], values.shape[1]
                 if is_blank(span_of(values)):

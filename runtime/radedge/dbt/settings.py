@@ -10,6 +10,7 @@ from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, Shape, Weights, field
 from radedge.geometry import Box, Letterbox, Size
+from radedge.results import check_classes
 
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"
@@ -85,18 +86,18 @@ class Settings:
     crop_clahe: bool = False
 
     def __post_init__(self) -> None:
-        names = {name.casefold() for name in self.classes if isinstance(name, str) and name}
-        if len(names) != len(self.classes) or len(names) < 2:
-            raise ValueError(f"the classes {list(self.classes)} are not two or more different names")
+        check_classes(self.classes)
         if len(self.detectors) not in (1, 2):
             raise ValueError(f"there are {len(self.detectors)} detectors, not one or two")
         for name in _SHARES:
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, not from 0 to 1")
         classifier, count = self.classifier, len(self.classifier.prototype_classes)
-        if [len(row) for row in classifier.last_layer] != [count] * len(names):
-            raise ValueError(f"the classifier has {len(classifier.last_layer)} classes, not {len(names)}")
-        if not set(classifier.prototype_classes) <= set(range(len(names))):
+        if [len(row) for row in classifier.last_layer] != [count] * len(self.classes):
+            raise ValueError(
+                f"the classifier has {len(classifier.last_layer)} classes, not {len(self.classes)}"
+            )
+        if not set(classifier.prototype_classes) <= set(range(len(self.classes))):
             raise ValueError("a prototype belongs to no class")
         if len(classifier.source_boxes) not in (0, count):
             raise ValueError("only some prototypes have a picture")

@@ -38,7 +38,7 @@ def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
     pen.text((MARGIN, 96), rank, MUTED, font(16), "lm")
 
     height, width = result.shape
-    box = finding.box.turned(result.shape) if result.turned else finding.box
+    box = result.as_seen(finding.box)
     panel = Panel(
         Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels), Box(0, 0, width, height), _SLICE
     )

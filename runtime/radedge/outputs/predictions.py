@@ -29,7 +29,7 @@ class Predictions:
         names = Identity(identity.patient, study, view if repeat == 1 else f"{view}-{repeat}")
         for finding in result.findings:
             # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
-            box = finding.box.turned(result.shape) if result.turned else finding.box
+            box = result.as_seen(finding.box)
             self._table.writerow(
                 [*map(as_text, names), box.x0, box.width, box.y0, box.height, finding.slice, 1, finding.score]
             )

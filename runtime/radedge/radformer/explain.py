@@ -9,7 +9,7 @@ import numpy as np
 from radedge.errors import BlankFrameError, NonFiniteError
 from radedge.geometry import Box, Window
 from radedge.radformer.settings import HEADS, MAP_SIDE, Settings, paper_cut, release_cut
-from radedge.results import RANKINGS, Classification, Provenance, Ranking, Roi
+from radedge.results import RANKINGS, Classification, Provenance, Ranking, Roi, softmax
 from radedge.running.contract import Outputs
 
 # Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
@@ -31,11 +31,8 @@ class Explainer:
             )
         for name in ("heat_map", "logits", "attention", "word_weights", "word_maps"):
             if not np.isfinite(outputs[name]).all():
-                precision = self.provenance.precision
-                remedy = "Check the weights" if precision == "fp32" else "Use --precision fp32"
-                raise NonFiniteError(f"the model overflowed in {precision} ({name} is not finite). {remedy}.")
+                raise NonFiniteError(self.provenance.overflow(f"{name} is not finite"))
         logits = dict(zip(HEADS, outputs["logits"], strict=True))
-        odds = np.exp(logits["fusion"] - logits["fusion"].max())
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
         rankings = map(Ranking, outputs["word_ids"], outputs["word_weights"], outputs["word_maps"])
@@ -44,7 +41,7 @@ class Explainer:
             frame=frame,
             provenance=self.provenance,
             classes=self.settings.classes,
-            probabilities=odds / odds.sum(),
+            probabilities=softmax(logits["fusion"]),
             logits=logits,
             region=window.region,
             analysed_area=window.area,

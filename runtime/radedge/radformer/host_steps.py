@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from radedge.frames import Pixels
 from radedge.geometry import Box, Window
 from radedge.radformer.host_roi import enlarge, find_roi
 from radedge.radformer.settings import SIDE, Settings, paper_cut, release_cut
+from radedge.running.resample import as_image, resample
 
 Array = NDArray[Any]
 HostFrames = Sequence[tuple[Pixels, Window]]
@@ -60,12 +60,7 @@ class HostSteps:
         maps[...] = features[np.arange(len(ids))[:, None, None], ids]
 
     def _resample(self, pixels: Pixels, window: Window, target: Array) -> None:
-        source = _image(pixels[window.region.slices])
-        # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
-        wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
-        kept = wide.crop((window.left, 0, window.left + SIDE, source.height))
-        tall = kept.resize((SIDE, window.height), Image.Resampling.BILINEAR)
-        square = np.asarray(tall)[window.top : window.top + SIDE]
+        square = resample(pixels, window)
         for channel, levels in enumerate(self._settings.levels):
             # "clip" only spares a bounds check, and with it a copy.
             levels.take(
@@ -73,10 +68,6 @@ class HostSteps:
             )
 
 
-def _image(pixels: Pixels) -> Image.Image:
-    return Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels))
-
-
 def _is_flat(pixels: Pixels) -> bool:
-    grey = np.asarray(_image(pixels).convert("L"))
+    grey = np.asarray(as_image(pixels).convert("L"))
     return int(grey.max()) - int(grey.min()) < 2

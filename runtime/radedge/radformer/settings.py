@@ -12,6 +12,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, Shape, field
 from radedge.geometry import Box, Window
+from radedge.results import check_classes
 
 PIPELINE = "radformer"
 SIDE = 224  # Of both networks' inputs.
@@ -41,9 +42,7 @@ class Settings:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
     def __post_init__(self) -> None:
-        names = {name.casefold() for name in self.classes if isinstance(name, str) and name}
-        if len(names) != len(self.classes) or len(names) < 2:
-            raise ValueError(f"the classes {list(self.classes)} are not two or more different names")
+        check_classes(self.classes)
         if self.crop not in CROPS:
             raise ValueError(f"the crop mode {self.crop!r} is not one of {', '.join(CROPS)}")
         if self.binarisation not in BINARISATIONS:
