@@ -28,7 +28,7 @@ def load(
     Gives a ``RadFormerModel`` or a ``DbtModel``, as the bundle says.
 
     Args:
-        bundle: a folder made by ``radedge build``.
+        bundle: a folder made by ``radedge build``, or ``demo-ultrasound`` or ``demo-dbt``.
         device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
         precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
         engine: ``auto``, ``tensorrt``, ``torch`` or ``openvino``.

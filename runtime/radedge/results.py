@@ -37,6 +37,8 @@ class Provenance:
     engine: str
     precision: str
     gate: str
+    notice: str = ""
+    """What the bundle says about its weights, such as that they are for demonstration."""
 
     def overflow(self, cause: object) -> str:
         """What to tell a user when an output is not finite."""
@@ -50,6 +52,7 @@ class Provenance:
             "engine": self.engine,
             "precision": self.precision,
             "gate": self.gate,
+            **({"notice": self.notice} if self.notice else {}),
         }
 
 

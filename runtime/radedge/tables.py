@@ -7,7 +7,7 @@ import io
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +17,8 @@ from radedge.errors import UsageError
 
 MAX_BYTES = 128 * 2**20  # About two million predictions.
 HEADER_WITHIN = 20  # Rows.
+
+_DELIMITERS = ",;\t"
 
 # Apostrophes count as a lead-in, so that text which already looks escaped comes back unchanged.
 # Some spreadsheets take the full-width signs for formulas too.
@@ -43,6 +45,14 @@ class Row:
     def __getitem__(self, column: str) -> str:
         return self._cells[self._layout.places[column]]
 
+    @property
+    def table(self) -> Path:
+        return self._layout.path
+
+    @property
+    def where(self) -> str:
+        return f"{self.table}, line {self.line}"
+
     def number(self, column: str) -> float:
         """Always finite."""
         text, mark = self._cells[self._layout.places[column]], self._layout.doubtful_mark
@@ -58,24 +68,31 @@ class Row:
 
     def error(self, column: str, problem: str) -> UsageError:
         """An error to raise about a cell. ``problem`` gives the cause and the remedy."""
-        return UsageError(
-            f"{self._layout.path}, line {self.line}: {column} is {self[column][:60]!r}; {problem}"
-        )
+        return UsageError(f"{self.where}: {_title(column)} is {self[column][:60]!r}; {problem}")
 
 
 def read_table(
-    path: str | os.PathLike[str], columns: Sequence[str], optional: Sequence[str] = ()
+    path: str | os.PathLike[str], columns: Sequence[str], optional: Sequence[str] = (), *, bare: str = ""
 ) -> list[Row]:
-    """The rows below the header. Names match whatever their letter case, spaces, hyphens and underscores."""
+    """The rows below the header. Names match whatever their letter case, spaces, hyphens and underscores.
+
+    A column may have several names, the preferred first: ``path|file``. A table whose first line
+    matches the pattern ``bare`` has no header, and just ``columns``, in order.
+    """
     path = Path(path)
     lines = _read_lines(path)
-    delimiter, header, start = _find_header(path, lines, columns)
+    first = next(filter(str.strip, lines), "")
+    if bare and re.fullmatch(bare, first[:4096]):
+        delimiter, header, start = max(_DELIMITERS, key=first.rfind), list(map(_title, columns)), 0
+    else:
+        delimiter, header, start = _find_header(path, lines, columns)
     wanted, names = [*columns, *optional], [_plain(cell) for cell in header]
-    if twice := [column for column in wanted if names.count(_plain(column)) > 1]:
+    found = [_name_in(names, column) for column in wanted]
+    if twice := [name for name in found if name and names.count(_plain(name)) > 1]:
         raise UsageError(f"{path}, line {start}: two columns are named {twice[0]}. Remove or rename one.")
     width = len(header)
     # An absent column reads from one empty cell past the end.
-    sources = [names.index(_plain(column)) if _plain(column) in names else width for column in wanted]
+    sources = [names.index(_plain(name)) if name else width for name in found]
     least = max(sources[: len(columns)]) + 1
     titles = [[*header, ""][source].strip() for source in sources]
 
@@ -114,6 +131,14 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
+def _title(column: str) -> str:
+    return column.partition("|")[0]
+
+
+def _name_in(names: Collection[str], column: str) -> str | None:
+    return next((name for name in column.split("|") if _plain(name) in names), None)
+
+
 def _read_lines(path: Path) -> list[str]:
     try:
         with path.open("rb") as file:
@@ -130,21 +155,21 @@ def _read_lines(path: Path) -> list[str]:
 
 def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[str, list[str], int]:
     """The delimiter, the header's cells, and the number of its last line."""
-    candidates = []
-    for delimiter in ",;\t":
+    titles, candidates = list(map(_title, columns)), []
+    for delimiter in _DELIMITERS:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         with suppress(csv.Error):  # A wrong delimiter can make nonsense of the quotes.
             for cells in islice(reader, HEADER_WITHIN):
                 names = {_plain(cell) for cell in cells}
-                missing = [column for column in columns if _plain(column) not in names]
+                missing = [_title(column) for column in columns if not _name_in(names, column)]
                 candidates.append((missing, delimiter, cells, reader.line_num))
     missing, delimiter, cells, line = min(
-        candidates, key=lambda c: (len(c[0]), c[3], -len(c[2])), default=(list(columns), "", [], 0)
+        candidates, key=lambda c: (len(c[0]), c[3], -len(c[2])), default=(titles, "", [], 0)
     )
     if missing:
         where = f"line {line} lacks" if len(missing) < len(columns) else "no row at its top has"
         raise UsageError(
-            f"{path}: {where} {', '.join(missing)}. Give a CSV table whose header names {', '.join(columns)}."
+            f"{path}: {where} {', '.join(missing)}. Give a CSV table whose header names {', '.join(titles)}."
         )
     return delimiter, cells, line
 

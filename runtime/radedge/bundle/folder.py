@@ -8,9 +8,10 @@ import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from radedge.bundle.installed import REMEDIES, installed
 from radedge.bundle.manifest import FILE_NAME, PRECISIONS, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError, UsageError
 
@@ -40,7 +41,13 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> Bundle:
+        """A folder, or else the name of an installed bundle, such as ``demo-ultrasound``."""
         folder = Path(path)
+        if not os.path.exists(folder / FILE_NAME):  # noqa: PTH110 (it never raises)
+            if named := installed(str(folder)):
+                folder = named
+            elif remedy := REMEDIES.get(str(folder)):
+                raise BundleError(f"{folder}: the bundle is not installed. {remedy}")
         try:
             return cls(folder, Manifest.from_json((folder / FILE_NAME).read_bytes()))
         except (FileNotFoundError, NotADirectoryError):
@@ -58,7 +65,7 @@ class Bundle:
     @property
     def hash(self) -> str:
         """Identifies the bundle's content, however the manifest is indented or ordered."""
-        return hashlib.sha256(json.dumps(asdict(self.manifest), sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self.manifest.to_dict(), sort_keys=True).encode()).hexdigest()
 
     def choose_precision(self, wanted: str, *, gpu: bool) -> str:
         """``auto`` is the fastest variant for the device that passed its gate, else FP32."""

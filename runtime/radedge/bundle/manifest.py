@@ -67,6 +67,8 @@ class Manifest:
     variants: Mapping[str, Variant]
     files: Mapping[str, str]
     """The SHA-256 of every other file in the bundle."""
+    notice: str = ""
+    """What every result, picture and report must say about these weights."""
 
     def __post_init__(self) -> None:
         if "fp32" not in self.variants:
@@ -86,8 +88,12 @@ class Manifest:
             if path not in self.files:
                 raise ValueError(f"{path!r} has no checksum")
 
+    def to_dict(self) -> dict[str, Any]:
+        """An absent notice is no part of a bundle's hash."""
+        return {key: value for key, value in asdict(self).items() if key != "notice" or value}
+
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n"
+        return json.dumps({"format": FORMAT, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Manifest:
@@ -115,6 +121,7 @@ class Manifest:
                 for name, item in field(data, "variants", dict).items()
             },
             files=_strings(data, "files"),
+            notice=field({"notice": "", **data}, "notice", str),
         )
 
 

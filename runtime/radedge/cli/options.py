@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-BundlePath = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A folder made by `radedge build`.")]
+BundlePath = Annotated[
+    Path,
+    typer.Argument(metavar="BUNDLE", help="A folder made by `radedge build`, demo-ultrasound or demo-dbt."),
+]
 Inputs = Annotated[
     list[Path],
     # An unreadable input fails alone, later; it must not stop the others here.

@@ -35,6 +35,8 @@ def recorded(
     run = {"command": command, **origin.to_dict(), "settings": settings}
     with folder:
         say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
+        if origin.notice:
+            say(origin.notice)
         folder.describe({**run, "complete": False})
         yield Counter()
         folder.describe({**run, "complete": True})

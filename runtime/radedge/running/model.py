@@ -27,9 +27,9 @@ class Model:
         self.bundle = bundle
         self.place = choose(device, engine)
         precision = bundle.choose_precision(precision, gpu=self.place.gpu is not None)
-        gate = bundle.manifest.variants[precision].gate
+        manifest, gate = bundle.manifest, bundle.manifest.variants[precision].gate
         self.provenance = Provenance(
-            bundle.manifest.name, bundle.hash, self.place.device, self.place.engine, precision, gate
+            manifest.name, bundle.hash, self.place.device, self.place.engine, precision, gate, manifest.notice
         )
         self._lock = threading.Lock()
         self._runners: dict[Hashable, Runner] = {}
