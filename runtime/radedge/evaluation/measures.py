@@ -1,0 +1,152 @@
+"""A classifier's measures, from its logits and the truth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.errors import UsageError
+
+MALIGNANT = ("malignant", "cancer")  # Two names for one class.
+
+_Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
+
+
+@dataclass(frozen=True)
+class ClassMeasures:
+    """One class against the rest. A figure that is not defined is None."""
+
+    cases: int
+    sensitivity: float | None
+    specificity: float | None
+    precision: float | None
+    auc: float | None
+    roc: tuple[tuple[float, float], ...]
+    """1 - specificity and sensitivity at each distinct score, from (0, 0) to (1, 1). Empty without an AUC."""
+
+
+@dataclass(frozen=True)
+class Measures:
+    """A figure that is not defined is None."""
+
+    classes: tuple[str, ...]
+    positive: str | None
+    """The class that ``sensitivity``, ``specificity``, ``precision`` and ``auc`` set against the rest."""
+    accuracy: float
+    accuracy_interval: tuple[float, float]
+    """Wilson's, at 95%. It takes the cases to be independent."""
+    balanced_accuracy: float | None
+    """The mean sensitivity of the classes that have cases, if two or more do."""
+    sensitivity: float | None
+    specificity: float | None
+    precision: float | None
+    auc: float | None
+    confusion: tuple[tuple[int, ...], ...]
+    """A row for each true class, and a column for each predicted class."""
+    per_class: tuple[ClassMeasures, ...]
+
+    @property
+    def cases(self) -> int:
+        return sum(map(sum, self.confusion))
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
+        return {name: getattr(self, name) for name in names} | {"confusion": list(map(list, self.confusion))}
+
+
+def measure(
+    truth: Sequence[int], logits: NDArray[Any], classes: Sequence[str], positive: str | None = None
+) -> Measures:
+    """``truth`` indexes ``classes``, and ``logits`` is cases×classes. The largest logit is the prediction.
+
+    ``positive`` defaults to the class named malignant or cancer, if there is one.
+    """
+    true, scores, count = np.asarray(truth), np.asarray(logits, np.float64), len(classes)
+    if not len(true) or count < 2 or scores.shape != (len(true), count):
+        raise UsageError(
+            f"There are {len(true)} cases, {count} classes and logits of shape {scores.shape}. "
+            "Give one or more cases, two or more classes, and a row of logits for each case."
+        )
+    if true.ndim != 1 or not np.isin(true, range(count)).all():
+        raise UsageError(f"A true class is not from 0 to {count - 1}. Give indices into the classes.")
+    if not np.isfinite(scores).all():
+        raise UsageError("A logit is not finite, so the model overflowed. Check its weights and precision.")
+    index = positive_index(classes, positive)
+
+    confusion = np.zeros((count, count), np.int64)
+    np.add.at(confusion, (true.astype(np.intp), scores.argmax(axis=1)), 1)
+    per_class = tuple(_of_class(confusion, own, true == own, log_odds(scores, own)) for own in range(count))
+    recalls = [each.sensitivity for each in per_class if each.sensitivity is not None]
+    chosen = ClassMeasures(0, None, None, None, None, ()) if index is None else per_class[index]
+    right = int(confusion.trace())
+    return Measures(
+        classes=tuple(classes),
+        positive=None if index is None else classes[index],
+        accuracy=right / len(true),
+        accuracy_interval=_wilson(right, len(true)),
+        balanced_accuracy=sum(recalls) / len(recalls) if len(recalls) > 1 else None,
+        sensitivity=chosen.sensitivity,
+        specificity=chosen.specificity,
+        precision=chosen.precision,
+        auc=chosen.auc,
+        confusion=tuple(map(tuple, confusion.tolist())),
+        per_class=per_class,
+    )
+
+
+def class_index(classes: Sequence[str], name: str) -> int | None:
+    """Letter case does not matter, and malignant and cancer stand in for each other."""
+    names, name = [each.casefold() for each in classes], name.casefold()
+    spellings = (name, *MALIGNANT) if name in MALIGNANT else (name,)
+    return next((names.index(spelling) for spelling in spellings if spelling in names), None)
+
+
+def positive_index(classes: Sequence[str], positive: str | None) -> int | None:
+    index = class_index(classes, MALIGNANT[0] if positive is None else positive)
+    if index is None and positive is not None:
+        raise UsageError(f"The positive class {positive!r} is unknown. Use one of {', '.join(classes)}.")
+    return index
+
+
+def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
+    """Of one class against the rest, by row. Probabilities would round to 1, and tie, on clear cases."""
+    # Shifted and sorted first, so that rounding cannot part rows whose odds are equal.
+    others = np.sort(np.delete(logits, index, axis=1) - logits[:, [index]], axis=1)
+    return np.asarray(-np.logaddexp.reduce(others, axis=1))
+
+
+def _of_class(
+    confusion: NDArray[np.int64], index: int, own: NDArray[np.bool_], odds: NDArray[np.float64]
+) -> ClassMeasures:
+    cases, others = int(own.sum()), int((~own).sum())
+    right, called = int(confusion[index, index]), int(confusion[:, index].sum())
+    auc, roc = _roc(own, odds) if cases and others else (None, ())
+    return ClassMeasures(
+        cases=cases,
+        sensitivity=right / cases if cases else None,
+        specificity=(others - called + right) / others if others else None,
+        precision=right / called if called else None,
+        auc=auc,
+        roc=roc,
+    )
+
+
+def _roc(own: NDArray[np.bool_], odds: NDArray[np.float64]) -> tuple[float, tuple[tuple[float, float], ...]]:
+    """Equal scores make one diagonal step, so a tied pair counts a half."""
+    levels, level = np.unique(-odds, return_inverse=True)
+    false, true = (np.bincount(level[kind] + 1, minlength=len(levels) + 1).cumsum() for kind in (~own, own))
+    area = (np.diff(false) * (true[1:] + true[:-1])).sum() / (2 * false[-1] * true[-1])
+    return float(area), tuple(zip((false / false[-1]).tolist(), (true / true[-1]).tolist(), strict=True))
+
+
+def _wilson(right: int, cases: int) -> tuple[float, float]:
+    def low(count: int) -> float:
+        spread = _Z * math.sqrt(count * (cases - count) / cases + _Z**2 / 4)
+        return (count + _Z**2 / 2 - spread) / (cases + _Z**2) if count else 0.0
+
+    return low(right), 1 - low(cases - right)
