@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -71,6 +71,7 @@ class Word:
     id: int
     weight: float
     lexicon: str | None = None
+    """Its radiological term, if the bundle has one for it. Several are joined by " / "."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,10 +82,13 @@ class Ranking:
     weights: Floats
     maps: Floats
     """Words×24×24: where each word fires, over ``Classification.word_area``."""
+    terms: Mapping[int, str] = field(default_factory=dict)
+    """By id, for those of these words that the bundle's lexicon names."""
 
     @property
     def words(self) -> tuple[Word, ...]:
-        return tuple(map(Word, self.ids.tolist(), self.weights.tolist()))
+        ids = self.ids.tolist()
+        return tuple(map(Word, ids, self.weights.tolist(), map(self.terms.get, ids)))
 
 
 @dataclass(frozen=True, eq=False)

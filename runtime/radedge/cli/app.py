@@ -15,6 +15,7 @@ from radedge.cli.classify import classify
 from radedge.cli.compile import compile_bundle
 from radedge.cli.doctor import doctor
 from radedge.cli.evaluate import evaluate
+from radedge.cli.lexicon import lexicon
 from radedge.cli.screen import screen
 from radedge.cli.terminal import say, show_logs
 from radedge.errors import RadedgeError
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.command()(classify)
     app.command()(screen)
     app.command()(evaluate)
+    app.command()(lexicon)
     app.command("compile")(compile_bundle)
     app.command()(doctor)
     for entry in entry_points(group="radedge.commands"):

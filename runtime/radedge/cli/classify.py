@@ -38,6 +38,10 @@ def classify(
     options: dict[str, Any] = {"engine": engine, "rank": rank, "words": words, "batch": batch}
     with load(bundle, device, precision, pipeline="radformer", **options) as model:
         settings = {**asdict(model.settings), "rank": rank, "words": words}
+        if lexicon := model.lexicon:
+            settings["lexicon"] = asdict(lexicon)
+            if lexicon.rank != rank:
+                say(f"note: few words may have terms. The lexicon was made with --rank {lexicon.rank}.")
         with recorded("classify", folder, model.provenance, settings) as totals, counter("files") as advance:
             for outcome in classify_files(model, inputs, folder, pictures=pictures, arrays=npz):
                 _report(outcome)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,7 @@ class Explainer:
     settings: Settings
     provenance: Provenance
     rank: str
+    terms: Mapping[int, str]
 
     def __call__(
         self, outputs: Outputs, window: Window, source: str | None, frame: int, notes: tuple[str, ...]
@@ -35,7 +37,8 @@ class Explainer:
         logits = dict(zip(HEADS, outputs["logits"], strict=True))
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
-        rankings = map(Ranking, outputs["word_ids"], outputs["word_weights"], outputs["word_maps"])
+        terms = map(self._terms_of, outputs["word_ids"].tolist())
+        rankings = map(Ranking, outputs["word_ids"], outputs["word_weights"], outputs["word_maps"], terms)
         return Classification(
             source=source,
             frame=frame,
@@ -53,6 +56,9 @@ class Explainer:
             attention=outputs["attention"],
             notes=notes,
         )
+
+    def _terms_of(self, ids: list[int]) -> dict[int, str]:
+        return {word: self.terms[word] for word in ids if word in self.terms}
 
     def _word_area(self, window: Window, box: Box) -> tuple[float, float, float, float]:
         if self.settings.crop == "paper":

@@ -11,6 +11,7 @@ from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.frames import Frame
 from radedge.geometry import Window
 from radedge.radformer.explain import Explainer
+from radedge.radformer.lexicon import Lexicon, word_count
 from radedge.radformer.pipeline import RadFormerPipeline
 from radedge.radformer.settings import SIDE, Settings
 from radedge.results import RANKINGS, Classification, Unanswered
@@ -41,14 +42,16 @@ class RadFormerModel(Model):
         self, bundle: Bundle, *, device: str, precision: str, engine: str, rank: str, words: int, batch: int
     ) -> None:
         self.settings = Settings.of(bundle)
-        (width,) = bundle.manifest.graphs["local"].outputs["local_pooled"]
+        self.lexicon = Lexicon.of(bundle)
+        width = word_count(bundle)
         if rank not in RANKINGS:
             raise UsageError(f"There is no ranking {rank!r}. Choose from {', '.join(RANKINGS)}.")
         if not 1 <= words <= width:
             raise UsageError(f"Cannot give {words} words: this model has {width}. Ask for 1 to {width}.")
         super().__init__(bundle, device, precision, engine)
         self._pipeline = RadFormerPipeline(self.settings, bundle.graphs(self.provenance.precision), words)
-        self._explain = Explainer(self.settings, self.provenance, rank)
+        terms = self.lexicon.names() if self.lexicon else {}
+        self._explain = Explainer(self.settings, self.provenance, rank, terms)
         self._batch = batch
         self._runner(batch)
 

@@ -1,0 +1,90 @@
+"""Giving a bundle another manifest, in place or in a copy. Either appears whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from radedge.bundle.folder import Bundle, damaged
+from radedge.bundle.installed import installed
+from radedge.bundle.manifest import FILE_NAME, Manifest
+from radedge.errors import UsageError
+
+_COPY = "Add -o DIR to change a copy."
+
+
+def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
+    """So that a command can refuse before its long work."""
+    if copy is None:
+        if _is_installed(bundle.path.resolve()):
+            raise UsageError(f"{bundle.path}: the bundle is part of an installed package. {_COPY}")
+        if not (_is_writable(bundle.path) and _is_writable(bundle.path / FILE_NAME)):
+            raise UsageError(f"{bundle.path}: the bundle is read-only. {_COPY}")
+        return
+    if copy.exists() and (not copy.is_dir() or any(copy.iterdir())):
+        raise UsageError(f"{copy}: it exists. Give -o a new folder, or give this one as BUNDLE.")
+    parent = next(folder for folder in copy.resolve().parents if folder.exists())
+    if not (parent.is_dir() and _is_writable(parent)):
+        raise UsageError(f"{copy}: {parent} is not a writable folder. Choose another place with -o.")
+
+
+def rewrite(bundle: Bundle, manifest: Manifest, copy: Path | None) -> Path:
+    """Gives the folder that has the new manifest."""
+    check_rewritable(bundle, copy)
+    try:
+        if copy is None:
+            _in_place(bundle, manifest)
+        else:
+            _as_copy(bundle, manifest, copy.resolve())
+    except OSError as error:
+        raise UsageError(
+            f"{copy or bundle.path}: the bundle cannot be written: {error.strerror}. "
+            "Nothing was changed. Choose another place with -o."
+        ) from None
+    return copy or bundle.path
+
+
+def _in_place(bundle: Bundle, manifest: Manifest) -> None:
+    if Bundle.open(bundle.path).hash != bundle.hash:
+        raise UsageError(f"{bundle.path}: another program changed the bundle meanwhile. Run this again.")
+    with tempfile.TemporaryDirectory(prefix=".manifest.", dir=bundle.path) as scratch:
+        new = _write(manifest, Path(scratch))
+        shutil.copymode(bundle.path / FILE_NAME, new)
+        new.replace(bundle.path / FILE_NAME)
+
+
+def _as_copy(bundle: Bundle, manifest: Manifest, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        new = Path(scratch, "new")
+        for name in manifest.files:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(bundle.file(name), new / name)
+        _write(manifest, new)
+        new.replace(target)
+
+
+def _write(manifest: Manifest, folder: Path) -> Path:
+    with (path := folder / FILE_NAME).open("wb") as file:
+        file.write(manifest.to_json().encode())
+        file.flush()
+        os.fsync(file.fileno())  # Or a power cut after the rename could leave it empty.
+    return path
+
+
+def _is_installed(folder: Path) -> bool:
+    # An editable install leaves the package outside site-packages.
+    packages = (installed(entry.name) for entry in entry_points(group="radedge.bundles"))
+    return folder in [package.resolve() for package in packages if package] or bool(
+        {"site-packages", "dist-packages"} & set(folder.parts)
+    )
+
+
+def _is_writable(path: Path) -> bool:
+    # Root may write anything, but a mode with no write bit still says what the owner wants.
+    return os.access(path, os.W_OK) and bool(path.stat().st_mode & 0o222)
