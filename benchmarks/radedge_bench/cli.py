@@ -10,6 +10,7 @@ import typer
 
 from radedge.cli.app import new_app
 from radedge.cli.options import BundlePath, Device, Engine, Inputs, Precision
+from radedge.cli.terminal import printable
 from radedge.errors import DeviceError, UsageError
 
 app = new_app()
@@ -63,6 +64,7 @@ def bench(
 def _table(report: dict[str, Any], unit: str) -> str:
     machine = report["machine"]
     rows = [
+        *([printable(report["notice"])] if "notice" in report else []),
         f"{machine['gpu'] or machine['cpu']}; {machine['engine']} in {report['precision']}; "
         f"{machine['baseline']}",
         f"{report['runs']} interleaved runs on {report[f'{unit}s']} {unit}(s)",

@@ -1,14 +1,15 @@
-"""What the pictures have in common: colours, the verdict, and panels of an image."""
+"""What the pictures have in common: colours, the verdict, the notice, and panels of an image."""
 
 from __future__ import annotations
 
 from functools import cache
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from radedge.findings import Lesion
 from radedge.geometry import Box
+from radedge.outputs.lettering import font, legible, wrap
 from radedge.results import Classification, Floats, Provenance
 
 Area = tuple[float, float, float, float]
@@ -16,11 +17,12 @@ Area = tuple[float, float, float, float]
 BACKGROUND, _PANEL = (16, 18, 22), (38, 42, 50)
 TEXT, MUTED = (236, 238, 241), (150, 157, 168)
 ROI, ANALYSED = (255, 214, 64), (86, 190, 255)
-_ALARM = (255, 112, 102)
+_ALARM, NOTICE = (255, 112, 102), (255, 186, 48)
 _VERDICTS = {"normal": (104, 211, 145), "benign": (125, 190, 255), "malignant": _ALARM, "cancer": _ALARM}
 _HEAT = np.array([(150, 20, 130), (240, 70, 40), (255, 170, 20), (255, 245, 150)])
 
 MARGIN = 24
+_NOTICE_LINE, _NOTICE_PAD = 28, 10
 
 
 def colour_of(label: str) -> tuple[int, int, int]:
@@ -43,6 +45,20 @@ def verdict(pen: ImageDraw.ImageDraw, result: Classification | Lesion, left: int
 def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance) -> None:
     made_by = f"Bundle {origin.bundle_hash[:8]}, {origin.precision}, gate: {origin.gate}"
     pen.text((MARGIN, y), f"Research use only, not a diagnosis.  {made_by}", MUTED, font(13), "lm")
+
+
+def with_notice(picture: Image.Image, origin: Provenance) -> Image.Image:
+    """The bundle's notice, in full, on a band above the picture, so that it hides nothing."""
+    text, face = legible(origin.notice, 20, "These weights carry a notice. Read it in the results.")
+    if not (lines := wrap(text, face, picture.width - 2 * MARGIN)):
+        return picture
+    band = len(lines) * _NOTICE_LINE + 2 * _NOTICE_PAD
+    canvas = Image.new("RGB", (picture.width, band + picture.height), NOTICE)
+    pen = ImageDraw.Draw(canvas)
+    for row, line in enumerate(lines):
+        pen.text((MARGIN, _NOTICE_PAD + (row + 0.5) * _NOTICE_LINE), line, BACKGROUND, face, "lm")
+    canvas.paste(picture, (0, band))
+    return canvas
 
 
 class Panel:
@@ -92,8 +108,3 @@ def _palette() -> bytes:
         .astype(np.uint8)
         .tobytes()
     )
-
-
-@cache
-def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)

@@ -16,10 +16,11 @@ from radedge.outputs.drawing import (
     TEXT,
     Panel,
     colour_of,
-    font,
     footer,
     verdict,
+    with_notice,
 )
+from radedge.outputs.lettering import font
 
 _ROWS, _TILE, _GAP, _TOP = 3, 180, 12, 150
 _SLICE = (460, _ROWS * (_TILE + _GAP) - _GAP)
@@ -65,7 +66,7 @@ def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
         "lm",
     )
     footer(pen, _SIZE[1] - 22, result.provenance)
-    return canvas
+    return with_notice(canvas, result.provenance)
 
 
 def _comparison(
