@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from radedge.errors import InputError, UsageError
 from radedge.geometry import Box
@@ -16,6 +17,8 @@ from radedge.readers import Found, Frames, discover
 from radedge.tables import Row, read_table
 
 log = logging.getLogger(__name__)
+
+C = TypeVar("C", bound="Case")
 
 # Columns, with the other names that they go by.
 PATH = "path|file|filename|image|name"
@@ -93,9 +96,7 @@ def box_of(row: Row) -> Box | None:
     return box
 
 
-def with_classes(
-    cases: Sequence[Case], classes: Sequence[str] | None = None
-) -> tuple[list[Case], tuple[str, ...]]:
+def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tuple[list[C], tuple[str, ...]]:
     """Each image once, labelled with a class's own spelling; and the classes, from the data if not given.
 
     A label may also be a class's number, from 0.
@@ -105,7 +106,7 @@ def with_classes(
     if known.keys() & set(names):  # Classes named 1, 2 and 3 are not positions.
         known = {}
     known |= {name.casefold(): name for name in names}
-    kept: dict[tuple[str, Box | None], Case] = {}
+    kept: dict[tuple[str, Box | None], C] = {}
     for case in cases:
         if case.label.casefold() not in known:
             raise UsageError(
@@ -152,7 +153,8 @@ def _from_folders(source: Path) -> list[Case]:
         except InputError as error:
             if found.excuses(error):
                 continue
-            raise
+            if found.error:  # A damaged image is still a case, which fails when read, as in a table.
+                raise
         split = _split(folders.pop(0)) if folders and _split(folders[0]) in SPLITS else ""
         if not folders:
             raise UsageError(f"{found.path}: it is in no class's folder. Move it into one, or give a table.")
