@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from radedge.errors import InputError
+from radedge.evaluation import measures
 from radedge.frames import Frame
 from radedge.outputs.folder import RunFolder
 from radedge.outputs.picture import draw
@@ -65,13 +66,7 @@ def classify_files(
 
 
 def suspicion(result: Classification) -> float:
-    """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
-    names = [name.casefold() for name in result.classes]
-    name = next((name for name in ("malignant", "normal") if name in names), names[-1])
-    # Not probabilities, which round to 1 on every frame of a clear case.
-    logits, index = result.logits["fusion"].astype(np.float64), names.index(name)
-    odds = float(logits[index] - np.logaddexp.reduce(np.delete(logits, index)))
-    return -odds if name == "normal" else odds
+    return measures.suspicion(result.logits["fusion"], result.classes)
 
 
 def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Frame] | Unanswered]:

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -7,6 +8,13 @@ HEADERS = {
     "boxes": "StudyUID,View,X,Y,Width,Height,Slice,VolumeSlices",
     "labels": "StudyUID,View,Cancer",
 }
+
+
+@pytest.fixture
+def no_plot(monkeypatch):
+    """As on a base install. It is quicker, too."""
+    monkeypatch.delitem(sys.modules, "radedge.evaluation.plot", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
 
 
 @pytest.fixture
@@ -44,3 +52,18 @@ def run(tmp_path, tables):
         return "evaluate", folder, "--boxes", boxes, "--labels", labels
 
     return write
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The heading of each figure that is saved. Nothing is rendered, which is the slow part."""
+    from matplotlib.figure import Figure
+
+    headings = []
+
+    def save(figure, file, *, metadata, **options):
+        headings.append(figure.get_suptitle())
+        file.write(b"Software\0" + metadata["Software"].encode())
+
+    monkeypatch.setattr(Figure, "savefig", save)
+    return headings

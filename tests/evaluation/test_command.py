@@ -12,13 +12,6 @@ HIT, FALSE = "S1,lcc,100,100,50,50,20,1,0.9", "S3,lcc,900,900,50,50,20,1,0.7"
 ALL = ["S1", "S2", "S3"]
 
 
-@pytest.fixture
-def no_plot(monkeypatch):
-    """As on a base install. It is quicker, too."""
-    monkeypatch.delitem(sys.modules, "radedge.evaluation.plot", raising=False)
-    monkeypatch.setitem(sys.modules, "matplotlib", None)
-
-
 def test_a_run_folder_gets_private_figures_and_a_plot(cli, run, tmp_path):
     arguments = run([HIT, FALSE], ALL)
     for _ in range(2):  # It replaces its own outputs.

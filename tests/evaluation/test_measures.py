@@ -64,3 +64,10 @@ def test_undefined_figures_are_none():
 def test_wrong_arguments(truth, logits, positive, message):
     with pytest.raises(UsageError, match=message):
         measure(truth, logits, TWO, positive)
+
+
+def test_a_case_with_no_answer_is_wrong_in_every_figure():
+    result = measure([0, 1], np.eye(2), TWO, unanswered=[0, 1, 1])
+    assert (result.cases, result.accuracy, result.unanswered) == (5, 2 / 5, (1, 2))
+    assert (result.sensitivity, result.specificity, result.precision, result.auc) == (1 / 3, 0.5, 0.5, 1 / 6)
+    assert result.confusion == ((1, 0), (0, 1))

@@ -1,7 +1,19 @@
 """Results measured against the truth."""
 
+from radedge.evaluation.annotated import evaluate_crops
+from radedge.evaluation.classification import evaluate_classifications
 from radedge.evaluation.detection import evaluate_detections
+from radedge.evaluation.measures import Measures, measure
 from radedge.evaluation.report import save
-from radedge.evaluation.results import DetectionEvaluation
+from radedge.evaluation.results import ClassifierEvaluation, DetectionEvaluation
 
-__all__ = ["DetectionEvaluation", "evaluate_detections", "save"]
+__all__ = [
+    "ClassifierEvaluation",
+    "DetectionEvaluation",
+    "Measures",
+    "evaluate_classifications",
+    "evaluate_crops",
+    "evaluate_detections",
+    "measure",
+    "save",
+]

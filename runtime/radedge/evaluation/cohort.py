@@ -11,7 +11,7 @@ import numpy as np
 
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Floats, Volume, read_boxes, read_labels, read_predictions
-from radedge.evaluation.run import Run, read_run
+from radedge.evaluation.run import CUT_SHORT, Run, Screened, notice_beside, read_screened
 from radedge.outputs.folder import PREDICTIONS
 
 
@@ -24,15 +24,17 @@ class Cohort:
     predictions: dict[Volume, Floats]
     complete: bool
     warnings: tuple[str, ...]
+    run: Run[Screened] | None
+    notice: str
 
 
 def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, screened_only: bool) -> Cohort:
-    run = read_run(source) if source.is_dir() else None
+    run = read_screened(source) if source.is_dir() else None
     if screened_only and not run:
         raise UsageError(f"{source}: a table cannot tell which volumes were screened. Give the run folder.")
     volumes, boxes, warnings = _read_truth(boxes_path, labels_path)
     predictions = read_predictions(source / PREDICTIONS if run else source)
-    screened = {line.volume for line in run.screened} if run else set()
+    screened = {line.volume for line in run.results} if run else set()
     met = predictions.keys() | screened
 
     twins = _case_twins(volumes | met)
@@ -81,7 +83,8 @@ def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, scr
         warnings.append("There are no predictions for these volumes.")
     repeats = [volume for volume, rows in predictions.items() if len(_distinct(rows)) < len(rows)]
     warnings += _about(repeats, "Volumes with a repeated prediction, which counts each time")
-    return Cohort(volumes, boxes, predictions, complete, tuple(warnings))
+    notice = run.notice if run else notice_beside(source)
+    return Cohort(volumes, boxes, predictions, complete, tuple(warnings), run, notice)
 
 
 def _read_truth(
@@ -112,16 +115,16 @@ def _read_truth(
 
 
 def _run_warnings(
-    run: Run, volumes: set[Volume], boxes: dict[Volume, Floats], predictions: dict[Volume, Floats]
+    run: Run[Screened], volumes: set[Volume], boxes: dict[Volume, Floats], predictions: dict[Volume, Floats]
 ) -> Iterator[str]:
     if not run.complete:
-        yield "The run was cut short, or is still going."
+        yield CUT_SHORT
     if run.failed:
-        yield f"Inputs that failed in the run: {run.failed:,}."
+        yield f"Inputs that failed in the run: {len(run.failed):,}."
     times: Counter[Volume] = Counter()
     findings: Counter[Volume] = Counter()
     other_depth = set()
-    for volume, slices, count in run.screened:
+    for volume, slices, count, _ in run.results:
         times[volume] += 1
         findings[volume] += count
         if volume in boxes and (boxes[volume][:, -1] != slices).any():

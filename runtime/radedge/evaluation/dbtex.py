@@ -44,6 +44,15 @@ def read_boxes(path: Path) -> dict[Volume, Floats]:
     return _by_volume([_named_volume(row) for row in rows], _numbers(rows, _BOX))
 
 
+def read_box_classes(path: Path) -> dict[tuple[Volume, tuple[float, ...]], set[str]]:
+    """What the Class column calls each row of ``read_boxes``. A repeated box may have several names."""
+    rows = [row for row in read_table(path, _VOLUME + _BOX, ("Class",)) if row["Class"]]
+    classes = defaultdict(set)
+    for row in rows:
+        classes[_named_volume(row), tuple(map(row.number, _BOX))].add(row["Class"])
+    return dict(classes)
+
+
 def read_labels(path: Path) -> list[tuple[Volume, bool]]:
     """Each row's volume, and whether it was biopsied, which in DBTex means that it has boxes."""
     return [

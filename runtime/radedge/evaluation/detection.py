@@ -8,6 +8,7 @@ from pathlib import Path
 
 from radedge.errors import UsageError
 from radedge.evaluation.cohort import read_cohort
+from radedge.evaluation.found_boxes import measure_found
 from radedge.evaluation.froc import froc
 from radedge.evaluation.matching import count_overlapped
 from radedge.evaluation.results import DetectionEvaluation
@@ -20,11 +21,12 @@ def evaluate_detections(
     *,
     min_score: float = 0.05,
     screened_only: bool = False,
+    positive: str | None = None,
 ) -> DetectionEvaluation:
     """``predictions`` is a DBTex table or a run folder. Read the result's ``warnings`` with its figures.
 
     ``min_score`` is for recall and precision alone. ``screened_only`` leaves out the volumes for which
-    a run folder has no result.
+    a run folder has no result. ``positive`` is for the classifier, as in ``measure``.
     """
     if not math.isfinite(min_score):
         raise UsageError(f"The least score is {min_score}. Give a finite number, such as 0.05.")
@@ -36,6 +38,7 @@ def evaluate_detections(
         if volume in cohort.boxes
     }
     found = sum(count_overlapped(rows, cohort.boxes[volume]) for volume, rows in kept.items())
+    classifier, warnings = measure_found(cohort, Path(boxes), positive)
     return DetectionEvaluation(
         positive=froc(cohort.predictions, cohort.boxes, cohort.boxes.keys()),
         overall=froc(cohort.predictions, cohort.boxes, cohort.volumes) if labels_path else None,
@@ -45,5 +48,7 @@ def evaluate_detections(
         true_positives=found,
         false_positives=sum(map(len, kept.values())) - found,
         complete=cohort.complete,
-        warnings=cohort.warnings,
+        warnings=(*cohort.warnings, *warnings),
+        classifier=classifier,
+        notice=cohort.notice,
     )

@@ -48,11 +48,13 @@ class Measures:
     auc: float | None
     confusion: tuple[tuple[int, ...], ...]
     """A row for each true class, and a column for each predicted class."""
+    unanswered: tuple[int, ...]
+    """By true class, the cases with no prediction, which ``confusion`` leaves out."""
     per_class: tuple[ClassMeasures, ...]
 
     @property
     def cases(self) -> int:
-        return sum(map(sum, self.confusion))
+        return sum(each.cases for each in self.per_class)
 
     def to_dict(self) -> dict[str, Any]:
         names = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
@@ -60,11 +62,17 @@ class Measures:
 
 
 def measure(
-    truth: Sequence[int], logits: NDArray[Any], classes: Sequence[str], positive: str | None = None
+    truth: Sequence[int],
+    logits: NDArray[Any],
+    classes: Sequence[str],
+    positive: str | None = None,
+    *,
+    unanswered: Sequence[int] = (),
 ) -> Measures:
     """``truth`` indexes ``classes``, and ``logits`` is cases×classes. The largest logit is the prediction.
 
-    ``positive`` defaults to the class named malignant or cancer, if there is one.
+    ``positive`` defaults to the class named malignant or cancer, if there is one. ``unanswered`` gives the
+    true classes of further cases, which have no logits. Each counts as wrong in every figure.
     """
     true, scores, count = np.asarray(truth), np.asarray(logits, np.float64), len(classes)
     if not len(true) or count < 2 or scores.shape != (len(true), count):
@@ -72,7 +80,7 @@ def measure(
             f"There are {len(true)} cases, {count} classes and logits of shape {scores.shape}. "
             "Give one or more cases, two or more classes, and a row of logits for each case."
         )
-    if true.ndim != 1 or not np.isin(true, range(count)).all():
+    if true.ndim != 1 or not np.isin([*true, *unanswered], range(count)).all():
         raise UsageError(f"A true class is not from 0 to {count - 1}. Give indices into the classes.")
     if not np.isfinite(scores).all():
         raise UsageError("A logit is not finite, so the model overflowed. Check its weights and precision.")
@@ -80,21 +88,23 @@ def measure(
 
     confusion = np.zeros((count, count), np.int64)
     np.add.at(confusion, (true.astype(np.intp), scores.argmax(axis=1)), 1)
-    per_class = tuple(_of_class(confusion, own, true == own, log_odds(scores, own)) for own in range(count))
+    lost = np.asarray(unanswered, np.intp)
+    per_class = tuple(_of_class(own, true, scores, lost) for own in range(count))
     recalls = [each.sensitivity for each in per_class if each.sensitivity is not None]
     chosen = ClassMeasures(0, None, None, None, None, ()) if index is None else per_class[index]
-    right = int(confusion.trace())
+    right, cases = int(confusion.trace()), len(true) + len(lost)
     return Measures(
         classes=tuple(classes),
         positive=None if index is None else classes[index],
-        accuracy=right / len(true),
-        accuracy_interval=_wilson(right, len(true)),
+        accuracy=right / cases,
+        accuracy_interval=_wilson(right, cases),
         balanced_accuracy=sum(recalls) / len(recalls) if len(recalls) > 1 else None,
         sensitivity=chosen.sensitivity,
         specificity=chosen.specificity,
         precision=chosen.precision,
         auc=chosen.auc,
         confusion=tuple(map(tuple, confusion.tolist())),
+        unanswered=tuple(np.bincount(lost, minlength=count).tolist()),
         per_class=per_class,
     )
 
@@ -120,11 +130,24 @@ def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
     return np.asarray(-np.logaddexp.reduce(others, axis=1))
 
 
+def suspicion(logits: NDArray[Any], classes: Sequence[str]) -> float:
+    """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
+    row = np.asarray(logits, np.float64)[None]
+    if (index := class_index(classes, MALIGNANT[0])) is not None:
+        return float(log_odds(row, index)[0])
+    if (index := class_index(classes, "normal")) is not None:
+        return -float(log_odds(row, index)[0])
+    return float(log_odds(row, len(classes) - 1)[0])
+
+
 def _of_class(
-    confusion: NDArray[np.int64], index: int, own: NDArray[np.bool_], odds: NDArray[np.float64]
+    index: int, true: NDArray[Any], logits: NDArray[np.float64], lost: NDArray[np.intp]
 ) -> ClassMeasures:
-    cases, others = int(own.sum()), int((~own).sum())
-    right, called = int(confusion[index, index]), int(confusion[:, index].sum())
+    own = np.concatenate([true, lost]) == index
+    # A case with no answer gets the worst one that it could have had.
+    calls = np.concatenate([logits.argmax(axis=1) == index, lost != index])
+    odds = np.concatenate([log_odds(logits, index), np.where(lost == index, -np.inf, np.inf)])
+    cases, others, right, called = (int(each.sum()) for each in (own, ~own, own & calls, calls))
     auc, roc = _roc(own, odds) if cases and others else (None, ())
     return ClassMeasures(
         cases=cases,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 
 from radedge.evaluation.dbtex import Floats
+from radedge.evaluation.measures import Measures
+from radedge.evaluation.roi import RoiMeasures
 
 RATES = (1, 2, 3, 4)  # False positives per volume, over volumes with boxes.
 RATE_ALL = 2
@@ -49,6 +51,8 @@ class DetectionEvaluation:
     false_positives: int
     complete: bool  # False if the run was cut short, or volumes count that it did not screen.
     warnings: tuple[str, ...]
+    classifier: Measures | None  # Over the true boxes that were found, if they have a Class.
+    notice: str  # What the bundle says about its weights.
 
     @property
     def figures(self) -> dict[str, float | None]:
@@ -65,6 +69,7 @@ class DetectionEvaluation:
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "notice": self.notice or None,
             "figures": self.figures,
             "complete": self.complete,
             "warnings": list(self.warnings),
@@ -73,8 +78,46 @@ class DetectionEvaluation:
             "min_score": self.min_score,
             "true_positives": self.true_positives,
             "false_positives": self.false_positives,
+            "classifier": _in_full(self.classifier) if self.classifier else None,
             "curves": {
                 "positive": self.positive.to_dict(),
                 "all": self.overall.to_dict() if self.overall else None,
             },
         }
+
+
+@dataclass(frozen=True)
+class ClassifierEvaluation:
+    measures: Measures
+    roi: RoiMeasures | None  # Only for ultrasound images with boxes.
+    unit: str  # What a case is: "images" or "boxes".
+    split: str  # Empty if the labels have none.
+    complete: bool  # False if the run was cut short, or cases count that lack a result.
+    warnings: tuple[str, ...]
+    notice: str  # What the bundle says about its weights.
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "notice": self.notice or None,
+            "complete": self.complete,
+            "warnings": list(self.warnings),
+            "unit": self.unit,
+            "split": self.split or None,
+            "roi": asdict(self.roi) if self.roi else None,
+            "classifier": _in_full(self.measures),
+        }
+
+
+Evaluation = DetectionEvaluation | ClassifierEvaluation
+
+
+def _in_full(measures: Measures) -> dict[str, Any]:
+    return {
+        "cases": measures.cases,
+        "classes": list(measures.classes),
+        "positive": measures.positive,
+        **measures.to_dict(),
+        "accuracy_interval": list(measures.accuracy_interval),
+        "unanswered": list(measures.unanswered),
+        "per_class": dict(zip(measures.classes, map(asdict, measures.per_class), strict=True)),
+    }

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from radedge.results import Classification
 FORMAT = 1
 RESULTS, RUN, PICTURES, ARRAYS = "results.jsonl", "run.json", "pictures", "arrays"
 PREDICTIONS = "predictions.csv"
-FIGURES, PLOT = "evaluation.json", "froc.png"  # From `radedge evaluate`.
+FIGURES, FROC, ROC, CONFUSION = "evaluation.json", "froc.png", "roc.png", "confusion.png"
+EVALUATION = (FIGURES, FROC, ROC, CONFUSION)  # From `radedge evaluate`.
 
 _OWN_FILE = re.compile(r".*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
 
@@ -33,8 +35,8 @@ class RunFolder:
 
     def __init__(self, path: Path, *, replace: bool = False, screening: bool = False) -> None:
         self.path = path
-        # These names are common ones, so they are a run's own only in a folder that `screen` wrote.
-        self._names = {RESULTS, RUN, *((PREDICTIONS, FIGURES, PLOT) if _screened(path) else ())}
+        # This name is a common one, so it is a run's own only in a folder that `screen` wrote.
+        self._names = {RESULTS, RUN, *((PREDICTIONS,) if _screened(path) else ())}
         if screening and PREDICTIONS not in self._names and (path / PREDICTIONS).exists():
             raise UsageError(f"{path / PREDICTIONS}: radedge did not write it. Move it, or change -o.")
         self._names |= {PREDICTIONS} if screening else set()
@@ -62,16 +64,17 @@ class RunFolder:
     def wrote(self, file: Path) -> bool:
         """Whether a file has the name and the place of one of this folder's outputs."""
         name = file.name.removeprefix(".").removesuffix(".partial")
-        if name in self._names:
+        if name in self._names or (name in EVALUATION and is_evaluation(file)):
             return file.parent.resolve() == self.path.resolve()
         own = (self.path.resolve() / folder for folder in (PICTURES, ARRAYS))
         return bool(_OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:
+        description = {"format": FORMAT, "radedge": __version__, **run}
+        with suppress(OSError):  # The working folder may have been deleted.
+            description["working_folder"] = str(Path.cwd())  # Where relative sources start.
         with create(self.path / RUN) as file:
-            file.write(
-                json.dumps({"format": FORMAT, "radedge": __version__, **run}, indent=2).encode() + b"\n"
-            )
+            file.write(json.dumps(description, indent=2).encode() + b"\n")
 
     def add_line(self, line: Mapping[str, Any]) -> None:
         self._results.write(json.dumps(line, allow_nan=False).encode() + b"\n")
@@ -110,6 +113,16 @@ class RunFolder:
         info.add_text("Software", PICTURE_MARK)
         with create(self.path / name) as file:
             picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
+
+
+def is_evaluation(file: Path) -> bool:
+    """Whether `radedge evaluate` wrote it. Its files have common names, so only their content can tell."""
+    mark = b'"command": "evaluate"' if FIGURES in file.name else b"Software\0" + PICTURE_MARK.encode()
+    with suppress(OSError):
+        if file.is_file():
+            with file.open("rb") as opened:
+                return mark in opened.read(512)
+    return False
 
 
 def _screened(path: Path) -> bool:

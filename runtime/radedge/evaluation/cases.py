@@ -1,0 +1,71 @@
+"""Which labelled cases count, and what becomes of those with no result."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from radedge.errors import UsageError
+from radedge.evaluation.dbtex import Floats
+from radedge.evaluation.measures import Measures, class_index, measure
+from radedge.labels import Case, with_classes
+
+ALL = "all"
+
+
+def in_classes(cases: Sequence[Case], classes: Sequence[str]) -> list[Case]:
+    """As ``with_classes``, and a label of malignant fits a class named cancer, or the reverse."""
+    indices = [class_index(classes, case.label) for case in cases]
+    renamed = [c if i is None else replace(c, label=classes[i]) for c, i in zip(cases, indices, strict=True)]
+    return with_classes(renamed, classes)[0]
+
+
+def in_split(
+    cases: Sequence[Case], met: Sequence[Case], split: str | None, labels: Path
+) -> tuple[list[Case], str, list[str]]:
+    """The cases of a split, its name, and warnings. By default it is the one that ``met`` lies in."""
+    choices = ", ".join([*sorted({case.split for case in cases} - {""}), ALL])
+    if split is None:
+        if len(spanned := {case.split for case in met}) > 1:
+            raise UsageError(
+                f"{labels}: these images are of several splits, and training images would flatter the "
+                f"figures. Give --split with one of {choices}."
+            )
+        split = spanned.pop()
+    split = split.casefold()
+    chosen = [case for case in cases if split in (ALL, case.split)]
+    if not chosen:
+        raise UsageError(f"{labels}: it has no split {split!r}. Give --split with one of {choices}.")
+    trained = {case.path for case in chosen if case.split == "train"}
+    return chosen, split, about(trained, "Training images", "They flatter a model that learnt from them.")
+
+
+def measure_cases(
+    answers: Sequence[tuple[Case, Floats | None]], classes: Sequence[str], positive: str | None
+) -> Measures:
+    return measure(
+        [classes.index(case.label) for case, logits in answers if logits is not None],
+        np.array([logits for _, logits in answers if logits is not None]),
+        classes,
+        positive,
+        unanswered=[classes.index(case.label) for case, logits in answers if logits is None],
+    )
+
+
+def about_missing(missing: Collection[Path], unit: str, *, left_out: bool) -> list[str]:
+    what = f"Labelled {unit} that failed or have no result"
+    if left_out:
+        return about(missing, f"{what}, and are left out")
+    return about(missing, what, "They count as wrong. Get their results, or pass --screened-only.")
+
+
+def about(paths: Collection[Path | str], what: str, effect: str = "") -> list[str]:
+    """A warning if there are any such files."""
+    return [f"{what}: {len(paths):,} ({some(paths)}). {effect}".rstrip()] if paths else []
+
+
+def some(paths: Collection[Path | str]) -> str:
+    return ", ".join(sorted(map(str, paths))[:2] + ["..."] * (len(paths) > 2))

@@ -1,0 +1,141 @@
+"""A run of `radedge classify` against labelled images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from radedge.errors import UsageError
+from radedge.evaluation.cases import about, about_missing, in_classes, in_split, measure_cases, some
+from radedge.evaluation.dbtex import Floats
+from radedge.evaluation.measures import log_odds, positive_index, suspicion
+from radedge.evaluation.results import ClassifierEvaluation
+from radedge.evaluation.roi import Placed, enclosing, measure_roi, shared_area
+from radedge.evaluation.run import CUT_SHORT, checked_logits, read_run
+from radedge.evaluation.sources import match_sources
+from radedge.geometry import Box
+from radedge.labels import Case, read_cases
+from radedge.outputs.folder import RESULTS
+
+
+class _Frame(NamedTuple):
+    source: str
+    classes: tuple[str, ...]
+    logits: Floats
+    placed: Placed
+
+
+def evaluate_classifications(
+    run: str | PathLike[str],
+    labels: str | PathLike[str],
+    *,
+    images: str | PathLike[str] | None = None,
+    split: str | None = None,
+    positive: str | None = None,
+    screened_only: bool = False,
+) -> ClassifierEvaluation:
+    """``labels`` and ``images`` are as for ``read_cases``. Read the result's ``warnings`` with its figures.
+
+    An image with no result counts as wrong, unless ``screened_only`` leaves it out.
+    """
+    folder, table, root = Path(run), Path(labels), None if images is None else Path(images)
+    record = read_run(folder, "classify", _frame)
+    if len(kinds := {frame.classes for frame in record.results}) != 1:
+        cause = "its results have different classes" if kinds else "no image was classified"
+        raise UsageError(f"{folder / RESULTS}: {cause}. Read it, then run `radedge classify` again.")
+    classes = kinds.pop()
+    cases = _one_per_image(in_classes(read_cases(table, root), classes))
+
+    frames = _most_suspicious(record.results, classes, positive)
+    files, warnings = match_sources(
+        list(dict.fromkeys([*frames, *record.failed])),
+        record.working_folder,
+        [case.path for case in cases],
+        table if table.is_dir() else root or table.parent,
+    )
+    found = {files[source]: frame for source, frame in frames.items() if source in files}
+    if not found:
+        raise UsageError(
+            f"{folder}: none of its results ({some(frames)}) is for a file in {table} "
+            f"({some([case.path for case in cases])}). Classify those files, or give the labels of these."
+        )
+    met = set(files.values())
+    cases, split, cautions = in_split(cases, [case for case in cases if case.path in met], split, table)
+    missing = {case.path for case in cases} - found.keys()
+    if len(missing) == len(cases):
+        raise UsageError(f"{folder}: it has no result in split {split!r}. Classify it, or change --split.")
+    if screened_only:
+        cases = [case for case in cases if case.path in found]
+
+    answers = [(case, found.get(case.path)) for case in cases]
+    failed = set(record.failed)
+    partial = [case.path for case, frame in answers if frame and frame.source in failed]
+    boxed = [(case.box, frame.placed if frame else None) for case, frame in answers if case.box]
+    astray = [
+        c.path for c, frame in answers if c.box and frame and not shared_area(c.box, frame.placed.region)
+    ]
+    warnings += [
+        *([] if record.complete else [CUT_SHORT]),
+        *cautions,
+        *about_missing(missing, "images", left_out=screened_only),
+        *about(partial, "Cines with frames that failed", "They count by their other frames."),
+        *about(frames.keys() - files.keys(), "Results that have no label, and are left out"),
+        *about(astray, "Images whose box is outside the tissue region", "Give boxes in stored pixels."),
+    ]
+    return ClassifierEvaluation(
+        measures=measure_cases(
+            [(c, frame.logits if frame else None) for c, frame in answers], classes, positive
+        ),
+        roi=measure_roi(boxed) if boxed else None,
+        unit="images",
+        split=split,
+        complete=record.complete and (screened_only or not (missing or partial)),
+        warnings=tuple(warnings),
+        notice=record.notice,
+    )
+
+
+def _frame(line: Any) -> _Frame:
+    classes, boxes = tuple(line["probabilities"]), (line["roi"]["box"], line["region"], line["analysed_area"])
+    placed = Placed(*(Box(*map(int, box)) for box in boxes))
+    if any(min(box.width, box.height) < 1 for box in placed[1:]):
+        raise ValueError("an area is empty")
+    return _Frame(
+        os.fspath(line["source"]), classes, checked_logits(line["logits"]["fusion"], classes), placed
+    )
+
+
+def _most_suspicious(
+    frames: Sequence[_Frame], classes: Sequence[str], positive: str | None
+) -> dict[str, _Frame]:
+    """By source. Of equal frames it is the first, as `classify` shows."""
+    index = None if positive is None else positive_index(classes, positive)
+
+    def score(frame: _Frame) -> float:
+        return (
+            suspicion(frame.logits, classes) if index is None else log_odds(frame.logits[None], index).item()
+        )
+
+    best: dict[str, _Frame] = {}
+    for frame in frames:
+        best[frame.source] = max(best.get(frame.source, frame), frame, key=score)
+    return best
+
+
+def _one_per_image(cases: Sequence[Case]) -> list[Case]:
+    """An image has one verdict and one ROI, so several rows become one, whose box encloses theirs."""
+    kept: dict[str, Case] = {}
+    for case in cases:
+        first = kept.setdefault(real := os.path.realpath(case.path), case)
+        if (first.label, first.split) != (case.label, case.split):
+            raise UsageError(
+                f"{case.where}: {case.path.name} has another label or split at {first.where}. "
+                "Remove one of the two."
+            )
+        if boxes := [box for box in (first.box, case.box) if box]:
+            kept[real] = replace(first, box=enclosing(boxes))
+    return list(kept.values())
