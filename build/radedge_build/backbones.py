@@ -71,13 +71,28 @@ class Block(nn.Module):
             self.downsample = nn.Sequential(projection, nn.BatchNorm2d(width))
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut: Tensor = x if self.downsample is None else self.downsample(x)
+        shortcut = self._shortcut(x)
         for conv, norm in self.units[:-1]:
             x = norm(conv(x)).relu_()
         conv, norm = self.units[-1]
         x = norm(conv(x))
         # Without padding the main path is smaller; the shortcut loses its last rows and columns.
         return torch.relu_(x.add_(shortcut[:, :, : x.shape[2], : x.shape[3]]))
+
+    def _shortcut(self, x: Tensor) -> Tensor:
+        if self.downsample is None:
+            return x
+        projection, norm = self.downsample
+        assert isinstance(projection, nn.Conv2d)
+        if self.training:
+            # The same sums. Given the stride itself and under 16 channels, oneDNN's gradient writes
+            # past its workspace (uxlfoundation/oneDNN 6035).
+            step = projection.stride[0]
+            x = functional.conv2d(x[:, :, ::step, ::step], projection.weight)
+        else:
+            x = projection(x)
+        shortcut: Tensor = norm(x)
+        return shortcut
 
 
 class Branch(nn.Module, ABC):

@@ -13,6 +13,10 @@ from radedge.cli.terminal import say
 app = new_app()
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")]
+Notice = Annotated[str, typer.Option(help="A warning for every result, picture and report to carry.")]
+Half = Annotated[
+    bool, typer.Option("--half", help="A third of the size: weights rounded to FP16, and no FP16 variant.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")]
 
 
@@ -36,6 +40,8 @@ def radformer(
     ] = None,
     heads: Annotated[int | None, typer.Option(min=1, help="Attention heads. The default is 16.")] = None,
     licence: Annotated[str, typer.Option(help="The weights' licence, for the manifest.")] = "not stated",
+    notice: Notice = "",
+    half: Half = False,
     force: Force = False,
 ) -> None:
     """Export a RadFormer in FP32 and FP16, and check both against PyTorch.
@@ -49,9 +55,11 @@ def radformer(
         output,
         crop=crop,
         binarisation=binarisation,
-        classes=_names(classes),
+        classes=class_names(classes),
         heads=heads,
         licence=licence,
+        notice=notice,
+        half=half,
         force=force,
     ).manifest
     names, crop = ", ".join(manifest.settings["classes"]), manifest.settings["crop"]
@@ -71,7 +79,12 @@ def dbt(
     classes: Annotated[
         str | None, typer.Option(help="Names in order, with commas. The default is benign,cancer.")
     ] = None,
-    size: Annotated[int, typer.Option(help="A slice's long side, as the detectors see it.")] = 1280,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            help="A slice's long side for the detectors. Default: as radedge trained them, or 1280."
+        ),
+    ] = None,
     confidence: Annotated[float, typer.Option(help="Each detector keeps the boxes above it.")] = 0.1,
     nms_iou: Annotated[float, typer.Option(help="A box that overlaps a better one more is dropped.")] = 0.1,
     crop_clahe: Annotated[
@@ -81,6 +94,8 @@ def dbt(
         str | None, typer.Option(help="For the manifest, in place of what the files state.")
     ] = None,
     classifier_licence: Annotated[str, typer.Option(help="For the manifest.")] = "not stated",
+    notice: Notice = "",
+    half: Half = False,
     force: Force = False,
 ) -> None:
     """Export detectors and a ProtoPNet in FP32 and FP16, and check each against its original."""
@@ -91,13 +106,15 @@ def dbt(
         classifier,
         output,
         prototypes=prototypes,
-        classes=_names(classes),
+        classes=class_names(classes),
         size=size,
         confidence=confidence,
         nms_iou=nms_iou,
         crop_clahe=crop_clahe,
         detector_licence=detector_licence,
         classifier_licence=classifier_licence,
+        notice=notice,
+        half=half,
         force=force,
     ).manifest
     settings = manifest.settings
@@ -110,5 +127,5 @@ def dbt(
     say(f"Licences: {manifest.weights.licence}")
 
 
-def _names(classes: str | None) -> list[str] | None:
+def class_names(classes: str | None) -> list[str] | None:
     return [name.strip() for name in classes.split(",")] if classes else None

@@ -18,6 +18,7 @@ def unfolded(model: onnx.ModelProto, eps: float = 1e-5) -> dict[str, Tensor]:
     for stored in model.graph.initializer:
         key, value = _key(stored.name), torch.tensor(numpy_helper.to_array(stored))
         if key.endswith((".weight", ".bias")):
+            value = value.float()
             state[key] = torch.cat([state[key], value]) if key in state else value
     for node in model.graph.node:
         if node.op_type == "Conv" and (bias := state.get(_key(node.input[2]))) is not None:
@@ -30,4 +31,4 @@ def unfolded(model: onnx.ModelProto, eps: float = 1e-5) -> dict[str, Tensor]:
 
 
 def _key(name: str) -> str:
-    return name.partition("#")[0]  # A convolution may have been written in parts.
+    return name.partition("#")[0]  # A convolution may have been written in parts, or in half precision.

@@ -20,7 +20,7 @@ from radedge.bundle.answers import KnownAnswers, Tensors, compare
 from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.errors import BundleError, CheckpointError, UsageError
-from radedge_calibration.half import to_fp16, with_rounding
+from radedge_calibration.half import stored_in_half, to_fp16, with_rounding
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 
@@ -28,10 +28,12 @@ log = logging.getLogger(__name__)
 
 
 class BundleWriter:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """With ``half``, there is only the FP32 variant, and its weights are stored in half precision."""
+
+    def __init__(self, folder: Path, *, half: bool = False) -> None:
+        self._folder, self._half = folder, half
         self._signatures: dict[str, Signature] = {}
-        self._precisions = ["fp32", "fp16"]
+        self._precisions = ["fp32"] if half else ["fp32", "fp16"]
 
     def add(
         self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, checkpoint: Path
@@ -47,6 +49,13 @@ class BundleWriter:
                 f"{checkpoint}: the {name} graph does not match the original: {cause}. "
                 "No bundle was written; please report this."
             )
+        if self._half:
+            path = self._folder / "fp32" / f"{name}.onnx"
+            path.write_bytes(stored_in_half(model).SerializeToString())
+            if cause := compare(ReferenceRunner(path)(inputs), outputs, "fp16"):
+                raise CheckpointError(
+                    f"{checkpoint}: its weights do not bear rounding: {cause}. Leave out --half."
+                )
         if "fp16" in self._precisions and (
             cause := self._write(name, "fp16", to_fp16(model), inputs, outputs)
         ):
@@ -58,11 +67,18 @@ class BundleWriter:
             {key: value.shape[1:] for key, value in outputs.items()},
             answers=f"answers/{name}.npz",
         )
-        (self._folder / "answers").mkdir(exist_ok=True)
-        KnownAnswers.record(inputs, outputs).save(self._folder / signature.answers)
+        self.add_answers(name, signature.answers, inputs, outputs)
         self._signatures[name] = signature
 
-    def finish(self, name: str, pipeline: str, settings: Mapping[str, Any], weights: Weights) -> None:
+    def add_answers(self, name: str, file: str, inputs: Tensors, outputs: Tensors) -> None:
+        if self._half:  # The rounded weights are this bundle's reference.
+            outputs = ReferenceRunner(self._folder / "fp32" / f"{name}.onnx")(inputs)
+        (self._folder / file).parent.mkdir(exist_ok=True)
+        KnownAnswers.record(inputs, outputs).save(self._folder / file)
+
+    def finish(
+        self, name: str, pipeline: str, settings: Mapping[str, Any], weights: Weights, notice: str
+    ) -> None:
         files = sorted(path for path in self._folder.rglob("*") if path.is_file())
         manifest = Manifest(
             name=name,
@@ -79,6 +95,7 @@ class BundleWriter:
                 for precision in self._precisions
             },
             files={path.relative_to(self._folder).as_posix(): sha256_of(path) for path in files},
+            notice=notice,
         )
         (self._folder / FILE_NAME).write_text(manifest.to_json(), encoding="utf-8")
 

@@ -70,6 +70,23 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
+def stored_in_half(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that still computes in FP32, with the weights that ``to_fp16`` would round kept rounded."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    nodes = model.graph.node
+    weights = {n.input[1] for n in nodes if n.op_type in _WEIGHTED and n.doc_string != KEEP_FP32}
+    for tensor in result.graph.initializer:
+        if (name := tensor.name) in weights and _fits(tensor):
+            tensor.CopyFrom(
+                numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float16), f"{name}#half")
+            )
+            result.graph.node.insert(
+                0, helper.make_node("Cast", [tensor.name], [name], f"Cast_{name}", to=TensorProto.FLOAT)
+            )
+    return result
+
+
 def with_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy of an FP16 variant that ONNX Runtime really rounds, and so can be seen to overflow.
 

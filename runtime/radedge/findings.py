@@ -55,6 +55,8 @@ class Lesion:
     """Prototypes×7×7 over the crop, by id."""
     crop: Pixels = field(repr=False)
     """224×224, as the classifier saw it."""
+    notice: str = field(default="", kw_only=True)
+    """The bundle's, for a lone crop. A finding's is in its screening's provenance."""
 
     @property
     def label(self) -> str:
@@ -66,6 +68,7 @@ class Lesion:
             "logits": self.logits.tolist(),
             "probabilities": dict(zip(self.classes, self.probabilities.tolist(), strict=True)),
             "prototypes": [prototype.to_dict() for prototype in self.prototypes],
+            **({"notice": self.notice} if self.notice else {}),
         }
 
 

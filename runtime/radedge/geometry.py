@@ -119,6 +119,11 @@ class Letterbox:
         height, width = (max(round(side * scale), 1) for side in shape)
         return cls(width, height, (canvas[1] - width) // 2, (canvas[0] - height) // 2)
 
+    @classmethod
+    def least_canvas(cls, shape: Size, limit: Size, step: int) -> Size:
+        scaled = cls.fit(shape, limit, limit)
+        return -(-scaled.height // step) * step, -(-scaled.width // step) * step
+
     @property
     def box(self) -> Box:
         return Box(0, 0, self.width, self.height).shifted(self.left, self.top)

@@ -101,7 +101,7 @@ def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tu
 
     A label may also be a class's number, from 0.
     """
-    names = tuple(classes or _classes_of(cases))
+    names = tuple(classes or classes_of(cases))
     known = {str(number): name for number, name in enumerate(names)}
     if known.keys() & set(names):  # Classes named 1, 2 and 3 are not positions.
         known = {}
@@ -122,7 +122,8 @@ def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tu
     return list(kept.values()), names
 
 
-def _classes_of(cases: Sequence[Case]) -> Sequence[str]:
+def classes_of(cases: Sequence[Case]) -> Sequence[str]:
+    """From the least severe to the most, and otherwise by name."""
     counts = Counter(case.label.casefold() for case in cases)
     if counts.keys() == {"0", "1", "2"}:
         log.info("Labels 0, 1 and 2 are read as in GBCU: %s. See --classes.", ", ".join(GBCU_CLASSES))

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle
-from radedge.bundle.answers import KnownAnswers, Tensors
+from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import Weights
 from radedge.dbt.classification import LEVELS
 from radedge.dbt.settings import (
@@ -36,7 +36,7 @@ from radedge.dbt.settings import (
 from radedge.engines.torch.program import Program
 from radedge.errors import UsageError
 from radedge.geometry import Size
-from radedge_build.dbt.detector import Imported
+from radedge_build.dbt.detector import PAPER_SIZE, Imported
 from radedge_build.dbt.examples import read_examples
 from radedge_build.dbt.export_protopnet import export_protopnet
 from radedge_build.dbt.from_onnx import from_onnx
@@ -54,20 +54,22 @@ def build_dbt(
     *,
     prototypes: Path | None = None,
     classes: Sequence[str] | None = None,
-    size: int = 1280,
+    size: int | None = None,
     confidence: float = Settings.confidence,
     nms_iou: float = Settings.nms_iou,
     crop_clahe: bool = False,
     detector_licence: str | None = None,
     classifier_licence: str = "not stated",
+    notice: str = "",
+    half: bool = False,
     force: bool = False,
 ) -> Bundle:
     """What ``radedge build dbt`` does."""
     if len(detectors) not in (1, 2):
         raise UsageError(f"There are {len(detectors)} detectors. Give --detector once or twice.")
-    if size % 32 or not 32 <= size <= MAX_INPUT_SIDE:
+    if size is not None and (size % 32 or not 32 <= size <= MAX_INPUT_SIDE):
         raise UsageError(f"A size of {size} cannot be used. Give a multiple of 32, up to {MAX_INPUT_SIDE}.")
-    model, owners, recorded = load_protopnet(classifier)
+    model, owners, recorded = load_protopnet(classifier, crop_clahe=crop_clahe)
     if recorded and classes and tuple(classes) != recorded:
         raise UsageError(
             f"{classifier}: the weights were trained with the classes {list(recorded)}. Leave out --classes."
@@ -77,9 +79,9 @@ def build_dbt(
         # The ensemble is not symmetric, and the order on the command line must not change it.
         imported = sorted(
             (
-                (from_onnx if path.suffix.lower() == ".onnx" else from_ultralytics)(
-                    path, size, detector_licence
-                )
+                from_onnx(path, size or PAPER_SIZE, detector_licence)
+                if path.suffix.lower() == ".onnx"
+                else from_ultralytics(path, size, detector_licence)
                 for path in detectors
             ),
             key=lambda each: (FAMILIES.index(each.settings.family), each.settings.weights.sha256),
@@ -105,7 +107,7 @@ def build_dbt(
         log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
 
     with staged(output, replace=force) as folder:
-        writer = BundleWriter(folder)
+        writer = BundleWriter(folder, half=half)
         for name, detector in zip(settings.named_detectors, imported, strict=True):
             _add_detector(writer, folder, name, detector)
         crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
@@ -114,7 +116,7 @@ def build_dbt(
         for number, example in enumerate(examples):
             (path := folder / picture_file(number)).parent.mkdir(exist_ok=True)
             Image.fromarray(example.pixels).save(path)
-        writer.finish(output.resolve().name, PIPELINE, asdict(settings), _together(settings))
+        writer.finish(output.resolve().name, PIPELINE, asdict(settings), _together(settings), notice)
     return Bundle.open(output)
 
 
@@ -129,7 +131,7 @@ def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Impor
     inputs, outputs = known(usual)
     writer.add(name, graph, inputs, outputs, detector.path)
     if (narrow := detector.settings.canvas(NARROW_SLICE)) != usual:
-        KnownAnswers.record(*known(narrow)).save(folder / answers_file(name, narrow))
+        writer.add_answers(name, answers_file(name, narrow), *known(narrow))
     try:
         Program(
             folder / "fp32" / f"{name}.onnx",

@@ -14,6 +14,7 @@ from radedge.dbt.settings import Detector, detector_tensors
 from radedge_build.graph import Axes
 from radedge_calibration.lint import FREE_AXES
 
+PAPER_SIZE = 1280
 ASSUMED_LICENCE = "AGPL-3.0 (assumed, as for YOLOv5 and Ultralytics)"
 
 

@@ -15,7 +15,7 @@ from onnx import helper
 
 from radedge.dbt.settings import Detector
 from radedge.errors import CheckpointError
-from radedge_build.dbt.detector import ASSUMED_LICENCE, Imported
+from radedge_build.dbt.detector import ASSUMED_LICENCE, PAPER_SIZE, Imported
 from radedge_build.dbt.export_yolo import export_yolo
 from radedge_build.dbt.load_yolo import load_yolo
 from radedge_build.writer import weights_of
@@ -23,8 +23,9 @@ from radedge_build.writer import weights_of
 log = logging.getLogger(__name__)
 
 
-def from_ultralytics(path: Path, size: int, licence: str | None) -> Imported:
+def from_ultralytics(path: Path, size: int | None, licence: str | None) -> Imported:
     yolo = load_yolo(path)
+    size = size or (yolo.trained_at if yolo.ours and isinstance(yolo.trained_at, int) else PAPER_SIZE)
     model, limit = yolo.model, (size, size)
     if isinstance(yolo.trained_at, int) and yolo.trained_at != size:
         log.warning(

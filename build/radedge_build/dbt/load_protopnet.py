@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from radedge.dbt.settings import SIDE
-from radedge.errors import CheckpointError
+from radedge.errors import CheckpointError, UsageError
 from radedge_build.checkpoint import read_checkpoint
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.pickles import Record, torch_layers
@@ -40,8 +40,10 @@ class Loaded(NamedTuple):
     classes: tuple[str, ...] | None
 
 
-def load_protopnet(path: Path) -> Loaded:
+def load_protopnet(path: Path, *, crop_clahe: bool = False) -> Loaded:
     checkpoint = read_checkpoint(path, _CLASSES, _REMEDY)
+    if crop_clahe and checkpoint.metadata.get("crop_clahe") == "false":
+        raise UsageError(f"{path}: the weights were trained on crops without CLAHE. Leave out --crop-clahe.")
     tensors = {key: value for key, value in checkpoint.tensors.items() if key != "ones"}
     try:
         recorded: dict[str, Any] = dict(checkpoint.module.state if checkpoint.module else checkpoint.metadata)

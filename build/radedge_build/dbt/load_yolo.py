@@ -69,9 +69,12 @@ class Yolo(NamedTuple):
     licence: str | None
     trained_at: object
     """The image size in its training options."""
+    ours: bool
+    """Whether ``radedge train`` made it, and so letterboxed its slices to that size as the runtime does."""
 
 
-def load_yolo(path: Path) -> Yolo:
+def read_yolo(path: Path) -> tuple[Record, dict[str, Any]]:
+    """The model, and all that was saved with it."""
     try:
         content = read_pickle(path, _CLASSES)
     except RefusedClassError as error:
@@ -84,6 +87,11 @@ def load_yolo(path: Path) -> Yolo:
     record = saved.get("ema") or saved.get("model")
     if not (isinstance(record, Record) and record.kind == "DetectionModel"):
         raise CheckpointError(f"{path}: the file holds no whole detection model. {_REMEDY}")
+    return record, saved
+
+
+def load_yolo(path: Path) -> Yolo:
+    record, saved = read_yolo(path)
     try:
         tree = _tree(record)
         model = revive(tree, record.tensors())
@@ -100,6 +108,7 @@ def load_yolo(path: Path) -> Yolo:
         tree,
         licence if isinstance(licence, str) else None,
         options.get("imgsz") if isinstance(options, dict) else None,
+        "radedge" in saved,
     )
 
 

@@ -55,17 +55,24 @@ class ProtoPNet(nn.Module):
             raise ValueError("one of its weights is a scalar") from None
         return filled(model, tensors, "a ProtoPNet on a ResNet")
 
-    def distances(self, crops: Tensor) -> Tensor:
-        """Squared, from each position to each prototype. ``crops`` has three channels, from −1 to 1."""
-        x = self.features(crops)
+    def patches(self, crops: Tensor, dropout: float = 0) -> Tensor:
+        """What prototypes are compared with, at each position. ``crops`` has three channels, from −1 to 1."""
+        x: Tensor = self.features(crops)
         for number, (conv, norm) in enumerate(self.units, 1):
             x = conv(x) if norm is None else norm(conv(x))
             x = x.sigmoid() if number == len(self.units) else x.relu()
-        prototypes = self.prototype_vectors
+            x = functional.dropout2d(x, dropout) if dropout and number < len(self.units) else x
+        return x
+
+    def distances(self, crops: Tensor, dropout: float = 0) -> Tensor:
+        """Squared, from each position to each prototype."""
+        x, prototypes = self.patches(crops, dropout), self.prototype_vectors
         lengths = x.square().sum(1, keepdim=True) + prototypes.square().sum(1)
         return torch.relu(lengths - 2 * functional.conv2d(x, prototypes))
 
+    def similarity(self, d: Tensor) -> Tensor:
+        return -d if self.activation == "linear" else torch.log((d + 1) / (d + self.epsilon))
+
     def forward(self, crops: Tensor) -> dict[str, Tensor]:
-        d = self.distances(crops)
-        maps = -d if self.activation == "linear" else torch.log((d + 1) / (d + self.epsilon))
+        maps = self.similarity(self.distances(crops))
         return {"similarity_maps": maps, "logits": self.last_layer(maps.amax(dim=(2, 3)))}

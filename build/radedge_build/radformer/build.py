@@ -28,6 +28,8 @@ def build_radformer(
     classes: Sequence[str] | None = None,
     heads: int | None = None,
     licence: str = "not stated",
+    notice: str = "",
+    half: bool = False,
     force: bool = False,
 ) -> Bundle:
     """What ``radedge build radformer`` does."""
@@ -38,14 +40,16 @@ def build_radformer(
         pictures = probe_pictures(settings)
         whole, part = model.global_stage(pictures), model.local_stage(pictures)
         tokens = probe_tokens(model, whole["global_pooled"], part["local_pooled"])
-        writer = BundleWriter(folder)
+        writer = BundleWriter(folder, half=half)
         for name, inputs, outputs in [
             ("global", {"image": pictures}, whole),
             ("local", {"crop": pictures}, part),
             ("fusion", tokens, model.fusion_stage(**tokens)),
         ]:
             writer.add(name, export(model, name), arrays(inputs), arrays(outputs), checkpoint)
-        writer.finish(output.resolve().name, PIPELINE, asdict(settings), weights_of(checkpoint, licence))
+        writer.finish(
+            output.resolve().name, PIPELINE, asdict(settings), weights_of(checkpoint, licence), notice
+        )
     return Bundle.open(output)
 
 

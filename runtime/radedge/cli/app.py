@@ -13,6 +13,7 @@ import typer
 from radedge._version import __version__
 from radedge.cli.classify import classify
 from radedge.cli.compile import compile_bundle
+from radedge.cli.demo import demo
 from radedge.cli.doctor import doctor
 from radedge.cli.evaluate import evaluate
 from radedge.cli.lexicon import lexicon
@@ -23,6 +24,7 @@ from radedge.errors import RadedgeError
 # Listing the other packages' commands must not import them.
 _SUMMARIES = {
     "build": "Turn checkpoints into a bundle.",
+    "train": "Train the checkpoints that `build` takes.",
     "bench": "Time a bundle beside eager PyTorch.",
 }
 
@@ -37,6 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits 0 if all went well, 1 if some input failed, and 2 if the command could not run."""
     app = new_app()
     app.callback()(_root)
+    app.command()(demo)
     app.command()(classify)
     app.command()(screen)
     app.command()(evaluate)

@@ -48,6 +48,7 @@ def doctor() -> None:
     _check("dicom", partial(_versions, "radedge", "pydicom", "imagecodecs"))
     _check("build", partial(_versions, "radedge[build]", "torch", "onnx", "onnxruntime", "safetensors"))
     _check("yolo .pt", _find_ultralytics)
+    _check("imagenet", partial(_versions, "radedge[train]", "timm"))
     _check("plots", partial(_versions, "radedge[plot]", "matplotlib"))
     print(f"\ncache: {cache.folder()}")
     try:

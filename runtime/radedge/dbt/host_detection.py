@@ -17,7 +17,14 @@ from radedge.geometry import Letterbox, Size, Window, overlaps
 Array = NDArray[Any]
 HostSlices = Sequence[tuple[Array, Window]]
 
-_PADDING = 114
+PADDING = 114
+
+
+def letterboxed(equalised: Array, limit: Size, canvas: Size) -> Array:
+    place = Letterbox.fit(equalised.shape[:2], limit, canvas)
+    image = np.full(canvas, PADDING, np.uint8)
+    image[place.box.slices] = cv2.resize(equalised, (place.width, place.height))
+    return image
 
 
 class HostDetection:
@@ -31,10 +38,7 @@ class HostDetection:
         self._equalised = contrast.equalise(contrast.stretch(values, (low, high)))
 
     def letterbox(self, slices: HostSlices, limit: Size, image: Array) -> None:
-        place = Letterbox.fit(self._equalised.shape[:2], limit, image.shape[2:])
-        canvas = np.full(image.shape[2:], _PADDING, np.uint8)
-        canvas[place.box.slices] = cv2.resize(self._equalised, (place.width, place.height))
-        np.divide(canvas, np.float32(255), out=image[0, 0])
+        np.divide(letterboxed(self._equalised, limit, image.shape[2:]), np.float32(255), out=image[0, 0])
 
     def select_boxes(
         self, slices: HostSlices, canvas: Size, boxes: Array, confidence: Array, kept: Array, flags: Array

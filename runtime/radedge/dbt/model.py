@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -96,7 +97,7 @@ class DbtModel(Model):
         if is_blank(span_of(grey)):
             raise BlankFrameError("The crop is blank, so it gets no verdict. Check where it was cut.")
         with self._overflow_of("The crop"):
-            return self._classify([(0, grey)], 1)[0]
+            return replace(self._classify([(0, grey)], 1)[0], notice=self.provenance.notice)
 
     def close(self) -> None:
         super().close()

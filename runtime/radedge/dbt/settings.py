@@ -51,10 +51,7 @@ class Detector:
 
     def canvas(self, shape: Size) -> Size:
         """The graph's input for a slice: padded only as far as its coarsest grid needs."""
-        if self.fixed:
-            return self.limit
-        scaled, step = Letterbox.fit(shape, self.limit, self.limit), self.step
-        return -(-scaled.height // step) * step, -(-scaled.width // step) * step
+        return self.limit if self.fixed else Letterbox.least_canvas(shape, self.limit, self.step)
 
     def cells(self, canvas: Size) -> int:
         return sum((canvas[0] // stride) * (canvas[1] // stride) for stride in self.strides)

@@ -6,8 +6,10 @@ import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from radedge.errors import InputError, UsageError
+from radedge.readers.discovery import discover
 from radedge.tables import read_table
 from radedge.volumes import Identity, Volume
 
@@ -60,6 +62,14 @@ class FilePaths:
             return replace(volume, notes=(*volume.notes, note))
         (identity,) = matches
         return replace(volume, identity=identity, laterality=identity.view[0].upper())
+
+    def locate(self, root: Path) -> dict[Identity, list[Path]]:
+        """The files under ``root`` that each match one row. None is opened."""
+        files = defaultdict(list)
+        for found in discover([root]):
+            if len(matches := self._matches(str(found.path))) == 1:
+                files[matches.pop()].append(found.path)
+        return dict(files)
 
     def _matches(self, source: str) -> set[Identity]:
         """The rows with the longest tail of the path, as it was given or with its links followed."""

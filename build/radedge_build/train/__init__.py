@@ -1,0 +1,1 @@
+"""Training: from labelled images to the checkpoints that ``radedge build`` takes."""

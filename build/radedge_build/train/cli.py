@@ -1,0 +1,199 @@
+"""``radedge train``."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from radedge.cli.app import new_app
+from radedge.cli.terminal import say, show
+from radedge.errors import UsageError
+from radedge_build.cli import class_names
+
+app = new_app()
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="A new folder, or one to resume.")]
+Boxes = Annotated[Path, typer.Argument(help="BCS-DBT's boxes table, or one of slices' paths and boxes.")]
+Paths = Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table.")]
+Preset = Annotated[str, typer.Option(help="paper, or compact, which trains on two cores.")]
+Images = Annotated[Path | None, typer.Option(help="Where a table's paths start. Default: its own folder.")]
+Classes = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
+ImageNet = Annotated[
+    str | None, typer.Option(help="The ResNet's first weights: a timm name, a file or none.")
+]
+Epochs = Annotated[str | None, typer.Option(help="Of every stage, or of each with commas.")]
+Batch = Annotated[int | None, typer.Option(min=2, help="Images in a step.")]
+Rate = Annotated[float | None, typer.Option(help="The learning rate.")]
+Seed = Annotated[
+    int, typer.Option(min=0, max=2**31 - 1, help="Decides the split, and all else that is random.")
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Force = Annotated[bool, typer.Option("--force", help="Discard the folder's training and start again.")]
+
+_MEASURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
+
+
+@app.callback()
+def train() -> None:
+    """Train the checkpoints that `radedge build` takes. The same command resumes."""
+
+
+@app.command()
+def radformer(
+    data: Annotated[list[Path], typer.Argument(help="A folder per class, a CSV table, or a GBCU list.")],
+    output: Output,
+    val: Annotated[Path | None, typer.Option(help="More data, all of it for validation.")] = None,
+    images: Images = None,
+    classes: Classes = None,
+    preset: Preset = "paper",
+    binarisation: Annotated[str, typer.Option(help="otsu, fixed, hysteresis or whole.")] = "otsu",
+    folds: Annotated[int | None, typer.Option(min=2, help="Cross-validate, with a model a fold.")] = None,
+    imagenet: ImageNet = None,
+    bagnet: Annotated[Path | None, typer.Option(help="BagNet-33's first weights, as a file.")] = None,
+    epochs: Epochs = None,
+    batch: Batch = None,
+    rate: Rate = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    force: Force = False,
+) -> None:
+    """Train RadFormer on ultrasound: its global branch, its local branch, then the whole."""
+    from radedge.labels import read_cases, with_classes
+    from radedge.radformer.settings import Settings
+    from radedge_build.train import presets, splits
+    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.radformer import CHECKPOINT, train_radformer
+    from radedge_build.train.ultrasound import samples_of
+
+    changes = {"imagenet": imagenet, "bagnet_weights": bagnet and str(bagnet), "batch": batch, "rate": rate}
+    recipe, place = presets.recipe(presets.RADFORMER, preset, epochs, **changes), training_device(device)
+    cases = [case for source in data for case in read_cases(source, images)]
+    cases += [replace(case, split="val") for case in (read_cases(val, images) if val else ())]
+    cases, names = with_classes(cases, class_names(classes))
+    try:
+        settings = Settings(names, "paper", binarisation)
+    except ValueError as error:
+        raise UsageError(f"{data[0]}: {error}. See `radedge train radformer --help`.") from None
+    samples = samples_of(cases)
+    if folds:
+        plans = {output / f"fold-{n}": each for n, each in enumerate(splits.folds(samples, folds, seed), 1)}
+    else:
+        plans = {output: splits.split(samples, {"train": 0.8, "val": 0.2}, seed)}
+    if not all(case.patient for case in cases):
+        say("Not every image has a patient ID, so a patient may be in both training and validation.")
+    keep_freed_memory()
+    results = []
+    for folder, plan in plans.items():
+        results.append(
+            train_radformer(samples, plan, folder, recipe, settings, device=place, seed=seed, force=force)
+        )
+        _show(f"{folder / CHECKPOINT}, on val", results[-1:])
+    if folds:
+        _show(f"Mean ± SD of {folds} folds", results)
+    say(f"Next: radedge build radformer {folder / CHECKPOINT} -o BUNDLE")
+
+
+@app.command()
+def detector(
+    boxes: Boxes,
+    output: Output,
+    family: Annotated[str, typer.Option(help="yolov8 or yolov5u.")] = "yolov8",
+    paths: Paths = None,
+    images: Images = None,
+    classes: Classes = None,
+    preset: Preset = "paper",
+    weights: Annotated[Path | None, typer.Option(help="An Ultralytics .pt file to start from.")] = None,
+    scale: Annotated[str | None, typer.Option(help="Ultralytics' n, s, m, l or x.")] = None,
+    size: Annotated[int | None, typer.Option(help="A slice's long side, as the detector sees it.")] = None,
+    epochs: Epochs = None,
+    batch: Batch = None,
+    rate: Rate = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    force: Force = False,
+) -> None:
+    """Train a YOLO to find lesions in tomosynthesis slices. Its weights are AGPL-3.0."""
+    from radedge_build.train import presets
+    from radedge_build.train.detector import checkpoint_name, train_detector
+    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.marks import read_marks
+
+    changes = {
+        "weights": weights and str(weights),
+        "scale": scale,
+        "size": size,
+        "batch": batch,
+        "rate": rate,
+    }
+    recipe, place = presets.recipe(presets.DETECTOR, preset, epochs, **changes), training_device(device)
+    marks, _ = read_marks(boxes, paths, images, class_names(classes))
+    keep_freed_memory()
+    results = train_detector(marks, output, recipe, family, device=place, seed=seed, force=force)
+    for split, result in results.items():
+        _show(f"{output / checkpoint_name(family)}, on {split} slices", [result], ("recall", "precision"))
+
+
+@app.command()
+def protopnet(
+    boxes: Boxes,
+    output: Output,
+    paths: Paths = None,
+    images: Images = None,
+    classes: Classes = None,
+    preset: Preset = "paper",
+    prototypes: Annotated[int | None, typer.Option(min=1, max=500, help="Of each class, at first.")] = None,
+    imagenet: ImageNet = None,
+    epochs: Epochs = None,
+    batch: Batch = None,
+    rate: Rate = None,
+    seed: Seed = 0,
+    device: Device = "auto",
+    force: Force = False,
+) -> None:
+    """Train ProtoPNet on boxed lesions: warm-up, joint training, projection, last layer and pruning."""
+    from radedge_build.train import presets
+    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.marks import read_marks
+    from radedge_build.train.protopnet import CHECKPOINT, PICTURES, train_protopnet
+
+    changes = {"imagenet": imagenet, "prototypes": prototypes, "batch": batch, "rate": rate}
+    recipe, place = presets.recipe(presets.PROTOPNET, preset, epochs, **changes), training_device(device)
+    marks, names = read_marks(boxes, paths, images, class_names(classes))
+    keep_freed_memory()
+    results = train_protopnet(marks, output, recipe, names, device=place, seed=seed, force=force)
+    for split, result in results.items():
+        _show(f"{output / CHECKPOINT}, on {split} crops", [result])
+    say(
+        f"Next: radedge build dbt --detector FILE --classifier {output / CHECKPOINT} "
+        f"--prototypes {output / PICTURES} -o BUNDLE"
+    )
+
+
+@app.command()
+def phantoms(
+    kind: Annotated[str, typer.Argument(help="ultrasound or dbt.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
+    count: Annotated[int, typer.Option(min=1, help="Images, or volumes of 14 MB.")] = 60,
+    seed: Annotated[int, typer.Option(min=0, help="Each seed gives other phantoms.")] = 0,
+) -> None:
+    """Make labelled phantoms to train on."""
+    from radedge_build.train.phantoms import write_dbt, write_ultrasound
+
+    if kind not in ("ultrasound", "dbt"):
+        raise UsageError(f"There are no {kind!r} phantoms. Choose ultrasound or dbt.")
+    (write_dbt if kind == "dbt" else write_ultrasound)(output, count, seed)
+    say(f"Wrote {count} phantoms and their tables to {output}")
+
+
+def _show(title: str, results: Sequence[Mapping[str, Any]], names: Sequence[str] = _MEASURES) -> None:
+    figures = []
+    for name in names:
+        if values := [result[name] for result in results if result[name] is not None]:
+            spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
+            figures.append(f"{name.replace('_', ' ')} {statistics.mean(values):.3f}{spread}")
+    show(f"{title}: {', '.join(figures)}")

@@ -1,0 +1,178 @@
+"""Training a YOLO: Ultralytics' network and loss, on slices that the runtime's steps prepared.
+
+Its own trainer is passed by. That pads to squares, resumes only roughly, and starts whatever
+experiment trackers are installed.
+"""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from radedge._version import __version__
+from radedge.dbt.settings import MAX_INPUT_SIDE, Settings
+from radedge.errors import CheckpointError, UsageError
+from radedge.evaluation.matching import MIN_IOU
+from radedge.frames import Pixels
+from radedge.geometry import overlaps
+from radedge.outputs.files import create
+from radedge.results import Floats
+from radedge_build.dbt.load_yolo import read_yolo
+from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.train.canvases import STRIDE, Canvas, augmented, canvases_of
+from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder
+from radedge_build.train.imagenet import NONE
+from radedge_build.train.loop import Loop, cosine, shown
+from radedge_build.train.marks import Mark, facts_of, rows_of, split_marks
+from radedge_build.train.presets import DetectorRecipe
+
+log = logging.getLogger(__name__)
+
+_LAYOUTS = {"yolov8": "yolov8", "yolov5u": "yolov5"}
+_LICENCE = "AGPL-3.0 (https://ultralytics.com/license)"
+
+
+def checkpoint_name(family: str) -> str:
+    """Ultralytics takes a name like its own for a file to download."""
+    return f"detector-{family.removeprefix('yolo')}.pt"
+
+
+def train_detector(
+    marks: Sequence[Mark],
+    output: Path,
+    recipe: DetectorRecipe,
+    family: str,
+    *,
+    device: torch.device,
+    seed: int = 0,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Gives the paper's recall and precision, on the slices of each split that was held out."""
+    if family not in _LAYOUTS or recipe.scale not in list("nsmlx"):
+        raise UsageError(
+            f"There is no {family} {recipe.scale}. Choose yolov8 or yolov5u, and n, s, m, l or x."
+        )
+    if recipe.size % STRIDE or not 2 * STRIDE <= recipe.size <= MAX_INPUT_SIDE:
+        raise UsageError(
+            f"A size of {recipe.size} cannot be used. Give a multiple of 32, 64 to {MAX_INPUT_SIDE}."
+        )
+    marks, name = split_marks(marks, seed), checkpoint_name(family)
+    options = {"model": family, "seed": seed, "data": fingerprint(facts_of(marks)), **asdict(recipe)}
+    with training_folder(output, options, [name], force=force) as folder:
+        if folder.result is None:
+            model = _new_model(family, recipe, seed)
+            if not folder.resuming:
+                _start(model, recipe)
+            with tempfile.TemporaryFile(dir=output) as store:
+                canvases = canvases_of(marks, recipe.size, store)
+                folder.begin(rows_of(marks))
+                result = _fit(model.to(device), canvases, folder, recipe, seed)
+            saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}
+            with create(output / name) as file:
+                torch.save({"model": model.cpu().eval(), **saved}, file)
+            folder.record(result)
+        assert folder.result is not None
+        return folder.result
+
+
+def _new_model(family: str, recipe: DetectorRecipe, seed: int) -> Any:
+    tasks = import_ultralytics().nn.tasks
+    layout = tasks.yaml_model_load(f"{_LAYOUTS[family]}{recipe.scale}.yaml")
+    if recipe.width:
+        layout["scales"][recipe.scale][1] = recipe.width
+    torch.manual_seed(seed)
+    model = tasks.DetectionModel(layout, nc=1, verbose=False)
+    # Left alone, boxes start 15 cells wide. They hardly overlap a small lesion, which then teaches nothing.
+    head = model.model[-1]
+    for branch in head.cv2:
+        branch[-1].bias.data[:] = (-0.4 * torch.arange(head.reg_max)).repeat(4)
+    model.names, model.args = {0: "lesion"}, import_module("ultralytics.cfg").get_cfg()
+    return model
+
+
+def _start(model: Any, recipe: DetectorRecipe) -> None:
+    if recipe.weights == NONE:
+        log.info("The detector starts from random weights. The paper fine-tunes: see --weights.")
+        return
+    given, own = read_yolo(Path(recipe.weights))[0].tensors(), model.state_dict()
+    fitting = {key: value for key, value in given.items() if key in own and own[key].shape == value.shape}
+    # The head's widths depend on the number of classes.
+    head = f"model.{len(model.model) - 1}."
+    if any(not key.startswith(head) and own[key].is_floating_point() for key in own.keys() - fitting.keys()):
+        raise CheckpointError(
+            f"{recipe.weights}: it is not of this family and width. See --family, --scale and --preset."
+        )
+    model.load_state_dict(fitting, strict=False)
+
+
+def _fit(
+    model: Any, canvases: Sequence[Canvas], folder: TrainingFolder, recipe: DetectorRecipe, seed: int
+) -> dict[str, Any]:
+    train, val, test = ([c for c in canvases if c.split == name] for name in ("train", "val", "test"))
+    rows, columns = np.max([canvas.shape for canvas in train], axis=0).tolist()
+    criterion = model.init_criterion()
+
+    def prepare(canvas: Canvas, random: Generator) -> tuple[Pixels, Floats]:
+        return augmented(canvas.load(), canvas.boxes, (rows, columns), random)
+
+    def losses(batch: list[tuple[Pixels, Floats]]) -> dict[str, Tensor]:
+        corners = torch.from_numpy(np.concatenate([boxes for _, boxes in batch])) / torch.tensor(
+            [columns, rows] * 2
+        )
+        targets = {
+            "batch_idx": torch.tensor([float(row) for row, (_, boxes) in enumerate(batch) for _ in boxes]),
+            "cls": torch.zeros(len(corners)),
+            "bboxes": torch.cat([(corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]], 1),
+        }
+        terms, _ = criterion(_forward(model, [image for image, _ in batch]), targets)
+        return {"loss": terms.sum() / len(batch)}
+
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {
+            "params": [parameter for parameter in learning if (parameter.ndim > 1) == decays],
+            "weight_decay": 0.01 * decays,
+        }
+        for decays in (True, False)
+    ]
+    optimiser = torch.optim.AdamW(groups, recipe.rate)
+    for epoch in Loop(folder, model, seed).epochs("detector", recipe.epochs[0], optimiser):
+        model.train()
+        epoch.fit(train, prepare, losses, batch=recipe.batch, schedule=cosine)
+        epoch.figures |= {
+            f"val_{name}": value for name, value in _judge(model, val).items() if value is not None
+        }
+    return {name: _judge(model, part) for name, part in (("val", val), ("test", test)) if part}
+
+
+def _forward(model: Any, images: Sequence[Pixels]) -> Any:
+    grey = torch.from_numpy(np.stack(images)).to(next(model.parameters()).device)[:, None] / 255
+    return model(grey.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last))
+
+
+@torch.no_grad()
+def _judge(model: Any, canvases: Sequence[Canvas]) -> dict[str, float | None]:
+    from torchvision.ops import box_convert, nms
+
+    model.eval()
+    hits = found = 0
+    for canvas in shown(canvases, "validating"):
+        cells = _forward(model, [canvas.load()])[0][0].T.cpu()
+        cells = cells[cells[:, 4] > Settings.confidence]
+        corners, missed = box_convert(cells[:, :4], "cxcywh", "xyxy"), canvas.boxes
+        for box in corners[nms(corners, cells[:, 4], Settings.nms_iou)].numpy():
+            found += 1
+            if (shared := overlaps(box, missed)).max(initial=0) > MIN_IOU:
+                hits, missed = hits + 1, np.delete(missed, shared.argmax(), axis=0)
+    lesions = sum(len(canvas.boxes) for canvas in canvases)
+    return {"recall": hits / lesions if lesions else None, "precision": hits / found if found else None}

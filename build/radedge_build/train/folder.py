@@ -1,0 +1,114 @@
+"""A training folder. It belongs to one set of options and data, so that the same command resumes."""
+
+from __future__ import annotations
+
+import csv
+import fcntl
+import hashlib
+import io
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from radedge._version import __version__
+from radedge.errors import UsageError
+from radedge.outputs.files import create
+from radedge.tables import as_text
+
+FORMAT = 1
+RECORD, STATE, HISTORY, SPLIT = "training.json", "state.pt", "history.csv", "split.csv"
+
+
+class TrainingFolder:
+    """``outputs`` names the checkpoint, then whatever else this kind of training writes."""
+
+    def __init__(self, path: Path, options: Mapping[str, Any], outputs: Sequence[str], force: bool) -> None:
+        self.path, self._outputs = path, outputs
+        self._options: dict[str, Any] = json.loads(json.dumps(options))
+        earlier = _earlier(path, options["model"])
+        self.resuming = not force and (path / STATE).exists()
+        self.result = earlier["result"] if earlier and not force and (path / outputs[0]).exists() else None
+        """Set once training has finished."""
+        if earlier and (self.resuming or self.result):
+            for name, value in self._options.items():
+                if (before := earlier["options"].get(name)) != value:
+                    raise UsageError(
+                        f"{path}: its training has {name} {before}, not {value}. "
+                        "Repeat that command to resume, start again with --force, or change -o."
+                    )
+
+    def begin(self, split: Sequence[Mapping[str, Any]]) -> None:
+        """Call it once data and weights are known to be sound. Until then, nothing is discarded."""
+        for file in () if self.resuming else (self.path / name for name in (STATE, HISTORY, *self._outputs)):
+            shutil.rmtree(file) if file.is_dir() else file.unlink(missing_ok=True)
+        self.record(None)
+        write_table(self.path / SPLIT, split)
+
+    def record(self, result: dict[str, Any] | None) -> None:
+        self.result = result
+        content = {"format": FORMAT, "radedge": __version__, "options": self._options, "result": result}
+        with create(self.path / RECORD) as file:
+            file.write(json.dumps(content, indent=2).encode() + b"\n")
+
+    def write_weights(self, name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+        plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+        with create(self.path / name) as file:
+            file.write(safetensors.torch.save(plain, dict(metadata)))
+
+
+@contextmanager
+def training_folder(
+    path: Path, options: Mapping[str, Any], outputs: Sequence[str], *, force: bool
+) -> Iterator[TrainingFolder]:
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path}: it is a file. Give a folder with -o.")
+    new = not path.exists()
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"{path}: another training is using it. Wait for that, or change -o.") from None
+        yield TrainingFolder(path, options, outputs, force)
+    finally:
+        os.close(handle)
+        if new and not any(path.iterdir()):
+            path.rmdir()
+
+
+def fingerprint(items: Iterable[tuple[Path, object]]) -> str:
+    """Of files and what is known about them. It survives a move of the data to another folder."""
+    facts = [(path.name, path.stat().st_size, known) for path, known in items]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({k: as_text(v) if isinstance(v, str) else v for k, v in row.items()} for row in rows)
+    with create(path) as file:
+        file.write(text.getvalue().encode(errors="surrogateescape"))
+
+
+def _earlier(path: Path, model: str) -> dict[str, Any] | None:
+    if not any(file.suffix != ".partial" for file in path.iterdir()):
+        return None
+    try:
+        earlier: dict[str, Any] = json.loads((path / RECORD).read_bytes())
+        kind, version, _ = earlier["options"]["model"], int(earlier["format"]), earlier["result"]
+    except (OSError, ValueError, LookupError, TypeError):
+        raise UsageError(f"{path}: it holds other files. Give an empty or new folder with -o.") from None
+    if version > FORMAT:
+        raise UsageError(f"{path}: a later radedge wrote it, in format {version}. Upgrade, or change -o.")
+    if kind != model:
+        raise UsageError(f"{path}: it holds a {kind} training. Give each model its own folder with -o.")
+    return earlier

@@ -1,0 +1,35 @@
+"""Where training runs."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+import re
+
+import torch
+
+from radedge.errors import DeviceError, UsageError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def training_device(name: str) -> torch.device:
+    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name)
+    if not match:
+        raise UsageError(f"There is no device {name!r}. Choose from auto, cpu, cuda and cuda:N.")
+    ordinal = int(match[1] or 0)
+    if name != "cpu" and ordinal < torch.cuda.device_count():
+        torch.backends.cudnn.deterministic = True
+        return torch.device("cuda", ordinal)
+    if name.startswith("cuda"):
+        raise DeviceError(f"PyTorch has no GPU {ordinal}. Install its CUDA build, or use --device cpu.")
+    return torch.device("cpu")
+
+
+def keep_freed_memory() -> None:
+    """For the rest of the process. glibc unmaps each large tensor, and BagNet then spends a third of
+    its time on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

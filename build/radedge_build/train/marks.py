@@ -1,0 +1,131 @@
+"""Boxed lesions in tomosynthesis: from BCS-DBT's tables, or from a table of slices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from radedge import labels
+from radedge.errors import InputError, UsageError
+from radedge.geometry import Box
+from radedge.labels import BOX, LABEL, PATH, PATIENT, Case
+from radedge.readers import FilePaths, read_volume
+from radedge.tables import Row, read_table
+from radedge.volumes import Identity
+from radedge_build.train import splits
+
+SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}
+UNLABELLED = "lesion"
+
+_CANCERS = ("cancer", "malignant")
+
+
+@dataclass(frozen=True)
+class Mark(Case):
+    """With no box, it is a slice that has no lesion."""
+
+    slice: int = 0
+    depths: tuple[int, ...] = (0,)
+    view_side: str | None = None
+    """Set if the box is in the turned slice, as BCS-DBT's are, and not in the stored one."""
+
+    @property
+    def group(self) -> str:
+        return self.patient.casefold() or os.path.realpath(self.path)
+
+    def spans(self, index: int) -> bool:
+        """By DBTex's rule, a lesion reaches a quarter of the slices each way."""
+        return abs(self.depths[index] - self.depths[self.slice]) <= len(self.depths) / 4
+
+    @property
+    def slices(self) -> list[int]:
+        """The paper's inter-slice augmentation: 7, or 9 of a cancer, and not adjacent if there is room."""
+        wanted = 1 if not self.box else 9 if self.label.casefold() in _CANCERS else 7
+        apart = [depth - self.depths[self.slice] for depth in self.depths]
+        near = sorted(filter(self.spans, range(len(apart))), key=lambda index: abs(apart[index]))
+        spaced = [index for index in near if apart[index] % 2 == 0]
+        return sorted((spaced if len(spaced) >= wanted else near)[:wanted])
+
+
+def read_marks(
+    table: Path, paths: Path | None, images: Path | None, classes: Sequence[str] | None = None
+) -> tuple[list[Mark], tuple[str, ...]]:
+    """The marks, each checked against its file's header, and their classes."""
+    if paths:
+        rows = read_table(table, ("PatientID", "StudyUID", "View", "slice", *BOX, LABEL), ("split",))
+        root = images or paths.parent
+        files = FilePaths.read(paths).locate(root)
+        marks = [_in_collection(row, files, f"{paths} names under {root}") for row in rows]
+    else:
+        rows = read_table(table, BOX, (PATH, LABEL, PATIENT, "split", "slice", "StudyUID"))
+        if not any(row[PATH] for row in rows):
+            studies = any(row["StudyUID"] for row in rows)
+            remedy = "Give BCS-DBT's file-paths table with --paths." if studies else "Add one."
+            raise UsageError(f"{table}: it has no column named path, with each slice's file. {remedy}")
+        marks = [_mark(row, labels.image_of(row, images), row[PATIENT]) for row in rows]
+    if not any(mark.box for mark in marks):
+        raise UsageError(f"{table}: it has no boxes. Give a table with lesions.")
+    labelled = {mark for mark in marks if mark.box and mark.label != UNLABELLED}
+    names = tuple(classes or labels.classes_of([mark for mark in marks if mark in labelled]))
+    marks = [labels.with_classes([mark], names)[0][0] if mark in labelled else mark for mark in marks]
+    kept: dict[object, Mark] = {}
+    for mark in marks:
+        if (
+            first := kept.setdefault((os.path.realpath(mark.path), mark.slice, mark.box), mark)
+        ).label != mark.label:
+            raise UsageError(f"{mark.where}: the same box has another label at {first.where}. Remove one.")
+    return list(kept.values()), names
+
+
+def split_marks(marks: Sequence[Mark], seed: int) -> list[Mark]:
+    """The same table and seed give the detectors and the classifier the same patients."""
+    plan = splits.split(marks, SHARES, seed)
+    splits.announce(marks, plan, "rows")
+    return [replace(mark, split=split) for mark, split in zip(marks, plan, strict=True)]
+
+
+def facts_of(marks: Sequence[Mark]) -> list[tuple[Path, object]]:
+    return [(mark.path, (mark.label, mark.split, mark.slice, mark.box, mark.view_side)) for mark in marks]
+
+
+def rows_of(marks: Sequence[Mark]) -> list[dict[str, Any]]:
+    return [
+        {
+            "path": str(m.path.absolute()),
+            "slice": m.slice,
+            "label": m.label,
+            "patient": m.patient,
+            "split": m.split,
+        }
+        for m in marks
+    ]
+
+
+def _in_collection(row: Row, files: dict[Identity, list[Path]], place: str) -> Mark:
+    identity = Identity(row["PatientID"], row["StudyUID"], row["View"].lower())
+    if identity not in files:
+        raise row.error(
+            "StudyUID",
+            f"its view {identity.view} is none of the files that {place}. Mend it, or give --images.",
+        )
+    return replace(_mark(row, files[identity][0], identity.patient), view_side=identity.view[0].upper())
+
+
+def _mark(row: Row, path: Path, patient: str) -> Mark:
+    try:
+        depths = read_volume(path).depths
+    except InputError as error:
+        raise UsageError(f"{row.where}: {error}") from None
+    index = row.number("slice") if row["slice"] and len(depths) > 1 else 0 if len(depths) == 1 else -1
+    if index not in range(len(depths)):
+        raise row.error("slice", f"{path.name} has slices 0 to {len(depths) - 1}. Give the lesion's own.")
+    box: Box | None = labels.box_of(row)
+    label = row[LABEL] or (UNLABELLED if box else "normal")
+    if not box and label.casefold() != "normal":
+        raise row.error(LABEL, "a lesion needs its box. Fill that in, or remove the row.")
+    return Mark(
+        path, label if box else "normal", row.where, patient, labels.split_of(row), box, int(index), depths
+    )

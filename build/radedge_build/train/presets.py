@@ -1,0 +1,114 @@
+"""The sizes and recipes of each model. docs/training.md says which values are the papers'."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from radedge.errors import UsageError
+from radedge_build.backbones import Backbone, Stage
+
+P = TypeVar("P", "RadFormerRecipe", "DetectorRecipe", "ProtoPNetRecipe")
+
+
+def _basic(*stages: tuple[int, int]) -> Backbone:
+    return Backbone(64, tuple(Stage(blocks, width, width) for blocks, width in stages), bottleneck=False)
+
+
+_FIFTY = Backbone(64, (Stage(3, 64, 256), Stage(4, 128, 512), Stage(6, 256, 1024), Stage(3, 512, 2048)))
+_EIGHTEEN = _basic((2, 64), (2, 128), (2, 256), (2, 512))
+_RESNET18 = "resnet18.a1_in1k"
+
+
+@dataclass(frozen=True)
+class RadFormerRecipe:
+    resnet: Backbone = _FIFTY
+    bagnet: Backbone = _FIFTY
+    layers: int = 4
+    heads: int = 16
+    hidden: int = 128
+    imagenet: str = "resnet50.a1_in1k"
+    bagnet_weights: str = "none"
+    epochs: tuple[int, ...] = (60, 60, 60)
+    """Of the global, local and joint stages."""
+    batch: int = 16
+    rate: float = 0.005
+    thrifty: bool = False
+    """For few images and cores: AdamW, augmentation, and the ResNet's first stage left as it starts."""
+
+
+@dataclass(frozen=True)
+class DetectorRecipe:
+    scale: str = "s"
+    weights: str = "none"
+    width: float | None = None
+    """In place of the scale's share of Ultralytics' full width."""
+    size: int = 1280
+    epochs: tuple[int, ...] = (100,)
+    batch: int = 8
+    rate: float = 0.001
+
+
+@dataclass(frozen=True)
+class ProtoPNetRecipe:
+    resnet: Backbone = _EIGHTEEN
+    add_ons: tuple[int, ...] = (256, 256, 128, 128)
+    prototypes: int = 5
+    """Of each class."""
+    imagenet: str = _RESNET18
+    epochs: tuple[int, ...] = (5, 45, 20)
+    """Of the warm-up, the joint stage, and each tuning of the last layer."""
+    push_every: int = 15
+    batch: int = 32
+    rate: float = 0.003
+    backbone_share: float = 0.03
+    """Of the rate."""
+    dropout: float = 0.1
+
+
+RADFORMER = {
+    "paper": RadFormerRecipe(),
+    "compact": RadFormerRecipe(
+        resnet=_basic((2, 64), (2, 128), (2, 256), (1, 128)),
+        bagnet=Backbone(8, (Stage(1, 8, 16), Stage(1, 16, 48), Stage(2, 32, 96), Stage(1, 48, 128))),
+        layers=2,
+        heads=4,
+        imagenet=_RESNET18,
+        epochs=(30, 10, 6),
+        rate=0.001,
+        thrifty=True,
+    ),
+}
+DETECTOR = {
+    "paper": DetectorRecipe(),
+    "compact": DetectorRecipe(scale="n", width=0.125, size=384, epochs=(10,), rate=0.004),
+}
+PROTOPNET = {
+    "paper": ProtoPNetRecipe(),
+    "compact": ProtoPNetRecipe(
+        resnet=_basic((1, 64), (1, 128), (1, 64), (1, 64)),
+        add_ons=(64, 32),
+        epochs=(1, 4, 20),
+        batch=16,
+        backbone_share=0.2,
+        dropout=0.0,
+    ),
+}
+
+
+def recipe(presets: Mapping[str, P], name: str, epochs: str | None, **changes: Any) -> P:
+    """A preset with the changes that are not None. ``epochs`` is one number, or one for each stage."""
+    if name not in presets:
+        raise UsageError(f"There is no preset {name!r}. Choose from {', '.join(presets)}.")
+    stages = len(presets[name].epochs)
+    if epochs is not None:
+        parts = [part.strip() for part in epochs.split(",")]
+        if len(parts) not in (1, stages) or not all(part.isdecimal() and int(part) for part in parts):
+            each = f", or {stages} with commas" if stages > 1 else ""
+            raise UsageError(f"--epochs {epochs} cannot be used. Give one number from 1{each}.")
+        changes["epochs"] = tuple(map(int, parts)) * (stages // len(parts))
+    chosen = replace(presets[name], **{key: value for key, value in changes.items() if value is not None})
+    if not 0 < chosen.rate < 10:
+        raise UsageError(f"A rate of {chosen.rate} cannot be used. Give one such as {presets[name].rate}.")
+    return chosen

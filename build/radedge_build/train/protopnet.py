@@ -1,0 +1,193 @@
+"""ProtoPNet's training (Chen et al., 2019), on crops that the runtime's steps cut."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.random import Generator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from radedge.errors import UsageError
+from radedge.evaluation.measures import measure
+from radedge.frames import Pixels
+from radedge.results import check_classes
+from radedge_build.backbones import ResNet
+from radedge_build.dbt.protopnet import ProtoPNet
+from radedge_build.train.crops import Crop, as_input, augmented, crops_of
+from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_table
+from radedge_build.train.imagenet import start_from
+from radedge_build.train.loop import Loop, cosine
+from radedge_build.train.marks import UNLABELLED, Mark, facts_of, rows_of, split_marks
+from radedge_build.train.presets import ProtoPNetRecipe
+from radedge_build.train.prototypes import least_distances, project, save_pictures, worth_keeping
+
+CHECKPOINT, PICTURES = "protopnet.safetensors", "prototypes"
+
+_CLUSTER, _SEPARATION, _L1 = 0.8, 0.08, 1e-4  # Chen's weights of the loss's terms.
+
+
+def train_protopnet(
+    marks: Sequence[Mark],
+    output: Path,
+    recipe: ProtoPNetRecipe,
+    names: Sequence[str],
+    *,
+    device: torch.device,
+    seed: int = 0,
+    force: bool = False,
+) -> dict[str, Any]:
+    """Gives the pruned model's measures, on the crops of each split that was held out."""
+    for mark in marks:
+        if mark.label == UNLABELLED:
+            raise UsageError(
+                f"{mark.where}: the lesion has no label. Give each one, in a column named label."
+            )
+    lesions = [mark for mark in split_marks(marks, seed) if mark.box]
+    try:
+        check_classes(names)
+    except ValueError as error:
+        raise UsageError(f"{marks[0].where}: {error}. Give lesions of each class.") from None
+    for name in set(names) - {mark.label for mark in lesions if mark.split == "train"}:
+        raise UsageError(f"No lesion of the training split is {name}. Add some, or mend --classes.")
+    options = {"model": "protopnet", "seed": seed, "data": fingerprint(facts_of(lesions)), "classes": names}
+    with training_folder(output, options | asdict(recipe), [CHECKPOINT, PICTURES], force=force) as folder:
+        if folder.result is None:
+            torch.manual_seed(seed)
+            training = _Training(recipe, names, crops_of(lesions))
+            if not folder.resuming:
+                start_from(training.net.features, recipe.imagenet)
+            folder.begin(rows_of(lesions))
+            training.to(device).run(Loop(folder, training, seed))
+            training.save(folder)
+        assert folder.result is not None
+        return folder.result
+
+
+class _Training(nn.Module):
+    """A module, so that where each prototype came from is saved with the weights."""
+
+    identity: Tensor
+    """Prototypes×classes. A pruned prototype's row is empty."""
+    sources: Tensor
+    balance: Tensor
+
+    def __init__(self, recipe: ProtoPNetRecipe, classes: Sequence[str], crops: Sequence[Crop]) -> None:
+        super().__init__()
+        self.recipe, self.classes = recipe, classes
+        self.crops = {name: [c for c in crops if c.lesion.split == name] for name in ("train", "val", "test")}
+        self.owners = [name for name in classes for _ in range(recipe.prototypes)]
+        self.register_buffer("identity", torch.eye(len(classes)).repeat_interleave(recipe.prototypes, dim=0))
+        self.register_buffer("sources", torch.zeros(len(self.owners), dtype=torch.long))
+        self.register_buffer("balance", 1 / self._truth(self.crops["train"]).bincount())
+
+        shapes: dict[str, Sequence[int]] = {"prototype_vectors": [len(self.owners)]}
+        shapes |= {f"features.{key}": x.shape for key, x in ResNet(recipe.resnet, 0).state_dict().items()}
+        for number, width in enumerate(recipe.add_ons):  # Numbered as Berti's, with ReLU and dropout between.
+            shapes[f"add_on_layers.{4 * number}.weight"] = width, 0, 1, 1
+            shapes[f"add_on_layers.{4 * number + 1}.running_mean"] = [width]
+        self.net = ProtoPNet(shapes | {"last_layer.weight": [len(classes)]})
+        with torch.no_grad():
+            self.net.prototype_vectors.uniform_()
+            self.net.last_layer.weight.copy_(1.5 * self.identity.T - 0.5)
+
+    def run(self, loop: Loop) -> None:
+        warm_up, joint, _ = self.recipe.epochs
+        train, batch = self.crops["train"], self.recipe.batch
+        self._descend(loop, "warm-up", warm_up, 0)
+        for done in range(0, joint, self.recipe.push_every):
+            self._descend(
+                loop, "joint", min(self.recipe.push_every, joint - done), self.recipe.backbone_share
+            )
+            for epoch in loop.epochs("projection", 1):
+                sources = project(self.net, self.owners, train, least_distances(self.net, train, batch))
+                self.sources.copy_(torch.tensor(sources))
+                epoch.figures = self._tune_last_layer(least_distances(self.net, train, batch))
+        for epoch in loop.epochs("pruning", 1):
+            distances = least_distances(self.net, train, batch)
+            self.identity *= self.identity.new_tensor(worth_keeping(self.owners, train, distances))[:, None]
+            epoch.figures = {"prototypes": self.identity.sum().item(), **self._tune_last_layer(distances)}
+
+    def save(self, folder: TrainingFolder) -> None:
+        result = {name: self._judge(name) for name in ("val", "test") if self.crops[name]}
+        kept, state = self.identity.any(dim=1), self.net.state_dict()
+        state["prototype_vectors"] = state["prototype_vectors"][kept]
+        state["last_layer.weight"] = state["last_layer.weight"][:, kept]
+        pruned = ProtoPNet.from_tensors(state, self.net.activation, self.net.epsilon)
+        owners, sources = self.identity[kept].argmax(dim=1).tolist(), self.sources[kept].tolist()
+        save_pictures(folder.path / PICTURES, pruned, owners, self.crops["train"], sources)
+        origins = [self.crops["train"][source] for source in sources]
+        write_table(
+            folder.path / PICTURES / "sources.csv",
+            [{"prototype": n, **rows_of([c.lesion])[0], "slice": c.slice} for n, c in enumerate(origins)],
+        )
+        recorded = {"classes": json.dumps(self.classes), "crop_clahe": "false"}
+        folder.write_weights(CHECKPOINT, state | {"prototype_class_identity": self.identity[kept]}, recorded)
+        folder.record(result)
+
+    def _descend(self, loop: Loop, stage: str, epochs: int, backbone_share: float) -> None:
+        net, rate = self.net, self.recipe.rate
+        net.features.requires_grad_(backbone_share > 0)
+        net.last_layer.requires_grad_(False)
+        groups: list[dict[str, Any]] = [
+            {"params": net.features.parameters(), "lr": rate * backbone_share},
+            {"params": net.add_on_layers.parameters()},
+            {"params": [net.prototype_vectors], "weight_decay": 0},
+        ]
+
+        def prepare(crop: Crop, random: Generator) -> tuple[Pixels, Crop]:
+            return augmented(crop.pixels, random), crop
+
+        for epoch in loop.epochs(stage, epochs, torch.optim.AdamW(groups, rate)):
+            net.train()
+            epoch.fit(self.crops["train"], prepare, self._losses, batch=self.recipe.batch, schedule=cosine)
+            epoch.figures |= self._validate()
+
+    def _losses(self, batch: list[tuple[Pixels, Crop]]) -> dict[str, Tensor]:
+        net, truth = self.net, self._truth([crop for _, crop in batch])
+        images = as_input([pixels for pixels, _ in batch], truth.device)
+        distances = net.distances(images, self.recipe.dropout).amin(dim=(2, 3))
+        own = self.identity.T[truth].bool()
+        entropy = functional.cross_entropy(net.last_layer(net.similarity(distances)), truth, self.balance)
+        cluster = distances.masked_fill(~own, torch.inf).amin(dim=1).mean()
+        separation = distances.masked_fill(own, torch.inf).amin(dim=1).mean()
+        loss = entropy + _CLUSTER * cluster - _SEPARATION * separation
+        return {"loss": loss, "cluster": cluster, "separation": separation}
+
+    def _tune_last_layer(self, distances: Tensor) -> dict[str, float]:
+        """All else is fixed, so the similarities are worked out once."""
+        weight, kept = self.net.last_layer.weight.requires_grad_(), self.identity.any(dim=1)
+        similarities, truth = (
+            self.net.similarity(distances.to(weight.device)),
+            self._truth(self.crops["train"]),
+        )
+        optimiser = torch.optim.Adam([weight], self.recipe.rate / 3)
+        for _ in range(self.recipe.epochs[2]):
+            for rows in torch.split(torch.randperm(len(truth)), self.recipe.batch):
+                loss = functional.cross_entropy(
+                    similarities[rows] @ (weight * kept).T, truth[rows], self.balance
+                )
+                optimiser.zero_grad()
+                torch.autograd.backward(loss + _L1 * (weight * (1 - self.identity.T)).abs().sum())
+                optimiser.step()
+        weight.data *= kept
+        return self._validate()
+
+    def _validate(self) -> dict[str, float]:
+        return {"val_accuracy": self._judge("val")["accuracy"]} if self.crops["val"] else {}
+
+    @torch.no_grad()
+    def _judge(self, split: str) -> dict[str, Any]:
+        net, crops = self.net, self.crops[split]
+        logits = (
+            net.similarity(least_distances(net, crops, self.recipe.batch)) @ net.last_layer.weight.T.cpu()
+        )
+        return measure(self._truth(crops).tolist(), logits.numpy(), self.classes).to_dict()
+
+    def _truth(self, crops: Sequence[Crop]) -> Tensor:
+        return torch.tensor([self.classes.index(c.lesion.label) for c in crops], device=self.identity.device)

@@ -1,0 +1,79 @@
+"""The frames that RadFormer learns from."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+from numpy.random import Generator
+
+from radedge.errors import InputError, UsageError
+from radedge.frames import Frame, Pixels
+from radedge.geometry import Box, Window
+from radedge.labels import Case
+from radedge.radformer.host_steps import HostSteps
+from radedge.radformer.settings import SIDE, Settings
+from radedge.running.intake import picture_of
+from radedge_build.train.loop import batches
+
+FRAMES_PER_CINE = 8  # Neighbours hardly differ, and one long loop must not outweigh the rest.
+
+Shown = tuple[Pixels, Window]
+
+
+@dataclass(frozen=True)
+class Sample:
+    case: Case
+    frame: Frame
+    label: str
+    split: str
+    where: str
+
+    @property
+    def group(self) -> str:
+        return self.case.patient.casefold() or os.path.realpath(self.case.path)
+
+    def load(self) -> Shown:
+        pixels, window = picture_of(self.frame, SIDE)
+        assert isinstance(pixels, np.ndarray)
+        return pixels, window
+
+
+def samples_of(cases: Sequence[Case]) -> list[Sample]:
+    """Decodes every frame once, so that a bad one is found now and not hours into training."""
+    files = list({os.path.realpath(case.path): case for case in cases}.values())
+    return [sample for batch in batches(files, _usable, 16, "checking") for own in batch for sample in own]
+
+
+def augmented(shown: Shown, random: Generator) -> Shown:
+    """Another view, zoom and gain. It is never upside down, as shadows fall away from the probe."""
+    pixels, window = shown
+    tissue = pixels[window.region.slices]
+    height, width = tissue.shape[:2]
+    move = cv2.getRotationMatrix2D(
+        (width / 2, height / 2), random.uniform(-10, 10), random.uniform(0.85, 1.3)
+    )
+    move[0] *= random.uniform(0.85, 1.15) * random.choice([-1, 1])
+    move[:, 2] = (width, height) * random.uniform(0.42, 0.58, 2) - move[:, :2] @ (width / 2, height / 2)
+    moved = cv2.warpAffine(tissue, move, (width, height), borderMode=cv2.BORDER_REFLECT)
+    levels = 255 * random.uniform(0.8, 1.2) * np.linspace(0, 1, 256) ** np.exp(random.uniform(-0.35, 0.35))
+    toned = np.asarray(cv2.LUT(moved, np.clip(levels, 0, 255).astype(np.uint8)), np.uint8)
+    return toned, Window.centre_crop(Box(0, 0, width, height), SIDE)
+
+
+def _usable(case: Case) -> list[Sample]:
+    try:
+        frames = case.read()
+        chosen = np.unique(((np.arange(FRAMES_PER_CINE) + 0.5) * len(frames) / FRAMES_PER_CINE).astype(int))
+        first = Sample(case, frames[0], case.label, case.split, case.where)
+        samples = [replace(first, frame=frames[index]) for index in chosen.tolist()]
+        blank = np.empty(len(samples), np.int32)
+        HostSteps(Settings()).flag_blank([sample.load() for sample in samples], blank)
+    except InputError as error:
+        raise UsageError(f"{case.where}: {error}") from None
+    if blank.all():
+        raise UsageError(f"{case.where}: {case.path} is blank. Check the export, or leave it out.")
+    return [sample for sample, flag in zip(samples, blank, strict=True) if not flag]

@@ -1,0 +1,206 @@
+import csv
+import json
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import radedge
+from radedge.errors import CheckpointError
+from radedge.labels import read_cases
+from radedge_build.backbones import ResNet
+from radedge_build.radformer.architecture import Architecture
+from radedge_build.radformer.load import load_radformer
+from radedge_build.train import presets
+from radedge_build.train.folder import training_folder
+from radedge_build.train.imagenet import start_from
+from radedge_build.train.loop import stepped
+from radedge_build.train.radformer import _Training
+from radedge_build.train.ultrasound import samples_of
+from support.dicom import picture, region, write_ultrasound
+from support.shared import shared
+
+
+def rows(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.fixture
+def train(cli, scans):
+    return lambda *options, data=scans: cli("train", "radformer", data, "--preset", "tiny", "-o", *options)
+
+
+def test_the_loss_falls_and_the_runtime_gives_what_training_saw(train, cli, scans, tmp_path):
+    status, figures, messages = train(tmp_path / "run", "--epochs", "8,4,4", "--binarisation", "hysteresis")
+    assert status == 0, messages
+    assert "joint 4/4" in messages
+    for stage in ("global", "local", "joint"):
+        losses = [float(row["loss"]) for row in rows(tmp_path / "run/history.csv") if row["stage"] == stage]
+        assert losses[-1] < losses[0]
+
+    checkpoint = tmp_path / "run/radformer.safetensors"
+    assert cli("build", "radformer", checkpoint, "-o", tmp_path / "bundle")[0] == 0
+    model, settings = load_radformer(checkpoint)
+    assert (settings.crop, settings.binarisation) == ("paper", "hysteresis")
+    training = _Training(presets.RADFORMER["tiny"], settings, torch.device("cpu"))
+    training.model, samples = model, samples_of(read_cases(scans))
+    expected = torch.stack(training._logits("joint", list(map(training._prepare, samples))), dim=1)
+    with radedge.load(tmp_path / "bundle", "cpu") as runtime:
+        found = [list(runtime(sample.frame).logits.values()) for sample in samples]
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+    assert cli("classify", tmp_path / "bundle", scans.parent, "-o", tmp_path / "out", "--no-pictures")[0] == 0
+    assert cli("evaluate", tmp_path / "out", "--labels", tmp_path / "run/split.csv", "--split", "val")[0] == 0
+    accuracy = json.loads((tmp_path / "run/training.json").read_text())["result"]["accuracy"]
+    assert f"accuracy {accuracy:.3f}" in figures
+    assert f'"accuracy": {accuracy}' in (tmp_path / "out/evaluation.json").read_text()
+
+
+@pytest.mark.parametrize("thrifty", [False, True])
+def test_stages_freeze_the_rest_and_resuming_changes_nothing(
+    thrifty, train, stop_after, monkeypatch, tmp_path
+):
+    monkeypatch.setitem(presets.RADFORMER, "tiny", replace(presets.RADFORMER["tiny"], thrifty=thrifty))
+    assert train(tmp_path / "whole", "--epochs", "2,1,1")[0] == 0
+    stop_after("global 1/2", "global 2/2", "local 1/1")
+    states = []
+    for _ in range(3):
+        assert train(tmp_path / "broken", "--epochs", "2,1,1")[0] != 0
+        states.append(torch.load(tmp_path / "broken/state.pt")["model"])
+    assert "Resuming after local epoch 1" in train(tmp_path / "broken", "--epochs", "2,1,1")[2]
+    whole, broken = (load_file(tmp_path / name / "radformer.safetensors") for name in ("whole", "broken"))
+
+    def changed(a, b):
+        return {key.partition("_")[0] for key in a if not torch.equal(a[key], b[key])}
+
+    assert not changed(whole, broken)
+    assert list(map(changed, states, [*states[1:], broken])) == [
+        {"global"},
+        {"local"},
+        {"global", "local", "fusion"},
+    ]
+
+
+def test_a_folder_is_kept_from_other_options_and_other_files(train, tmp_path):
+    run = tmp_path / "run"
+    assert train(run, "--epochs", 1)[0] == 0
+    weights = (run / "radformer.safetensors").read_bytes()
+    status, figures, messages = train(run, "--epochs", 1)
+    assert (status, "accuracy" in figures, "global 1/1" in messages) == (0, True, False)
+    assert "seed 0, not 1" in train(run, "--epochs", 1, "--seed", 1)[2]
+    assert "holds other files" in train(tmp_path, "--force")[2]
+    with training_folder(tmp_path / "busy", {"model": "radformer"}, [], force=False):
+        assert "another training" in train(tmp_path / "busy", "--force")[2]
+    assert train(run, "--imagenet", tmp_path / "absent.pth", "--force")[0] == 2
+    assert (run / "radformer.safetensors").read_bytes() == weights
+
+    (run / "notes.txt").write_text("mine")
+    assert train(run, "--epochs", 1, "--seed", 1, "--force")[0] == 0
+    assert (run / "radformer.safetensors").read_bytes() != weights
+    assert (run / "notes.txt").exists()
+
+
+def test_folds_of_class_folders(train, scans, tmp_path):
+    for case in read_cases(scans)[:6]:
+        (
+            folder := tmp_path
+            / "data"
+            / {"normal": "Liver", "benign": "Cyst", "malignant": "Mass"}[case.label]
+        ).mkdir(parents=True, exist_ok=True)
+        shutil.copy(case.path, folder)
+    status, figures, messages = train(tmp_path / "run", "--epochs", 1, "--folds", 2, data=tmp_path / "data")
+    assert (status, "±" in figures, "patient ID" in messages) == (0, True, True)
+    held = [
+        row["path"]
+        for n in (1, 2)
+        for row in rows(tmp_path / f"run/fold-{n}/split.csv")
+        if row["split"] == "val"
+    ]
+    assert len(held) == len(set(held)) == 6
+    assert load_radformer(tmp_path / "run/fold-2/radformer.safetensors")[1].classes == (
+        "Cyst",
+        "Liver",
+        "Mass",
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("path,label", "path,kind", "line 1 lacks label"),
+        ("0-4.png,benign", "0-4.png,bening", "line 6: the label 'bening'"),
+        ("0-4.png,benign", "0-4.png,", "line 6: label is ''"),
+        ("0-4.png", "0-99.png", "line 6: path is 'phantom-0-99.png'; there is no such file"),
+        ("phantom-0-4.png", "blank.png", "line 6: .*blank.png is blank"),
+        ("phantom-0-4.png", "cut.png", "line 6: .*cut.png"),
+    ],
+)
+def test_a_bad_row_is_refused_before_training(old, new, message, train, scans, tmp_path):
+
+    data = shutil.copytree(scans.parent, tmp_path / "data")
+    Image.new("L", (64, 64), 7).save(data / "blank.png")
+    (data / "cut.png").write_bytes((data / "phantom-0-4.png").read_bytes()[:9000])
+    (data / "labels.csv").write_text(scans.read_text().replace(old, new))
+    status, _, messages = train(tmp_path / "run", data=data / "labels.csv")
+    assert status == 2
+    assert re.search(message, messages), messages
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ("--epochs", "1,2"),
+        ("--epochs", 0),
+        ("--rate", "nan"),
+        ("--binarisation", "x"),
+        ("--device", "cuda:99"),
+    ],
+)
+def test_a_bad_option_is_one_line(options, train, tmp_path):
+    status, _, messages = train(tmp_path / "run", *options)
+    assert (status, messages.count("\n"), messages[:6]) == (2, 1, "error:")
+
+
+def test_a_cine_gives_a_few_frames_of_its_tissue_region(tmp_path):
+    (tmp_path / "benign").mkdir()
+    frames = [picture(seed=n) * (n > 10) for n in range(40)]
+    write_ultrasound(tmp_path / "benign/cine.dcm", frames, regions=[region(8, 4, 47, 43)])
+    samples = samples_of(read_cases(tmp_path))
+    assert [sample.frame.index for sample in samples] == [12, 17, 22, 27, 32, 37]
+    assert {sample.load()[1].region for sample in samples} == {(8, 4, 48, 44)}
+    assert len({sample.group for sample in samples}) == 1
+
+
+def test_the_paper_preset_is_the_authors_model():
+    lines = shared("vectors/radformer_state_dict.tsv").read_text().splitlines()
+    cells = [line.split("\t") for line in lines[1:]]
+    shapes = {key: json.loads(f"[{shape}]") for key, shape, _ in cells if "weight" in key}
+    paper = presets.RADFORMER["paper"]
+    assert Architecture.from_shapes(shapes) == Architecture(
+        paper.resnet, paper.bagnet, paper.layers, paper.hidden, 3
+    )
+    assert [stepped(done, 60) for done in (0, 4.9, 5, 10)] == pytest.approx([1, 1, 0.8, 0.64])
+
+
+def test_imagenet_weights_come_from_timm_or_a_file(monkeypatch, tmp_path):
+    import timm
+
+    theirs = timm.create_model("resnet18").eval()
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: {"resnet18.a1_in1k": theirs}[name])
+    torch.save(theirs.state_dict(), tmp_path / "resnet.pth")
+    image = torch.rand(1, 3, 64, 64)
+    for source in (presets.PROTOPNET["paper"].imagenet, str(tmp_path / "resnet.pth")):
+        start_from(ours := ResNet(presets.PROTOPNET["paper"].resnet, 3).eval(), source)
+        torch.testing.assert_close(ours(image), theirs.forward_features(image))
+    start_from(short := ResNet(presets.RADFORMER["compact"].resnet, 3), source)
+    assert torch.equal(short.layer3[1].conv2.weight, theirs.layer3[1].conv2.weight)
+    with pytest.raises(CheckpointError, match="stem and first stage"):
+        start_from(ResNet(presets.RADFORMER["tiny"].resnet, 3), source)
+    with pytest.raises(CheckpointError, match=r"resnet19: .*--imagenet FILE"):
+        start_from(short, "resnet19")
