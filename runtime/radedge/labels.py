@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import logging
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from radedge.errors import InputError, UsageError
 from radedge.geometry import Box
@@ -50,6 +51,17 @@ class Case:
         """Raises ``InputError``."""
         return Found(self.path, named=True).read()
 
+    def to_row(self) -> dict[str, Any]:
+        """Of a table that ``read_cases`` reads from any folder."""
+        row = {
+            "path": str(self.path.absolute()),
+            "label": self.label,
+            "patient": self.patient,
+            "split": self.split,
+        }
+        box = self.box
+        return row | (dict(zip(BOX, (box.x0, box.y0, box.width, box.height), strict=True)) if box else {})
+
 
 def read_cases(source: Path, images: Path | None = None) -> list[Case]:
     """The labels are as written: pass the cases to ``with_classes``. Paths start from ``images``."""
@@ -60,6 +72,14 @@ def read_cases(source: Path, images: Path | None = None) -> list[Case]:
         cases = [case_of(row, images) for row in rows]
     if not cases:
         raise UsageError(f"{source}: it has no labelled images. Give a table, or a folder per class.")
+    if {case.label for case in cases} == {"imgs"}:
+        raise UsageError(
+            f"{source}: its images are in imgs, not in classes. Give its lists, such as train.txt."
+        )
+    # As GBCU's test.txt, which must not be pooled with its train.txt.
+    named = _split(re.split(r"[\W_]", source.stem)[0])
+    if named in SPLITS and not any(case.split for case in cases):
+        return [replace(case, split=named) for case in cases]
     return cases
 
 
@@ -89,6 +109,8 @@ def box_of(row: Row) -> Box | None:
     if not any(row[column] for column in BOX):
         return None
     x, y, width, height = map(row.number, BOX)
+    if max(x, y, width, height) <= 1 and min(width, height) > 0:
+        raise row.error("width", "the box seems to be in fractions of the image. Give it in pixels.")
     box = Box(round(x), round(y), round(x + width), round(y + height))
     for column, size in (("width", box.width), ("height", box.height)):
         if size < 1:

@@ -81,7 +81,7 @@ def test_trained_parts_build_and_the_runtime_gives_their_answers(train, cli, sli
             .max()
         )
         assert runtime(read_volume(slices.with_name("0.png"))).findings[0].score == pytest.approx(
-            best, rel=1e-3
+            float(best), rel=1e-3
         )
 
 
@@ -159,6 +159,7 @@ def test_the_real_tables_give_each_lesion_its_slices():
         assert max(abs(index - mark.slice) for index in mark.slices) <= len(depths) / 4
     marks, _ = read_marks(shared("data/mammography/boxes.csv"), None, None)
     assert (len(marks), {mark.split for mark in marks}) == (94, {"train", "val"})
+    assert len({mark.patient for mark in marks}) == 42
 
 
 def test_boxes_follow_their_pixels_through_augmentation():
@@ -180,6 +181,12 @@ def test_boxes_follow_their_pixels_through_augmentation():
         ("detector", ",width", ",wide", "line 1 lacks width"),
         ("detector", "\n4.png", "\n44.png", "line 6: path is '44.png'"),
         ("detector", "P4,14,82", "P4,140,82", "line 6: the box lies outside"),
+        (
+            "detector",
+            "P4,14,82,28,28",
+            "P4,.4,.5,.2,.2",
+            "line 6: width is '.2'; the box seems to be in fractions",
+        ),
         ("detector", "P4,14,82,28,28", "P4,,,,", "line 6: label is 'benign'; a lesion needs its box"),
         ("detector", "benign,P4,", "bening,P4,", "line 6: the label 'bening'"),
         ("protopnet", "benign,P4,", "bening,P4,", "line 6: the label 'bening'"),

@@ -97,6 +97,7 @@ def test_a_folder_is_kept_from_other_options_and_other_files(train, tmp_path):
     with training_folder(tmp_path / "busy", {"model": "radformer"}, [], force=False):
         assert "another training" in train(tmp_path / "busy", "--force")[2]
     assert train(run, "--imagenet", tmp_path / "absent.pth", "--force")[0] == 2
+    assert "would replace it" in train(run, "--imagenet", run / "radformer.safetensors", "--force")[2]
     assert (run / "radformer.safetensors").read_bytes() == weights
 
     (run / "notes.txt").write_text("mine")
@@ -105,7 +106,7 @@ def test_a_folder_is_kept_from_other_options_and_other_files(train, tmp_path):
     assert (run / "notes.txt").exists()
 
 
-def test_folds_of_class_folders(train, scans, tmp_path):
+def test_folds_of_class_folders(train, scans, stop_after, tmp_path):
     for case in read_cases(scans)[:6]:
         (
             folder := tmp_path
@@ -113,7 +114,12 @@ def test_folds_of_class_folders(train, scans, tmp_path):
             / {"normal": "Liver", "benign": "Cyst", "malignant": "Mass"}[case.label]
         ).mkdir(parents=True, exist_ok=True)
         shutil.copy(case.path, folder)
+    assert train(tmp_path / "run", "--epochs", 1, "--folds", 3, "--seed", 1)[0] == 0
+    stop_after("local 1/1")
+    assert train(tmp_path / "run", "--epochs", 1, "--folds", 2, "--force", data=tmp_path / "data")[0] != 0
     status, figures, messages = train(tmp_path / "run", "--epochs", 1, "--folds", 2, data=tmp_path / "data")
+    assert "Resuming" in messages
+    assert not (tmp_path / "run/fold-3").exists()
     assert (status, "±" in figures, "patient ID" in messages) == (0, True, True)
     held = [
         row["path"]
@@ -136,6 +142,7 @@ def test_folds_of_class_folders(train, scans, tmp_path):
         ("0-4.png,benign", "0-4.png,bening", "line 6: the label 'bening'"),
         ("0-4.png,benign", "0-4.png,", "line 6: label is ''"),
         ("0-4.png", "0-99.png", "line 6: path is 'phantom-0-99.png'; there is no such file"),
+        ("0-4.png,benign", "0-2.png,benign", "line 6: its image has another label at .*line 4"),
         ("phantom-0-4.png", "blank.png", "line 6: .*blank.png is blank"),
         ("phantom-0-4.png", "cut.png", "line 6: .*cut.png"),
     ],
@@ -174,7 +181,6 @@ def test_a_cine_gives_a_few_frames_of_its_tissue_region(tmp_path):
     samples = samples_of(read_cases(tmp_path))
     assert [sample.frame.index for sample in samples] == [12, 17, 22, 27, 32, 37]
     assert {sample.load()[1].region for sample in samples} == {(8, 4, 48, 44)}
-    assert len({sample.group for sample in samples}) == 1
 
 
 def test_the_paper_preset_is_the_authors_model():
@@ -204,3 +210,17 @@ def test_imagenet_weights_come_from_timm_or_a_file(monkeypatch, tmp_path):
         start_from(ResNet(presets.RADFORMER["tiny"].resnet, 3), source)
     with pytest.raises(CheckpointError, match=r"resnet19: .*--imagenet FILE"):
         start_from(short, "resnet19")
+
+
+def test_gbcus_test_list_is_never_trained_on(cli, scans, tmp_path):
+    shutil.copytree(scans.parent, tmp_path / "imgs")
+    lines = [f"phantom-0-{number}.png,{number % 3}\r\n" for number in range(15)]
+    (tmp_path / "train.txt").write_text("".join(lines[3:]))
+    (tmp_path / "test.txt").write_text("".join(lines[:3]))
+    lists = tmp_path / "train.txt", tmp_path / "test.txt"
+    assert (
+        cli("train", "radformer", *lists, "--preset", "tiny", "--epochs", 1, "-o", tmp_path / "run")[0] == 0
+    )
+    held = [row["label"] for row in rows(tmp_path / "run/split.csv")[12:] if row["split"] == "test"]
+    assert held == ["normal", "benign", "malignant"]
+    assert "train.txt" in cli("train", "radformer", tmp_path, "-o", tmp_path / "other")[2]

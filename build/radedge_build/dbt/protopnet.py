@@ -66,9 +66,10 @@ class ProtoPNet(nn.Module):
 
     def distances(self, crops: Tensor, dropout: float = 0) -> Tensor:
         """Squared, from each position to each prototype."""
-        x, prototypes = self.patches(crops, dropout), self.prototype_vectors
-        lengths = x.square().sum(1, keepdim=True) + prototypes.square().sum(1)
-        return torch.relu(lengths - 2 * functional.conv2d(x, prototypes))
+        x, prototypes = self.patches(crops, dropout), self.prototype_vectors.flatten(1)
+        # Not the authors' expanded form, which cancels just where a trained model's patches lie.
+        apart = torch.cdist(x.flatten(2).mT, prototypes[None], compute_mode="donot_use_mm_for_euclid_dist")
+        return apart.square().mT.reshape(len(x), -1, *x.shape[2:])
 
     def similarity(self, d: Tensor) -> Tensor:
         return -d if self.activation == "linear" else torch.log((d + 1) / (d + self.epsilon))

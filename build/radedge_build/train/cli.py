@@ -67,7 +67,7 @@ def radformer(
     from radedge.radformer.settings import Settings
     from radedge_build.train import presets, splits
     from radedge_build.train.machine import keep_freed_memory, training_device
-    from radedge_build.train.radformer import CHECKPOINT, train_radformer
+    from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer
     from radedge_build.train.ultrasound import samples_of
 
     changes = {"imagenet": imagenet, "bagnet_weights": bagnet and str(bagnet), "batch": batch, "rate": rate}
@@ -80,22 +80,18 @@ def radformer(
     except ValueError as error:
         raise UsageError(f"{data[0]}: {error}. See `radedge train radformer --help`.") from None
     samples = samples_of(cases)
-    if folds:
-        plans = {output / f"fold-{n}": each for n, each in enumerate(splits.folds(samples, folds, seed), 1)}
-    else:
-        plans = {output: splits.split(samples, {"train": 0.8, "val": 0.2}, seed)}
-    if not all(case.patient for case in cases):
-        say("Not every image has a patient ID, so a patient may be in both training and validation.")
+    how: dict[str, Any] = {"device": place, "seed": seed, "force": force}
     keep_freed_memory()
-    results = []
-    for folder, plan in plans.items():
-        results.append(
-            train_radformer(samples, plan, folder, recipe, settings, device=place, seed=seed, force=force)
-        )
-        _show(f"{folder / CHECKPOINT}, on val", results[-1:])
     if folds:
+        results = []
+        for folder, result in cross_validate(samples, folds, output, recipe, settings, **how):
+            _show(f"{folder / CHECKPOINT}, on val", [result])
+            results.append(result)
         _show(f"Mean ± SD of {folds} folds", results)
-    say(f"Next: radedge build radformer {folder / CHECKPOINT} -o BUNDLE")
+        return
+    plan = splits.split(samples, {"train": 0.8, "val": 0.2}, seed)
+    _show(f"{output / CHECKPOINT}, on val", [train_radformer(samples, plan, output, recipe, settings, **how)])
+    say(f"Next: radedge build radformer {output / CHECKPOINT} -o BUNDLE")
 
 
 @app.command()

@@ -25,15 +25,14 @@ from radedge.errors import CheckpointError, UsageError
 from radedge.evaluation.matching import MIN_IOU
 from radedge.frames import Pixels
 from radedge.geometry import overlaps
-from radedge.outputs.files import create
 from radedge.results import Floats
 from radedge_build.dbt.load_yolo import read_yolo
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.train.canvases import STRIDE, Canvas, augmented, canvases_of
-from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder
+from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_pickle
 from radedge_build.train.imagenet import NONE
 from radedge_build.train.loop import Loop, cosine, shown
-from radedge_build.train.marks import Mark, facts_of, rows_of, split_marks
+from radedge_build.train.marks import Mark, facts_of, split_marks
 from radedge_build.train.presets import DetectorRecipe
 
 log = logging.getLogger(__name__)
@@ -75,11 +74,10 @@ def train_detector(
                 _start(model, recipe)
             with tempfile.TemporaryFile(dir=output) as store:
                 canvases = canvases_of(marks, recipe.size, store)
-                folder.begin(rows_of(marks))
+                folder.begin([mark.to_row() for mark in marks])
                 result = _fit(model.to(device), canvases, folder, recipe, seed)
             saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}
-            with create(output / name) as file:
-                torch.save({"model": model.cpu().eval(), **saved}, file)
+            write_pickle(output / name, {"model": model.cpu().eval(), **saved})
             folder.record(result)
         assert folder.result is not None
         return folder.result

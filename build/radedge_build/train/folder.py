@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from radedge._version import __version__
@@ -23,7 +24,10 @@ from radedge.outputs.files import create
 from radedge.tables import as_text
 
 FORMAT = 1
+FOLD = "fold-{}"
 RECORD, STATE, HISTORY, SPLIT = "training.json", "state.pt", "history.csv", "split.csv"
+
+_STARTS = ("imagenet", "bagnet_weights", "weights")  # The options that may name a file.
 
 
 class TrainingFolder:
@@ -33,9 +37,13 @@ class TrainingFolder:
         self.path, self._outputs = path, outputs
         self._options: dict[str, Any] = json.loads(json.dumps(options))
         earlier = _earlier(path, options["model"])
-        self.resuming = not force and (path / STATE).exists()
-        self.result = earlier["result"] if earlier and not force and (path / outputs[0]).exists() else None
+        self.resuming = not force and any((path / name).exists() for name in (STATE, FOLD.format(1)))
+        finished = not force and (path / outputs[0]).exists()
+        self.result: dict[str, Any] | None = earlier["result"] if earlier and finished else None
         """Set once training has finished."""
+        for file in (Path(options[name]) for name in _STARTS if name in options):
+            if file.is_file() and path.resolve() in file.resolve().parents:
+                raise UsageError(f"{file}: training would replace it. Give another folder with -o.")
         if earlier and (self.resuming or self.result):
             for name, value in self._options.items():
                 if (before := earlier["options"].get(name)) != value:
@@ -88,6 +96,13 @@ def fingerprint(items: Iterable[tuple[Path, object]]) -> str:
     """Of files and what is known about them. It survives a move of the data to another folder."""
     facts = [(path.name, path.stat().st_size, known) for path, known in items]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
+def write_pickle(path: Path, content: Mapping[str, Any]) -> None:
+    data = io.BytesIO()  # Writing to a file itself, PyTorch hides a full disk behind an error of its own.
+    torch.save(content, data)
+    with create(path) as file:
+        file.write(data.getbuffer())
 
 
 def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -21,9 +21,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from radedge.errors import CheckpointError
-from radedge.outputs.files import create
 from radedge.volumes import DECODERS, usable_cores
-from radedge_build.train.folder import HISTORY, STATE, TrainingFolder, write_table
+from radedge_build.train.folder import HISTORY, STATE, TrainingFolder, write_pickle, write_table
 
 log = logging.getLogger(__name__)
 
@@ -114,10 +113,8 @@ class Loop:
             yield epoch
             self._history.append({"stage": stage, "epoch": number + 1, **epoch.figures})
             state = optimiser.state_dict() if optimiser else {}
-            with create(self._folder.path / STATE) as file:
-                torch.save(
-                    {"model": self._model.state_dict(), "optimiser": state, "history": self._history}, file
-                )
+            saved = {"model": self._model.state_dict(), "optimiser": state, "history": self._history}
+            write_pickle(self._folder.path / STATE, saved)
             write_table(self._folder.path / HISTORY, self._history)
             report(epoch.name, epoch.figures, time.monotonic() - start)
 

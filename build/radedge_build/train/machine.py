@@ -19,7 +19,8 @@ def training_device(name: str) -> torch.device:
         raise UsageError(f"There is no device {name!r}. Choose from auto, cpu, cuda and cuda:N.")
     ordinal = int(match[1] or 0)
     if name != "cpu" and ordinal < torch.cuda.device_count():
-        torch.backends.cudnn.deterministic = True
+        # With TF32, a prototype would not be the patch that the runtime computes.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
         return torch.device("cuda", ordinal)
     if name.startswith("cuda"):
         raise DeviceError(f"PyTorch has no GPU {ordinal}. Install its CUDA build, or use --device cpu.")

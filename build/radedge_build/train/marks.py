@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -32,9 +33,9 @@ class Mark(Case):
     view_side: str | None = None
     """Set if the box is in the turned slice, as BCS-DBT's are, and not in the stored one."""
 
-    @property
-    def group(self) -> str:
-        return self.patient.casefold() or os.path.realpath(self.path)
+    def to_row(self) -> dict[str, Any]:
+        """Tables have stored pixels, so a box in the turned slice is left out."""
+        return Case.to_row(replace(self, box=None) if self.view_side else self) | {"slice": self.slice}
 
     def spans(self, index: int) -> bool:
         """By DBTex's rule, a lesion reaches a quarter of the slices each way."""
@@ -55,7 +56,7 @@ def read_marks(
 ) -> tuple[list[Mark], tuple[str, ...]]:
     """The marks, each checked against its file's header, and their classes."""
     if paths:
-        rows = read_table(table, ("PatientID", "StudyUID", "View", "slice", *BOX, LABEL), ("split",))
+        rows = read_table(table, ("PatientID", "StudyUID", "View", "slice", *BOX, LABEL), ("split", PATH))
         root = images or paths.parent
         files = FilePaths.read(paths).locate(root)
         marks = [_in_collection(row, files, f"{paths} names under {root}") for row in rows]
@@ -73,9 +74,8 @@ def read_marks(
     marks = [labels.with_classes([mark], names)[0][0] if mark in labelled else mark for mark in marks]
     kept: dict[object, Mark] = {}
     for mark in marks:
-        if (
-            first := kept.setdefault((os.path.realpath(mark.path), mark.slice, mark.box), mark)
-        ).label != mark.label:
+        first = kept.setdefault((os.path.realpath(mark.path), mark.slice, mark.box), mark)
+        if first.label != mark.label:
             raise UsageError(f"{mark.where}: the same box has another label at {first.where}. Remove one.")
     return list(kept.values()), names
 
@@ -91,19 +91,6 @@ def facts_of(marks: Sequence[Mark]) -> list[tuple[Path, object]]:
     return [(mark.path, (mark.label, mark.split, mark.slice, mark.box, mark.view_side)) for mark in marks]
 
 
-def rows_of(marks: Sequence[Mark]) -> list[dict[str, Any]]:
-    return [
-        {
-            "path": str(m.path.absolute()),
-            "slice": m.slice,
-            "label": m.label,
-            "patient": m.patient,
-            "split": m.split,
-        }
-        for m in marks
-    ]
-
-
 def _in_collection(row: Row, files: dict[Identity, list[Path]], place: str) -> Mark:
     identity = Identity(row["PatientID"], row["StudyUID"], row["View"].lower())
     if identity not in files:
@@ -116,9 +103,12 @@ def _in_collection(row: Row, files: dict[Identity, list[Path]], place: str) -> M
 
 def _mark(row: Row, path: Path, patient: str) -> Mark:
     try:
-        depths = read_volume(path).depths
+        volume = read_volume(path)
     except InputError as error:
         raise UsageError(f"{row.where}: {error}") from None
+    # Slices exported from BCS-DBT are commonly named for their patient.
+    patient = patient or volume.identity.patient or next(iter(re.findall(r"DBT-P\d+", row[PATH])), "")
+    depths = volume.depths
     index = row.number("slice") if row["slice"] and len(depths) > 1 else 0 if len(depths) == 1 else -1
     if index not in range(len(depths)):
         raise row.error("slice", f"{path.name} has slices 0 to {len(depths) - 1}. Give the lesion's own.")

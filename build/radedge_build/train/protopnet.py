@@ -23,7 +23,7 @@ from radedge_build.train.crops import Crop, as_input, augmented, crops_of
 from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_table
 from radedge_build.train.imagenet import start_from
 from radedge_build.train.loop import Loop, cosine
-from radedge_build.train.marks import UNLABELLED, Mark, facts_of, rows_of, split_marks
+from radedge_build.train.marks import UNLABELLED, Mark, facts_of, split_marks
 from radedge_build.train.presets import ProtoPNetRecipe
 from radedge_build.train.prototypes import least_distances, project, save_pictures, worth_keeping
 
@@ -62,7 +62,7 @@ def train_protopnet(
             training = _Training(recipe, names, crops_of(lesions))
             if not folder.resuming:
                 start_from(training.net.features, recipe.imagenet)
-            folder.begin(rows_of(lesions))
+            folder.begin([mark.to_row() for mark in lesions])
             training.to(device).run(Loop(folder, training, seed))
             training.save(folder)
         assert folder.result is not None
@@ -124,7 +124,7 @@ class _Training(nn.Module):
         origins = [self.crops["train"][source] for source in sources]
         write_table(
             folder.path / PICTURES / "sources.csv",
-            [{"prototype": n, **rows_of([c.lesion])[0], "slice": c.slice} for n, c in enumerate(origins)],
+            [{"prototype": n, **c.lesion.to_row(), "slice": c.slice} for n, c in enumerate(origins)],
         )
         recorded = {"classes": json.dumps(self.classes), "crop_clahe": "false"}
         folder.write_weights(CHECKPOINT, state | {"prototype_class_identity": self.identity[kept]}, recorded)

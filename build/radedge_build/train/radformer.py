@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -21,11 +21,11 @@ from radedge.radformer.host_steps import HostSteps
 from radedge.radformer.settings import HEAT_SIDE, SIDE, Settings
 from radedge_build.radformer.architecture import Architecture
 from radedge_build.radformer.model import RadFormer
-from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder
+from radedge_build.train.folder import FOLD, RECORD, TrainingFolder, fingerprint, training_folder
 from radedge_build.train.imagenet import NONE, start_from
 from radedge_build.train.loop import Loop, batches, cosine, stepped
 from radedge_build.train.presets import RadFormerRecipe
-from radedge_build.train.splits import announce
+from radedge_build.train.splits import announce, folds
 from radedge_build.train.ultrasound import Sample, Shown, augmented
 
 log = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ def train_radformer(
 ) -> dict[str, Any]:
     """Gives the last epoch's measures on ``val``. No epoch is picked by them, so they stay honest."""
     placed = list(zip(samples, splits, strict=True))
-    data = fingerprint((sample.case.path, (sample.label, split)) for sample, split in placed)
-    options = {"model": "radformer", "seed": seed, "data": data, **asdict(settings), **asdict(recipe)}
+    options = _options("radformer", samples, splits, recipe, settings, seed)
     with training_folder(output, options, [CHECKPOINT], force=force) as folder:
         if folder.result is None:
             announce(samples, splits, "frames")
@@ -56,11 +55,42 @@ def train_radformer(
             training = _Training(recipe, settings, device)
             if not folder.resuming:
                 training.start()
-            folder.begin(list({s.case.path: _row(s, split) for s, split in placed}.values()))
+            folder.begin(_rows(samples, splits))
             train, val = ([sample for sample, split in placed if split == name] for name in ("train", "val"))
             training.run(folder, train, val, seed)
         assert folder.result is not None
         return folder.result
+
+
+def cross_validate(
+    samples: Sequence[Sample],
+    count: int,
+    output: Path,
+    recipe: RadFormerRecipe,
+    settings: Settings,
+    *,
+    device: torch.device,
+    seed: int = 0,
+    force: bool = False,
+) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each fold's folder and measures, as it ends."""
+    plans = {FOLD.format(number): plan for number, plan in enumerate(folds(samples, count, seed), 1)}
+    held = [
+        next((n for n, plan in plans.items() if plan[row] == "val"), "test") for row in range(len(samples))
+    ]
+    options = _options("cross-validation", samples, held, recipe, settings, seed) | {"folds": count}
+    earlier = [path.name for path in output.glob(FOLD.format("*")) if (path / RECORD).exists()]
+    with training_folder(output, options, [*plans, *earlier], force=force) as folder:
+        if not folder.resuming:
+            _Training(recipe, settings, device).start()  # Before any fold is discarded.
+        folder.begin(_rows(samples, held))
+        results = {}
+        for name, plan in plans.items():
+            results[name] = train_radformer(
+                samples, plan, output / name, recipe, settings, device=device, seed=seed
+            )
+            yield output / name, results[name]
+        folder.record(results)
 
 
 class _Training:
@@ -156,8 +186,19 @@ class _Training:
         return torch.from_numpy(images).to(self.device, memory_format=torch.channels_last)
 
 
-def _row(sample: Sample, split: str) -> dict[str, Any]:
-    case = sample.case
-    row = {"path": str(case.path.absolute()), "label": case.label, "patient": case.patient, "split": split}
-    box = case.box
-    return row | ({"x": box.x0, "y": box.y0, "width": box.width, "height": box.height} if box else {})
+def _options(
+    model: str,
+    samples: Sequence[Sample],
+    splits: Sequence[str],
+    recipe: RadFormerRecipe,
+    settings: Settings,
+    seed: int,
+) -> dict[str, Any]:
+    data = fingerprint((s.path, (s.label, split)) for s, split in zip(samples, splits, strict=True))
+    return {"model": model, "seed": seed, "data": data, **asdict(settings), **asdict(recipe)}
+
+
+def _rows(samples: Sequence[Sample], splits: Sequence[str]) -> list[dict[str, Any]]:
+    return list(
+        {s.path: s.to_row() | {"split": split} for s, split in zip(samples, splits, strict=True)}.values()
+    )

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -17,8 +19,10 @@ log = logging.getLogger(__name__)
 
 class Member(Protocol):
     @property
-    def group(self) -> str:
-        """The patient, or else the file."""
+    def path(self) -> Path: ...
+
+    @property
+    def patient(self) -> str: ...
 
     @property
     def label(self) -> str: ...
@@ -32,28 +36,23 @@ class Member(Protocol):
 
 def split(members: Sequence[Member], shares: Mapping[str, float], seed: int) -> list[str]:
     """Each member's split. Data that names its own ``val`` keeps it, and all it leaves open is ``train``."""
-    given = _given(members)
+    groups = _groups(members)
+    given = _given(members, groups)
     if "val" not in given.values():
-        if "test" in given.values():
-            shares = {name: share for name, share in shares.items() if name != "test"}
-        given |= _deal([m for m in members if given.get(m.group) != "test"], shares, seed)
-    return _checked(members, [given.get(member.group, "train") for member in members])
+        if given:
+            log.info("The data names no val split, so one is taken from train.")
+            shares = {name: shares[name] for name in ("train", "val")}
+        given |= _deal(members, groups, given, shares, seed)
+    return _checked(members, [given.get(group, "train") for group in groups])
 
 
 def folds(members: Sequence[Member], count: int, seed: int) -> list[list[str]]:
     """Each member's split in each fold. What the data marks ``test`` stays out of all of them."""
-    given = _given(members)
-    shares = dict.fromkeys(map(str, range(count)), 1.0)
-    dealt = _deal([member for member in members if given.get(member.group) != "test"], shares, seed)
+    groups, shares = _groups(members), dict.fromkeys(map(str, range(count)), 1.0)
+    dealt = _deal(members, groups, _given(members, groups), shares, seed)
+    parts = [dealt.get(group) for group in groups]
     return [
-        _checked(
-            members,
-            [
-                "test" if m.group not in dealt else "val" if dealt[m.group] == fold else "train"
-                for m in members
-            ],
-        )
-        for fold in shares
+        _checked(members, [{None: "test", n: "val"}.get(part, "train") for part in parts]) for n in shares
     ]
 
 
@@ -64,10 +63,23 @@ def announce(members: Sequence[Member], splits: Sequence[str], unit: str) -> Non
         log.info("%s: %d %s (%s)", name, counts.total(), unit, parts)
 
 
-def _given(members: Sequence[Member]) -> dict[str, str]:
+def _groups(members: Sequence[Member]) -> list[str]:
+    """Each member's patient, which any row of its file may give; or else the file."""
+    files = [os.path.realpath(member.path) for member in members]
+    named: dict[str, Member] = {}
+    for member, file in zip(members, files, strict=True):
+        if (
+            member.patient
+            and (first := named.setdefault(file, member)).patient.casefold() != member.patient.casefold()
+        ):
+            raise UsageError(f"{member.where}: its file has another patient at {first.where}. Mend one.")
+    return [named[file].patient.casefold() if file in named else file for file in files]
+
+
+def _given(members: Sequence[Member], groups: Sequence[str]) -> dict[str, str]:
     first: dict[str, Member] = {}
-    for member in members:
-        if member.split and (other := first.setdefault(member.group, member)).split != member.split:
+    for member, group in zip(members, groups, strict=True):
+        if member.split and (other := first.setdefault(group, member)).split != member.split:
             raise UsageError(
                 f"{member.where}: it is in {member.split}, but the same patient is in {other.split} at "
                 f"{other.where}. Put each patient in one split."
@@ -75,16 +87,28 @@ def _given(members: Sequence[Member]) -> dict[str, str]:
     return {group: member.split for group, member in first.items()}
 
 
-def _deal(members: Sequence[Member], shares: Mapping[str, float], seed: int) -> dict[str, str]:
-    """Within each class, a patient goes to the part that is furthest behind its share."""
-    totals = Counter(member.label for member in members)
+def _deal(
+    members: Sequence[Member],
+    groups: Sequence[str],
+    given: Mapping[str, str],
+    shares: Mapping[str, float],
+    seed: int,
+) -> dict[str, str]:
+    """All but ``test``. Within each class, a patient goes to the part that is furthest behind its share."""
+    if nameless := [m for m, group in zip(members, groups, strict=True) if group == os.path.realpath(m.path)]:
+        log.warning(
+            "Some files have no patient ID (see %s), so one patient may land in two splits and flatter the "
+            "figures. Add a column named patient.",
+            nameless[0].where,
+        )
     labels = defaultdict(list)
-    for member in members:
-        labels[member.group].append(member.label)
-    groups = list(labels)
+    for member, group in zip(members, groups, strict=True):
+        if given.get(group) != "test":
+            labels[group].append(member.label)
+    totals, order = Counter(label for own in labels.values() for label in own), list(labels)
     held: Counter[tuple[str, str | None]] = Counter()
     dealt = {}
-    for group in (groups[index] for index in np.random.default_rng(seed).permutation(len(groups))):
+    for group in (order[index] for index in np.random.default_rng(seed).permutation(len(order))):
         rarest = min(labels[group], key=lambda label: (totals[label], label))
         behind = {part: (held[part, rarest] / s, held[part, None] / s) for part, s in shares.items()}
         dealt[group] = part = min(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 
 import cv2
 import numpy as np
@@ -25,16 +25,8 @@ Shown = tuple[Pixels, Window]
 
 
 @dataclass(frozen=True)
-class Sample:
-    case: Case
-    frame: Frame
-    label: str
-    split: str
-    where: str
-
-    @property
-    def group(self) -> str:
-        return self.case.patient.casefold() or os.path.realpath(self.case.path)
+class Sample(Case):
+    frame: Frame = field(kw_only=True)
 
     def load(self) -> Shown:
         pixels, window = picture_of(self.frame, SIDE)
@@ -44,8 +36,14 @@ class Sample:
 
 def samples_of(cases: Sequence[Case]) -> list[Sample]:
     """Decodes every frame once, so that a bad one is found now and not hours into training."""
-    files = list({os.path.realpath(case.path): case for case in cases}.values())
-    return [sample for batch in batches(files, _usable, 16, "checking") for own in batch for sample in own]
+    files: dict[str, Case] = {}
+    for case in cases:
+        first = files.setdefault(os.path.realpath(case.path), case)
+        for name in ("label", "patient", "split"):
+            if getattr(case, name) not in ("", getattr(first, name)):
+                raise UsageError(f"{case.where}: its image has another {name} at {first.where}. Mend one.")
+    checked = batches(list(files.values()), _usable, 16, "checking")
+    return [sample for batch in checked for own in batch for sample in own]
 
 
 def augmented(shown: Shown, random: Generator) -> Shown:
@@ -68,8 +66,7 @@ def _usable(case: Case) -> list[Sample]:
     try:
         frames = case.read()
         chosen = np.unique(((np.arange(FRAMES_PER_CINE) + 0.5) * len(frames) / FRAMES_PER_CINE).astype(int))
-        first = Sample(case, frames[0], case.label, case.split, case.where)
-        samples = [replace(first, frame=frames[index]) for index in chosen.tolist()]
+        samples = [Sample(**vars(case), frame=frames[index]) for index in chosen.tolist()]
         blank = np.empty(len(samples), np.int32)
         HostSteps(Settings()).flag_blank([sample.load() for sample in samples], blank)
     except InputError as error:

@@ -63,4 +63,4 @@ def mass(
     margin = np.array(radii) * (0.35 if spiculated else 0.15)
     corners = np.concatenate([outline.min(axis=0) - margin, outline.max(axis=0) + margin])
     box = Box(*np.clip(np.round(corners), 0, [*shape[::-1]] * 2).astype(int).tolist())
-    return Mass(body.astype(np.float32) / 255, spicules.astype(np.float32) / 255, box)
+    return Mass(np.divide(body, 255, dtype=np.float32), np.divide(spicules, 255, dtype=np.float32), box)

@@ -24,6 +24,7 @@ from radedge.tables import read_table
 TERMS = "terms|term|lexicons|lexicon"
 
 # With the Arabic and East Asian commas and semicolons.
+_NO_TERM = ("", "-", "n/a", "na", "none")
 _SEPARATORS = re.compile(r"[;,|\r\n\u060c\u061b\u3001\uff0c\uff1b]")
 
 
@@ -59,7 +60,7 @@ def read_annotated(table: Path, images: Path | None = None) -> list[AnnotatedIma
         path = image_of(row, images)
         first.setdefault(image := os.path.realpath(path), (path, row.where))
         for part in _SEPARATORS.split(unicodedata.normalize("NFC", row[TERMS])):
-            if term := " ".join(part.split()):
+            if (term := " ".join(part.split())).casefold() not in _NO_TERM:
                 if not is_term(term):
                     raise row.error(TERMS, "it has a control character. Type it again.")
                 keys[image].add(key := term.replace(" ", "").casefold())
