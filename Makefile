@@ -5,7 +5,10 @@ GPU_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: test lint gpu-kit
+.PHONY: demo test lint gpu-kit
+
+demo: $(VENV)/.runtime
+	$(BIN)/radedge demo $(ARGS)
 
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest $(ARGS)
@@ -24,11 +27,16 @@ gpu-kit: $(VENV)/.ready
 		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml
 	$(BIN)/python tests/support/pack_reference.py $(SHARED) .gpu-kit/shared
 
+# The bundles are installed as copies, so a change to one installs it again.
+$(VENV)/.runtime: pyproject.toml $(wildcard engines/demo-*/manifest.json)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet --editable . ./engines/demo-dbt
+	touch $@
+
 # Versions of NVIDIA's bindings that cannot share an environment each get a folder.
 API_CHECK := $(PIP) install --quiet --no-deps --upgrade --target $(VENV)/api-check
 
-$(VENV)/.ready: pyproject.toml tests/constraints.txt
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/.ready: $(VENV)/.runtime tests/constraints.txt
 	$(PIP) install --quiet --constraint tests/constraints.txt --editable '.[dev]'
 ifeq ($(shell uname -sm),Linux x86_64)
 	$(API_CHECK)/tensorrt-10.3 'tensorrt-cu12-bindings==10.3.0' || echo 'No TensorRT 10.3 for this Python: its check will skip.'

@@ -34,7 +34,7 @@ def screen_files(
     """Yields as each volume is done. Its pictures are drawn while the next is screened."""
     drawing: Future[None] | None = None
     with (
-        closing(Predictions(folder.path / PREDICTIONS)) as predictions,
+        closing(Predictions(folder.path / PREDICTIONS, model.provenance.notice)) as predictions,
         ThreadPoolExecutor(1, "radedge-draw") as painter,
     ):
         for volume in discover_volumes(inputs, table=table, ignore=folder.wrote):

@@ -131,3 +131,13 @@ def test_force_replaces_a_bundle_and_nothing_else(small_checkpoint, tmp_path):
     with pytest.raises(UsageError, match="not a readable bundle"):
         build_radformer(small_checkpoint, tmp_path, force=True)
     assert (target / "notes.txt").read_text() == "mine"
+
+
+def test_half_stores_rounded_weights_that_every_reader_widens(small_checkpoint, small_bundle, tmp_path):
+    half = build_radformer(small_checkpoint, tmp_path / "half", half=True)
+    assert list(half.manifest.variants) == ["fp32"]
+    whole, rounded = (restore_radformer(bundle).state_dict() for bundle in (Bundle.open(small_bundle), half))
+    key = "global_branch.net.layer1.0.conv1.weight"
+    assert not torch.equal(rounded[key], whole[key])
+    assert torch.equal(rounded[key], whole[key].half().float())
+    assert torch.equal(rounded["fusion_branch.dense.weight"], whole["fusion_branch.dense.weight"])

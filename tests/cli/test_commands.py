@@ -7,33 +7,10 @@ import pytest
 from PIL import Image
 
 from radedge_bench.timing import interleave
+from support.bare import python, radedge
 from support.models import scan
-from support.shared import ROOT
 
-# Makes the modules named in argv[1] unimportable, as on a base install, and forbids sockets.
-_BARE = """
-import sys
-sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))
-def audit(event, arguments):
-    if event in ("socket.connect", "socket.getaddrinfo", "socket.sendto"):
-        print("NETWORK", file=sys.stderr)
-        raise OSError
-sys.addaudithook(audit)
-"""
 _BUILD_STAGE = "torch onnx onnxruntime safetensors"
-
-
-def python(code, without, *arguments):
-    command = [sys.executable, "-c", _BARE + code, without, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "tests")
-    assert "Traceback" not in done.stderr
-    assert "NETWORK" not in done.stderr
-    return done
-
-
-def radedge(without, *arguments):
-    listing = "import atexit; atexit.register(lambda: print(*[k for k, v in sys.modules.items() if v]))"
-    return python(f"{listing}\nfrom radedge.cli.app import main; main()", without, *arguments)
 
 
 @pytest.fixture
@@ -72,7 +49,10 @@ def test_build_classify_and_bench_need_neither_openvino_nor_pydicom(small_checkp
     assert radedge(without, "bench", bundle, image, "--runs", 1).returncode == 0
 
 
-@pytest.mark.parametrize("command", [("build", "radformer", "a.pkl", "-o", "b"), ("bench", "a", "b")])
+@pytest.mark.parametrize(
+    "command",
+    [("build", "radformer", "a.pkl", "-o", "b"), ("bench", "a", "b"), ("train", "radformer", "a", "-o", "b")],
+)
 def test_a_missing_extra_gives_its_install_command(command):
     done = radedge(_BUILD_STAGE, *command)
     assert done.returncode == 2

@@ -106,6 +106,15 @@ def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
         assert build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")
 
 
+def test_tensorrt_rtx_builds_weights_stored_in_half(rtx):
+    bundle = Bundle.open("demo-dbt")
+    detector = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp32"), USUAL_SLICE).graphs[
+        "detector1"
+    ]
+    for graph in (detector, *Bundle.open("demo-ultrasound").graphs("fp32").values()):
+        assert build_plan(rtx, graph, 1, cache.Entry("rtx", "timings"), target="SM86")
+
+
 def test_a_graph_that_tensorrt_refuses_is_named(rtx, small_bundle, tmp_path):
     import onnx
 

@@ -74,7 +74,7 @@ def test_trained_parts_build_and_the_runtime_gives_their_answers(train, cli, sli
 
     assert cli(*build[:3], *build[4:], "--confidence", 0.001, "-o", tmp_path / "one")[0] == 0
     with (tmp_path / "store").open("w+b") as store, radedge.load(tmp_path / "one", "cpu") as runtime:
-        (canvas,) = canvases.canvases_of(read_marks(slices, None, None)[0][:1], 64, store)
+        (canvas,) = canvases.canvases_of(read_marks(slices, None, None)[0][:1], 64, 0, store)
         best = (
             load_yolo(detectors[0])
             .model(torch.tensor(canvas.load()).expand(1, 3, -1, -1) / 255)[0][0, 4]
@@ -127,9 +127,10 @@ def test_bcs_dbt_boxes_land_on_their_lesions_in_the_runtimes_own_input(collectio
     marks, _ = read_marks(*collection, ("benign", "cancer"))
     assert [mark.slices for mark in marks] == [[2, 4, 6, 8, 10, 12, 14], list(range(14, 23))]
     with (tmp_path / "store").open("w+b") as store:
-        made = canvases.canvases_of(marks, 64, store)
+        made = canvases.canvases_of(marks, 64, 0, store)
         image = made[0].load()
-    assert [len(canvas.boxes) for canvas in made] == [1] * 5 + [2, 2] + [1] * 8
+    assert [len(canvas.boxes) for canvas in made] == [1] * 5 + [2] + [1] * 8
+    assert canvases.chosen_slices(marks, 2) == {0, 1, 2, 4, 6, 8, 10, *range(14, 23)}
     assert made[0].boxes.tolist() == [[13, 10, 25, 22]]
     assert image[10:22, 13:25].min() > image[30:, 8:48].max()
 

@@ -37,7 +37,7 @@ class Canvas:
         return np.frombuffer(data, np.uint8).reshape(self.shape)
 
 
-def canvases_of(marks: Sequence[Mark], size: int, store: IO[bytes]) -> list[Canvas]:
+def canvases_of(marks: Sequence[Mark], size: int, negatives: int, store: IO[bytes]) -> list[Canvas]:
     """Their pixels go to ``store``, as an archive's would not fit in memory."""
     lock, limit = threading.Lock(), (size, size)
 
@@ -55,7 +55,21 @@ def canvases_of(marks: Sequence[Mark], size: int, store: IO[bytes]) -> list[Canv
             store.flush()
         return Canvas(canvas, corners.astype(np.float32), own[0].split, store, offset)
 
-    return from_slices(marks, make)
+    return from_slices(marks, lambda own: chosen_slices(own, negatives), make)
+
+
+def chosen_slices(marks: Sequence[Mark], negatives: int) -> set[int]:
+    """A volume's. Beyond its own slices a lesion may have faded, and a box or none could both be wrong."""
+    lesions, depths = [mark for mark in marks if mark.box], marks[0].depths
+    doubtful = set()
+    for mark in lesions:
+        own = [depths[index] for index in mark.slices]
+        doubtful |= {
+            i for i, depth in enumerate(depths) if mark.spans(i) and not min(own) <= depth <= max(own)
+        }
+    clear = [index for index in range(len(depths)) if not any(mark.spans(index) for mark in lesions)]
+    spread = {clear[(2 * n + 1) * len(clear) // (2 * negatives)] for n in range(negatives) if clear}
+    return {i for mark in lesions for i in mark.slices} - doubtful | {mark.slice for mark in marks} | spread
 
 
 def augmented(image: Pixels, boxes: Floats, shape: Size, random: Generator) -> tuple[Pixels, Floats]:

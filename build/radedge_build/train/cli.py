@@ -105,6 +105,7 @@ def detector(
     preset: Preset = "paper",
     weights: Annotated[Path | None, typer.Option(help="An Ultralytics .pt file to start from.")] = None,
     scale: Annotated[str | None, typer.Option(help="Ultralytics' n, s, m, l or x.")] = None,
+    negatives: Annotated[int | None, typer.Option(min=0, help="Lesion-free slices of each volume.")] = None,
     size: Annotated[int | None, typer.Option(help="A slice's long side, as the detector sees it.")] = None,
     epochs: Epochs = None,
     batch: Batch = None,
@@ -123,6 +124,7 @@ def detector(
         "weights": weights and str(weights),
         "scale": scale,
         "size": size,
+        "negatives": negatives,
         "batch": batch,
         "rate": rate,
     }

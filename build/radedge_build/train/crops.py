@@ -43,7 +43,8 @@ def crops_of(marks: Sequence[Mark]) -> list[Crop]:
                 crops.append(Crop(resample(square, Window.whole(square.shape[:2], SIDE)), mark, index))
         return crops
 
-    return [crop for crops in from_slices(marks, make) for crop in crops]
+    made = from_slices(marks, lambda own: {index for mark in own for index in mark.slices}, make)
+    return [crop for crops in made for crop in crops]
 
 
 def as_input(crops: Sequence[Pixels], device: torch.device) -> Tensor:

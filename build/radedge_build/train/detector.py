@@ -73,7 +73,7 @@ def train_detector(
             if not folder.resuming:
                 _start(model, recipe)
             with tempfile.TemporaryFile(dir=output) as store:
-                canvases = canvases_of(marks, recipe.size, store)
+                canvases = canvases_of(marks, recipe.size, recipe.negatives, store)
                 folder.begin([mark.to_row() for mark in marks])
                 result = _fit(model.to(device), canvases, folder, recipe, seed)
             saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}

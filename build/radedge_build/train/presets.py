@@ -45,6 +45,8 @@ class DetectorRecipe:
     width: float | None = None
     """In place of the scale's share of Ultralytics' full width."""
     size: int = 1280
+    negatives: int = 0
+    """Slices of each volume that no lesion reaches."""
     epochs: tuple[int, ...] = (100,)
     batch: int = 8
     rate: float = 0.001
@@ -82,7 +84,7 @@ RADFORMER = {
 }
 DETECTOR = {
     "paper": DetectorRecipe(),
-    "compact": DetectorRecipe(scale="n", width=0.125, size=384, epochs=(10,), rate=0.004),
+    "compact": DetectorRecipe(scale="n", width=0.125, size=384, negatives=3, epochs=(14,), rate=0.004),
 }
 PROTOPNET = {
     "paper": ProtoPNetRecipe(),

@@ -18,19 +18,23 @@ from radedge_build.train.marks import Mark
 
 T = TypeVar("T")
 
+Chooser = Callable[[Sequence[Mark]], set[int]]
+"""Takes all the marks of a volume, and gives slices."""
 Maker = Callable[[Pixels, int, Sequence[Mark]], T]
 """Takes a stretched slice, its index, and all the marks of its volume."""
 
 
-def from_slices(marks: Sequence[Mark], make: Maker[T]) -> list[T]:
+def from_slices(marks: Sequence[Mark], choose: Chooser, make: Maker[T]) -> list[T]:
     by_file = defaultdict(list)
     for mark in marks:
         by_file[os.path.realpath(mark.path)].append(mark)
-    made = batches(list(by_file.values()), lambda own: list(_from_file(own, make)), 4, "decoding")
+    made = batches(
+        list(by_file.values()), lambda own: list(_from_file(own, choose(own), make)), 4, "decoding"
+    )
     return [item for batch in made for items in batch for item in items]
 
 
-def _from_file(marks: Sequence[Mark], make: Maker[T]) -> Iterator[T]:
+def _from_file(marks: Sequence[Mark], chosen: set[int], make: Maker[T]) -> Iterator[T]:
     first = marks[0]
     try:
         volume, turned = read_volume(first.path), False
@@ -39,7 +43,7 @@ def _from_file(marks: Sequence[Mark], make: Maker[T]) -> Iterator[T]:
                 values for values in map(volume.decode, range(len(volume))) if not is_blank(span_of(values))
             )
             turned = (values := next(sound, None)) is not None and needs_turning(values, first.view_side)
-        for index in sorted({index for mark in marks for index in mark.slices}):
+        for index in sorted(chosen):
             values = volume.decode(index)
             blank = is_blank(span_of(values))
             for mark in (mark for mark in marks if mark.slice == index):

@@ -85,8 +85,9 @@ class Demonstration:
         for finding in result.findings:
             shared, truth = overlaps(np.array(finding.box), boxes), "nothing"
             if shared.max() > 0.1:
-                found.add(lesion := planted[shared.argmax()])
-                truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice}"
+                lesion = planted[shared.argmax()]
+                truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice}{'; seen again' * (lesion in found)}"
+                found.add(lesion)
             verdict = f"{finding.label:<10} {finding.probabilities.max():.2f}  score {finding.score:.2f}"
             show(f"  slice {finding.slice:<10} {verdict}  (planted: {truth})")
         for lesion in set(planted) - found:

@@ -94,6 +94,8 @@ class RunFolder:
             "word_area": np.array(result.word_area),
             "attention": result.attention,
         }
+        if notice := result.provenance.notice:
+            arrays["notice"] = np.array(notice)
         for rank, ranking in result.rankings.items():
             arrays |= {
                 f"{rank}_ids": ranking.ids,

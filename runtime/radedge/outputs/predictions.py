@@ -15,10 +15,11 @@ _COLUMNS = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "
 
 
 class Predictions:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, notice: str = "") -> None:
         self._file = open(path, "x", encoding="utf-8", errors="backslashreplace", newline="", opener=private)  # noqa: SIM115
         self._table = csv.writer(self._file)
-        self._table.writerow(_COLUMNS)
+        self._notice = [as_text(notice)] if notice else []
+        self._table.writerow([*_COLUMNS, *["Notice"] * len(self._notice)])
         self._seen: Counter[tuple[str, str]] = Counter()
 
     def add(self, identity: Identity, result: Screening) -> Identity:
@@ -30,9 +31,8 @@ class Predictions:
         for finding in result.findings:
             # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
             box = result.as_seen(finding.box)
-            self._table.writerow(
-                [*map(as_text, names), box.x0, box.width, box.y0, box.height, finding.slice, 1, finding.score]
-            )
+            place = box.x0, box.width, box.y0, box.height, finding.slice, 1
+            self._table.writerow([*map(as_text, names), *place, finding.score, *self._notice])
         self._file.flush()
         return names
 

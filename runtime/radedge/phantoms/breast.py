@@ -18,7 +18,7 @@ SLICES, SHAPE = 22, (640, 512)
 LABELS = ("benign", "cancer")
 
 # A lesion's contrast, by slices from its own. Like a real one, it shows in about a quarter each way.
-_FOCUS = (1, 0.92, 0.75, 0.58, 0.42)
+_FOCUS = (1, 0.93, 0.8, 0.67, 0.55)
 # Of each scale of texture: its grain in pixels, its strength, and the slices over which it lasts.
 _TEXTURES = ((110, 30, 14), (42, 24, 8), (16, 16, 4), (6, 9, 2))
 
@@ -73,7 +73,7 @@ def _add_lesion(random: Generator, tissue: Floats, centre: tuple[float, float], 
     size, squash = random.uniform(16, 32), random.uniform(0.85, 1.18)
     lesion = mass(random, SHAPE, centre, (size * squash, size / squash), spiculated=label == "cancer")
     dome = 0.6 * np.maximum(lesion.body, 0.8 * lesion.spicules) + 0.4 * blurred(lesion.body, size / 3)
-    dome *= random.uniform(150, 260)
+    dome *= random.uniform(180, 280)
     middle = int(random.integers(len(_FOCUS) - 1, SLICES - len(_FOCUS) + 1))
     for away, contrast in enumerate(_FOCUS):
         tissue[sorted({middle - away, middle + away})] += contrast * blurred(dome, 1.2 + 0.35 * away)

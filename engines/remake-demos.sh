@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Trains, builds and measures both demo bundles. Run it again to resume.
+#   engines/remake-demos.sh BUSI_LABELS.csv WORK_FOLDER
+set -euo pipefail
+labels=$(realpath "${1:?Give the BUSI table: path, label, split, x, y, width, height}")
+engines=$(realpath "$(dirname "$0")")
+mkdir -p "${2:?Give a folder to work in, with room for 3.5 GB}" && cd "$2"
+
+notice='Demonstration weights: for demonstration, not diagnosis.'
+export OMP_NUM_THREADS=1  # The two halves run side by side, each on a core.
+
+phantoms() {  # folder, kind, count, seed
+    [[ -e $1/labels.csv ]] || { rm -rf "$1"; radedge train phantoms "$2" -o "$1" --count "$3" --seed "$4"; }
+}
+
+ultrasound() {
+    phantoms scans ultrasound 75 0
+    radedge train radformer "$labels" scans/labels.csv --preset compact -o radformer
+    radedge build radformer radformer/radformer.safetensors -o demo-ultrasound --half --force --notice "$notice" \
+        --licence 'Apache-2.0; trained on BUSI (Al-Dhabyani et al., Data in Brief 28, 2020) and phantoms, from ImageNet weights'
+    radedge classify demo-ultrasound "$(dirname "$labels")" -o busi --no-pictures --force >/dev/null
+    radedge evaluate busi --labels "$labels" --split val
+}
+
+dbt() {
+    phantoms volumes dbt 150 0
+    phantoms unseen dbt 80 3
+    local data=(volumes/boxes.csv --paths volumes/paths.csv --preset compact)
+    radedge train detector "${data[@]}" --family yolov5u -o v5u
+    radedge train detector "${data[@]}" --family yolov8 -o v8
+    radedge train protopnet "${data[@]}" -o protopnet
+    radedge build dbt --detector v5u/detector-v5u.pt --detector v8/detector-v8.pt \
+        --classifier protopnet/protopnet.safetensors --prototypes protopnet/prototypes \
+        -o demo-dbt --confidence 0.5 --half --force --notice "$notice" \
+        --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
+    radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --no-pictures --force >/dev/null
+    radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv
+}
+
+ultrasound & first=$!
+dbt & second=$!
+wait $first
+wait $second
+
+for name in demo-ultrasound demo-dbt; do
+    mkdir -p "$engines/$name"
+    find "$engines/$name" -mindepth 1 -maxdepth 1 -type d -exec rm -r {} +
+    cp -r "$name"/. "$engines/$name"
+done
