@@ -86,7 +86,7 @@ class Block(nn.Module):
         assert isinstance(projection, nn.Conv2d)
         if self.training:
             # The same sums. Given the stride itself and under 16 channels, oneDNN's gradient writes
-            # past its workspace (uxlfoundation/oneDNN 6035).
+            # past its workspace.
             step = projection.stride[0]
             x = functional.conv2d(x[:, :, ::step, ::step], projection.weight)
         else:

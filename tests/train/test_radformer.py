@@ -94,7 +94,7 @@ def test_a_folder_is_kept_from_other_options_and_other_files(train, tmp_path):
     assert (status, "accuracy" in figures, "global 1/1" in messages) == (0, True, False)
     assert "seed 0, not 1" in train(run, "--epochs", 1, "--seed", 1)[2]
     assert "holds other files" in train(tmp_path, "--force")[2]
-    with training_folder(tmp_path / "busy", {"model": "radformer"}, [], force=False):
+    with training_folder(tmp_path / "busy", {"model": "radformer"}, ["weights"], force=False):
         assert "another training" in train(tmp_path / "busy", "--force")[2]
     assert train(run, "--imagenet", tmp_path / "absent.pth", "--force")[0] == 2
     assert "would replace it" in train(run, "--imagenet", run / "radformer.safetensors", "--force")[2]
