@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
+from radedge import classes
 from radedge.errors import InputError
-from radedge.evaluation import measures
 from radedge.frames import Frame
 from radedge.outputs.folder import RunFolder
 from radedge.outputs.picture import draw
@@ -66,7 +66,7 @@ def classify_files(
 
 
 def suspicion(result: Classification) -> float:
-    return measures.suspicion(result.logits["fusion"], result.classes)
+    return classes.suspicion(result.logits["fusion"], result.classes)
 
 
 def _open_all(inputs: Sequence[Path], output: RunFolder) -> Iterator[Sequence[Frame] | Unanswered]:

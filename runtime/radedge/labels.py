@@ -59,8 +59,7 @@ class Case:
             "patient": self.patient,
             "split": self.split,
         }
-        box = self.box
-        return row | (dict(zip(BOX, (box.x0, box.y0, box.width, box.height), strict=True)) if box else {})
+        return row | cells_of(self.box)
 
 
 def read_cases(source: Path, images: Path | None = None) -> list[Case]:
@@ -116,6 +115,11 @@ def box_of(row: Row) -> Box | None:
         if size < 1:
             raise row.error(column, "a box needs a size. Give one, or leave all four of its cells empty.")
     return box
+
+
+def cells_of(box: Box | None) -> dict[str, Any]:
+    """What ``box_of`` reads back."""
+    return dict(zip(BOX, (box.x0, box.y0, box.width, box.height), strict=True)) if box else {}
 
 
 def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tuple[list[C], tuple[str, ...]]:

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from radedge.cli.app import new_app
+from radedge.cli.options import Device
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
 from radedge_build.cli import class_names
@@ -32,10 +33,7 @@ Rate = Annotated[float | None, typer.Option(help="The learning rate.")]
 Seed = Annotated[
     int, typer.Option(min=0, max=2**31 - 1, help="Decides the split, and all else that is random.")
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Force = Annotated[bool, typer.Option("--force", help="Discard the folder's training and start again.")]
-
-_MEASURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
 
 
 @app.callback()
@@ -188,9 +186,11 @@ def phantoms(
     say(f"Wrote {count} phantoms and their tables to {output}")
 
 
-def _show(title: str, results: Sequence[Mapping[str, Any]], names: Sequence[str] = _MEASURES) -> None:
+def _show(title: str, results: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> None:
+    from radedge.evaluation.measures import FIGURES
+
     figures = []
-    for name in names:
+    for name in names or FIGURES:
         if values := [result[name] for result in results if result[name] is not None]:
             spread = f" ± {statistics.stdev(values):.3f}" if len(values) > 1 else ""
             figures.append(f"{name.replace('_', ' ')} {statistics.mean(values):.3f}{spread}")

@@ -25,6 +25,7 @@ from radedge.errors import CheckpointError, UsageError
 from radedge.evaluation.matching import MIN_IOU
 from radedge.frames import Pixels
 from radedge.geometry import overlaps
+from radedge.labels import SPLITS
 from radedge.results import Floats
 from radedge_build.dbt.load_yolo import read_yolo
 from radedge_build.dbt.offline import import_ultralytics
@@ -116,7 +117,7 @@ def _start(model: Any, recipe: DetectorRecipe) -> None:
 def _fit(
     model: Any, canvases: Sequence[Canvas], folder: TrainingFolder, recipe: DetectorRecipe, seed: int
 ) -> dict[str, Any]:
-    train, val, test = ([c for c in canvases if c.split == name] for name in ("train", "val", "test"))
+    train, val, test = ([c for c in canvases if c.split == name] for name in SPLITS)
     rows, columns = np.max([canvas.shape for canvas in train], axis=0).tolist()
     criterion = model.init_criterion()
 

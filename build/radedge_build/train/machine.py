@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import platform
-import re
 
 import torch
 
-from radedge.errors import DeviceError, UsageError
+from radedge.engines.choice import ordinal_of
+from radedge.errors import DeviceError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def training_device(name: str) -> torch.device:
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", name)
-    if not match:
-        raise UsageError(f"There is no device {name!r}. Choose from auto, cpu, cuda and cuda:N.")
-    ordinal = int(match[1] or 0)
+    ordinal = ordinal_of(name)
     if name != "cpu" and ordinal < torch.cuda.device_count():
         # With TF32, a prototype would not be the patch that the runtime computes.
         torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from radedge import labels
+from radedge.classes import MALIGNANT
 from radedge.errors import InputError, UsageError
 from radedge.geometry import Box
 from radedge.labels import BOX, LABEL, PATH, PATIENT, Case
@@ -20,8 +21,6 @@ from radedge_build.train import splits
 
 SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}
 UNLABELLED = "lesion"
-
-_CANCERS = ("cancer", "malignant")
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Mark(Case):
     @property
     def slices(self) -> list[int]:
         """The paper's inter-slice augmentation: 7, or 9 of a cancer, and not adjacent if there is room."""
-        wanted = 1 if not self.box else 9 if self.label.casefold() in _CANCERS else 7
+        wanted = 1 if not self.box else 9 if self.label.casefold() in MALIGNANT else 7
         apart = [depth - self.depths[self.slice] for depth in self.depths]
         near = sorted(filter(self.spans, range(len(apart))), key=lambda index: abs(apart[index]))
         spaced = [index for index in near if apart[index] % 2 == 0]

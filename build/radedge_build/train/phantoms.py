@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from radedge.errors import UsageError
-from radedge.geometry import Box
+from radedge.labels import cells_of
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_volume
 from radedge_build.train.folder import write_table
@@ -28,7 +27,7 @@ def write_ultrasound(folder: Path, count: int, seed: int) -> None:
         ((pixels, box),) = ultrasound.sweep(np.random.default_rng([_ULTRASOUND, seed, number]), label)
         name = f"phantom-{seed}-{number}"
         Image.fromarray(pixels).save(folder / f"{name}.png", compress_level=1)
-        rows.append({"path": f"{name}.png", "label": label, "patient": name, **(_cells(box) if box else {})})
+        rows.append({"path": f"{name}.png", "label": label, "patient": name, **cells_of(box)})
     write_table(folder / "labels.csv", rows)
 
 
@@ -49,14 +48,10 @@ def write_dbt(folder: Path, count: int, seed: int) -> None:
             volume | {each: int(each == worst) for each in ("Normal", "Actionable", "Benign", "Cancer")}
         )
         for label, box, middle in lesions:
-            cells = {column.title(): value for column, value in _cells(box).items()}
+            cells = {column.title(): value for column, value in cells_of(box).items()}
             boxes.append({**volume, "Slice": middle, **cells, "Class": label, "VolumeSlices": len(slices)})
     for name, rows in (("boxes", boxes), ("labels", labels), ("paths", paths)):
         write_table(folder / f"{name}.csv", rows)
-
-
-def _cells(box: Box) -> dict[str, Any]:
-    return {"x": box.x0, "y": box.y0, "width": box.width, "height": box.height}
 
 
 def _make_empty(folder: Path) -> None:

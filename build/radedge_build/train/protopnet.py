@@ -16,6 +16,7 @@ from torch.nn import functional
 from radedge.errors import UsageError
 from radedge.evaluation.measures import measure
 from radedge.frames import Pixels
+from radedge.labels import SPLITS
 from radedge.results import check_classes
 from radedge_build.backbones import ResNet
 from radedge_build.dbt.protopnet import ProtoPNet
@@ -80,7 +81,7 @@ class _Training(nn.Module):
     def __init__(self, recipe: ProtoPNetRecipe, classes: Sequence[str], crops: Sequence[Crop]) -> None:
         super().__init__()
         self.recipe, self.classes = recipe, classes
-        self.crops = {name: [c for c in crops if c.lesion.split == name] for name in ("train", "val", "test")}
+        self.crops = {name: [c for c in crops if c.lesion.split == name] for name in SPLITS}
         self.owners = [name for name in classes for _ in range(recipe.prototypes)]
         self.register_buffer("identity", torch.eye(len(classes)).repeat_interleave(recipe.prototypes, dim=0))
         self.register_buffer("sources", torch.zeros(len(self.owners), dtype=torch.long))

@@ -6,35 +6,16 @@ import logging
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 
 from radedge.errors import UsageError
-from radedge.labels import SPLITS
+from radedge.labels import SPLITS, Case
 
 log = logging.getLogger(__name__)
 
 
-class Member(Protocol):
-    @property
-    def path(self) -> Path: ...
-
-    @property
-    def patient(self) -> str: ...
-
-    @property
-    def label(self) -> str: ...
-
-    @property
-    def split(self) -> str: ...
-
-    @property
-    def where(self) -> str: ...
-
-
-def split(members: Sequence[Member], shares: Mapping[str, float], seed: int) -> list[str]:
+def split(members: Sequence[Case], shares: Mapping[str, float], seed: int) -> list[str]:
     """Each member's split. Data that names its own ``val`` keeps it, and all it leaves open is ``train``."""
     groups = _groups(members)
     given = _given(members, groups)
@@ -46,7 +27,7 @@ def split(members: Sequence[Member], shares: Mapping[str, float], seed: int) -> 
     return _checked(members, [given.get(group, "train") for group in groups])
 
 
-def folds(members: Sequence[Member], count: int, seed: int) -> list[list[str]]:
+def folds(members: Sequence[Case], count: int, seed: int) -> list[list[str]]:
     """Each member's split in each fold. What the data marks ``test`` stays out of all of them."""
     groups, shares = _groups(members), dict.fromkeys(map(str, range(count)), 1.0)
     dealt = _deal(members, groups, _given(members, groups), shares, seed)
@@ -56,17 +37,17 @@ def folds(members: Sequence[Member], count: int, seed: int) -> list[list[str]]:
     ]
 
 
-def announce(members: Sequence[Member], splits: Sequence[str], unit: str) -> None:
+def announce(members: Sequence[Case], splits: Sequence[str], unit: str) -> None:
     for name in filter(splits.__contains__, SPLITS):
         counts = Counter(member.label for member, own in zip(members, splits, strict=True) if own == name)
         parts = ", ".join(f"{count} {label}" for label, count in sorted(counts.items()))
         log.info("%s: %d %s (%s)", name, counts.total(), unit, parts)
 
 
-def _groups(members: Sequence[Member]) -> list[str]:
+def _groups(members: Sequence[Case]) -> list[str]:
     """Each member's patient, which any row of its file may give; or else the file."""
     files = [os.path.realpath(member.path) for member in members]
-    named: dict[str, Member] = {}
+    named: dict[str, Case] = {}
     for member, file in zip(members, files, strict=True):
         if (
             member.patient
@@ -76,8 +57,8 @@ def _groups(members: Sequence[Member]) -> list[str]:
     return [named[file].patient.casefold() if file in named else file for file in files]
 
 
-def _given(members: Sequence[Member], groups: Sequence[str]) -> dict[str, str]:
-    first: dict[str, Member] = {}
+def _given(members: Sequence[Case], groups: Sequence[str]) -> dict[str, str]:
+    first: dict[str, Case] = {}
     for member, group in zip(members, groups, strict=True):
         if member.split and (other := first.setdefault(group, member)).split != member.split:
             raise UsageError(
@@ -88,7 +69,7 @@ def _given(members: Sequence[Member], groups: Sequence[str]) -> dict[str, str]:
 
 
 def _deal(
-    members: Sequence[Member],
+    members: Sequence[Case],
     groups: Sequence[str],
     given: Mapping[str, str],
     shares: Mapping[str, float],
@@ -118,7 +99,7 @@ def _deal(
     return dealt
 
 
-def _checked(members: Sequence[Member], splits: list[str]) -> list[str]:
+def _checked(members: Sequence[Case], splits: list[str]) -> list[str]:
     learnt = {member.label for member, own in zip(members, splits, strict=True) if own == "train"}
     for member in members:
         if member.label not in learnt:

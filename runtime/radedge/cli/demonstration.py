@@ -16,6 +16,7 @@ from radedge.classify import classify_files
 from radedge.cli.runs import recorded
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
+from radedge.evaluation.matching import MIN_IOU
 from radedge.geometry import overlaps
 from radedge.loading import load
 from radedge.outputs.folder import PICTURES, RESULTS, RunFolder
@@ -84,7 +85,7 @@ class Demonstration:
         boxes, found = np.array([lesion.box for lesion in planted]), set()
         for finding in result.findings:
             shared, truth = overlaps(np.array(finding.box), boxes), "nothing"
-            if shared.max() > 0.1:
+            if shared.max() > MIN_IOU:
                 lesion = planted[shared.argmax()]
                 truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice}{'; seen again' * (lesion in found)}"
                 found.add(lesion)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from radedge.cli.options import Device, Engine, Precision
+from radedge.cli.runs import say_running
 from radedge.cli.terminal import counter, say, show
 from radedge.errors import UsageError
 
@@ -76,8 +77,7 @@ def evaluate(
     else:
         _check_bundle(source)
         with load(source, device, precision, engine=engine, pipeline="dbt") as model, counter("boxes") as add:
-            origin = model.provenance
-            say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
+            say_running(model.provenance)
             result = evaluate_crops(model, labels, images=images, split=split, progress=add, **options)
     _report(result, output or (source if is_run else None))
     raise typer.Exit(0 if result.complete else 1)

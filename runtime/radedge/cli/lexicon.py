@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from radedge.cli.options import BundlePath, Device, Engine, Precision
+from radedge.cli.runs import say_running
 from radedge.cli.terminal import counter, printable, say, show
 from radedge.errors import InputError, UsageError
 
@@ -103,7 +104,7 @@ def _remove(bundle: Bundle, output: Path | None) -> None:
 
 def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: float) -> Iterator[Sighting]:
     origin = model.provenance
-    say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
+    say_running(origin)
     if origin.notice:
         say(origin.notice)
     with counter("images") as advance:

@@ -34,12 +34,16 @@ def recorded(
     """Opens the folder, and marks the run complete if the block ends well. Gives a count of statuses."""
     run = {"command": command, **origin.to_dict(), "settings": settings}
     with folder:
-        say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
+        say_running(origin)
         if origin.notice:
             say(origin.notice)
         folder.describe({**run, "complete": False})
         yield Counter()
         folder.describe({**run, "complete": True})
+
+
+def say_running(origin: Provenance) -> None:
+    say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
 
 
 def finish(totals: Counter[str], folder: RunFolder, done: str) -> NoReturn:

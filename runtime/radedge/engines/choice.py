@@ -26,11 +26,17 @@ class Place(NamedTuple):
         return "cpu" if self.gpu is None else f"cuda:{self.gpu.ordinal}"
 
 
-def choose(device: str, engine: str) -> Place:
-    """Only ``auto`` falls back, and it says so if it passes over a GPU."""
+def ordinal_of(device: str) -> int:
+    """Of the GPU that a device's name would take. Refuses a name that is no device's."""
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", device)
     if not match:
         raise UsageError(f"There is no device {device!r}. Choose from auto, cpu, cuda and cuda:N.")
+    return int(match[1] or 0)
+
+
+def choose(device: str, engine: str) -> Place:
+    """Only ``auto`` falls back, and it says so if it passes over a GPU."""
+    ordinal = ordinal_of(device)
     on_gpu, on_cpu = ([e for e in names if engine in ("auto", e)] for names in (GPU_ENGINES, CPU_ENGINES))
     if not on_gpu and not on_cpu:
         raise UsageError(f"There is no engine {engine!r}. Choose from auto, tensorrt, torch and openvino.")
@@ -38,7 +44,7 @@ def choose(device: str, engine: str) -> Place:
         raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
     if device != "cpu" and on_gpu:
         try:
-            gpu = driver.open_device(int(match[1] or 0))
+            gpu = driver.open_device(ordinal)
             nvrtc.version()
             return _first_working(gpu, on_gpu)
         except DeviceError as error:

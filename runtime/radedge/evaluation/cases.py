@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from radedge.classes import class_index
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Floats
-from radedge.evaluation.measures import Measures, class_index, measure
+from radedge.evaluation.measures import Measures, measure
 from radedge.labels import Case, with_classes
 
 ALL = "all"

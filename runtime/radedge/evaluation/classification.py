@@ -9,10 +9,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from radedge.classes import log_odds, suspicion
 from radedge.errors import UsageError
 from radedge.evaluation.cases import about, about_missing, in_classes, in_split, measure_cases, some
 from radedge.evaluation.dbtex import Floats
-from radedge.evaluation.measures import log_odds, positive_index, suspicion
+from radedge.evaluation.measures import positive_index
 from radedge.evaluation.results import ClassifierEvaluation
 from radedge.evaluation.roi import Placed, enclosing, measure_roi, shared_area
 from radedge.evaluation.run import CUT_SHORT, checked_logits, read_run

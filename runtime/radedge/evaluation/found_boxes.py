@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from radedge.classes import class_index
 from radedge.errors import UsageError
 from radedge.evaluation.cohort import Cohort
 from radedge.evaluation.dbtex import Floats, Volume, read_box_classes
 from radedge.evaluation.matching import nearest_hits
-from radedge.evaluation.measures import Measures, class_index, measure
+from radedge.evaluation.measures import Measures, measure
 from radedge.evaluation.run import DAMAGE, checked_logits
 from radedge.geometry import Box
 from radedge.outputs.folder import RESULTS

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from radedge.classes import MALIGNANT, class_index, log_odds
 from radedge.errors import UsageError
 
-MALIGNANT = ("malignant", "cancer")  # Two names for one class.
+FIGURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
 
 _Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
 
@@ -57,8 +58,9 @@ class Measures:
         return sum(each.cases for each in self.per_class)
 
     def to_dict(self) -> dict[str, Any]:
-        names = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
-        return {name: getattr(self, name) for name in names} | {"confusion": list(map(list, self.confusion))}
+        return {name: getattr(self, name) for name in FIGURES} | {
+            "confusion": list(map(list, self.confusion))
+        }
 
 
 def measure(
@@ -109,35 +111,11 @@ def measure(
     )
 
 
-def class_index(classes: Sequence[str], name: str) -> int | None:
-    """Letter case does not matter, and malignant and cancer stand in for each other."""
-    names, name = [each.casefold() for each in classes], name.casefold()
-    spellings = (name, *MALIGNANT) if name in MALIGNANT else (name,)
-    return next((names.index(spelling) for spelling in spellings if spelling in names), None)
-
-
 def positive_index(classes: Sequence[str], positive: str | None) -> int | None:
     index = class_index(classes, MALIGNANT[0] if positive is None else positive)
     if index is None and positive is not None:
         raise UsageError(f"The positive class {positive!r} is unknown. Use one of {', '.join(classes)}.")
     return index
-
-
-def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
-    """Of one class against the rest, by row. Probabilities would round to 1, and tie, on clear cases."""
-    # Shifted and sorted first, so that rounding cannot part rows whose odds are equal.
-    others = np.sort(np.delete(logits, index, axis=1) - logits[:, [index]], axis=1)
-    return np.asarray(-np.logaddexp.reduce(others, axis=1))
-
-
-def suspicion(logits: NDArray[Any], classes: Sequence[str]) -> float:
-    """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
-    row = np.asarray(logits, np.float64)[None]
-    if (index := class_index(classes, MALIGNANT[0])) is not None:
-        return float(log_odds(row, index)[0])
-    if (index := class_index(classes, "normal")) is not None:
-        return -float(log_odds(row, index)[0])
-    return float(log_odds(row, len(classes) - 1)[0])
 
 
 def _of_class(

@@ -23,8 +23,8 @@ from radedge.tables import read_table
 
 TERMS = "terms|term|lexicons|lexicon"
 
-# With the Arabic and East Asian commas and semicolons.
 _NO_TERM = ("", "-", "n/a", "na", "none")
+# With the Arabic and East Asian commas and semicolons.
 _SEPARATORS = re.compile(r"[;,|\r\n\u060c\u061b\u3001\uff0c\uff1b]")
 
 
