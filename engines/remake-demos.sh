@@ -10,7 +10,11 @@ notice='Demonstration weights: for demonstration, not diagnosis.'
 export OMP_NUM_THREADS=1  # The two halves run side by side, each on a core.
 
 phantoms() {  # folder, kind, count, seed
-    [[ -e $1/labels.csv ]] || { rm -rf "$1"; radedge train phantoms "$2" -o "$1" --count "$3" --seed "$4"; }
+    [[ -e $1/labels.csv ]] && return
+    local scratch  # A set appears whole, and never in place of someone's folder of that name.
+    scratch=$(mktemp -d "$1.XXXXXX")
+    radedge train phantoms "$2" -o "$scratch" --count "$3" --seed "$4"
+    mv -T "$scratch" "$1"
 }
 
 ultrasound() {

@@ -11,7 +11,7 @@ import radedge
 from radedge.bundle import Bundle, installed
 from radedge.evaluation import evaluate_classifications, evaluate_detections
 from radedge.phantoms import breast, ultrasound
-from radedge_build.train.phantoms import write_dbt
+from radedge_build.train.phantoms import write_dbt, write_ultrasound
 from support.bare import radedge as bare_radedge
 from support.detectors import assert_same_findings
 from support.places import PLACES, options_for
@@ -57,6 +57,14 @@ def test_without_its_bundle_the_demo_says_how_to_get_the_other_half(cli, monkeyp
     (tmp_path / "ultrasound/results.jsonl").write_text(mine := '{"source": "mine.dcm"}\n')
     assert cli("demo", "-o", tmp_path)[0] == 2
     assert (tmp_path / "ultrasound/results.jsonl").read_text() == mine
+
+
+def test_a_lexicon_of_the_demo_bundle_goes_to_a_copy_and_its_report_has_the_notice(cli, tmp_path):
+    write_ultrasound(tmp_path / "scans", 3, seed=0)
+    (table := tmp_path / "scans/terms.csv").write_text("path,terms\nphantom-0-1.png,smooth\n")
+    assert "installed package" in cli("lexicon", "demo-ultrasound", table)[2]
+    status, report, _ = cli("lexicon", "demo-ultrasound", table, "-o", tmp_path / "named")
+    assert (status, NOTICE in report) == (0, True)
 
 
 def test_each_wheel_holds_its_own_bundle_whole_and_not_the_other(tmp_path):

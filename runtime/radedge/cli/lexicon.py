@@ -78,7 +78,8 @@ def lexicon(
         sightings = list(_look(model, annotated, epsilon))
     solved = map_terms(sightings)
     made = Lexicon(rank, epsilon, {term: sorted(ids) for term, ids in solved.items() if ids})
-    for line in (*_terms(annotated, sightings, solved), *_words(made, sightings, classes)):
+    notice = opened.manifest.notice.splitlines()
+    for line in (*notice, *_terms(annotated, sightings, solved), *_words(made, sightings, classes)):
         show(line)
     failed = len(annotated) - len(sightings)
     counts = f"{len(sightings)} ok, {failed} failed."
@@ -103,10 +104,7 @@ def _remove(bundle: Bundle, output: Path | None) -> None:
 
 
 def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: float) -> Iterator[Sighting]:
-    origin = model.provenance
-    say_running(origin)
-    if origin.notice:
-        say(origin.notice)
+    say_running(model.provenance)
     with counter("images") as advance:
         for image in images:
             try:
