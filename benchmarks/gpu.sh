@@ -49,7 +49,7 @@ else
     step 20 "$RADEDGE_SHARED/tools/seeded_weights.py" "$vectors/radformer_state_dict.tsv" "$work/weights" \
         --overrides "$vectors/radformer_overrides.npz"
     step 90 -m radedge build radformer "$work/weights" -o "$bundle"
-    step 260 "${tests[@]}" tests/cuda tests/radformer
+    step 260 "${tests[@]}" tests/cuda tests/radformer tests/calibration/test_variants.py
     limit=85
 fi
 for precision in fp32 fp16; do

@@ -22,8 +22,11 @@ ultrasound() {
     radedge train radformer "$labels" scans/labels.csv --preset compact -o radformer
     radedge build radformer radformer/radformer.safetensors -o demo-ultrasound --half --force --notice "$notice" \
         --licence 'Apache-2.0; trained on BUSI (Al-Dhabyani et al., Data in Brief 28, 2020) and phantoms, from ImageNet weights'
-    radedge classify demo-ultrasound "$(dirname "$labels")" -o busi --no-pictures --force >/dev/null
-    radedge evaluate busi --labels "$labels" --split val
+    radedge calibrate demo-ultrasound "$(dirname "$labels")" --labels "$labels" --device cpu
+    for precision in fp32 int8; do
+        radedge classify demo-ultrasound "$(dirname "$labels")" -o busi --precision $precision --no-pictures --force >/dev/null
+        radedge evaluate busi --labels "$labels" --split val
+    done
 }
 
 dbt() {
@@ -37,8 +40,12 @@ dbt() {
         --classifier protopnet/protopnet.safetensors --prototypes protopnet/prototypes \
         -o demo-dbt --confidence 0.5 --half --force --notice "$notice" \
         --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
-    radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --no-pictures --force >/dev/null
-    radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv
+    radedge calibrate demo-dbt unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu
+    for precision in fp32 int8; do
+        radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --precision $precision \
+            --no-pictures --force >/dev/null
+        radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv
+    done
 }
 
 ultrasound & first=$!

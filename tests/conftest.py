@@ -38,7 +38,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _plain_logging():
     """The command line takes over the loggers; give them back to ``caplog``."""
-    for name in ("radedge", "radedge_build", "radedge_bench"):
+    for name in ("radedge", "radedge_build", "radedge_calibration", "radedge_bench"):
         logging.getLogger(name).handlers, logging.getLogger(name).propagate = [], True
 
 

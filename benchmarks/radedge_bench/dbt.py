@@ -16,7 +16,8 @@ from radedge.readers import discover_volumes
 from radedge.volumes import Volume
 from radedge_bench.machine import machine
 from radedge_bench.researcher import Found, Researcher
-from radedge_bench.timing import OURS, interleave, summary
+from radedge_bench.summary import OURS, summary
+from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
 

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import os
 import platform
-import re
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from radedge._version import __version__
-from radedge.engines.choice import describe
+from radedge.engines.choice import cpu_name, describe
 from radedge.running.model import Model
 
 
 def machine(model: Model) -> dict[str, Any]:
     gpu, engine = model.place
-    info = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
     return {
-        "cpu": named[1] if named else platform.machine(),
+        "cpu": cpu_name(),
         "cpu_threads": os.cpu_count(),
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,

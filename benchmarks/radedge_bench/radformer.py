@@ -19,7 +19,8 @@ from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover
 from radedge_bench.eager import Answer, EagerRadFormer
 from radedge_bench.machine import machine
-from radedge_bench.timing import OURS, interleave, summary
+from radedge_bench.summary import OURS, summary
+from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from radedge.bundle.answers import KnownAnswers, Tensors, compare
 from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.errors import BundleError, CheckpointError, UsageError
-from radedge_calibration.half import stored_in_half, to_fp16, with_rounding
+from radedge_calibration.half import stored_in_half, to_half
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 
@@ -57,7 +57,7 @@ class BundleWriter:
                     f"{checkpoint}: its weights do not bear rounding: {cause}. Leave out --half."
                 )
         if "fp16" in self._precisions and (
-            cause := self._write(name, "fp16", to_fp16(model), inputs, outputs)
+            cause := self._write(name, "fp16", to_half(model, "fp16"), inputs, outputs)
         ):
             log.warning("These weights do not suit FP16, so the bundle has FP32 alone: %s.", cause)
             self._precisions.remove("fp16")
@@ -106,7 +106,7 @@ class BundleWriter:
         path = self._folder / precision / f"{name}.onnx"
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(model.SerializeToString())
-        runner = ReferenceRunner(with_rounding(model).SerializeToString() if precision == "fp16" else path)
+        runner = ReferenceRunner.of(model) if precision == "fp16" else ReferenceRunner(path)
         return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
 
 

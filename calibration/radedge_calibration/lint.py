@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import onnx
 
+from radedge_calibration.lint_int8 import lint_int8
+
 OPSET = 19
 FREE_AXES = ("rows", "columns", "cells")  # A detector's, which the runtime gives a range or a size.
 
@@ -32,4 +34,4 @@ def lint(model: onnx.ModelProto) -> list[str]:
             faults.append(f"{value.name} is not float32")
         if not all(axis.dim_value > 0 or axis.dim_param in FREE_AXES for axis in tensor.shape.dim[1:]):
             faults.append(f"{value.name} has a free axis besides the batch")
-    return faults
+    return faults + list(lint_int8(model))

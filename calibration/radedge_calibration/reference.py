@@ -1,19 +1,33 @@
-"""ONNX Runtime, as a second opinion on a graph at build time."""
+"""ONNX Runtime, as a second opinion on a graph, and as the engine for precisions that a CPU lacks."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import onnx
+from numpy.typing import NDArray
+
+from radedge.bundle import GraphFile
 from radedge.bundle.answers import Tensors
+from radedge.engines import Custom, Engine
+from radedge_calibration.half import with_rounding
+
+
+def import_onnxruntime() -> Any:
+    """It reports usage over the network unless told not to."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
 
 
 class ReferenceRunner:
     def __init__(self, graph: Path | bytes, *, optimised: bool = False) -> None:
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
+        onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
         if not optimised:  # The graph is judged as written, not as this runtime would rewrite it.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -22,6 +36,24 @@ class ReferenceRunner:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> ReferenceRunner:
+        """For a graph of any precision, which it really rounds to."""
+        return cls(with_rounding(model).SerializeToString())
+
     def __call__(self, inputs: Tensors) -> Tensors:
         names = [output.name for output in self._session.get_outputs()]
         return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
+
+
+def _emulate(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+    runner = ReferenceRunner.of(onnx.load(graph.path, load_external_data=False))
+
+    def run() -> None:
+        for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():
+            buffers[name][...] = value
+
+    return run
+
+
+EMULATOR = Custom("onnxruntime", _emulate)

@@ -12,7 +12,7 @@ from radedge_build.radformer import build, export_branches
 from radedge_build.radformer.build import build_radformer, export
 from radedge_build.radformer.probes import probe_pictures, probe_tokens
 from radedge_build.radformer.restore import restore_radformer
-from radedge_calibration.half import to_fp16, with_rounding
+from radedge_calibration.half import to_half, with_rounding
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 from support.models import save, scan, small_radformer
@@ -71,7 +71,9 @@ def test_fp16_is_right_with_activations_near_300():
     model, generator = small_radformer(), torch.Generator().manual_seed(0)
     tokens = probe_tokens(model, *(300 * torch.randn(2, 2, 32, generator=generator)))
     assert tokens["local_pooled"].square().mean() > np.finfo(np.float16).max
-    assert disagreement(with_rounding(to_fp16(export(model, "fusion"))), model, tokens, "fp16") is None
+    assert (
+        disagreement(with_rounding(to_half(export(model, "fusion"), "fp16")), model, tokens, "fp16") is None
+    )
 
 
 def test_the_written_gradient_is_autograds_for_every_class_and_on_a_tie():

@@ -49,7 +49,7 @@ def test_one_changed_weight_is_noticed(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=2), "format 2.*Upgrade"),
+        (lambda m: m.update(format=3), "format 3.*Upgrade"),
         (lambda m: m.update(pipeline="x-ray"), "no 'x-ray' pipeline"),
         (lambda m: m["variants"]["fp32"]["graphs"].update(local="../other/local.onnx"), "not a path inside"),
         (lambda m: m["graphs"]["local"].update(answers="/tmp/local.npz"), "not a path inside"),
@@ -87,12 +87,3 @@ def test_any_mangled_manifest_gives_a_named_error_or_the_right_result(small_bund
         except RadedgeError:
             refused += 1
     assert refused > 60
-
-
-def test_auto_precision_takes_only_what_passed_its_gate(copy, caplog):
-    assert Bundle.open(copy).choose_precision("auto", gpu=True) == "fp32"
-    assert not caplog.text
-    assert Bundle.open(copy).choose_precision("fp16", gpu=True) == "fp16"
-    assert "gate: not run" in caplog.text
-    edit(copy, lambda manifest: manifest["variants"]["fp16"].update(gate="passed"))
-    assert [Bundle.open(copy).choose_precision("auto", gpu=gpu) for gpu in (True, False)] == ["fp16", "fp32"]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from radedge_bench.timing import interleave
+from radedge_calibration.timing import interleave
 from support.bare import python, radedge
 from support.models import scan
 

@@ -7,8 +7,10 @@ misspelt attribute an error.
 import enum
 import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
+import onnx
 
 from radedge_calibration.reference import ReferenceRunner
 
@@ -26,7 +28,14 @@ class _World:
 
 
 _world = _World()
-_runner = cache(ReferenceRunner)
+
+
+@cache
+def _runner(path):
+    if Path(path).parent.name not in ("fp32", "fp16"):  # BF16 runs only as an emulation, which is slower.
+        return ReferenceRunner.of(onnx.load(path))
+    return ReferenceRunner(path)
+
 
 NetworkDefinitionCreationFlag = enum.Enum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 1})
 BuilderFlag = enum.Enum("BuilderFlag", ["TF32"])

@@ -12,7 +12,7 @@ from radedge.dbt.settings import Detector, detector_tensors
 from radedge.errors import CheckpointError
 from radedge_build.dbt.detector import free_tensors
 from radedge_build.graph import declare
-from radedge_calibration.half import KEEP_FP32
+from radedge_calibration.graphs import KEEP_FP32
 from radedge_calibration.lint import OPSET, lint
 
 

@@ -1,14 +1,14 @@
 """Known answers: what PyTorch gave on synthetic inputs, which every engine must reproduce.
 
 Engines can be silently wrong, in ways that leave the logits right and the explanation wrong, so
-every output is compared.
+every output is compared. A calibrated variant has its own, from ONNX Runtime.
 """
 
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +24,13 @@ SAMPLES = 8191  # Values kept of each output. A prime, so that they drift across
 # Limits on the relative L2 error. FP32's is below TF32's error, so it catches a lowered precision.
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 # An export is checked with sums in FP32. TensorRT may sum in FP16, which about triples the error.
-ENGINE_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2}
+ENGINE_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2, "bf16": 3e-2, "int8": 1e-3}
 # A gradient jumps where rounding tips a ReLU or a maximum. A wrong one is off by 1 or more.
-GRADIENT_TOLERANCE = {"fp32": 1e-4, "fp16": 0.15}
+GRADIENT_TOLERANCE = {"fp32": 1e-4, "fp16": 0.15, "bf16": 0.15, "int8": 0.15}
 GRADIENTS = {"word_scores"}
 # Confidences span many decades, so their logarithms are compared, down to a hundredth of the threshold.
 CONFIDENCE, _FAINT = "_confidence", 1e-3
+_NOISE = ".noise"
 
 
 @dataclass(frozen=True)
@@ -38,23 +39,28 @@ class KnownAnswers:
 
     inputs: Tensors
     outputs: Tensors
+    noise: Mapping[str, float] = field(default_factory=dict)
+    """By output, how far a right engine may be from a calibrated graph's answers just by rounding."""
 
     @classmethod
     def record(cls, inputs: Tensors, outputs: Tensors) -> KnownAnswers:
-        return cls(inputs, {name: _sample(value) for name, value in outputs.items()})
+        return cls(inputs, {name: sample(value) for name, value in outputs.items()})
 
     def save(self, path: Path) -> None:
         np.savez_compressed(path, allow_pickle=False, **self.inputs, **self.outputs)
 
+    def save_own(self, path: Path) -> None:
+        """Without the inputs, which the original model's file has."""
+        noise: Tensors = {name + _NOISE: np.array(value) for name, value in self.noise.items()}
+        np.savez_compressed(path, allow_pickle=False, **self.outputs, **noise)
+
     @classmethod
     def load(cls, graph: GraphFile) -> KnownAnswers:
-        try:
-            with np.load(graph.answers) as stored:
-                inputs = {name: stored[name] for name in graph.signature.inputs}
-                outputs = {name: stored[name] for name in graph.signature.outputs}
-        except (KeyError, ValueError, zipfile.BadZipFile) as error:
-            raise damaged(graph.answers, str(error)) from None
-        return cls(inputs, outputs)
+        inputs, names = _read(graph.answers, graph.signature.inputs), graph.signature.outputs
+        if graph.own_answers is None:
+            return cls(inputs, _read(graph.answers, names))
+        noise = _read(graph.own_answers, [name + _NOISE for name in names])
+        return cls(inputs, _read(graph.own_answers, names), {n: float(noise[n + _NOISE]) for n in names})
 
     def disagreement(self, run: Callable[[Tensors], Tensors], precision: str, batch: int = 1) -> str | None:
         """Run every probe, filling every row of the batch. Says what differs, if anything does."""
@@ -62,34 +68,53 @@ class KnownAnswers:
         for first in range(0, probes, batch):
             rows = np.arange(first, first + batch) % probes
             found = run({name: value[rows] for name, value in self.inputs.items()})
-            sampled = {name: _sample(found[name]) for name in self.outputs}
+            sampled = {name: sample(found[name]) for name in self.outputs}
             expected = {name: value[rows] for name, value in self.outputs.items()}
-            if cause := compare(sampled, expected, precision, ENGINE_TOLERANCE):
+            if cause := compare(sampled, expected, precision, ENGINE_TOLERANCE, self.noise):
                 return cause
         return None
 
 
 def compare(
-    found: Tensors, expected: Tensors, precision: str, limits: Mapping[str, float] = TOLERANCE
+    found: Tensors,
+    expected: Tensors,
+    precision: str,
+    limits: Mapping[str, float] = TOLERANCE,
+    noise: Mapping[str, float] | None = None,
 ) -> str | None:
     """Names the first output that is further from the expected one than this precision allows."""
     for name, value in expected.items():
         if not np.isfinite(found[name]).all():
             return f"{name} is not finite"
-        wanted = value.reshape(len(value), -1).astype(np.float64)
-        given = found[name].reshape(wanted.shape)
-        if name.endswith(CONFIDENCE):
-            wanted, given = np.log(np.abs(wanted) + _FAINT), np.log(np.abs(given) + _FAINT)
-        # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
-        distance = np.square(given - wanted).sum(axis=1)
-        error = np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max()
-        limit = (GRADIENT_TOLERANCE if name in GRADIENTS else limits)[precision]
+        error = error_of(name, found[name], value)
+        limit = max(
+            (GRADIENT_TOLERANCE if name in GRADIENTS else limits)[precision], (noise or {}).get(name, 0)
+        )
         if not error <= limit:
-            return f"{name} is off by {error:.2g} of its size, and {precision} allows {limit:g}"
+            return f"{name} is off by {error:.2g} of its size, and {precision} allows {limit:.2g}"
     return None
 
 
-def _sample(value: NDArray[Any]) -> NDArray[Any]:
+def error_of(name: str, found: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The relative L2 error of the worst row."""
+    wanted = expected.reshape(len(expected), -1).astype(np.float64)
+    given = found.reshape(wanted.shape)
+    if name.endswith(CONFIDENCE):
+        wanted, given = np.log(np.abs(wanted) + _FAINT), np.log(np.abs(given) + _FAINT)
+    # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
+    distance = np.square(given - wanted).sum(axis=1)
+    return float(np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max())
+
+
+def _read(path: Path, names: Iterable[str]) -> Tensors:
+    try:
+        with np.load(path) as stored:
+            return {name: stored[name] for name in names}
+    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+        raise damaged(path, str(error)) from None
+
+
+def sample(value: NDArray[Any]) -> NDArray[Any]:
     rows = value.reshape(len(value), -1)
     size = rows.shape[1]
     return rows if size <= SAMPLES else rows[:, np.arange(SAMPLES) * size // SAMPLES]

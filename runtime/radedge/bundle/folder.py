@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from radedge.bundle.installed import REMEDIES, installed
-from radedge.bundle.manifest import FILE_NAME, PRECISIONS, Manifest, NewerFormatError, Shape, Signature
-from radedge.errors import BundleError, UsageError
-
-log = logging.getLogger(__name__)
+from radedge.bundle.manifest import FILE_NAME, Manifest, NewerFormatError, Shape, Signature
+from radedge.errors import BundleError
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,8 @@ class GraphFile:
     sha256: str
     signature: Signature
     answers: Path
+    own_answers: Path | None = None
+    """A calibrated graph's outputs for the inputs in ``answers``, with a limit for each."""
     profile: Mapping[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)
     """The least, usual and largest shape of each input that need not have its signature's."""
     floor: float | None = None
@@ -67,40 +66,29 @@ class Bundle:
         """Identifies the bundle's content, however the manifest is indented or ordered."""
         return hashlib.sha256(json.dumps(self.manifest.to_dict(), sort_keys=True).encode()).hexdigest()
 
-    def choose_precision(self, wanted: str, *, gpu: bool) -> str:
-        """``auto`` is the fastest variant for the device that passed its gate, else FP32."""
-        variants = self.manifest.variants
-        if wanted == "auto":
-            # On the CPU an FP16 graph is computed in FP32, so it gains nothing.
-            fast = (name for name in PRECISIONS if name in variants and (gpu or name != "fp16"))
-            return next(name for name in fast if variants[name].gate in ("passed", "reference"))
-        if wanted not in variants:
-            choices = ", ".join(["auto", *variants])
-            raise UsageError(f"{self.path}: the bundle has no {wanted} variant. Choose from {choices}.")
-        if variants[wanted].gate not in ("passed", "reference"):
-            log.warning(
-                "%s has not been shown to agree with fp32 (gate: %s): boxes, words and classes may differ.",
-                wanted,
-                variants[wanted].gate,
-            )
-        return wanted
-
     def graphs(self, precision: str) -> dict[str, GraphFile]:
         manifest = self.manifest
-        files = manifest.variants[precision].graphs
+        files, reference = manifest.variants[precision].graphs, manifest.variants["fp32"].graphs
         with ThreadPoolExecutor() as pool:
             list(pool.map(self.file, [*files.values(), *(s.answers for s in manifest.graphs.values())]))
         return {
             name: GraphFile(
                 name,
-                precision,
+                # A stage that had to stay in float is the FP32 variant's file.
+                "fp32" if files[name] == reference[name] else precision,
                 self.path / files[name],
                 manifest.files[files[name]],
                 signature,
                 self.path / signature.answers,
+                self.own_answers(precision, signature.answers),
             )
             for name, signature in manifest.graphs.items()
         }
+
+    def own_answers(self, precision: str, answers: str) -> Path | None:
+        """What a calibrated variant gives in place of a file of known answers."""
+        name = self.manifest.variants[precision].answers.get(answers)
+        return self.file(name) if name else None
 
     def file(self, name: str) -> Path:
         """The path of one of the bundle's files, after verifying its checksum."""

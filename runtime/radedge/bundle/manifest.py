@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-FORMAT = 1
+FORMAT = 2  # Format 1 is the same with no calibrated variant, and is still written for such a bundle.
 FILE_NAME = "manifest.json"
 PRECISIONS = ("int8", "fp16", "bf16", "fp32")  # Fastest first.
 GATES = ("reference", "passed", "failed", "not run")
@@ -38,11 +39,55 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Report:
+    """One run of the gate."""
+
+    engine: str
+    device: str
+    gate: str
+    speed_up: float | None
+    """Over FP32. None where the precision was only emulated."""
+    figures: Mapping[str, Any]
+
+    @classmethod
+    def from_json(cls, data: object) -> Report:
+        engine, device, gate = (field(data, key, str) for key in ("engine", "device", "gate"))
+        assert isinstance(data, dict)
+        speed_up = None if data.get("speed_up") is None else field(data, "speed_up", float)
+        return cls(engine, device, gate, speed_up, field(data, "figures", dict))
+
+
+@dataclass(frozen=True)
 class Variant:
     """The graphs of one precision, and whether they have been shown to agree with FP32."""
 
     gate: str
     graphs: Mapping[str, str]
+    answers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For a file of the original model's known answers, that of this variant's own."""
+    calibration: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """How ``radedge calibrate`` made it."""
+    reports: tuple[Report, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: object) -> Variant:
+        gate = field(data, "gate", str)
+        assert isinstance(data, dict)
+        data = {"answers": {}, "calibration": {}, "reports": [], **data}
+        reports = tuple(map(Report.from_json, field(data, "reports", list)))
+        graphs, answers = _strings(data, "graphs"), _strings(data, "answers")
+        return cls(gate, graphs, answers, field(data, "calibration", dict), reports)
+
+    def gate_on(self, engine: str, device: str) -> str:
+        """By the nearest evidence: this device's, else this engine's, else every report's."""
+        on_engine = [report for report in self.reports if report.engine == engine]
+        nearest = [report for report in on_engine if report.device == device] or on_engine or self.reports
+        if not nearest:
+            return self.gate
+        return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
+
+    def speed_up_on(self, engine: str, device: str) -> float | None:
+        return next((r.speed_up for r in self.reports if (r.engine, r.device) == (engine, device)), None)
 
 
 @dataclass(frozen=True)
@@ -81,7 +126,7 @@ class Manifest:
                 raise ValueError(f"the gate of {precision} cannot be {variant.gate!r}")
             if set(variant.graphs) != set(self.graphs):
                 raise ValueError(f"variant {precision} does not have the graphs {sorted(self.graphs)}")
-            needed += variant.graphs.values()
+            needed += [*variant.graphs.values(), *variant.answers.values()]
         for path in needed:
             if not _RELATIVE_PATH.fullmatch(path):
                 raise ValueError(f"{path!r} is not a path inside the bundle")
@@ -89,11 +134,15 @@ class Manifest:
                 raise ValueError(f"{path!r} has no checksum")
 
     def to_dict(self) -> dict[str, Any]:
-        """An absent notice is no part of a bundle's hash."""
-        return {key: value for key, value in asdict(self).items() if key != "notice" or value}
+        """What is optional and absent is no part of a bundle's hash."""
+        data = {key: value for key, value in asdict(self).items() if key != "notice" or value}
+        for name, variant in data["variants"].items():
+            data["variants"][name] = {key: value for key, value in variant.items() if value}
+        return data
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, **self.to_dict()}, indent=2) + "\n"
+        version = FORMAT if any(each.answers or each.reports for each in self.variants.values()) else 1
+        return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Manifest:
@@ -116,10 +165,7 @@ class Manifest:
                 )
                 for name, item in field(data, "graphs", dict).items()
             },
-            variants={
-                name: Variant(field(item, "gate", str), _strings(item, "graphs"))
-                for name, item in field(data, "variants", dict).items()
-            },
+            variants={name: Variant.from_json(item) for name, item in field(data, "variants", dict).items()},
             files=_strings(data, "files"),
             notice=field({"notice": "", **data}, "notice", str),
         )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -18,6 +20,9 @@ _COPY = "Add -o DIR to change a copy."
 
 def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
     """So that a command can refuse before its long work."""
+    for name in bundle.manifest.files:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
     if copy is None:
         if _is_installed(bundle.path.resolve()):
             raise UsageError(f"{bundle.path}: the bundle is part of an installed package. {_COPY}")
@@ -31,14 +36,16 @@ def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
         raise UsageError(f"{copy}: {parent} is not a writable folder. Choose another place with -o.")
 
 
-def rewrite(bundle: Bundle, manifest: Manifest, copy: Path | None) -> Path:
-    """Gives the folder that has the new manifest."""
+def rewrite(
+    bundle: Bundle, manifest: Manifest, copy: Path | None, added: Mapping[str, Path] | None = None
+) -> Path:
+    """Gives the folder that has the new manifest. ``added`` says where its new files lie now."""
     check_rewritable(bundle, copy)
     try:
         if copy is None:
-            _in_place(bundle, manifest)
+            _in_place(bundle, manifest, added or {})
         else:
-            _as_copy(bundle, manifest, copy.resolve())
+            _as_copy(bundle, manifest, copy.resolve(), added or {})
     except OSError as error:
         raise UsageError(
             f"{copy or bundle.path}: the bundle cannot be written: {error.strerror}. "
@@ -47,24 +54,47 @@ def rewrite(bundle: Bundle, manifest: Manifest, copy: Path | None) -> Path:
     return copy or bundle.path
 
 
-def _in_place(bundle: Bundle, manifest: Manifest) -> None:
+def _in_place(bundle: Bundle, manifest: Manifest, added: Mapping[str, Path]) -> None:
+    """New files never take an old one's name, so replacing the manifest is the one step that counts."""
+    _check_unchanged(bundle)
+    written, path = [], bundle.path / FILE_NAME
+    try:
+        for name, source in added.items():
+            if not (bundle.path / name).exists():
+                written.append(name)
+            _copy(source, bundle.path / name)
+        _check_unchanged(bundle)
+        with tempfile.TemporaryDirectory(prefix=".manifest.", dir=bundle.path) as scratch:
+            new = _write(manifest, Path(scratch))
+            shutil.copymode(path, new)
+            new.replace(path)
+    finally:
+        # Whichever manifest is there now, however this ended, says what is kept.
+        for name in {*written, *bundle.manifest.files} - Bundle.open(bundle.path).manifest.files.keys():
+            with suppress(OSError):
+                (bundle.path / name).unlink(missing_ok=True)
+                (bundle.path / name).parent.rmdir()
+
+
+def _check_unchanged(bundle: Bundle) -> None:
     if Bundle.open(bundle.path).hash != bundle.hash:
         raise UsageError(f"{bundle.path}: another program changed the bundle meanwhile. Run this again.")
-    with tempfile.TemporaryDirectory(prefix=".manifest.", dir=bundle.path) as scratch:
-        new = _write(manifest, Path(scratch))
-        shutil.copymode(bundle.path / FILE_NAME, new)
-        new.replace(bundle.path / FILE_NAME)
 
 
-def _as_copy(bundle: Bundle, manifest: Manifest, target: Path) -> None:
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") as old, target.open("xb") as new:
+        shutil.copyfileobj(old, new)
+        new.flush()
+        os.fsync(new.fileno())  # Or a power cut could leave a manifest that names an empty file.
+
+
+def _as_copy(bundle: Bundle, manifest: Manifest, target: Path, added: Mapping[str, Path]) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
         new = Path(scratch, "new")
         for name in manifest.files:
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(bundle.file(name), new / name)
+            _copy(added.get(name) or bundle.file(name), new / name)
         _write(manifest, new)
         new.replace(target)
 

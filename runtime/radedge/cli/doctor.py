@@ -23,12 +23,12 @@ def doctor() -> None:
     """Say which devices and engines work here, and what to install for the rest."""
     from radedge import cache
     from radedge.cuda import driver
-    from radedge.engines.choice import CPU_ENGINES, GPU_ENGINES, choose, describe
+    from radedge.engines.choice import CPU_ENGINES, GPU_ENGINES, choose, cpu_name, describe
 
     print(
         f"radedge {__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
-    print(f"\ncpu: {os.cpu_count()} threads")
+    print(f"\ncpu: {cpu_name()}, {os.cpu_count()} threads")
     for engine in CPU_ENGINES:
         _check(engine, partial(describe, engine, None))
     for ordinal in count():
@@ -47,6 +47,7 @@ def doctor() -> None:
     print("\nfeatures")
     _check("dicom", partial(_versions, "radedge", "pydicom", "imagecodecs"))
     _check("build", partial(_versions, "radedge[build]", "torch", "onnx", "onnxruntime", "safetensors"))
+    _check("calibrate", partial(_versions, "radedge[calibrate]", "onnx", "onnxruntime", "matplotlib"))
     _check("yolo .pt", _find_ultralytics)
     _check("imagenet", partial(_versions, "radedge[train]", "timm"))
     _check("plots", partial(_versions, "radedge[plot]", "matplotlib"))

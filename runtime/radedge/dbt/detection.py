@@ -66,7 +66,10 @@ class DetectionPipeline:
                 graph = replace(self.graphs[name], profile=dict.fromkeys(inputs, sizes))
                 if (answers := answers_file(name, canvas)) in bundle.manifest.files:
                     graph = replace(
-                        graph, signature=Signature(inputs, outputs, answers), answers=bundle.file(answers)
+                        graph,
+                        signature=Signature(inputs, outputs, answers),
+                        answers=bundle.file(answers),
+                        own_answers=bundle.own_answers(graph.precision, answers),
                     )
                 self.graphs[name] = graph
         self.found = "found" if len(self.graphs) == 2 else "detector0_kept"

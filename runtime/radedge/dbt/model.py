@@ -10,7 +10,7 @@ from itertools import islice
 
 import numpy as np
 
-from radedge.bundle import Bundle
+from radedge.bundle import Bundle, GraphFile
 from radedge.contrast import is_blank, span_of
 from radedge.cuda.jpeg2000 import open_decoder
 from radedge.dbt.classification import ClassificationPipeline
@@ -20,6 +20,7 @@ from radedge.dbt.explain import Explainer
 from radedge.dbt.merge import Merged, merge
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
+from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, NonFiniteError
 from radedge.findings import Finding, Lesion, Screening
 from radedge.frames import Pixels
@@ -36,23 +37,22 @@ _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
 
 class DbtModel(Model):
     def __init__(
-        self, bundle: Bundle, *, device: str, precision: str, engine: str, batch: int | None
+        self, bundle: Bundle, *, device: str, precision: str, engine: str | Custom, batch: int | None
     ) -> None:
         self.settings = Settings.of(bundle)
-        super().__init__(bundle, device, precision, engine)
+        super().__init__(bundle, device, engine)
         gpu = self.place.gpu
-        self._graphs = bundle.graphs(self.provenance.precision)
-        self._classifier = ClassificationPipeline(self._graphs)
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if batch is None else batch
         self._canvases: list[tuple[Size, ...]] = []
         self._one_volume = threading.Lock()  # It takes every core, and its memory is bounded only alone.
-        try:
+
+        def prepare(graphs: dict[str, GraphFile]) -> None:
+            self._graphs, self._classifier = graphs, ClassificationPipeline(graphs)
             self._runner_for(self._batch, self._classifier, self._batch)
             self._detectors(USUAL_SLICE)  # So that a load builds and proves every engine.
-        except BaseException:
-            self.close()
-            raise
+
+        self._start(precision, prepare)
         self._decoder = open_decoder(gpu.ordinal) if gpu else None
 
     def __call__(self, volume: object, progress: Callable[[int], None] = lambda slices: None) -> Screening:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -23,8 +23,20 @@ if TYPE_CHECKING:
 Engine = Callable[[], None]
 
 
-def host_engine(name: str, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+class Custom(NamedTuple):
+    """A CPU engine from outside the runtime, such as the one that emulates a precision for the gate."""
+
+    name: str
+    make: Callable[[GraphFile, Mapping[str, NDArray[Any]]], Engine]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def host_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
+        if isinstance(name, Custom):
+            return name.make(graph, buffers)
         if name == "openvino":
             from radedge.engines.openvino.engine import openvino_engine
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import platform
 import re
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +18,14 @@ log = logging.getLogger(__name__)
 GPU_ENGINES = ("tensorrt", "torch")  # Best first.
 CPU_ENGINES = ("openvino", "torch")
 
+_INSTRUCTIONS = {
+    "AVX2": {"avx2"},
+    "AVX-512": {"avx512f"},
+    "VNNI": {"avx512_vnni", "avx_vnni"},
+    "BF16": {"avx512_bf16"},
+    "AMX": {"amx_int8"},
+}
+
 
 class Place(NamedTuple):
     gpu: driver.Device | None
@@ -24,6 +34,20 @@ class Place(NamedTuple):
     @property
     def device(self) -> str:
         return "cpu" if self.gpu is None else f"cuda:{self.gpu.ordinal}"
+
+    @property
+    def hardware(self) -> str:
+        return cpu_name() if self.gpu is None else self.gpu.name
+
+
+@cache
+def cpu_name() -> str:
+    """With the instructions that decide its speed, since virtual machines name only the family."""
+    path = Path("/proc/cpuinfo")
+    info = path.read_text() if path.exists() else ""
+    named, flags = re.search(r"model name\s*: (.+)", info), set(info.split())
+    has = ", ".join(name for name, marks in _INSTRUCTIONS.items() if flags & marks)
+    return (named[1] if named else platform.machine()) + (f" ({has})" if has else "")
 
 
 def ordinal_of(device: str) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from radedge.bundle import Bundle
+from radedge.bundle import Bundle, GraphFile
+from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.frames import Frame
 from radedge.geometry import Window
@@ -39,7 +40,15 @@ class _Origin:
 
 class RadFormerModel(Model):
     def __init__(
-        self, bundle: Bundle, *, device: str, precision: str, engine: str, rank: str, words: int, batch: int
+        self,
+        bundle: Bundle,
+        *,
+        device: str,
+        precision: str,
+        engine: str | Custom,
+        rank: str,
+        words: int,
+        batch: int,
     ) -> None:
         self.settings = Settings.of(bundle)
         self.lexicon = Lexicon.of(bundle)
@@ -48,12 +57,16 @@ class RadFormerModel(Model):
             raise UsageError(f"There is no ranking {rank!r}. Choose from {', '.join(RANKINGS)}.")
         if not 1 <= words <= width:
             raise UsageError(f"Cannot give {words} words: this model has {width}. Ask for 1 to {width}.")
-        super().__init__(bundle, device, precision, engine)
-        self._pipeline = RadFormerPipeline(self.settings, bundle.graphs(self.provenance.precision), words)
+        super().__init__(bundle, device, engine)
+        self._batch = batch
+
+        def prepare(graphs: dict[str, GraphFile]) -> None:
+            self._pipeline = RadFormerPipeline(self.settings, graphs, words)
+            self._runner(batch)
+
+        self._start(precision, prepare)
         terms = self.lexicon.names() if self.lexicon else {}
         self._explain = Explainer(self.settings, self.provenance, rank, terms)
-        self._batch = batch
-        self._runner(batch)
 
     def __call__(self, image: object) -> Classification:
         """Classify one frame, with the least delay.

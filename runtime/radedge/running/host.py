@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import GpuImage
-from radedge.engines import host_engine, prove
+from radedge.engines import Custom, host_engine, prove
 from radedge.errors import InputError, UsageError
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 
@@ -19,8 +19,11 @@ from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 class HostRunner:
     depth = 1
 
-    def __init__(self, pipeline: Pipeline, engine: str, batch: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, engine: str | Custom, batch: int, observe: Callable[[Tensors], None]
+    ) -> None:
         self.batch = batch
+        self._observe = observe
         self._pipeline = pipeline
         self._lock = threading.Lock()
         self._steps = pipeline.host_steps()
@@ -45,6 +48,7 @@ class HostRunner:
             if not self._engines:
                 raise UsageError("The model is closed. Load it again.")
             self._pipeline.run(self._steps, self._engines, padded, self._buffers)
+            self._observe(self._buffers)
             return [
                 {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
             ]

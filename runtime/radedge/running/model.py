@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING
 
-from radedge.bundle import Bundle
-from radedge.engines.choice import choose
-from radedge.errors import UsageError
+from radedge.bundle import Bundle, GraphFile
+from radedge.bundle.answers import Tensors
+from radedge.engines import Custom
+from radedge.engines.choice import Place, choose
+from radedge.engines.precision import candidates
+from radedge.errors import DeviceError, UsageError
 from radedge.results import Provenance
 from radedge.running.contract import Pipeline, Runner
 from radedge.running.cuda import CudaRunner
@@ -17,23 +21,42 @@ from radedge.running.host import HostRunner
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+log = logging.getLogger(__name__)
+
 MAX_BATCH = 128  # Beyond it, BagNet's largest tensor passes TensorRT's limit of 2³¹ elements.
 
 
 class Model:
     """Made by ``radedge.load``. Any thread may call it. ``close``, or ``with``, frees its memory."""
 
-    def __init__(self, bundle: Bundle, device: str, precision: str, engine: str) -> None:
+    def __init__(self, bundle: Bundle, device: str, engine: str | Custom) -> None:
         self.bundle = bundle
-        self.place = choose(device, engine)
-        precision = bundle.choose_precision(precision, gpu=self.place.gpu is not None)
-        manifest, gate = bundle.manifest, bundle.manifest.variants[precision].gate
-        self.provenance = Provenance(
-            manifest.name, bundle.hash, self.place.device, self.place.engine, precision, gate, manifest.notice
-        )
+        self.place = Place(None, engine.name) if isinstance(engine, Custom) else choose(device, engine)
+        self.observe: Callable[[Tensors], None] = lambda buffers: None
+        """On the CPU, is lent the pipeline's buffers after each batch. Calibration reads stages' inputs."""
+        self._host_engine = engine if isinstance(engine, Custom) else self.place.engine
         self._lock = threading.Lock()
         self._runners: dict[Hashable, Runner] = {}
         self._closed = False
+
+    def _start(self, wanted: str, prepare: Callable[[dict[str, GraphFile]], object]) -> None:
+        """``prepare`` builds and proves the engines. A pass counts here only if that succeeds."""
+        bundle, place, manifest = self.bundle, self.place, self.bundle.manifest
+        precisions = candidates(bundle, wanted, place)
+        for precision, fallback in zip(precisions, [*precisions[1:], None], strict=True):
+            gate = manifest.variants[precision].gate_on(place.engine, place.hardware)
+            self.provenance = Provenance(
+                manifest.name, bundle.hash, place.device, place.engine, precision, gate, manifest.notice
+            )
+            try:
+                prepare(bundle.graphs(precision))
+                return
+            except BaseException as error:
+                self.close()
+                if not (fallback and isinstance(error, DeviceError)):
+                    raise
+                log.warning("Using %s, as %s cannot be used here: %s", fallback, precision, error)
+                self._closed = False
 
     def close(self) -> None:
         with self._lock:
@@ -56,7 +79,9 @@ class Model:
             if key not in self._runners:
                 gpu, engine = self.place
                 self._runners[key] = (
-                    CudaRunner(pipeline, engine, batch, gpu) if gpu else HostRunner(pipeline, engine, batch)
+                    CudaRunner(pipeline, engine, batch, gpu)
+                    if gpu
+                    else HostRunner(pipeline, self._host_engine, batch, lambda buffers: self.observe(buffers))
                 )
             return self._runners[key]
 

@@ -48,7 +48,7 @@ class Request:
             rewrite_yolo(model, openvino.opset13)
         options = {
             "PERFORMANCE_HINT": "LATENCY",
-            # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can.
+            # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can. Now only the graph says.
             "INFERENCE_PRECISION_HINT": "f32",
             "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
@@ -56,7 +56,11 @@ class Request:
         if "TBB_PARTITIONER" in core().get_property("CPU", "SUPPORTED_PROPERTIES"):
             # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
             options["TBB_PARTITIONER"] = "AUTO"
-        self._request = core().compile_model(model, "CPU", options).create_infer_request()
+        if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
+            # Or residual sums are taken out of their convolutions, which must then write float.
+            options["SNIPPETS_MODE"] = "DISABLE"
+        self.compiled = core().compile_model(model, "CPU", options)
+        self._request = self.compiled.create_infer_request()
         self._buffers = inputs, outputs  # Keeps them alive.
         for index, buffer in enumerate(inputs):
             self._request.set_input_tensor(index, openvino.Tensor(buffer, shared_memory=True))

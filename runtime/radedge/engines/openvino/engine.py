@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.engines.openvino.compiling import Request, core, import_openvino
+from radedge.engines.openvino.int8 import lower_int8
 from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches
 
 
@@ -17,6 +18,8 @@ def openvino_engine(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Re
     model, signature = core().read_model(graph.path), graph.signature
     _widen_weights(model)
     model.reshape({name: buffers[name].shape for name in signature.inputs})
+    if graph.precision == "int8":
+        lower_int8(model, import_openvino().opset13)
     if graph.floor is not None:
         names = [*signature.inputs, *sorted(signature.outputs)]  # Image, boxes, confidence.
         if branches := find_branches(model, *names[1:]):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from radedge.engines.openvino.compiling import Request, import_openvino
 
 _TILE = 8  # Cells a side. A lesion's cells lie together, so a few tiles cover them.
-_LOCAL = {"Add", "Convolution", "Multiply", "Relu", "Sigmoid"}
+_LOCAL = {"Add", "Clamp", "Convolution", "FakeQuantize", "Multiply", "Relu", "Sigmoid"}
 
 
 class Branch(NamedTuple):

@@ -77,6 +77,7 @@ def true_precision() -> Iterator[None]:
             if getattr(owner, "fp32_precision", None) == "tf32":
                 swap(owner, "fp32_precision", "ieee")
         swap(matmul, "allow_fp16_reduced_precision_reduction", False)
+        swap(matmul, "allow_bf16_reduced_precision_reduction", False)
         swap(matmul, "allow_fp16_accumulation", False)
         swap(cudnn, "benchmark", True)
         yield

@@ -17,7 +17,11 @@ from torch.nn import functional
 Attributes = Mapping[str, Any]
 Operation = Callable[..., Tensor]
 
-_DTYPES = {TensorProto.FLOAT: torch.float32, TensorProto.FLOAT16: torch.float16}
+_DTYPES = {
+    TensorProto.FLOAT: torch.float32,
+    TensorProto.FLOAT16: torch.float16,
+    TensorProto.BFLOAT16: torch.bfloat16,
+}
 
 
 def _geometry(attributes: Attributes) -> tuple[list[int], list[int], list[int], int]:

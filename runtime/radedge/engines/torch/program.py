@@ -96,7 +96,10 @@ def _scales(nodes: Sequence[onnx.NodeProto]) -> set[str]:
 def _constant(array: NDArray[Any], device: torch.device, on_host: bool) -> Any:
     if on_host or array.dtype.kind == "i":
         return array.tolist()
-    tensor = torch.tensor(array, device=device)
+    if array.dtype.name == "bfloat16":  # NumPy has no such type of its own, so PyTorch does not take it.
+        tensor = torch.tensor(array.view(np.int16), device=device).view(torch.bfloat16)
+    else:
+        tensor = torch.tensor(array, device=device)
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 

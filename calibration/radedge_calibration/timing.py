@@ -5,14 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-OURS = "radedge"
 
 
 @dataclass
@@ -23,12 +21,6 @@ class Laps(Generic[R]):
     def milliseconds(self) -> dict[str, float]:
         values = np.percentile(self.seconds, [50, 90, 99, 100]) * 1e3
         return dict(zip(("p50", "p90", "p99", "max"), values.tolist(), strict=True))
-
-
-def summary(laps: Mapping[str, Laps[R]], baseline: str) -> dict[str, Any]:
-    times = {name: lap.milliseconds() for name, lap in laps.items()}
-    speed_up = times[baseline]["p50"] / times[OURS]["p50"]
-    return {"runs": len(laps[OURS].seconds), "milliseconds": times, "speed_up": speed_up}
 
 
 def interleave(

@@ -1,0 +1,239 @@
+"""From a bundle and images to a variant with its verdict."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from radedge._version import __version__
+from radedge.bundle import Bundle
+from radedge.bundle.manifest import Report
+from radedge.bundle.rewrite import check_rewritable
+from radedge.cli.terminal import counter
+from radedge.engines.choice import Place, choose, describe
+from radedge.engines.precision import check_engine
+from radedge.errors import UsageError
+from radedge.results import Unanswered
+from radedge_calibration.cases import Case, distinct, split, unseen
+from radedge_calibration.drafts import Drafts, Plan
+from radedge_calibration.fallback import Fallback
+from radedge_calibration.gate import Gate
+from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, judge
+from radedge_calibration.plot import plot
+from radedge_calibration.ranges import METHODS
+from radedge_calibration.report import Sheet, failures_of
+from radedge_calibration.samples import Sampler
+from radedge_calibration.stage import Stage
+from radedge_calibration.store import store
+from radedge_calibration.subject import Data, subject_of
+
+log = logging.getLogger(__name__)
+
+LOWER = ("int8", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Calibration:
+    sheet: Sheet
+    failures: int
+    """Inputs that could not be used."""
+    folder: Path | None = None
+    """The bundle that has the variant, unless nothing was stored."""
+    plot: Path | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.sheet.report.gate == "passed"
+
+
+class Calibrator:
+    """The bundle is not touched until a verdict is in."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        precision: str,
+        *,
+        device: str = "auto",
+        engine: str = "auto",
+        limits: Mapping[str, float] | None = None,
+        copy: Path | None = None,
+    ) -> None:
+        if precision not in LOWER:
+            raise UsageError(f"There is no lower precision {precision!r}. Choose from {', '.join(LOWER)}.")
+        self._bundle, self._precision, self._limits, self._copy = bundle, precision, limits or {}, copy
+        self._subject, self._failures = subject_of(bundle), 0
+        check_limits(self._limits, self._subject.compare([], [], []).values)
+        check_rewritable(bundle, copy)
+        self._place = choose(device, engine)
+        if (device, engine, self._place.engine, precision) == ("auto", "auto", "torch", "int8"):
+            self._place = choose("cpu", "auto")
+        check_engine(self._place, precision)
+
+    def calibrate(self, data: Data, *, method: str = "auto", fallback: bool = True) -> Calibration:
+        """Makes the variant, and raises layers' precision until it passes."""
+        if method not in ("auto", *METHODS):
+            raise UsageError(f"There is no method {method!r}. Choose from auto, {', '.join(METHODS)}.")
+        bundle, precision, subject = self._bundle, self._precision, self._subject
+        chosen, judges = split(self._read(data), subject.most)
+        log.info("Calibration gets %d of the inputs, and the gate %d others", len(chosen), len(judges))
+        gate = self._gate(judges, self._place)
+        if fallback and (refusal := self._too_few(gate)):
+            return refusal
+        sampler = Sampler(bundle.manifest.graphs, subject.threshold)
+        rehearsal = self._gate(chosen, choose("cpu", "auto"), observe=sampler)
+        if not rehearsal.cases:
+            raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
+        stages = {
+            name: Stage(graph, precision, sampler.of(name)) for name, graph in bundle.graphs("fp32").items()
+        }
+        for stage in stages.values():
+            if not sampler.runs[stage.name]:
+                log.warning(
+                    "No input reached %s, so it stays in FP32. Give inputs with findings.", stage.name
+                )
+            stage.calibrate(method)
+
+        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+            drafts = Drafts(bundle, precision, stages, Path(scratch))
+            raising = Fallback(
+                stages, sampler.runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
+            )
+            attempts = self._attempts(gate, drafts, stages, raising if fallback else None)
+            # With nothing left to gain, the variant worth keeping is the fastest, marked as failed.
+            plan, measures = attempts[0] if failures_of(attempts[-1][1]) else attempts[-1]
+            calibration = {
+                "radedge": __version__,
+                "inputs": " ".join(case.digest for case in rehearsal.cases),
+                "share": raising.share(plan),
+                "stages": {name: _describe(stage, plan[name]) for name, stage in stages.items()},
+                "attempts": [
+                    {"share": raising.share(each), "failed": failures_of(found)} for each, found in attempts
+                ],
+            }
+            draft = drafts.bundle(plan)
+            variants = {**draft.manifest.variants}
+            variants[precision] = replace(variants[precision], calibration=calibration)
+            draft = replace(draft, manifest=replace(draft.manifest, variants=variants))
+            sheet = self._sheet(gate, draft, measures)
+            if fallback and failures_of(measures) and self._has_passed():
+                log.warning("The bundle keeps the %s variant that passed before.", precision)
+                return Calibration(sheet, self._failures)
+            return self._store(draft, sheet)
+
+    def gate_again(self, data: Data) -> Calibration:
+        """Judges the bundle's own variant on this device, and adds the report."""
+        bundle, precision = self._bundle, self._precision
+        if precision not in bundle.manifest.variants:
+            raise UsageError(f"{bundle.path}: it has no {precision} variant yet. Leave out --gate-only.")
+        variant = bundle.manifest.variants[precision]
+        judges = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
+        log.info("The gate gets %d inputs that the variant was not calibrated on", len(judges))
+        gate = self._gate(judges, self._place)
+        if refusal := self._too_few(gate):
+            return refusal
+        # Its old verdict is not this run's, and would only raise a warning.
+        variants = {**bundle.manifest.variants, precision: replace(variant, gate="passed", reports=())}
+        trial = replace(bundle, manifest=replace(bundle.manifest, variants=variants))
+        measures = judge(gate.compare(trial, precision).values, self._limits)
+        return self._store(bundle, self._sheet(gate, trial, measures))
+
+    def _attempts(
+        self, gate: Gate, drafts: Drafts, stages: Mapping[str, Stage], raising: Fallback | None
+    ) -> list[tuple[Plan, list[Measure]]]:
+        attempts: list[tuple[Plan, list[Measure]]] = []
+        plan: Plan | None = {name: stage.layers for name, stage in stages.items()}
+        while plan is not None:
+            measures = judge(gate.compare(drafts.bundle(plan), self._precision).values, self._limits)
+            attempts.append((plan, measures))
+            failed, lowered = failures_of(measures), sum(map(len, plan.values()))
+            verdict = f"failed on {', '.join(failed)}" if failed else "passed"
+            log.info("Attempt %d, with %d layers in %s: %s", len(attempts), lowered, self._precision, verdict)
+            plan = raising.after(plan, {RULES[name].drift for name in failed}) if raising and failed else None
+        return attempts
+
+    def _read(self, data: Data) -> list[Case]:
+        cases, skipped = [], 0
+        with counter("files") as advance:
+            for each in self._subject.cases(data):
+                if not isinstance(each, Unanswered):
+                    cases.append(each)
+                elif each.status == "failed":
+                    log.warning("failed: %s", each.reason)
+                    self._failures += 1
+                else:
+                    skipped += 1
+                advance(1)
+        if skipped:
+            log.info("%d files are of another kind, and are skipped.", skipped)
+        if not cases:
+            raise UsageError(f"{data.inputs[0]}: it has no input for this bundle. Give images of its kind.")
+        if data.labels and all(case.truth is None for case in cases):
+            raise UsageError(
+                f"{data.labels}: it labels none of the inputs. Check --images, or for DBT --paths."
+            )
+        return distinct(cases)
+
+    def _gate(self, cases: Sequence[Case], place: Place, **options: Any) -> Gate:
+        gate = Gate(self._subject, self._bundle, place, cases, **options)
+        self._failures += gate.failures
+        return gate
+
+    def _too_few(self, gate: Gate) -> Calibration | None:
+        counts = [each for each in judge(gate.at_best().values, self._limits) if each.name in COUNTS]
+        if not failures_of(counts):
+            return None
+        log.warning(
+            "The gate has too few cases. Give more inputs, or keep an unproven variant with --no-fallback."
+        )
+        report = Report(
+            self._place.engine, self._place.hardware, "failed", None, {"measures": list(map(asdict, counts))}
+        )
+        return Calibration(Sheet(self._bundle.manifest, self._precision, {}, report), self._failures)
+
+    def _has_passed(self) -> bool:
+        variant = self._bundle.manifest.variants.get(self._precision)
+        return variant is not None and "passed" in (variant.gate, *(each.gate for each in variant.reports))
+
+    def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure]) -> Sheet:
+        precision, place, variants = self._precision, self._place, trial.manifest.variants
+        times, engine = gate.milliseconds(trial, precision), gate.engine_for(precision)
+        figures = {
+            "radedge": __version__,
+            "library": describe(engine, place.gpu)
+            if isinstance(engine, str)
+            else "ONNX Runtime, emulating it",
+            "measures": list(map(asdict, measures)),
+            "bytes": {
+                name: sum((trial.path / file).stat().st_size for file in variants[name].graphs.values())
+                for name in ("fp32", precision)
+            },
+            "unit": self._subject.unit,
+            "milliseconds": times,
+        }
+        speed_up = times["fp32"] / times[precision] if times else None
+        report = Report(
+            str(engine), place.hardware, "failed" if failures_of(measures) else "passed", speed_up, figures
+        )
+        return Sheet(trial.manifest, precision, variants[precision].calibration, report)
+
+    def _store(self, source: Bundle, sheet: Sheet) -> Calibration:
+        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+            (picture := Path(scratch, "plot.png")).write_bytes(plot(sheet))
+            folder, name = store(self._bundle, source, self._precision, sheet.report, picture, self._copy)
+        return Calibration(sheet, self._failures, folder, folder / name)
+
+
+def _describe(stage: Stage, lowered: Any) -> dict[str, Any]:
+    total = sum(stage.work.values()) or 1.0
+    return {
+        "method": stage.method,
+        "layers": len(stage.work),
+        "share": sum(stage.work[layer] for layer in lowered) / total,
+        "raised": [layer for layer in stage.layers if layer not in lowered],
+        "always_float": [layer for layer in stage.work if layer not in stage.layers],
+    }

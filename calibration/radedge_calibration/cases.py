@@ -1,0 +1,85 @@
+"""The inputs, and keeping those that calibrate apart from those that judge."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from radedge_calibration.measures import RULES
+
+log = logging.getLogger(__name__)
+
+_LEAST = 8  # Calibration cases, even if that leaves the gate too few.
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """An image, a cine or a volume."""
+
+    item: Any
+    """Lazy frames, or a lazy volume."""
+    digest: str
+    """Of its pixels, so that a copy under another name or in another format is the same case."""
+    truth: int | None = None
+    patient: str = ""
+    trained_on: bool = False
+
+
+def digest_of(pictures: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for picture in pictures:
+        digest.update(np.ascontiguousarray(np.atleast_3d(np.asarray(picture))[:, :, 0]).data)
+    return digest.hexdigest()[:12]
+
+
+def distinct(cases: Sequence[Case]) -> list[Case]:
+    """In an order that is random, yet the same wherever the files lie. A copy's label and split are kept."""
+    ordered = sorted(cases, key=lambda case: (case.digest, not case.trained_on, case.truth is None))
+    kept = [next(copies) for _, copies in groupby(ordered, lambda case: case.digest)]
+    if len(kept) < len(cases):
+        log.info("%d inputs repeat another's pixels, and count once.", len(cases) - len(kept))
+    if len(kept) > 1 and len(set(map(_person, kept))) == 1:
+        log.warning("All inputs have one patient ID, as after anonymising, so they are split one by one.")
+        return [replace(case, patient="") for case in kept]
+    return kept
+
+
+def split(cases: Sequence[Case], most: int) -> tuple[list[Case], list[Case]]:
+    """Up to ``most`` cases for calibration, and those for the gate. No patient is on both sides."""
+    trained = [case for case in cases if case.trained_on]
+    if 0 < len(trained) < len(cases):  # A model is surer of what it learnt from, which would flatter it.
+        return trained[:most], _strangers(cases, trained)
+    spare = min(len(cases) // 4, len(cases) - int(RULES["cases"].limit))
+    count = min(max(spare, min(_LEAST, len(cases) // 2), 1), most)
+    # Patient by patient, so that few cases are lost to the gate for sharing one.
+    places: dict[str, int] = {}
+    chosen = sorted(cases, key=lambda case: places.setdefault(_person(case), len(places)))[:count]
+    return chosen, _strangers(cases, chosen)
+
+
+def unseen(cases: Sequence[Case], digests: Collection[str]) -> list[Case]:
+    """Those that may judge a variant which was calibrated on ``digests``."""
+    mixed = not all(case.trained_on for case in cases)
+    return _strangers(
+        cases, [case for case in cases if case.digest in digests or (mixed and case.trained_on)]
+    )
+
+
+def _strangers(cases: Sequence[Case], seen: Sequence[Case]) -> list[Case]:
+    people = set(map(_person, seen))
+    strangers = [case for case in cases if _person(case) not in people]
+    if related := len(cases) - len(seen) - len(strangers):
+        log.info(
+            "%d inputs share a patient with those that calibrated or trained, and are left out.", related
+        )
+    return strangers
+
+
+def _person(case: Case) -> str:
+    return case.patient.casefold() or case.digest

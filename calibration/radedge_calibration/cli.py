@@ -1,0 +1,86 @@
+"""``radedge calibrate``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from radedge.cli.app import new_app
+from radedge.cli.options import BundlePath, Device, Engine
+from radedge.cli.terminal import say, show
+from radedge.errors import UsageError
+
+app = new_app()
+
+
+@app.command()
+def calibrate(
+    bundle: BundlePath,
+    data: Annotated[
+        list[Path], typer.Argument(metavar="DATA...", help="Images, DICOM files or folders.", readable=False)
+    ],
+    precision: Annotated[str, typer.Option(help="int8, fp16 or bf16.")] = "int8",
+    labels: Annotated[
+        Path | None,
+        typer.Option(metavar="CSV", help="To report accuracy, and to keep to its splits and patients."),
+    ] = None,
+    images: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the labels' paths start.")] = None,
+    paths: Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table, for IDs and views.")] = None,
+    fallback: Annotated[
+        bool, typer.Option(help="Raise layers' precision until the gate passes, or keep the first variant.")
+    ] = True,
+    method: Annotated[
+        str, typer.Option(help="For INT8's ranges: auto, minmax, percentile or entropy.")
+    ] = "auto",
+    limit: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Tighten a limit, as in roi_iou=0.95.")
+    ] = None,
+    gate_only: Annotated[
+        bool, typer.Option("--gate-only", help="Judge the bundle's own variant again, on this device.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
+    ] = None,
+    device: Device = "auto",
+    engine: Engine = "auto",
+) -> None:
+    """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers for FP32's reasons."""
+    from radedge.bundle import Bundle
+    from radedge_calibration.calibrate import Calibrator
+    from radedge_calibration.subject import Data
+
+    if gate_only and (method != "auto" or not fallback):
+        raise UsageError("--gate-only makes no variant. Leave out --method and --no-fallback.")
+    limits = dict(map(_limit, limit or ()))
+    calibrator = Calibrator(
+        Bundle.open(bundle), precision, device=device, engine=engine, limits=limits, copy=output
+    )
+    given = Data(data, labels, images, paths)
+    done = (
+        calibrator.gate_again(given)
+        if gate_only
+        else calibrator.calibrate(given, method=method, fallback=fallback)
+    )
+    for line in done.sheet.lines():
+        show(line)
+    if done.folder is None:
+        say("Nothing was stored.")
+    else:
+        say(f"The {precision} variant is in {done.folder}, and its plot is {done.plot}")
+        if not done.passed:
+            say(f"It is not used here by default. To run it anyway, give --precision {precision}.")
+        elif (speed_up := done.sheet.report.speed_up) is not None and speed_up <= 1:
+            say("It is no faster than fp32 on this device, so here it is not used by default.")
+    if done.failures:
+        say(f"Inputs that failed, and were left out: {done.failures}.")
+    raise typer.Exit(0 if done.passed and not done.failures else 1)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, value = text.partition("=")
+    try:
+        return name.strip(), float(value)
+    except ValueError:
+        raise UsageError(f"--limit is {text!r}. Give a name and a number, as in roi_iou=0.95.") from None

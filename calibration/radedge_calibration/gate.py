@@ -1,0 +1,90 @@
+"""Runs a variant through the real pipeline, beside FP32."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from radedge.bundle import Bundle
+from radedge.bundle.answers import Tensors
+from radedge.cli.terminal import counter
+from radedge.engines import Custom
+from radedge.engines.choice import Place
+from radedge.engines.precision import accelerates
+from radedge.errors import InputError
+from radedge_calibration.cases import Case
+from radedge_calibration.measures import Comparison
+from radedge_calibration.reference import EMULATOR
+from radedge_calibration.subject import Subject
+from radedge_calibration.timing import interleave
+
+log = logging.getLogger(__name__)
+
+_RUNS = {"frame": 30, "slice": 5}
+
+
+class Gate:
+    """FP32's outcomes on some cases. A case that FP32 cannot answer is told, counted and left out."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        bundle: Bundle,
+        place: Place,
+        cases: Sequence[Case],
+        observe: Callable[[Tensors], None] = lambda buffers: None,
+    ) -> None:
+        self._subject, self._place = subject, place
+        self.cases: list[Case] = []
+        self._expected: list[Any] = []
+        with self._load(bundle, "fp32") as model, counter(f"of {len(cases)} in fp32") as advance:
+            model.observe = observe
+            for case in cases:
+                try:
+                    self._expected.append(subject.run(model, case))
+                    self.cases.append(case)
+                except InputError as error:
+                    log.warning("failed: %s", error)
+                advance(1)
+        self.failures = len(cases) - len(self.cases)
+
+    def at_best(self) -> Comparison:
+        """What a perfect variant would get."""
+        return self._subject.compare(self.cases, self._expected, self._expected)
+
+    def compare(self, bundle: Bundle, precision: str) -> Comparison:
+        found = []
+        with (
+            self._load(bundle, precision) as model,
+            counter(f"of {len(self.cases)} in {precision}") as advance,
+        ):
+            for case, expected in zip(self.cases, self._expected, strict=True):
+                try:
+                    found.append(self._subject.run(model, case, expected))
+                except InputError:
+                    found.append(None)
+                advance(1)
+        return self._subject.compare(self.cases, self._expected, found)
+
+    def milliseconds(self, bundle: Bundle, precision: str) -> dict[str, float]:
+        """The median for a unit, by precision. Empty where the precision is only emulated."""
+        if not self.cases or self.engine_for(precision) is EMULATOR:
+            return {}
+        run, units = self._subject.specimen(self.cases[0], self._expected[0])
+        with self._load(bundle, "fp32") as first, self._load(bundle, precision) as second:
+            contenders = {"fp32": lambda _: run(first), precision: lambda _: run(second)}
+            try:
+                laps = interleave(contenders, [None], runs=_RUNS[self._subject.unit], warm_up=1)
+            except InputError:  # It overflowed, which the comparison shows.
+                return {}
+        return {name: lap.milliseconds()["p50"] / units for name, lap in laps.items()}
+
+    def engine_for(self, precision: str) -> str | Custom:
+        """OpenVINO computes 16-bit graphs in FP32 where the CPU lacks the type, which would pass anything."""
+        place = self._place
+        lacking = place.engine == "openvino" and precision in ("fp16", "bf16")
+        return EMULATOR if lacking and not accelerates(place, precision) else place.engine
+
+    def _load(self, bundle: Bundle, precision: str) -> Any:
+        return self._subject.load(bundle, precision, self._place.device, self.engine_for(precision))

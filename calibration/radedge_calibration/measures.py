@@ -1,0 +1,142 @@
+"""The gate's measures and limits, and those of them that any classifier has."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from radedge.classes import MALIGNANT, class_index
+from radedge.errors import UsageError
+
+
+class Rule(NamedTuple):
+    title: str
+    sign: str = ""
+    """``>=``, ``<=``, or nothing for a measure that is only reported."""
+    limit: float = 0.0
+    drift: str = ""
+    """The smooth measure that shows which stage is to blame when this one fails."""
+
+
+RULES = {
+    "cases": Rule("Cases", ">=", 50),
+    "findings": Rule("Findings", ">=", 50),
+    "malignant": Rule("Called malignant by FP32", ">=", 10),
+    "unanswered": Rule("Inputs left with no answer", "<=", 0, "overflow"),
+    "findings_kept": Rule("Findings kept", ">=", 0.98, "scores"),
+    "cancers_missed": Rule("Cancer findings missed", "<=", 0, "scores"),
+    "findings_added": Rule("Findings added", "<=", 0.05, "scores"),
+    "score_shift": Rule("Score shift, 95th percentile"),
+    "same_class": Rule("Same class", ">=", 0.99, "decision"),
+    "probability_shift": Rule("Probability shift, 95th percentile", "<=", 0.05, "decision"),
+    "malignant_lost": Rule("Malignant verdicts lost", "<=", 0, "decision"),
+    "roi_iou": Rule("ROI IoU, mean", ">=", 0.9, "roi"),
+    "word_overlap": Rule("Top-10 word overlap, mean", ">=", 0.8, "words"),
+    "other_word_overlap": Rule("The same, by the worst other ranking"),
+    "word_map_correlation": Rule("Word map correlation, mean"),
+    "same_prototype": Rule("Same top prototype", ">=", 0.95, "prototypes"),
+    "prototype_iou": Rule("Its box IoU, mean", ">=", 0.8, "prototypes"),
+    "labelled": Rule("Labelled inputs"),
+    "accuracy_fp32": Rule("Accuracy in FP32"),
+    "accuracy": Rule("Accuracy"),
+    "sensitivity_fp32": Rule("Sensitivity in FP32"),
+    "sensitivity": Rule("Sensitivity"),
+}
+COUNTS = ("cases", "findings", "malignant")  # No fallback can mend these.
+
+Values = dict[str, float | None]  # None where there was nothing to measure.
+
+
+class Comparison(NamedTuple):
+    values: Values
+    drift: dict[str, float]
+    """Mean squared differences from FP32. Those that stages cause apart add up, roughly."""
+
+
+@dataclass(frozen=True)
+class Measure:
+    name: str
+    value: float | None
+    sign: str
+    limit: float | None
+
+    @property
+    def passed(self) -> bool:
+        if self.limit is None:
+            return True
+        if self.value is None:
+            return False
+        return self.value >= self.limit if self.sign == ">=" else self.value <= self.limit
+
+
+def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
+    return [
+        Measure(name, values[name], rule.sign, limits.get(name, rule.limit) if rule.sign else None)
+        for name, rule in RULES.items()
+        if name in values
+    ]
+
+
+def check_limits(limits: Mapping[str, float], measured: Values) -> None:
+    """``passed`` must mean at least the same on every bundle, so a limit can only be tightened."""
+    gated = [name for name in RULES if name in measured and RULES[name].sign]
+    for name, limit in limits.items():
+        if name not in gated:
+            raise UsageError(f"This bundle's gate has no limit {name!r}. Choose from {', '.join(gated)}.")
+        rule = RULES[name]
+        if not (np.isfinite(limit) and Measure(name, limit, rule.sign, rule.limit).passed):
+            raise UsageError(
+                f"A limit can only be tightened. Give {name} a number {rule.sign} {rule.limit:g}."
+            )
+
+
+def malignant_classes(classes: Sequence[str]) -> list[int]:
+    """Where no class has such a name, every one but ``normal`` and ``benign`` is taken as seriously."""
+    if (index := class_index(classes, MALIGNANT[0])) is not None:
+        return [index]
+    serious = [index for index, name in enumerate(classes) if name.casefold() not in ("normal", "benign")]
+    return serious or [class_index(classes, "benign") or 0]
+
+
+def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[str]) -> Comparison:
+    """Each has a row of probabilities for each case."""
+    old, new = (np.reshape(each, (-1, len(classes))) for each in (expected, found))
+    changed, shift = old.argmax(axis=1) != new.argmax(axis=1), np.abs(new - old).max(axis=1)
+    serious = np.isin(old.argmax(axis=1), malignant_classes(classes))
+    values: Values = {
+        "same_class": mean(~changed),
+        "probability_shift": high(shift),
+        "malignant_lost": int((changed & serious).sum()),
+    }
+    # Clear cases hardly move in probability, so their logarithms say more.
+    return Comparison(values, {"decision": power(np.log(new + 0.01) - np.log(old + 0.01))})
+
+
+def against_truth(
+    truth: Sequence[int], calls: Mapping[str, Sequence[int]], positive: Sequence[int]
+) -> Values:
+    """``calls`` has the predicted classes, or -1 for none, by the suffix of their measures' names."""
+    true, values = np.array(truth, int), Values(labelled=len(truth))
+    for suffix, called in calls.items():
+        right: NDArray[Any] = np.array(called, int) == true
+        values |= {
+            f"accuracy{suffix}": mean(right),
+            f"sensitivity{suffix}": mean(right[np.isin(true, positive)]),
+        }
+    return values if truth else {}
+
+
+def mean(values: ArrayLike) -> float | None:
+    return float(np.mean(np.asarray(values, float))) if np.size(values) else None
+
+
+def high(values: ArrayLike) -> float | None:
+    return float(np.percentile(np.asarray(values, float), 95)) if np.size(values) else None
+
+
+def power(values: ArrayLike) -> float:
+    return mean(np.square(values)) or 0.0

@@ -1,0 +1,169 @@
+"""The gate for RadFormer: the same class, the same region and the same words."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge import labels
+from radedge.bundle import Bundle
+from radedge.classify import suspicion
+from radedge.engines import Custom
+from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.geometry import Box, overlaps
+from radedge.radformer.lexicon import word_count
+from radedge.radformer.model import RadFormerModel
+from radedge.radformer.settings import Settings
+from radedge.readers import discover, empty_folders
+from radedge.results import RANKINGS, Classification, Unanswered
+from radedge_calibration.cases import Case, digest_of
+from radedge_calibration.measures import (
+    Comparison,
+    Values,
+    against_truth,
+    compare_decisions,
+    malignant_classes,
+    mean,
+    power,
+)
+from radedge_calibration.subject import Data
+
+_WORDS = 10
+_FRAMES = 8  # Of a cine, evenly spaced. It counts once, since its frames are no independent evidence.
+
+
+class Outcome(NamedTuple):
+    place: int
+    """Among the case's frames."""
+    probabilities: NDArray[Any]
+    box: Box
+    words: NDArray[Any]
+    """Ids, a row for each of ``RANKINGS``."""
+    maps: NDArray[Any]
+
+    @classmethod
+    def of(cls, result: Classification, place: int) -> Outcome:
+        words = np.array([result.rankings[rank].ids for rank in RANKINGS])
+        return cls(place, result.probabilities, result.roi.input_box, words, result.word_maps.copy())
+
+
+class Ultrasound:
+    unit, most, threshold = "frame", 128, 0.0
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._classes = Settings.of(bundle).classes
+
+    def cases(self, data: Data) -> Iterator[Case | Unanswered]:
+        if data.paths:
+            raise UsageError("--paths is for a DBT bundle. Leave it out.")
+        known = self._labels(data)
+        for found in discover(data.inputs):
+            if (
+                not found.named and "_mask" in found.path.name.casefold()
+            ):  # As BUSI's segmentations are named.
+                yield Unanswered(str(found.path), None, "skipped", f"{found.path}: it is a mask.")
+                continue
+            try:
+                file = found.read()
+                places = np.unique(np.linspace(0, len(file) - 1, _FRAMES).round().astype(int))
+                frames = [file[place] for place in places.tolist()]
+                case = Case(frames, digest_of(frames))
+            except InputError as error:
+                yield found.unanswered(error)
+                continue
+            if row := known.get(os.path.realpath(found.path)):
+                truth = self._classes.index(row.label)
+                case = replace(case, truth=truth, patient=row.patient, trained_on=row.split == "train")
+            yield case
+        yield from empty_folders(data.inputs)
+
+    def load(self, bundle: Bundle, precision: str, device: str, engine: str | Custom) -> RadFormerModel:
+        words = min(_WORDS, word_count(bundle))
+        return RadFormerModel(
+            bundle, device=device, precision=precision, engine=engine, rank=RANKINGS[0], words=words, batch=1
+        )
+
+    def run(self, model: RadFormerModel, case: Case, expected: Outcome | None = None) -> Outcome:
+        """By the frame that FP32 finds the most suspicious, as ``classify`` would show."""
+        if expected:
+            return Outcome.of(model(case.item[expected.place]), expected.place)
+        results = {}
+        for place, frame in enumerate(case.item):
+            with suppress(BlankFrameError):
+                results[place] = model(frame)
+        if not results:
+            raise BlankFrameError(f"{case.item[0].source}: it is blank, so it is left out. Check the export.")
+        place = max(results, key=lambda place: suspicion(results[place]))
+        return Outcome.of(results[place], place)
+
+    def compare(
+        self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]
+    ) -> Comparison:
+        pairs = [(old, new) for old, new in zip(expected, found, strict=True) if new]
+        decisions = compare_decisions(
+            [old.probabilities for old, _ in pairs], [new.probabilities for _, new in pairs], self._classes
+        )
+        boxes = np.array([_iou(old.box, new.box) for old, new in pairs])
+        words = np.reshape(
+            [np.isin(a, b).mean() for old, new in pairs for a, b in zip(old.words, new.words, strict=True)],
+            (-1, len(RANKINGS)),
+        )
+        serious, calls = malignant_classes(self._classes), {"_fp32": expected, "": found}
+        labelled = {place: case.truth for place, case in enumerate(cases) if case.truth is not None}
+        values: Values = {
+            "cases": len(cases),
+            "malignant": sum(_call(outcome) in serious for outcome in expected),
+            "unanswered": len(cases) - len(pairs),
+            **decisions.values,
+            "roi_iou": mean(boxes),
+            "word_overlap": mean(words[:, 0]),
+            "other_word_overlap": float(words[:, 1:].mean(axis=0).min()) if pairs else None,
+            "word_map_correlation": mean([value for pair in pairs for value in _correlations(*pair)]),
+            **against_truth(
+                list(labelled.values()),
+                {
+                    suffix: [_call(outcomes[place]) for place in labelled]
+                    for suffix, outcomes in calls.items()
+                },
+                serious,
+            ),
+        }
+        drift = {
+            "roi": power(1 - boxes),
+            "words": power(1 - words[:, 0]),
+            "overflow": len(cases) - len(pairs),
+        }
+        return Comparison(values, decisions.drift | drift)
+
+    def specimen(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
+        lazy = case.item[expected.place]
+        frame = replace(lazy, decode=np.asarray(lazy).view)
+        return lambda model: model(frame), 1
+
+    def _labels(self, data: Data) -> dict[str, labels.Case]:
+        if not data.labels:
+            return {}
+        rows = [replace(row, box=None) for row in labels.read_cases(data.labels, data.images)]
+        return {os.path.realpath(row.path): row for row in labels.with_classes(rows, self._classes)[0]}
+
+
+def _call(outcome: Outcome | None) -> int:
+    return int(outcome.probabilities.argmax()) if outcome else -1
+
+
+def _iou(first: Box, second: Box) -> float:
+    return 1.0 if first == second else float(np.nan_to_num(overlaps(np.array(first), np.array([second]))[0]))
+
+
+def _correlations(old: Outcome, new: Outcome) -> Iterator[float]:
+    """Of the maps of the words that both have. A flat map has none."""
+    maps = dict(zip(new.words[0].tolist(), new.maps, strict=True))
+    for word, first in zip(old.words[0].tolist(), old.maps, strict=True):
+        if word in maps and np.ptp(first) and np.ptp(maps[word]):
+            yield float(np.corrcoef(first.ravel(), maps[word].ravel())[0, 1])

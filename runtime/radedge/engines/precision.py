@@ -1,0 +1,60 @@
+"""Which of a bundle's variants to run."""
+
+from __future__ import annotations
+
+import logging
+import platform
+
+from radedge.bundle import Bundle
+from radedge.bundle.manifest import PRECISIONS
+from radedge.engines.choice import Place
+from radedge.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+
+def candidates(bundle: Bundle, wanted: str, place: Place) -> list[str]:
+    """In the order to try them. For ``auto``: those that passed their gate, fastest first, then FP32."""
+    variants, where = bundle.manifest.variants, (place.engine, place.hardware)
+    if wanted == "auto":
+        speeds = {
+            name: variants[name].speed_up_on(*where)
+            for name in PRECISIONS
+            if name in variants and variants[name].gate_on(*where) == "passed" and accelerates(place, name)
+        }
+        # Speeds from another machine say little, so without a full set from this one the usual order holds.
+        order = sorted(speeds, key=lambda name: -(speeds[name] or 0)) if all(speeds.values()) else speeds
+        return [*(name for name in order if (speed := speeds[name]) is None or speed > 1), "fp32"]
+    check_engine(place, wanted)
+    if wanted not in variants:
+        choices = ", ".join(["auto", *variants])
+        remedy = ", or add it with `radedge calibrate`" if wanted in PRECISIONS else ""
+        raise UsageError(f"{bundle.path}: the bundle has no {wanted} variant. Choose from {choices}{remedy}.")
+    if (gate := variants[wanted].gate_on(*where)) not in ("passed", "reference"):
+        log.warning(
+            "%s has not been shown to agree with fp32 (gate: %s): boxes, words and classes may differ.",
+            wanted,
+            gate,
+        )
+    return [wanted]
+
+
+def check_engine(place: Place, precision: str) -> None:
+    if (place.engine, precision) == ("torch", "int8"):
+        other = "tensorrt" if place.gpu else "openvino"
+        raise UsageError(f"The torch engine does not run INT8. Use --engine {other}, or another --precision.")
+
+
+def accelerates(place: Place, precision: str) -> bool:
+    """Whether the engine has faster arithmetic here for a lower precision."""
+    if place.gpu is not None:
+        if precision == "int8":
+            return place.engine == "tensorrt"
+        return precision == "fp16" or place.gpu.capability >= (8, 0)
+    if place.engine != "openvino" or precision == "fp16":
+        return False
+    if precision == "int8":
+        return platform.machine().lower() in ("x86_64", "amd64")
+    from radedge.engines.openvino.compiling import core
+
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")

@@ -1,0 +1,175 @@
+"""What the gate admits and refuses, and how the fallback mends it."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import radedge
+from radedge.geometry import Box
+from radedge_calibration.cases import Case, distinct, split, unseen
+from radedge_calibration.graphs import layer_of
+from radedge_calibration.measures import compare_decisions, judge, malignant_classes
+from radedge_calibration.report import failures_of
+from radedge_calibration.samples import MAX_SAMPLES, Sampler
+from radedge_calibration.stage import Stage
+from radedge_calibration.tomosynthesis import Found, match
+from support.variants import contents, manifest_of, measures_of
+
+FAST = "--method", "minmax", "--device", "cpu"
+
+
+@pytest.fixture
+def tamper(monkeypatch):
+    """The variant becomes FP32 with one fault, so that nothing else can fail it."""
+
+    def install(change):
+        def lowered(stage, layers):
+            model = onnx.ModelProto()
+            model.CopyFrom(stage._model)
+            model.doc_string = "Not the reference's file."
+            change(model, layers)
+            return model
+
+        monkeypatch.setattr(Stage, "lowered", lowered)
+        monkeypatch.setattr(Stage, "calibrate", lambda stage, method: None)
+
+    return install
+
+
+def after(model, ending, kind, *constants, **attributes):
+    """Passes the output whose name has this ending through one more operator."""
+    for name in (output.name for output in model.graph.output if output.name.endswith(ending)):
+        for node in model.graph.node:
+            for values in (node.input, node.output):
+                values[:] = ["true" if value == name else value for value in values]
+        names = [f"fault{number}" for number in range(len(constants))]
+        model.graph.initializer.extend(map(numpy_helper.from_array, constants, names))
+        model.graph.node.append(helper.make_node(kind, ["true", *names], [name], **attributes))
+
+
+def failed(folder):
+    return manifest_of(folder)["variants"]["int8"]["calibration"]["attempts"][0]["failed"]
+
+
+def test_a_variant_that_keeps_the_class_but_moves_the_words_is_refused(cli, demo, scans, tamper):
+    tamper(lambda model, _: after(model, "word_scores", "Gather", np.roll(np.arange(128), 1), axis=2))
+    status, table, _ = cli("calibrate", demo, scans, "--no-fallback", *FAST)
+    measures = measures_of(demo)
+    assert (status, failed(demo)) == (1, ["word_overlap"])
+    assert (measures["same_class"], measures["probability_shift"], measures["cases"]) == (1, 0, 50)
+    assert next(line for line in table.splitlines() if "word overlap" in line).endswith("FAILED")
+    with radedge.load(demo, "cpu") as model:
+        assert model.provenance.precision == "fp32"
+
+
+def test_a_variant_that_moves_the_region_is_refused(cli, demo, scans, tamper):
+    tamper(lambda model, _: after(model, "channel_sum", "Gather", np.arange(7)[::-1].copy(), axis=2))
+    assert cli("calibrate", demo, *sorted(scans.glob("*.png"))[:12], "--no-fallback", *FAST)[0] == 1
+    assert "roi_iou" in failed(demo)
+
+
+@pytest.mark.parametrize(("factor", "faults"), [(1, []), (0.55, ["findings_kept", "cancers_missed"])])
+def test_a_variant_that_squashes_detector_scores_is_refused(cli, demo_dbt, slices, tamper, factor, faults):
+    tamper(lambda model, _: after(model, "_confidence", "Mul", np.array(factor, "f4")))
+    status, *_ = cli("calibrate", demo_dbt, slices, "--labels", slices, "--no-fallback", *FAST)
+    assert (status, failed(demo_dbt)[:2]) == (1 if faults else 0, faults)
+    measures = measures_of(demo_dbt)
+    assert measures["sensitivity_fp32"] > 0.9
+    assert (measures["sensitivity"] < measures["sensitivity_fp32"]) == bool(faults)
+
+
+def test_a_variant_that_moves_the_prototypes_boxes_is_refused(cli, demo_dbt, slices, tamper):
+    tamper(lambda model, _: after(model, "_maps", "Gather", np.roll(np.arange(7), 3), axis=3))
+    assert cli("calibrate", demo_dbt, slices, "--no-fallback", *FAST)[0] == 1
+    assert failed(demo_dbt) == ["prototype_iou"]
+
+
+def test_the_fallback_finds_the_one_layer_that_does_harm(cli, demo, scans, tamper):
+    culprit = "local_branch.layer2.0.conv2"
+
+    def spoil(model, layers):
+        for conv in (n for n in model.graph.node if n.op_type == "Conv" and layer_of(n) == culprit):
+            (tensor,) = (each for each in model.graph.initializer if each.name == conv.input[1])
+            if culprit in layers:
+                tensor.CopyFrom(numpy_helper.from_array(-numpy_helper.to_array(tensor), tensor.name))
+
+    tamper(spoil)
+    status, table, _ = cli("calibrate", demo, scans, "--labels", scans / "labels.csv", *FAST)
+    variant = manifest_of(demo)["variants"]["int8"]
+    calibration = variant["calibration"]
+    assert (status, variant["gate"]) == (0, "passed")
+    assert [bool(attempt["failed"]) for attempt in calibration["attempts"]] == [True, False]
+    assert culprit in calibration["stages"]["local"]["raised"]
+    assert culprit in table
+    assert calibration["share"] > 0.75
+    assert measures_of(demo)["accuracy"] == measures_of(demo)["accuracy_fp32"] > 0.9
+
+
+def test_a_hopeless_variant_does_not_replace_one_that_passed(cli, demo, scans, tamper, monkeypatch):
+    tamper(lambda model, _: after(model, "_pooled", "Neg"))
+    monkeypatch.setattr(Stage, "sensitivity", property(lambda stage: dict.fromkeys(stage.layers, 1.0)))
+    before = contents(demo)
+    status, table, messages = cli("calibrate", demo, scans, *FAST)
+    assert (status, "the gate failed" in table, "keeps the int8 variant" in messages) == (1, True, True)
+    assert contents(demo) == before
+
+
+def test_an_overflow_fails_the_gate_even_if_it_is_rare():
+    values = {"cases": 5000, "unanswered": 1, "same_class": 1.0, "roi_iou": None}
+    assert failures_of(judge(values, {})) == ["unanswered", "roi_iou"]
+
+
+def test_one_lost_malignant_verdict_fails_among_a_thousand_cases():
+    expected = np.tile([0.0, 0.49, 0.51], (1000, 1))
+    found = expected.copy()
+    found[0] = 0.0, 0.51, 0.49
+    classes = ("normal", "benign", "Malignant")
+    assert failures_of(judge(compare_decisions(expected, found, classes).values, {})) == ["malignant_lost"]
+    assert failures_of(judge(compare_decisions(found, expected, classes).values, {})) == []
+    assert malignant_classes(("Normal", "polyp", "benign", "stone")) == [1, 3]
+
+
+def test_findings_pair_one_to_one_with_their_nearest():
+    random = np.random.default_rng(0)
+    for _ in range(50):
+        corners = random.integers(0, 60, (random.integers(12), 3)).tolist()
+        old = tuple(Found(Box(x, y, x + 30, y + 30), z, 0.5, None, {}) for x, y, z in corners)
+        new = tuple(old[place] for place in random.permutation(len(old)))
+        assert all(a[:2] == b[:2] for a, b in match(old, new, 0.3, 15))
+        assert len(match(old, new, 0.3, 15)) == len(match(old, new + new, 0.3, 15)) == len(old)
+        assert len(match(old, new[1:], 0.3, 15)) == len(new[1:])
+        assert not match(old, tuple(each._replace(slice=100) for each in new), 0.3, 15)
+
+
+def test_no_image_or_patient_both_calibrates_and_judges():
+    random = np.random.default_rng(0)
+    for count in [1, 2, 3, *random.integers(4, 700, 40)]:
+        named, marked = random.random(2) < 0.5
+        given = [
+            Case(None, f"{random.integers(4 * count):05}", None, f"p{p}" * named, marked and p % 3 == 0)
+            for p in random.integers(count, size=count).tolist()
+        ]
+        cases = distinct(given)
+        chosen, judges = split(cases, 128)
+        assert 1 <= len(chosen) <= 128
+        assert not {c.digest for c in chosen} & {c.digest for c in judges}
+        assert not ({c.patient for c in chosen} & {c.patient for c in judges}) - {""}
+        assert unseen(cases, [case.digest for case in chosen]) == judges
+        assert [c.digest for c in distinct(given[::-1])] == [c.digest for c in cases]
+        if not (named or marked):
+            assert len(judges) == len(cases) - len(chosen) >= min(50, len(cases) - 8)
+
+
+def test_samples_are_bounded_and_favour_slices_with_lesions(monkeypatch):
+    from radedge.bundle.manifest import Signature
+
+    sampler = Sampler({"d": Signature({"image": (1,)}, {"d_confidence": (1,)}, "")}, 0.5)
+    for number in range(3000):
+        sampler({"image": np.full((1, 1), number), "d_confidence": np.full((1, 1), number % 20 == 0)})
+    numbers = [sample["image"].item() for sample in sampler.of("d")]
+    assert (len(set(numbers)), sampler.runs["d"]) == (MAX_SAMPLES, 3000)
+    assert 0.25 < np.mean(np.mod(numbers, 20) == 0) < 0.75
+    monkeypatch.setattr("radedge_calibration.samples.MAX_BYTES", 80)
+    sampler({"image": np.zeros((1, 1), int), "d_confidence": np.zeros((1, 1))})
+    assert len(sampler.of("d")) == 10

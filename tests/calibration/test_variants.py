@@ -1,0 +1,225 @@
+"""The graphs of each precision, and the engines that run them."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import radedge
+from radedge import cache
+from radedge.bundle import Bundle
+from radedge.bundle.answers import KnownAnswers, error_of
+from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
+from radedge.engines import host_engine
+from radedge.engines.choice import Place
+from radedge.engines.precision import accelerates
+from radedge.engines.tensorrt.builder import build_plan
+from radedge.errors import UsageError
+from radedge_calibration.graphs import Index, layer_of
+from radedge_calibration.lint import lint
+from radedge_calibration.ranges import Statistics
+from radedge_calibration.reference import ReferenceRunner
+from support.models import scan
+from support.places import PLACES, options_for
+from support.shared import ROOT
+from support.variants import stage_of
+
+Q, DQ = "QuantizeLinear", "DequantizeLinear"
+
+
+def graphs_of(path, precision):
+    bundle = Bundle.open(path)
+    graphs = bundle.graphs(precision)
+    if bundle.manifest.pipeline == "dbt":
+        graphs |= DetectionPipeline(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
+    return graphs
+
+
+def check_builds(graph):
+    rtx = pytest.importorskip("tensorrt_rtx")
+    assert lint(onnx.load(graph.path)) == []
+    return len(build_plan(rtx, graph, 1, cache.Entry("rtx", "timings"), target="SM86"))
+
+
+def executed(graph):
+    """How many weighted layers OpenVINO runs in each type."""
+    buffers = {name: np.zeros((1, *shape), "f4") for name, shape in graph.signature.tensors.items()}
+    nodes = [
+        op.get_rt_info()
+        for op in host_engine("openvino", graph, buffers).compiled.get_runtime_model().get_ops()
+    ]
+    weighted = [n for n in nodes if n["layerType"].astype(str) in ("Convolution", "FullyConnected")]
+    return Counter(node["runtimePrecision"].astype(str).lower().replace("u8", "i8") for node in weighted)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@pytest.mark.parametrize("bundle", ["small_bundle", "authors_bundle"])
+def test_every_graph_passes_lint_and_builds_in_tensorrt_rtx(request, variant_of, bundle, precision):
+    for graph in graphs_of(variant_of(request.getfixturevalue(bundle), precision), precision).values():
+        assert graph.precision == precision
+        assert check_builds(graph)
+
+
+@pytest.mark.parametrize("name", ["demo-ultrasound", "demo-dbt"])
+def test_the_demos_int8_graphs_pass_lint_and_build(name):
+    for graph in graphs_of(ROOT / "engines" / name, "int8").values():
+        assert check_builds(graph)
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_the_full_size_model_builds_and_runs_in_its_precision(full_bundle, precision, tmp_path):
+    from dataclasses import replace
+
+    for graph in Bundle.open(full_bundle).graphs("fp32").values():
+        stage, path = stage_of(graph, precision), tmp_path / "graph.onnx"
+        onnx.save(stage.lowered(stage.layers), path)
+        variant = replace(graph, path=path, precision=precision)
+        plan = check_builds(variant)
+        layers = len(stage.layers) * (2 if graph.name == "fusion" else 1)  # With their gradients.
+        if precision == "int8":
+            assert executed(variant)["i8"] == layers
+            if graph.name == "fusion":  # One byte a weight, for both passes.
+                assert max(plan, path.stat().st_size) < graph.path.stat().st_size / 7
+        elif accelerates(Place(None, "openvino"), "bf16"):
+            assert executed(variant)["bf16"] > layers / 2
+        path.unlink()
+
+
+def test_openvino_runs_every_quantised_layer_of_a_detector_in_int8(dbt_bundle, variant_of):
+    for graph in Bundle.open(variant_of(dbt_bundle, "int8")).graphs("int8").values():
+        index = Index(onnx.load(graph.path))
+        quantised = [n for n in index.nodes if n.op_type == "Conv" and index.made_by(n.input[1], DQ)]
+        assert executed(graph)["i8"] == len(quantised) > 3
+
+
+def test_boxes_scores_distances_and_sums_stay_in_float(small_bundle, dbt_bundle, variant_of):
+    for bundle in (small_bundle, dbt_bundle):
+        for graph in Bundle.open(variant_of(bundle, "int8")).graphs("int8").values():
+            index = Index(onnx.load(graph.path))
+            floats = [layer_of(n) for n in index.nodes if n.op_type == "Conv" and n.input[1] in index.stored]
+            # The stem; a detector's six heads; ProtoPNet's last layer and its distances.
+            assert len(floats) == {"fusion": 0, "classifier": 3, "global": 1, "local": 1}.get(graph.name, 7)
+            readers = {r.op_type for n in index.nodes if n.op_type == DQ for r in index.readers[n.output[0]]}
+            assert not readers & {"ReduceSum", "ReduceMean", "Softmax", "Sigmoid", "Sub", "Gemm", "Reshape"}
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
+@pytest.mark.parametrize(("bundle", "name"), [("small_bundle", "local"), ("dbt_bundle", "detector1")])
+def test_any_choice_of_layers_is_sound_and_none_is_fp32(request, bundle, name, precision):
+    graph = Bundle.open(request.getfixturevalue(bundle)).graphs("fp32")[name]
+    stage, random = stage_of(graph, precision), np.random.default_rng(0)
+    inputs = KnownAnswers.load(graph).inputs
+    expected = ReferenceRunner(graph.path)(inputs)
+    for share in (0, 0.2, 0.5, 0.8):
+        model = stage.lowered([layer for layer in stage.layers if random.random() < share])
+        assert lint(model) == []
+        # Opset 19 does not list BF16 for convolutions, though both engines take it.
+        onnx.checker.check_model(model, full_check=precision != "bf16")
+        first, found = next(iter(expected)), ReferenceRunner.of(model)(inputs)
+        error = error_of(first, found[first], expected[first])
+        assert 0 < error < 0.1 if share else error == 0
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp16", "bf16"])
+@pytest.mark.parametrize("place", PLACES)
+def test_engines_reproduce_a_variants_known_answers(small_bundle, variant_of, place, precision):
+    bundle = variant_of(small_bundle, precision)
+    with options_for(place) as options:
+        if (options["engine"], precision) == ("torch", "int8"):
+            with pytest.raises(UsageError, match="The torch engine does not run INT8"):
+                radedge.load(bundle, precision=precision, **options)
+            return
+        with radedge.load(bundle, precision=precision, **options) as model:
+            found = model(scan())
+    with radedge.load(bundle, "cpu", "fp32", engine="torch") as model:
+        expected = model(scan())
+    assert found.provenance.precision == precision
+    np.testing.assert_allclose(found.logits["global"], expected.logits["global"], atol=0.2)
+    assert not np.array_equal(found.logits["global"], expected.logits["global"])
+
+
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+def test_a_lowered_detector_has_its_own_answers_for_both_widths(dbt_bundle, variant_of, precision):
+    bundle = Bundle.open(variant_of(dbt_bundle, precision))
+    with radedge.load(bundle.path, "cpu", precision) as model:
+        for shape in (USUAL_SLICE, NARROW_SLICE):
+            pipeline, _ = model._detectors(shape)
+            assert all(graph.own_answers.name == graph.answers.name for graph in pipeline.graphs.values())
+
+
+@pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
+def test_no_int8_convolution_can_overflow_16_bits(request, variant_of, bundle):
+    for graph in Bundle.open(variant_of(request.getfixturevalue(bundle), "int8")).graphs("int8").values():
+        index = Index(onnx.load(graph.path))
+        for conv in (n for n in index.nodes if n.op_type == "Conv" and index.made_by(n.input[1], DQ)):
+            weights = index.array(index.maker[conv.input[1]].input[0]).astype(int)
+            activation = 255 if graph.name.startswith("detector") else 127
+            assert 30_000 < 2 * activation * np.abs(weights).max() < 2**15
+
+
+def test_the_shared_weights_give_the_gradient_of_the_rounded_model(small_bundle):
+    graph = Bundle.open(small_bundle).graphs("fp32")["fusion"]
+    stage = stage_of(graph, "int8")
+    run, inputs = ReferenceRunner.of(stage.lowered(stage.layers)), KnownAnswers.load(graph).inputs
+    found, step = run(inputs), np.float32(1e-3) * np.eye(1, 32, 5, dtype="f4")
+    above, below = (
+        run({**inputs, "local_pooled": inputs["local_pooled"] + d})["logits"][0, 2] for d in (step, -step)
+    )
+    slope = (above - below)[found["logits"][0, 2].argmax()] / 2e-3
+    assert found["word_scores"][0, 1, 5] == pytest.approx(slope, abs=1e-3)
+
+
+def test_clipping_methods_leave_out_an_outlier_that_minmax_keeps(small_bundle):
+    model = onnx.load(small_bundle / "fp32/global.onnx")
+    random = np.random.default_rng(0)
+    samples = [{"image": random.standard_normal((1, 3, 224, 224), "f4")} for _ in range(4)]
+    samples[2]["image"][0, 0, 0, 0] = -40
+    statistics = Statistics(model, ["image"], samples)
+    ranges = [
+        statistics.activations(method).ranges["image"] for method in ("minmax", "percentile", "entropy")
+    ]
+    assert ranges[0] == 40
+    assert all(3 < value < 12 for value in ranges[1:])
+
+
+def replace_tensor(model, name, change):
+    (tensor,) = (each for each in model.graph.initializer if each.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(change(numpy_helper.to_array(tensor))), name))
+
+
+def test_lint_names_each_broken_rule(small_bundle, dbt_bundle):
+    def faults(change, bundle=small_bundle, name="global"):
+        stage = stage_of(Bundle.open(bundle).graphs("fp32")[name], "int8")
+        index = Index(model := stage.lowered(stage.layers))
+        conv = next(n for n in index.nodes if n.op_type == "Conv" and index.made_by(n.input[1], DQ))
+        add = next(n for n in index.nodes if n.op_type == "Add")
+        change(model, conv, index.maker[conv.input[0]], index.maker[conv.input[1]], add)
+        return " ".join(lint(model))
+
+    def tensor(pick, change):
+        return lambda model, conv, data, weight, add: replace_tensor(model, pick(conv, data, weight), change)
+
+    def rewire(node, place, name):
+        node.input[place] = name
+
+    def other_axis(model, conv, data, weight, add):
+        weight.attribute[0].CopyFrom(helper.make_attribute("axis", 1))
+
+    for message, change in {
+        "not signed and symmetric": tensor(lambda c, d, w: d.input[2], lambda zero: zero + np.int8(3)),
+        "is not signed": tensor(lambda c, d, w: d.input[2], lambda zero: zero.astype("u1")),
+        "positive float32": tensor(lambda c, d, w: d.input[1], lambda scale: scale.astype("f2")),
+        "activation by channel": tensor(lambda c, d, w: d.input[1], lambda scale: np.repeat(scale, 8)),
+        "bias that is not float32": tensor(lambda c, d, w: c.input[2], lambda bias: bias.astype("i4")),
+        "by output channel": other_axis,
+        "only one of": lambda m, conv, *_: rewire(conv, 0, "image"),
+        "both inputs": lambda m, c, data, w, add: rewire(add, 0, data.output[0]),
+        "no Q/DQ on its skip": lambda m, c, d, w, add: rewire(add, 1, add.input[1].removesuffix(".rounded")),
+        "must stay in float": lambda m, c, data, *_: rewire(m.graph.node[-1], 0, data.output[0]),
+    }.items():
+        assert message in faults(change)
+    wide = tensor(lambda c, d, w: w.input[0], lambda weights: np.full_like(weights, 100))
+    assert "without VNNI" in faults(wide, dbt_bundle, "detector0")

@@ -1,0 +1,39 @@
+"""Lower-precision variants made without the gate, from each graph's synthetic inputs."""
+
+import json
+
+from radedge.bundle import Bundle
+from radedge.bundle.answers import KnownAnswers
+from radedge_calibration.drafts import Drafts
+from radedge_calibration.stage import Stage
+
+
+def stage_of(graph, precision, method="minmax"):
+    inputs = KnownAnswers.load(graph).inputs
+    probes = len(next(iter(inputs.values())))
+    stage = Stage(graph, precision, [{k: v[n : n + 1] for k, v in inputs.items()} for n in range(probes)])
+    stage.calibrate(method)
+    return stage
+
+
+def lowered(path, precision, folder, keep=lambda layers: layers):
+    """A bundle whose variant is marked as passed. ``keep`` picks the layers to lower."""
+    bundle = Bundle.open(path)
+    stages = {name: stage_of(graph, precision) for name, graph in bundle.graphs("fp32").items()}
+    folder.mkdir(exist_ok=True)
+    draft = Drafts(bundle, precision, stages, folder).bundle({n: keep(s.layers) for n, s in stages.items()})
+    (folder / "manifest.json").write_text(draft.manifest.to_json())
+    return folder
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def measures_of(folder, precision="int8"):
+    figures = manifest_of(folder)["variants"][precision]["reports"][-1]["figures"]
+    return {each["name"]: each["value"] for each in figures["measures"]}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
