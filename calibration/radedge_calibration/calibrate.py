@@ -11,7 +11,8 @@ from typing import Any
 
 from radedge._version import __version__
 from radedge.bundle import Bundle
-from radedge.bundle.manifest import Report
+from radedge.bundle.folder import damaged
+from radedge.bundle.manifest import FILE_NAME, Report
 from radedge.bundle.rewrite import check_rewritable
 from radedge.cli.terminal import counter
 from radedge.engines.choice import Place, choose, describe
@@ -47,7 +48,7 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
-        return self.sheet.report.gate == "passed"
+        return self.folder is not None and self.sheet.report.gate == "passed"
 
 
 class Calibrator:
@@ -76,13 +77,21 @@ class Calibrator:
 
     def calibrate(self, data: Data, *, method: str = "auto", fallback: bool = True) -> Calibration:
         """Makes the variant, and raises layers' precision until it passes."""
+        if method != "auto" and self._precision != "int8":
+            raise UsageError("--method is for int8. Leave it out.")
         if method not in ("auto", *METHODS):
             raise UsageError(f"There is no method {method!r}. Choose from auto, {', '.join(METHODS)}.")
         bundle, precision, subject = self._bundle, self._precision, self._subject
-        chosen, judges = split(self._read(data), subject.most)
+        if not fallback and not self._copy and self._has_passed():
+            log.warning(
+                "--no-fallback will replace the %s variant that passed. To keep it, stop and add -o.",
+                precision,
+            )
+        cases = self._read(data)
+        chosen, judges = split(cases, subject.most, self._limits.get("cases", RULES["cases"].limit))
         log.info("Calibration gets %d of the inputs, and the gate %d others", len(chosen), len(judges))
         gate = self._gate(judges, self._place)
-        if fallback and (refusal := self._too_few(gate)):
+        if fallback and (refusal := self._too_few(gate, ", or keep an unproven variant with --no-fallback")):
             return refusal
         sampler = Sampler(bundle.manifest.graphs, subject.threshold)
         rehearsal = self._gate(chosen, choose("cpu", "auto"), observe=sampler)
@@ -109,6 +118,7 @@ class Calibrator:
             calibration = {
                 "radedge": __version__,
                 "inputs": " ".join(case.digest for case in rehearsal.cases),
+                "split": any(case.trained_on for case in cases),
                 "share": raising.share(plan),
                 "stages": {name: _describe(stage, plan[name]) for name, stage in stages.items()},
                 "attempts": [
@@ -125,12 +135,16 @@ class Calibrator:
                 return Calibration(sheet, self._failures)
             return self._store(draft, sheet)
 
-    def gate_again(self, data: Data) -> Calibration:
+    def gate_again(self, data: Data, *, force: bool = False) -> Calibration:
         """Judges the bundle's own variant on this device, and adds the report."""
         bundle, precision = self._bundle, self._precision
         if precision not in bundle.manifest.variants:
             raise UsageError(f"{bundle.path}: it has no {precision} variant yet. Leave out --gate-only.")
         variant = bundle.manifest.variants[precision]
+        if variant.calibration.get("split") and not data.labels:
+            log.warning(
+                "The first gate left out a train split. Give --labels, if these inputs have any of it."
+            )
         judges = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
         log.info("The gate gets %d inputs that the variant was not calibrated on", len(judges))
         gate = self._gate(judges, self._place)
@@ -140,7 +154,15 @@ class Calibrator:
         variants = {**bundle.manifest.variants, precision: replace(variant, gate="passed", reports=())}
         trial = replace(bundle, manifest=replace(bundle.manifest, variants=variants))
         measures = judge(gate.compare(trial, precision).values, self._limits)
-        return self._store(bundle, self._sheet(gate, trial, measures))
+        sheet = self._sheet(gate, trial, measures)
+        here = sheet.report.engine, sheet.report.device, "failed"
+        if not (force or failures_of(measures)) and here in [
+            (r.engine, r.device, r.gate) for r in variant.reports
+        ]:
+            # A pass on other inputs does not undo a lost cancer.
+            log.warning("The variant failed here before, and that verdict stands. Replace it with --force.")
+            return Calibration(sheet, self._failures)
+        return self._store(bundle, sheet)
 
     def _attempts(
         self, gate: Gate, drafts: Drafts, stages: Mapping[str, Stage], raising: Fallback | None
@@ -157,6 +179,8 @@ class Calibrator:
         return attempts
 
     def _read(self, data: Data) -> list[Case]:
+        if data.images and not data.labels:
+            raise UsageError("--images says where the paths in --labels start. Give both, or neither.")
         cases, skipped = [], 0
         with counter("files") as advance:
             for each in self._subject.cases(data):
@@ -176,6 +200,8 @@ class Calibrator:
             raise UsageError(
                 f"{data.labels}: it labels none of the inputs. Check --images, or for DBT --paths."
             )
+        if all(case.trained_on for case in cases):
+            log.warning("Every input is in the train split, where a model is surest. Prefer others.")
         return distinct(cases)
 
     def _gate(self, cases: Sequence[Case], place: Place, **options: Any) -> Gate:
@@ -183,13 +209,11 @@ class Calibrator:
         self._failures += gate.failures
         return gate
 
-    def _too_few(self, gate: Gate) -> Calibration | None:
+    def _too_few(self, gate: Gate, remedy: str = "") -> Calibration | None:
         counts = [each for each in judge(gate.at_best().values, self._limits) if each.name in COUNTS]
         if not failures_of(counts):
             return None
-        log.warning(
-            "The gate has too few cases. Give more inputs, or keep an unproven variant with --no-fallback."
-        )
+        log.warning("The gate has too few cases. Give more inputs%s.", remedy)
         report = Report(
             self._place.engine, self._place.hardware, "failed", None, {"measures": list(map(asdict, counts))}
         )
@@ -222,8 +246,14 @@ class Calibrator:
         return Sheet(trial.manifest, precision, variants[precision].calibration, report)
 
     def _store(self, source: Bundle, sheet: Sheet) -> Calibration:
+        try:
+            drawn, _ = plot(sheet), list(sheet.lines())
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise damaged(
+                self._bundle.path / FILE_NAME, "its record of the calibration is not whole"
+            ) from None
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
-            (picture := Path(scratch, "plot.png")).write_bytes(plot(sheet))
+            (picture := Path(scratch, "plot.png")).write_bytes(drawn)
             folder, name = store(self._bundle, source, self._precision, sheet.report, picture, self._copy)
         return Calibration(sheet, self._failures, folder, folder / name)
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
-
-from radedge_calibration.measures import RULES
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +49,15 @@ def distinct(cases: Sequence[Case]) -> list[Case]:
     return kept
 
 
-def split(cases: Sequence[Case], most: int) -> tuple[list[Case], list[Case]]:
-    """Up to ``most`` cases for calibration, and those for the gate. No patient is on both sides."""
+def split(cases: Sequence[Case], most: int, needed: float) -> tuple[list[Case], list[Case]]:
+    """Up to ``most`` cases for calibration, and the rest for the gate, which wants ``needed``.
+
+    No patient is on both sides.
+    """
     trained = [case for case in cases if case.trained_on]
     if 0 < len(trained) < len(cases):  # A model is surer of what it learnt from, which would flatter it.
         return trained[:most], _strangers(cases, trained)
-    spare = min(len(cases) // 4, len(cases) - int(RULES["cases"].limit))
+    spare = min(len(cases) // 4, len(cases) - math.ceil(needed))
     count = min(max(spare, min(_LEAST, len(cases) // 2), 1), most)
     # Patient by patient, so that few cases are lost to the gate for sharing one.
     places: dict[str, int] = {}

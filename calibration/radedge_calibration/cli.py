@@ -40,6 +40,9 @@ def calibrate(
     gate_only: Annotated[
         bool, typer.Option("--gate-only", help="Judge the bundle's own variant again, on this device.")
     ] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="With --gate-only, let a pass replace this device's failure.")
+    ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
     ] = None,
@@ -59,7 +62,7 @@ def calibrate(
     )
     given = Data(data, labels, images, paths)
     done = (
-        calibrator.gate_again(given)
+        calibrator.gate_again(given, force=force)
         if gate_only
         else calibrator.calibrate(given, method=method, fallback=fallback)
     )

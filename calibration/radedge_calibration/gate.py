@@ -6,8 +6,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from radedge.bundle import Bundle
-from radedge.bundle.answers import Tensors
+from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.cli.terminal import counter
 from radedge.engines import Custom
 from radedge.engines.choice import Place
@@ -54,6 +56,8 @@ class Gate:
         return self._subject.compare(self.cases, self._expected, self._expected)
 
     def compare(self, bundle: Bundle, precision: str) -> Comparison:
+        if _overflows(bundle, precision):
+            return self._subject.compare(self.cases, self._expected, [None] * len(self.cases))
         found = []
         with (
             self._load(bundle, precision) as model,
@@ -69,7 +73,7 @@ class Gate:
 
     def milliseconds(self, bundle: Bundle, precision: str) -> dict[str, float]:
         """The median for a unit, by precision. Empty where the precision is only emulated."""
-        if not self.cases or self.engine_for(precision) is EMULATOR:
+        if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
         run, units = self._subject.specimen(self.cases[0], self._expected[0])
         with self._load(bundle, "fp32") as first, self._load(bundle, precision) as second:
@@ -88,3 +92,9 @@ class Gate:
 
     def _load(self, bundle: Bundle, precision: str) -> Any:
         return self._subject.load(bundle, precision, self._place.device, self.engine_for(precision))
+
+
+def _overflows(bundle: Bundle, precision: str) -> bool:
+    """On the inputs of its known answers, so that no engine would load it."""
+    answers = map(KnownAnswers.load, bundle.graphs(precision).values())
+    return not all(np.isfinite(value).all() for each in answers for value in each.outputs.values())

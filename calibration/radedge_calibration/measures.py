@@ -88,6 +88,8 @@ def check_limits(limits: Mapping[str, float], measured: Values) -> None:
         if name not in gated:
             raise UsageError(f"This bundle's gate has no limit {name!r}. Choose from {', '.join(gated)}.")
         rule = RULES[name]
+        if limit < 0 or (limit > 1 and name not in COUNTS):
+            raise UsageError(f"No variant can meet {name}={limit:g}. Give shares as fractions, such as 0.99.")
         if not (np.isfinite(limit) and Measure(name, limit, rule.sign, rule.limit).passed):
             raise UsageError(
                 f"A limit can only be tightened. Give {name} a number {rule.sign} {rule.limit:g}."

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from radedge.bundle import GraphFile
-from radedge.bundle.answers import CONFIDENCE, Tensors
+from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors
 from radedge_calibration.graphs import Index, layer_of, widened, with_outputs
 from radedge_calibration.half import halvable, stored_in_half, to_half
 from radedge_calibration.int8 import Activations, to_int8
@@ -32,6 +32,7 @@ _BEST_CELLS = 20
 class Stage:
     def __init__(self, graph: GraphFile, precision: str, samples: Sequence[Tensors]) -> None:
         self.name, self._precision, self._samples = graph.name, precision, samples
+        self._probes = KnownAnswers.load(graph).inputs
         model = onnx.load(graph.path, load_external_data=False)
         self._was_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer)
         self._model = widened(model)
@@ -95,6 +96,8 @@ class Stage:
 
     def _error(self, model: onnx.ModelProto) -> float:
         run = ReferenceRunner.of(model)
+        if self._precision == "fp16" and not all(np.isfinite(x).all() for x in run(self._probes).values()):
+            return math.inf
         with np.errstate(all="ignore"):
             errors = [
                 self._distance(run(inputs), expected)

@@ -73,13 +73,13 @@ class Ultrasound:
                 file = found.read()
                 places = np.unique(np.linspace(0, len(file) - 1, _FRAMES).round().astype(int))
                 frames = [file[place] for place in places.tolist()]
-                case = Case(frames, digest_of(frames))
+                case = Case(frames, digest_of(frames), patient=file.identity.patient)
             except InputError as error:
                 yield found.unanswered(error)
                 continue
             if row := known.get(os.path.realpath(found.path)):
-                truth = self._classes.index(row.label)
-                case = replace(case, truth=truth, patient=row.patient, trained_on=row.split == "train")
+                truth, patient = self._classes.index(row.label), row.patient or case.patient
+                case = replace(case, truth=truth, patient=patient, trained_on=row.split == "train")
             yield case
         yield from empty_folders(data.inputs)
 

@@ -80,7 +80,18 @@ def test_calibrating_again_replaces_the_variant_and_leaves_no_litter(cli, small,
     assert is_tidy(small)
 
     before = contents(small)
-    cli("calibrate", small, few, "--precision", "fp16", "-o", tmp_path / "copy", *QUICK)
+    cli(
+        "calibrate",
+        small,
+        few,
+        "--precision",
+        "fp16",
+        "-o",
+        tmp_path / "copy",
+        "--no-fallback",
+        "--device",
+        "cpu",
+    )
     assert (contents(small), is_tidy(tmp_path / "copy")) == (before, True)
     variants = manifest_of(tmp_path / "copy")["variants"]
     assert variants["fp16"]["graphs"] == manifest_of(small)["variants"]["fp16"]["graphs"]
@@ -126,6 +137,7 @@ def test_bad_inputs_cost_only_themselves_and_copies_and_cines_count_once(cli, sm
         (["--precision", "fp32"], "Choose from int8, fp16, bf16"),
         (["--method", "best"], "no method 'best'"),
         (["--limit", "roi_iou=0.5"], "only be tightened"),
+        (["--limit", "same_class=99"], "as fractions"),
         (["--limit", "roi_iou"], "a name and a number"),
         (["--limit", "findings_kept=1"], "no limit 'findings_kept'"),
         (["--engine", "torch"], "does not run INT8"),
@@ -156,6 +168,45 @@ def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(cli
     for device, precision in (("cuda", "fp32"), ("cpu", "int8")):
         with radedge.load(demo, device) as model:
             assert model.provenance.precision == precision
+    # Kinder inputs or limits do not undo a failure.
+    before = contents(demo)
+    status, table, messages = cli(*arguments[:-2])
+    assert (status, "the gate passed" in table, "--force" in messages, contents(demo)) == (
+        1,
+        True,
+        True,
+        before,
+    )
+
+
+def test_a_patients_images_stay_on_one_side(cli, small, tmp_path):
+    from support.dicom import write_ultrasound
+
+    (folder := tmp_path / "in").mkdir()
+    for seed in range(8):
+        write_ultrasound(folder / f"{seed}.dcm", scan(seed), PatientID=f"patient-{seed // 7}")
+    assert "share a patient" in cli("calibrate", small, folder, *QUICK)[2]
+    assert measures_of(small)["cases"] <= 1
+    assert "patient-" not in (small / "manifest.json").read_text()
+
+
+def test_the_fallback_mends_an_overflow_in_fp16(cli, scans, tmp_path):
+    from radedge_build.radformer.build import build_radformer
+    from support.models import save, small_radformer
+
+    model = small_radformer()
+    (_, norm), (conv, _) = model.resnet.blocks[0].units
+    # The same function, through values that FP16 cannot hold.
+    norm.weight.mul_(3e4), norm.bias.mul_(3e4), conv.weight.div_(3e4)
+    bundle = build_radformer(
+        save(model, tmp_path / "big.safetensors"), tmp_path / "big", classes=["a", "b", "c"]
+    ).path
+    assert "fp16" not in manifest_of(bundle)["variants"]
+    status, table, _ = cli("calibrate", bundle, scans, "--precision", "fp16", "--device", "cpu")
+    calibration = manifest_of(bundle)["variants"]["fp16"]["calibration"]
+    assert "unanswered" in calibration["attempts"][0]["failed"]
+    assert status == 0, table
+    assert calibration["stages"]["global"]["raised"]
 
 
 def test_a_pass_counts_on_a_gpu_only_if_its_engine_gives_the_known_answers(demo, simulator, caplog):
@@ -180,11 +231,15 @@ def test_a_pass_counts_on_a_gpu_only_if_its_engine_gives_the_known_answers(demo,
 def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelerates(small_bundle, simulator):
     bundle, gpu, cpu = Bundle.open(small_bundle), Place(simulator, "tensorrt"), Place(None, "openvino")
 
-    def order(place, **reports):
+    def order(place, share=1.0, **reports):
         graphs = bundle.manifest.variants["fp32"].graphs
         variants = {
             name: Variant(
-                "passed", graphs, reports=tuple(Report(p.engine, p.hardware, *r, {}) for p, *r in rows)
+                "passed",
+                graphs,
+                {},
+                {"share": share if name == "int8" else 1.0},
+                reports=tuple(Report(p.engine, p.hardware, *r, {}) for p, *r in rows),
             )
             for name, rows in reports.items()
         }
@@ -194,6 +249,7 @@ def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelera
     passed = [(cpu, "passed", 1.5)]
     assert order(gpu) == ["fp32"]  # The build's FP16 has met no gate.
     assert order(gpu, int8=passed, fp16=passed, bf16=passed) == ["int8", "fp16", "bf16", "fp32"]
+    assert order(gpu, 0.4, int8=passed, fp16=passed) == ["fp16", "int8", "fp32"]
     assert order(Place(simulator, "torch"), int8=passed, fp16=passed) == ["fp16", "fp32"]
     assert order(cpu, fp16=passed) == order(Place(None, "torch"), int8=passed) == ["fp32"]
     assert order(gpu, int8=[(gpu, "passed", 2.0)], fp16=[(gpu, "passed", 3.0)]) == ["fp16", "int8", "fp32"]

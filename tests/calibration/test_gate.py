@@ -145,13 +145,13 @@ def test_findings_pair_one_to_one_with_their_nearest():
 def test_no_image_or_patient_both_calibrates_and_judges():
     random = np.random.default_rng(0)
     for count in [1, 2, 3, *random.integers(4, 700, 40)]:
-        named, marked = random.random(2) < 0.5
+        named, marked = (random.random(2) < 0.5).tolist()
         given = [
             Case(None, f"{random.integers(4 * count):05}", None, f"p{p}" * named, marked and p % 3 == 0)
             for p in random.integers(count, size=count).tolist()
         ]
         cases = distinct(given)
-        chosen, judges = split(cases, 128)
+        chosen, judges = split(cases, 128, 50)
         assert 1 <= len(chosen) <= 128
         assert not {c.digest for c in chosen} & {c.digest for c in judges}
         assert not ({c.patient for c in chosen} & {c.patient for c in judges}) - {""}

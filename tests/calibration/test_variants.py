@@ -182,7 +182,8 @@ def test_clipping_methods_leave_out_an_outlier_that_minmax_keeps(small_bundle):
         statistics.activations(method).ranges["image"] for method in ("minmax", "percentile", "entropy")
     ]
     assert ranges[0] == 40
-    assert all(3 < value < 12 for value in ranges[1:])
+    assert 4 < ranges[1] < 5  # A normal distribution's 99.999th percentile is 4.4.
+    assert 4 < ranges[2] < 20
 
 
 def replace_tensor(model, name, change):

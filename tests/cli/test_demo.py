@@ -115,6 +115,7 @@ def test_every_engine_gives_the_same_answers_from_weights_stored_in_half(place):
     for where in (place, "torch" if place.startswith("gpu") else "openvino"):
         with options_for(where) as options:
             paths = [ROOT / "engines" / name for name in NAMES]
+            options = {**options, "precision": "fp32"}
             with radedge.load(paths[0], **options) as first, radedge.load(paths[1], **options) as second:
                 answers.append((first(frame), second(slices[lesion.slice])))
                 assert NOTICE in second.classify_crop(frame).to_dict()["notice"]

@@ -82,7 +82,7 @@ class Variant:
         """By the nearest evidence: this device's, else this engine's, else every report's."""
         on_engine = [report for report in self.reports if report.engine == engine]
         nearest = [report for report in on_engine if report.device == device] or on_engine or self.reports
-        if not nearest:
+        if all(report.gate == "passed" for report in self.reports):  # Or there are none.
             return self.gate
         return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
 

@@ -6,7 +6,7 @@ import logging
 import platform
 
 from radedge.bundle import Bundle
-from radedge.bundle.manifest import PRECISIONS
+from radedge.bundle.manifest import PRECISIONS, Variant
 from radedge.engines.choice import Place
 from radedge.errors import UsageError
 
@@ -22,8 +22,10 @@ def candidates(bundle: Bundle, wanted: str, place: Place) -> list[str]:
             for name in PRECISIONS
             if name in variants and variants[name].gate_on(*where) == "passed" and accelerates(place, name)
         }
-        # Speeds from another machine say little, so without a full set from this one the usual order holds.
-        order = sorted(speeds, key=lambda name: -(speeds[name] or 0)) if all(speeds.values()) else speeds
+        if all(speeds.values()):
+            order = sorted(speeds, key=lambda name: -(speeds[name] or 0))
+        else:  # Speeds from another machine say little. On a GPU, FP32 layers cost INT8 its lead.
+            order = sorted(speeds, key=lambda name: place.gpu is not None and _is_mixed(variants[name]))
         return [*(name for name in order if (speed := speeds[name]) is None or speed > 1), "fp32"]
     check_engine(place, wanted)
     if wanted not in variants:
@@ -37,6 +39,11 @@ def candidates(bundle: Bundle, wanted: str, place: Place) -> list[str]:
             gate,
         )
     return [wanted]
+
+
+def _is_mixed(variant: Variant) -> bool:
+    share = variant.calibration.get("share")
+    return isinstance(share, float) and share < 0.9
 
 
 def check_engine(place: Place, precision: str) -> None:

@@ -11,6 +11,7 @@ from radedge.frames import Frame, Pixels
 from radedge.geometry import Box
 from radedge.readers.faults import reading
 from radedge.readers.images import ImageFile
+from radedge.volumes import Identity
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Frames(Sequence[Frame]):
     interval: float | None = None
     """Mean seconds from one frame to the next, where the header gives it."""
     image: ImageFile | None = field(default=None, repr=False)
+    identity: Identity = field(default=Identity(), repr=False)
 
     def __len__(self) -> int:
         return self.length

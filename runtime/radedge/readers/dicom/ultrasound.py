@@ -18,10 +18,11 @@ from radedge.readers.dicom.header import Header
 from radedge.readers.dicom.modalities import SECONDARY_CAPTURE
 from radedge.readers.dicom.regions import tissue_region
 from radedge.readers.dicom.stored import Encoding, Values, decode_frame
-from radedge.readers.dicom.values import number, numbers
+from radedge.readers.dicom.values import number, numbers, word
 from radedge.readers.faults import damaged
 from radedge.readers.kinds import REMEDY, SCREEN_REMEDY
 from radedge.readers.sequence import Frames
+from radedge.volumes import Identity
 
 _ULTRASOUND = {
     uid.UltrasoundImageStorage,
@@ -40,7 +41,8 @@ def read_ultrasound(source: str, header: Header) -> Frames:
     encoding, count, fetch = locate(header)
     decode = partial(_decode, fetch, encoding, display_for(dataset, encoding))
     region, notes = tissue_region(dataset, encoding.columns, encoding.rows)
-    return Frames(source, count, decode, region, notes, _interval(dataset))
+    identity = Identity(word(dataset, "PatientID"), word(dataset, "StudyInstanceUID"))
+    return Frames(source, count, decode, region, notes, _interval(dataset), identity=identity)
 
 
 def _is_ultrasound(header: Header) -> bool:
