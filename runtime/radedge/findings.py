@@ -114,6 +114,11 @@ class Screening:
     truncated: bool = False
     """Whether there were more boxes than there is room for, so that the weakest were dropped."""
     notes: tuple[str, ...] = ()
+    region: Box | None = None
+    """In stored pixels, around all that the detectors searched. None if that is the whole slice."""
+    stride: int = 1
+    searched: int = 0
+    """How many slices the detectors searched. Blank ones do not count."""
 
     def as_seen(self, box: Box) -> Box:
         """A stored box, in the slice that the models saw."""
@@ -127,6 +132,9 @@ class Screening:
             "slices": self.slices,
             "shape": list(self.shape),
             "turned": self.turned,
+            "region": list(self.region) if self.region else None,
+            "stride": self.stride,
+            "searched": self.searched,
             "findings": [finding.to_dict() for finding in self.findings],
             "truncated": self.truncated,
             "notes": list(self.notes),

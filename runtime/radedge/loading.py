@@ -21,6 +21,8 @@ def load(
     rank: str = "contribution",
     words: int = 10,
     batch: int | None = None,
+    region: bool | None = None,
+    stride: int = 1,
     pipeline: str | None = None,
 ) -> Any:
     """Open a bundle, compile it for this machine if need be, and check it against its known answers.
@@ -36,6 +38,9 @@ def load(
         words: how many words each of RadFormer's rankings has.
         batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
             classified at once (8 on a GPU, else 1).
+        region: whether DBT's detectors search only around the breast. By default they do if the
+            variant has passed its gate that way.
+        stride: DBT searches every so many slices, and then the neighbours of any hit.
         pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
     """
     opened = Bundle.open(bundle)
@@ -48,7 +53,17 @@ def load(
     if found == "dbt":
         from radedge.dbt.model import DbtModel
 
-        return DbtModel(opened, device=device, precision=precision, engine=engine, batch=batch)
+        return DbtModel(
+            opened,
+            device=device,
+            precision=precision,
+            engine=engine,
+            batch=batch,
+            region=region,
+            stride=stride,
+        )
+    if region is not None or stride != 1:
+        raise UsageError(f"{opened.path}: region and stride are for tomosynthesis. Leave them out.")
     from radedge.radformer.model import RadFormerModel
 
     return RadFormerModel(

@@ -21,7 +21,7 @@ from radedge.dbt.merge import Merged, merge
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
 from radedge.engines import Custom
-from radedge.errors import BlankFrameError, InputError, NonFiniteError
+from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.findings import Finding, Lesion, Screening
 from radedge.frames import Pixels
 from radedge.geometry import Size, Window
@@ -37,8 +37,19 @@ _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
 
 class DbtModel(Model):
     def __init__(
-        self, bundle: Bundle, *, device: str, precision: str, engine: str | Custom, batch: int | None
+        self,
+        bundle: Bundle,
+        *,
+        device: str,
+        precision: str,
+        engine: str | Custom,
+        batch: int | None,
+        region: bool | None = None,
+        stride: int = 1,
     ) -> None:
+        if not isinstance(stride, int) or stride < 1:
+            raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
+        self.region, self.stride = bool(region), stride
         self.settings = Settings.of(bundle)
         super().__init__(bundle, device, engine)
         gpu = self.place.gpu
@@ -84,6 +95,8 @@ class DbtModel(Model):
             findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
             truncated=crowded or bool(scan.full),
             notes=(*volume.notes, *_notes(scan, crowded)),
+            stride=self.stride,
+            searched=len(volume) - len(scan.blank),
         )
 
     def classify_crop(self, crop: object) -> Lesion:
