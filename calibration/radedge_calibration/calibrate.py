@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from radedge._version import __version__
 from radedge.bundle import Bundle
@@ -26,11 +26,12 @@ from radedge_calibration.gate import Gate
 from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, judge
 from radedge_calibration.plot import plot
 from radedge_calibration.ranges import METHODS
-from radedge_calibration.report import Sheet, failures_of
+from radedge_calibration.report import Sheet, failures_of, mode_of
 from radedge_calibration.samples import Sampler
 from radedge_calibration.stage import Stage
 from radedge_calibration.store import store
 from radedge_calibration.subject import Data, subject_of
+from radedge_calibration.windows import with_window_answers
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ LOWER = ("int8", "fp16", "bf16")
 
 @dataclass(frozen=True)
 class Calibration:
-    sheet: Sheet
+    sheets: Sequence[Sheet]
+    """For whole slices, for the breast region, or both in that order."""
     failures: int
     """Inputs that could not be used."""
     folder: Path | None = None
@@ -48,7 +50,17 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
-        return self.folder is not None and self.sheet.report.gate == "passed"
+        return self.folder is not None and all(each.report.gate == "passed" for each in self.sheets)
+
+
+class _Attempt(NamedTuple):
+    plan: Plan
+    whole: list[Measure]
+    region: list[Measure] | None
+
+    @property
+    def failed(self) -> list[str]:
+        return failures_of(self.whole) or failures_of(self.region or ())
 
 
 class Calibrator:
@@ -63,12 +75,14 @@ class Calibrator:
         engine: str = "auto",
         limits: Mapping[str, float] | None = None,
         copy: Path | None = None,
+        region: bool = False,
     ) -> None:
-        if precision not in LOWER:
-            raise UsageError(f"There is no lower precision {precision!r}. Choose from {', '.join(LOWER)}.")
+        if precision not in (choices := (*LOWER, "fp32") if region else LOWER):
+            raise UsageError(f"There is no lower precision {precision!r}. Choose from {', '.join(choices)}.")
         self._bundle, self._precision, self._limits, self._copy = bundle, precision, limits or {}, copy
         self._subject, self._failures = subject_of(bundle), 0
-        check_limits(self._limits, self._subject.compare([], [], []).values)
+        self._region = region
+        check_limits(self._limits, subject_of(bundle, region=region).compare([], [], []).values)
         check_rewritable(bundle, copy)
         self._place = choose(device, engine)
         if (device, engine, self._place.engine, precision) == ("auto", "auto", "torch", "int8"):
@@ -76,7 +90,7 @@ class Calibrator:
         check_engine(self._place, precision)
 
     def calibrate(self, data: Data, *, method: str = "auto", fallback: bool = True) -> Calibration:
-        """Makes the variant, and raises layers' precision until it passes."""
+        """Makes the variant, and raises layers' precision until it passes: with the region too, if asked."""
         if method != "auto" and self._precision != "int8":
             raise UsageError("--method is for int8. Leave it out.")
         if method not in ("auto", *METHODS):
@@ -113,17 +127,17 @@ class Calibrator:
                 stages, sampler.runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
             )
             attempts = self._attempts(gate, drafts, stages, raising if fallback else None)
-            # With nothing left to gain, the variant worth keeping is the fastest, marked as failed.
-            plan, measures = attempts[0] if failures_of(attempts[-1][1]) else attempts[-1]
+            # With nothing left to gain, the fastest that passed on whole slices is kept, or else the fastest.
+            plan, measures, in_region = min(
+                attempts, key=lambda a: (bool(failures_of(a.whole)), bool(a.failed))
+            )
             calibration = {
                 "radedge": __version__,
                 "inputs": " ".join(case.digest for case in rehearsal.cases),
                 "split": any(case.trained_on for case in cases),
                 "share": raising.share(plan),
                 "stages": {name: _describe(stage, plan[name]) for name, stage in stages.items()},
-                "attempts": [
-                    {"share": raising.share(each), "failed": failures_of(found)} for each, found in attempts
-                ],
+                "attempts": [{"share": raising.share(each.plan), "failed": each.failed} for each in attempts],
             }
             draft = drafts.bundle(plan)
             variants = {**draft.manifest.variants}
@@ -132,11 +146,14 @@ class Calibrator:
             sheet = self._sheet(gate, draft, measures)
             if fallback and failures_of(measures) and self._has_passed():
                 log.warning("The bundle keeps the %s variant that passed before.", precision)
-                return Calibration(sheet, self._failures)
-            return self._store(draft, sheet)
+                return Calibration([sheet], self._failures)
+            if in_region is None:
+                return self._store(draft, sheet)
+            draft = with_window_answers(draft, precision, Path(scratch, "with-windows"))
+            return self._store(draft, sheet, self._sheet(gate, draft, in_region, region=True))
 
     def gate_again(self, data: Data, *, force: bool = False) -> Calibration:
-        """Judges the bundle's own variant on this device, and adds the report."""
+        """Judges the bundle's own variant on this device, with the region if asked, and adds the report."""
         bundle, precision = self._bundle, self._precision
         if precision not in bundle.manifest.variants:
             raise UsageError(f"{bundle.path}: it has no {precision} variant yet. Leave out --gate-only.")
@@ -150,32 +167,45 @@ class Calibrator:
         gate = self._gate(judges, self._place)
         if refusal := self._too_few(gate):
             return refusal
-        # Its old verdict is not this run's, and would only raise a warning.
-        variants = {**bundle.manifest.variants, precision: replace(variant, gate="passed", reports=())}
-        trial = replace(bundle, manifest=replace(bundle.manifest, variants=variants))
-        measures = judge(gate.compare(trial, precision).values, self._limits)
-        sheet = self._sheet(gate, trial, measures)
-        here = sheet.report.engine, sheet.report.device, "failed"
-        if not (force or failures_of(measures)) and here in [
-            (r.engine, r.device, r.gate) for r in variant.reports
-        ]:
-            # A pass on other inputs does not undo a lost cancer.
-            log.warning("The variant failed here before, and that verdict stands. Replace it with --force.")
-            return Calibration(sheet, self._failures)
-        return self._store(bundle, sheet)
+        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+            trial = with_window_answers(bundle, precision, Path(scratch)) if self._region else bundle
+            measures = self._judge(gate, trial, precision, region=self._region)
+            sheet = self._sheet(gate, trial, measures, region=self._region)
+            earlier = [
+                (r.engine, r.device, r.gate) for r in (variant.region if self._region else variant.reports)
+            ]
+            here = sheet.report.engine, sheet.report.device, "failed"
+            if not (force or failures_of(measures)) and here in earlier:
+                # A pass on other inputs does not undo a lost cancer.
+                log.warning(
+                    "The variant failed here before, and that verdict stands. Replace it with --force."
+                )
+                return Calibration([sheet], self._failures)
+            return self._store(trial, sheet)
+
+    def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
+        return judge(gate.compare(trial, precision, region=region).values, self._limits)
 
     def _attempts(
         self, gate: Gate, drafts: Drafts, stages: Mapping[str, Stage], raising: Fallback | None
-    ) -> list[tuple[Plan, list[Measure]]]:
-        attempts: list[tuple[Plan, list[Measure]]] = []
+    ) -> list[_Attempt]:
+        attempts: list[_Attempt] = []
+        mendable = self._region and raising is not None
+        if mendable and failures_of(self._judge(gate, self._bundle, "fp32", region=True)):
+            log.warning("Even fp32 fails with the region, so no layer is raised for its sake.")
+            mendable = False
         plan: Plan | None = {name: stage.layers for name, stage in stages.items()}
         while plan is not None:
-            measures = judge(gate.compare(drafts.bundle(plan), self._precision).values, self._limits)
-            attempts.append((plan, measures))
-            failed, lowered = failures_of(measures), sum(map(len, plan.values()))
+            trial, in_region = drafts.bundle(plan), None
+            measures = self._judge(gate, trial, self._precision)
+            if self._region and not (raising and failures_of(measures)):
+                in_region = self._judge(gate, trial, self._precision, region=True)
+            attempts.append(_Attempt(plan, measures, in_region))
+            failed, lowered = attempts[-1].failed, sum(map(len, plan.values()))
             verdict = f"failed on {', '.join(failed)}" if failed else "passed"
             log.info("Attempt %d, with %d layers in %s: %s", len(attempts), lowered, self._precision, verdict)
-            plan = raising.after(plan, {RULES[name].drift for name in failed}) if raising and failed else None
+            symptoms = {RULES[name].drift for name in (failed if mendable else failures_of(measures))} - {""}
+            plan = raising.after(plan, symptoms) if raising and symptoms else None
         return attempts
 
     def _read(self, data: Data) -> list[Case]:
@@ -217,15 +247,17 @@ class Calibrator:
         report = Report(
             self._place.engine, self._place.hardware, "failed", None, {"measures": list(map(asdict, counts))}
         )
-        return Calibration(Sheet(self._bundle.manifest, self._precision, {}, report), self._failures)
+        return Calibration(
+            [Sheet(self._bundle.manifest, self._precision, {}, report, self._region)], self._failures
+        )
 
     def _has_passed(self) -> bool:
         variant = self._bundle.manifest.variants.get(self._precision)
         return variant is not None and "passed" in (variant.gate, *(each.gate for each in variant.reports))
 
-    def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure]) -> Sheet:
+    def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure], *, region: bool = False) -> Sheet:
         precision, place, variants = self._precision, self._place, trial.manifest.variants
-        times, engine = gate.milliseconds(trial, precision), gate.engine_for(precision)
+        times, engine = gate.milliseconds(trial, precision, region=region), gate.engine_for(precision)
         figures = {
             "radedge": __version__,
             "library": describe(engine, place.gpu)
@@ -239,23 +271,25 @@ class Calibrator:
             "unit": self._subject.unit,
             "milliseconds": times,
         }
-        speed_up = times["fp32"] / times[precision] if times else None
+        speed_up = times["fp32"] / times[mode_of(precision, region)] if times else None
         report = Report(
             str(engine), place.hardware, "failed" if failures_of(measures) else "passed", speed_up, figures
         )
-        return Sheet(trial.manifest, precision, variants[precision].calibration, report)
+        return Sheet(trial.manifest, precision, variants[precision].calibration, report, region)
 
-    def _store(self, source: Bundle, sheet: Sheet) -> Calibration:
+    def _store(self, source: Bundle, *sheets: Sheet) -> Calibration:
         try:
-            drawn, _ = plot(sheet), list(sheet.lines())
+            drawn, _ = list(map(plot, sheets)), [list(sheet.lines()) for sheet in sheets]
         except (LookupError, TypeError, ValueError, AttributeError):
             raise damaged(
                 self._bundle.path / FILE_NAME, "its record of the calibration is not whole"
             ) from None
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
-            (picture := Path(scratch, "plot.png")).write_bytes(drawn)
-            folder, name = store(self._bundle, source, self._precision, sheet.report, picture, self._copy)
-        return Calibration(sheet, self._failures, folder, folder / name)
+            plots = [(sheet, Path(scratch, f"{sheet.mode}.png")) for sheet in sheets]
+            for (_, path), picture in zip(plots, drawn, strict=True):
+                path.write_bytes(picture)
+            folder, name = store(self._bundle, source, plots, self._copy)
+        return Calibration(sheets, self._failures, folder, folder / name)
 
 
 def _describe(stage: Stage, lowered: Any) -> dict[str, Any]:

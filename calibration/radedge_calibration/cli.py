@@ -21,7 +21,17 @@ def calibrate(
     data: Annotated[
         list[Path], typer.Argument(metavar="DATA...", help="Images, DICOM files or folders.", readable=False)
     ],
-    precision: Annotated[str, typer.Option(help="int8, fp16 or bf16.")] = "int8",
+    precision: Annotated[str, typer.Option(help="int8, fp16 or bf16; with --region, fp32 too.")] = "int8",
+    region: Annotated[
+        bool,
+        typer.Option(
+            "--region", help="Judge a DBT variant with the breast region, first making it if need be."
+        ),
+    ] = False,
+    remake: Annotated[
+        bool,
+        typer.Option("--remake", help="With --region, make the variant anew so that it passes both ways."),
+    ] = False,
     labels: Annotated[
         Path | None,
         typer.Option(metavar="CSV", help="To report accuracy, and to keep to its splits and patients."),
@@ -54,11 +64,22 @@ def calibrate(
     from radedge_calibration.calibrate import Calibrator
     from radedge_calibration.subject import Data
 
+    if remake and (gate_only or precision == "fp32"):
+        raise UsageError("--remake makes a lower precision. Give one, and leave out --gate-only.")
     if gate_only and (method != "auto" or not fallback):
         raise UsageError("--gate-only makes no variant. Leave out --method and --no-fallback.")
+    opened = Bundle.open(bundle)
+    variant = opened.manifest.variants.get(precision)
+    if region and not remake and variant and variant.gate != "not run":
+        gate_only = True
+        if method != "auto" or not fallback:
+            raise UsageError(
+                f"--region judges the bundle's own {precision} variant. "
+                "Leave out --method and --no-fallback, or add --remake."
+            )
     limits = dict(map(_limit, limit or ()))
     calibrator = Calibrator(
-        Bundle.open(bundle), precision, device=device, engine=engine, limits=limits, copy=output
+        opened, precision, device=device, engine=engine, limits=limits, copy=output, region=region
     )
     given = Data(data, labels, images, paths)
     done = (
@@ -66,15 +87,19 @@ def calibrate(
         if gate_only
         else calibrator.calibrate(given, method=method, fallback=fallback)
     )
-    for line in done.sheet.lines():
-        show(line)
+    for number, sheet in enumerate(done.sheets):
+        for line in (*[""][:number], *sheet.lines()):
+            show(line)
+    first = done.sheets[0]
     if done.folder is None:
         say("Nothing was stored.")
     else:
         say(f"The {precision} variant is in {done.folder}, and its plot is {done.plot}")
-        if not done.passed:
+        if not first.region and first.report.gate != "passed":
             say(f"It is not used here by default. To run it anyway, give --precision {precision}.")
-        elif (speed_up := done.sheet.report.speed_up) is not None and speed_up <= 1:
+        elif not done.passed:
+            say("By default it searches whole slices here. To use the region anyway, give --region.")
+        elif not first.region and (speed_up := first.report.speed_up) is not None and speed_up <= 1:
             say("It is no faster than fp32 on this device, so here it is not used by default.")
     if done.failures:
         say(f"Inputs that failed, and were left out: {done.failures}.")

@@ -30,9 +30,7 @@ class Drafts:
         self._bundle, self._precision, self._stages, self._folder = bundle, precision, stages, folder
         self._files = dict(bundle.manifest.files)
         self._written: dict[tuple[str, frozenset[str]], tuple[str, dict[str, str]]] = {}
-        for name in self._files:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to((bundle.path / name).resolve())
+        link_files(bundle, folder)
 
     def bundle(self, plan: Plan) -> Bundle:
         manifest = self._bundle.manifest
@@ -43,7 +41,7 @@ class Drafts:
                     self._written[key] = self._write(name, self._stages[name].lowered(layers))
                 graphs[name], own = self._written[key]
                 answers |= own
-        variant = Variant("passed", graphs, answers)  # Or loading it would warn.
+        variant = Variant("passed", graphs, answers)
         variants = {**manifest.variants, self._precision: variant}
         return Bundle(self._folder, replace(manifest, variants=variants, files=dict(self._files)))
 
@@ -61,12 +59,18 @@ class Drafts:
                 with np.load(self._bundle.file(file)) as stored:
                     inputs = {key: stored[key] for key in signature.inputs}
                 own[file] = f"{place}/{Path(file).name}"
-                _answers(run, inputs).save_own(self._folder / own[file])
+                answers_of(run, inputs).save_own(self._folder / own[file])
         self._files |= {file: sha256_of(self._folder / file) for file in (graph, *own.values())}
         return graph, own
 
 
-def _answers(run: ReferenceRunner, inputs: Tensors) -> KnownAnswers:
+def link_files(bundle: Bundle, folder: Path) -> None:
+    for name in bundle.manifest.files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to((bundle.path / name).resolve())
+
+
+def answers_of(run: ReferenceRunner, inputs: Tensors) -> KnownAnswers:
     answers, random = KnownAnswers.record(inputs, run(inputs)), np.random.default_rng(0)
     noise = dict.fromkeys(answers.outputs, 0.0)
     for _ in range(_SHAKES):

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors
+from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
 from radedge.engines import Custom
 from radedge.engines.choice import Place
@@ -18,7 +20,8 @@ from radedge.errors import InputError
 from radedge_calibration.cases import Case
 from radedge_calibration.measures import Comparison
 from radedge_calibration.reference import EMULATOR
-from radedge_calibration.subject import Subject
+from radedge_calibration.report import mode_of
+from radedge_calibration.subject import Subject, subject_of
 from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
@@ -55,29 +58,30 @@ class Gate:
         """What a perfect variant would get."""
         return self._subject.compare(self.cases, self._expected, self._expected)
 
-    def compare(self, bundle: Bundle, precision: str) -> Comparison:
+    def compare(self, bundle: Bundle, precision: str, *, region: bool = False) -> Comparison:
+        subject = subject_of(bundle, region=True) if region else self._subject
         if _overflows(bundle, precision):
-            return self._subject.compare(self.cases, self._expected, [None] * len(self.cases))
+            return subject.compare(self.cases, self._expected, [None] * len(self.cases))
         found = []
         with (
-            self._load(bundle, precision) as model,
-            counter(f"of {len(self.cases)} in {precision}") as advance,
+            self._load(bundle, precision, region) as model,
+            counter(f"of {len(self.cases)} in {mode_of(precision, region)}") as advance,
         ):
             for case, expected in zip(self.cases, self._expected, strict=True):
                 try:
-                    found.append(self._subject.run(model, case, expected))
+                    found.append(subject.run(model, case, expected))
                 except InputError:
                     found.append(None)
                 advance(1)
-        return self._subject.compare(self.cases, self._expected, found)
+        return subject.compare(self.cases, self._expected, found)
 
-    def milliseconds(self, bundle: Bundle, precision: str) -> dict[str, float]:
-        """The median for a unit, by precision. Empty where the precision is only emulated."""
+    def milliseconds(self, bundle: Bundle, precision: str, *, region: bool = False) -> dict[str, float]:
+        """The median for a unit, by mode. Empty where the precision is only emulated."""
         if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
         run, units = self._subject.specimen(self.cases[0], self._expected[0])
-        with self._load(bundle, "fp32") as first, self._load(bundle, precision) as second:
-            contenders = {"fp32": lambda _: run(first), precision: lambda _: run(second)}
+        with self._load(bundle, "fp32") as first, self._load(bundle, precision, region) as second:
+            contenders = {"fp32": lambda _: run(first), mode_of(precision, region): lambda _: run(second)}
             try:
                 laps = interleave(contenders, [None], runs=_RUNS[self._subject.unit], warm_up=1)
             except InputError:  # It overflowed, which the comparison shows.
@@ -90,8 +94,22 @@ class Gate:
         lacking = place.engine == "openvino" and precision in ("fp16", "bf16")
         return EMULATOR if lacking and not accelerates(place, precision) else place.engine
 
-    def _load(self, bundle: Bundle, precision: str) -> Any:
-        return self._subject.load(bundle, precision, self._place.device, self.engine_for(precision))
+    def _load(self, bundle: Bundle, precision: str, region: bool = False) -> Any:
+        subject = subject_of(bundle, region=True) if region else self._subject
+        return subject.load(
+            _presumed(bundle, precision), precision, self._place.device, self.engine_for(precision)
+        )
+
+
+def _presumed(bundle: Bundle, precision: str) -> Bundle:
+    """A variant's old verdicts are not this run's, and would only raise warnings."""
+    variant, passed = bundle.manifest.variants[precision], Report("", "", "passed", None, {})
+    gate = "reference" if precision == "fp32" else "passed"
+    variants = {
+        **bundle.manifest.variants,
+        precision: replace(variant, gate=gate, reports=(), region=(passed,)),
+    }
+    return replace(bundle, manifest=replace(bundle.manifest, variants=variants))
 
 
 def _overflows(bundle: Bundle, precision: str) -> bool:

@@ -25,6 +25,7 @@ class Rule(NamedTuple):
 RULES = {
     "cases": Rule("Cases", ">=", 50),
     "findings": Rule("Findings", ">=", 50),
+    "in_region": Rule("Findings in volumes cut to a region", ">=", 25),
     "malignant": Rule("Called malignant by FP32", ">=", 10),
     "unanswered": Rule("Inputs left with no answer", "<=", 0, "overflow"),
     "findings_kept": Rule("Findings kept", ">=", 0.98, "scores"),
@@ -46,7 +47,7 @@ RULES = {
     "sensitivity_fp32": Rule("Sensitivity in FP32"),
     "sensitivity": Rule("Sensitivity"),
 }
-COUNTS = ("cases", "findings", "malignant")  # No fallback can mend these.
+COUNTS = ("cases", "findings", "in_region", "malignant")  # No fallback can mend these.
 
 Values = dict[str, float | None]  # None where there was nothing to measure.
 

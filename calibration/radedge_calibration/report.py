@@ -15,6 +15,10 @@ def failures_of(measures: Sequence[Measure]) -> list[str]:
     return [measure.name for measure in measures if not measure.passed]
 
 
+def mode_of(precision: str, region: bool) -> str:
+    return f"{precision} with the region" if region else precision
+
+
 def number(value: float | None) -> str:
     return "none" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
 
@@ -31,6 +35,11 @@ class Sheet:
     precision: str
     calibration: Mapping[str, Any]
     report: Report
+    region: bool = False
+
+    @property
+    def mode(self) -> str:
+        return mode_of(self.precision, self.region)
 
     @property
     def measures(self) -> list[Measure]:
@@ -38,7 +47,7 @@ class Sheet:
 
     @property
     def title(self) -> str:
-        return f"{self.manifest.name} in {self.precision}: the gate {self.report.gate}"
+        return f"{self.manifest.name} in {self.mode}: the gate {self.report.gate}"
 
     @property
     def place(self) -> str:
@@ -55,10 +64,9 @@ class Sheet:
         if self.calibration:
             yield from ("", *self._layers())
         if sizes := figures.get("bytes"):
-            yield from (
-                "",
-                f"Size: {sizes[precision] / 1e6:.1f} MB, against {sizes['fp32'] / 1e6:.1f} in fp32",
-            )
+            yield ""
+            if precision != "fp32":
+                yield f"Size: {sizes[precision] / 1e6:.1f} MB, against {sizes['fp32'] / 1e6:.1f} in fp32"
             yield f"Speed: {self.speed()}"
 
     def speed(self) -> str:
@@ -66,7 +74,7 @@ class Sheet:
         if speed_up is None:
             return "not measured here"
         return (
-            f"{times[self.precision]:.1f} ms a {self.report.figures['unit']}, "
+            f"{times[self.mode]:.1f} ms a {self.report.figures['unit']}, "
             f"against {times['fp32']:.1f} in fp32: {speed_up:.2f}x"
         )
 

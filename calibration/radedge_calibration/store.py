@@ -1,24 +1,27 @@
-"""Puts a variant and its report into a bundle."""
+"""Puts a variant and its reports into a bundle."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from radedge.bundle import Bundle
 from radedge.bundle.folder import sha256_of
-from radedge.bundle.manifest import Report, Variant
+from radedge.bundle.manifest import Variant
 from radedge.bundle.rewrite import rewrite
+from radedge_calibration.report import Sheet
 
 
 def store(
-    bundle: Bundle, source: Bundle, precision: str, report: Report, plot: Path, copy: Path | None
+    bundle: Bundle, source: Bundle, plots: Sequence[tuple[Sheet, Path]], copy: Path | None
 ) -> tuple[Path, str]:
-    """Gives ``bundle`` the variant that ``source`` has. Returns its folder, and the plot's name there.
+    """Gives ``bundle`` the variant that ``source`` has. Returns its folder, and the last plot's name there.
 
-    The report replaces any other from the same engine and device.
+    Each sheet's report replaces any other of its mode from the same engine and device.
     """
+    precision = plots[0][0].precision
     old, variant = bundle.manifest, source.manifest.variants[precision]
     files, added = dict(old.files), dict[str, Path]()
 
@@ -36,17 +39,21 @@ def store(
     def take(name: str) -> str:
         return adopt(source.path / name, name, source.manifest.files[name])
 
-    picture = adopt(plot, f"gate-{report.engine}.png", sha256_of(plot))
-    others = [
-        each for each in variant.reports if (each.engine, each.device) != (report.engine, report.device)
-    ]
-    reports = (*others, replace(report, figures={**report.figures, "plot": picture}))
+    gate, reports = variant.gate, {False: variant.reports, True: variant.region}
+    for sheet, plot in plots:
+        report, kind = sheet.report, "region" if sheet.region else "gate"
+        picture = adopt(plot, f"{kind}-{report.engine}.png", sha256_of(plot))
+        others = [r for r in reports[sheet.region] if (r.engine, r.device) != (report.engine, report.device)]
+        reports[sheet.region] = (*others, replace(report, figures={**report.figures, "plot": picture}))
+    if reports[False]:
+        gate = "passed" if all(each.gate == "passed" for each in reports[False]) else "failed"
     new = Variant(
-        "passed" if all(each.gate == "passed" for each in reports) else "failed",
+        gate,
         {name: take(file) for name, file in variant.graphs.items()},
         {original: take(file) for original, file in variant.answers.items()},
         variant.calibration,
-        reports,
+        reports[False],
+        reports[True],
     )
     variants = {**old.variants, precision: new}
     used = {name for each in variants.values() for name in _files(each)}
@@ -56,5 +63,5 @@ def store(
 
 
 def _files(variant: Variant) -> set[str]:
-    plots = (str(report.figures.get("plot")) for report in variant.reports)
+    plots = (str(report.figures.get("plot")) for report in (*variant.reports, *variant.region))
     return {*variant.graphs.values(), *variant.answers.values(), *plots}

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from radedge.bundle import Bundle
 from radedge.engines import Custom
+from radedge.errors import UsageError
 from radedge.results import Unanswered
 from radedge_calibration.cases import Case
 from radedge_calibration.measures import Comparison
@@ -47,11 +48,14 @@ class Subject(Protocol):
         """A run of a model on decoded pixels, and how many units it is."""
 
 
-def subject_of(bundle: Bundle) -> Subject:
+def subject_of(bundle: Bundle, *, region: bool = False) -> Subject:
+    """With ``region``, its models search only around the breast."""
     if bundle.manifest.pipeline == "dbt":
         from radedge_calibration.tomosynthesis import Tomosynthesis
 
-        return Tomosynthesis(bundle)
+        return Tomosynthesis(bundle, region=region)
+    if region:
+        raise UsageError(f"{bundle.path}: --region is for a DBT bundle. Leave it out.")
     from radedge_calibration.ultrasound import Ultrasound
 
     return Ultrasound(bundle)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
 from radedge.dbt.model import DbtModel
+from radedge.dbt.region import regions_of
 from radedge.dbt.settings import Settings
 from radedge.engines import Custom
 from radedge.errors import InputError
@@ -42,11 +43,12 @@ class Found(NamedTuple):
     probabilities: NDArray[Any]
     prototypes: dict[int, Box]
     """Most similar first."""
+    in_region: bool = False
 
     @classmethod
-    def of(cls, finding: Finding) -> Found:
+    def of(cls, finding: Finding, in_region: bool = False) -> Found:
         boxes = {prototype.id: prototype.crop_box for prototype in finding.prototypes}
-        return cls(finding.box, finding.slice, finding.score, finding.probabilities, boxes)
+        return cls(finding.box, finding.slice, finding.score, finding.probabilities, boxes, in_region)
 
 
 Outcome = tuple[Found, ...]
@@ -55,8 +57,10 @@ Outcome = tuple[Found, ...]
 class Tomosynthesis:
     unit, most = "slice", 24
 
-    def __init__(self, bundle: Bundle) -> None:
-        self._settings = Settings.of(bundle)
+    def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
+        if region:
+            regions_of(bundle)  # To refuse before the long work.
+        self._settings, self._region = Settings.of(bundle), region
         self._serious = malignant_classes(self._settings.classes)
         self.threshold = self._settings.confidence
 
@@ -81,10 +85,13 @@ class Tomosynthesis:
                 yield Case(volume, digest, *labels.of(volume))
 
     def load(self, bundle: Bundle, precision: str, device: str, engine: str | Custom) -> DbtModel:
-        return DbtModel(bundle, device=device, precision=precision, engine=engine, batch=None)
+        return DbtModel(
+            bundle, device=device, precision=precision, engine=engine, batch=None, region=self._region
+        )
 
     def run(self, model: DbtModel, case: Case, expected: Outcome | None = None) -> Outcome:
-        return tuple(map(Found.of, model(case.item).findings))
+        result = model(case.item)
+        return tuple(Found.of(finding, result.region is not None) for finding in result.findings)
 
     def compare(
         self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]
@@ -125,6 +132,8 @@ class Tomosynthesis:
                 [1],
             ),
         }
+        if self._region:  # Breasts that fill their slices would pass it without trying it.
+            values["in_region"] = sum(each.in_region for outcome in found for each in outcome or ())
         drift = {
             "scores": power([*scores, *[self.threshold / 2] * (total - kept + added)]),
             "prototypes": power(~same) + power(1 - boxes),

@@ -39,6 +39,10 @@ class Box(NamedTuple):
     def shifted(self, dx: int, dy: int) -> Box:
         return Box(self.x0 + dx, self.y0 + dy, self.x1 + dx, self.y1 + dy)
 
+    def joined(self, other: Box) -> Box:
+        """The least box around both."""
+        return Box(*map(min, self[:2], other[:2]), *map(max, self[2:], other[2:]))
+
     def turned(self, shape: Size) -> Box:
         """The same pixels after an image of these rows and columns is turned by 180°, or turned back."""
         return Box(shape[1] - self.x1, shape[0] - self.y1, shape[1] - self.x0, shape[0] - self.y0)
@@ -118,6 +122,11 @@ class Letterbox:
         scale = min(limit[0] / shape[0], limit[1] / shape[1])
         height, width = (max(round(side * scale), 1) for side in shape)
         return cls(width, height, (canvas[1] - width) // 2, (canvas[0] - height) // 2)
+
+    @classmethod
+    def seen_from(cls, window: Window) -> Letterbox:
+        """On a canvas whose corner is the window's. The slice may overhang it."""
+        return cls(window.width, window.height, -window.left, -window.top)
 
     @classmethod
     def least_canvas(cls, shape: Size, limit: Size, step: int) -> Size:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.folder import GraphFile, damaged
+from radedge.bundle.manifest import Shape
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -56,7 +57,7 @@ class KnownAnswers:
 
     @classmethod
     def load(cls, graph: GraphFile) -> KnownAnswers:
-        inputs, names = _read(graph.answers, graph.signature.inputs), graph.signature.outputs
+        inputs, names = probes_of(graph.answers, graph.signature.inputs), graph.signature.outputs
         if graph.own_answers is None:
             return cls(inputs, _read(graph.answers, names))
         noise = _read(graph.own_answers, [name + _NOISE for name in names])
@@ -104,6 +105,14 @@ def error_of(name: str, found: NDArray[Any], expected: NDArray[Any]) -> float:
     # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
     distance = np.square(given - wanted).sum(axis=1)
     return float(np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max())
+
+
+def probes_of(path: Path, shapes: Mapping[str, Shape]) -> Tensors:
+    """A file's inputs, or their first corner if a shape is smaller. So a window needs none of its own."""
+    return {
+        name: np.ascontiguousarray(value[(slice(None), *map(slice, shapes[name]))])
+        for name, value in _read(path, shapes).items()
+    }
 
 
 def _read(path: Path, names: Iterable[str]) -> Tensors:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-FORMAT = 2  # Format 1 is the same with no calibrated variant, and is still written for such a bundle.
+FORMAT = (
+    2  # Format 1 is the same with no calibrated variant or report, and is still written for such a bundle.
+)
 FILE_NAME = "manifest.json"
 PRECISIONS = ("int8", "fp16", "bf16", "fp32")  # Fastest first.
 GATES = ("reference", "passed", "failed", "not run")
@@ -68,26 +70,38 @@ class Variant:
     calibration: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """How ``radedge calibrate`` made it."""
     reports: tuple[Report, ...] = ()
+    region: tuple[Report, ...] = ()
+    """The gate's reports on it with DBT's breast region, against FP32 on whole slices."""
 
     @classmethod
     def from_json(cls, data: object) -> Variant:
         gate = field(data, "gate", str)
         assert isinstance(data, dict)
-        data = {"answers": {}, "calibration": {}, "reports": [], **data}
-        reports = tuple(map(Report.from_json, field(data, "reports", list)))
+        data = {"answers": {}, "calibration": {}, "reports": [], "region": [], **data}
+        reports, region = (tuple(map(Report.from_json, field(data, k, list))) for k in ("reports", "region"))
         graphs, answers = _strings(data, "graphs"), _strings(data, "answers")
-        return cls(gate, graphs, answers, field(data, "calibration", dict), reports)
+        return cls(gate, graphs, answers, field(data, "calibration", dict), reports, region)
 
     def gate_on(self, engine: str, device: str) -> str:
-        """By the nearest evidence: this device's, else this engine's, else every report's."""
-        on_engine = [report for report in self.reports if report.engine == engine]
-        nearest = [report for report in on_engine if report.device == device] or on_engine or self.reports
         if all(report.gate == "passed" for report in self.reports):  # Or there are none.
             return self.gate
-        return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
+        return _verdict(self.reports, engine, device)
+
+    def region_gate_on(self, engine: str, device: str) -> str:
+        """A breast that fits no window is searched whole, so the variant must have passed that way too."""
+        if (whole := self.gate_on(engine, device)) not in ("passed", "reference"):
+            return whole
+        return _verdict(self.region, engine, device) if self.region else "not run"
 
     def speed_up_on(self, engine: str, device: str) -> float | None:
         return next((r.speed_up for r in self.reports if (r.engine, r.device) == (engine, device)), None)
+
+
+def _verdict(reports: Sequence[Report], engine: str, device: str) -> str:
+    """By the nearest evidence: this device's, else this engine's, else every report's."""
+    on_engine = [report for report in reports if report.engine == engine]
+    nearest = [report for report in on_engine if report.device == device] or on_engine or reports
+    return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
 
 
 @dataclass(frozen=True)
@@ -141,7 +155,7 @@ class Manifest:
         return data
 
     def to_json(self) -> str:
-        version = FORMAT if any(each.answers or each.reports for each in self.variants.values()) else 1
+        version = FORMAT if any(v.answers or v.reports or v.region for v in self.variants.values()) else 1
         return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod

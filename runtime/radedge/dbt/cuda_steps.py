@@ -18,6 +18,7 @@ SOURCE = Path(__file__).parent / "kernels" / "dbt.cu"
 _TILES = 64
 _CONTRAST_BYTES = 4 * (4 + _TILES * 256) + _TILES * 256  # struct Contrast in contrast.cuh.
 _ROW_BLOCKS, _BLOCKS_A_TILE = 512, 8
+_BY_VIEW = 0, 0  # placed in letterbox.cuh.
 
 
 class CudaDetection:
@@ -36,25 +37,36 @@ class CudaDetection:
         self._launch("make_tables", (_TILES, 1, 1), slices, self._contrast, span)
         self._launch("measure_equalised", (_ROW_BLOCKS, 1, 1), slices, self._contrast)
 
-    def letterbox(self, slices: DeviceArray, limit: Size, image: DeviceArray) -> None:
+    def letterbox(self, slices: DeviceArray, limit: Size | None, image: DeviceArray) -> None:
         _, _, rows, columns = image.shape
         grid = (-(-columns // THREADS), rows, 1)
-        self._launch("letterbox", grid, slices, self._contrast, *limit, rows, columns, image)
+        self._launch("letterbox", grid, slices, self._contrast, *(limit or _BY_VIEW), rows, columns, image)
 
     def select_boxes(
         self,
         slices: DeviceArray,
-        canvas: Size,
+        canvas: Size | None,
         boxes: DeviceArray,
         confidence: DeviceArray,
         kept: DeviceArray,
         flags: DeviceArray,
     ) -> None:
-        given = slices, *canvas, self._thresholds, boxes, confidence, confidence.shape[1]
+        given = slices, *(canvas or _BY_VIEW), self._thresholds, boxes, confidence, confidence.shape[1]
         self._launch("select_boxes", (1, 1, 1), *given, self._candidates, kept, flags)
 
     def ensemble(self, first: DeviceArray, second: DeviceArray, found: DeviceArray) -> None:
         self._launch("ensemble", (1, 1, 1), self._thresholds, first, second, found)
+
+
+class CudaTissue:
+    def __init__(self, gpu: Gpu) -> None:
+        self._launch = gpu.kernels(SOURCE).launch
+        self._span = gpu.array((2,), np.int32)
+
+    def find_tissue(self, slices: DeviceArray, tissue: DeviceArray) -> None:
+        self._launch("reset_tissue", (1, 1, 1), self._span, tissue)
+        self._launch("measure_span", (_ROW_BLOCKS, 1, 1), slices, self._span)
+        self._launch("find_tissue", (_ROW_BLOCKS, 1, 1), slices, self._span, tissue)
 
 
 class CudaClassification:

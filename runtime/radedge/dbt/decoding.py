@@ -12,6 +12,7 @@ import numpy as np
 from radedge.contrast import is_blank, span_of
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder
+from radedge.geometry import Size
 from radedge.running.feed import feed
 from radedge.volumes import DECODERS, Stored, Volume, usable_cores
 
@@ -27,27 +28,43 @@ def on_cpu(volume: Volume, indices: Sequence[int]) -> Decoded:
     return feed(slices, lambda item, _: (item.index, np.asarray(item)), ahead=min(usable_cores(), DECODERS))
 
 
-def on_gpu(volume: Volume, decoder: GpuDecoder) -> Decoded:
-    """The first slice that shows anything comes from the CPU, and the GPU must reproduce it."""
+def opening_on_cpu(volume: Volume, indices: Sequence[int]) -> Decoded:
+    """Every slice up to the first that shows anything, then the rest of ``indices``, which must rise."""
+    with closing(on_cpu(volume, indices)) as slices:
+        for index in range(len(volume)):
+            _, values = next(slices) if index in indices else (index, volume.decode(index))
+            yield index, values
+            if not is_blank(span_of(np.asarray(values))):
+                break
+        yield from slices
+
+
+def opening_on_gpu(volume: Volume, indices: Sequence[int], decoder: GpuDecoder) -> Decoded:
+    """The same slices. The first that shows anything comes from the CPU, and the GPU must reproduce it."""
     assert volume.codestreams is not None
-    fetch = volume.codestreams.fetch
     for index in range(len(volume)):
         first = volume.decode(index)
         yield index, first
         if not is_blank(span_of(first)):
             break
-    rest = range(index + 1, len(volume))
-    if rest and not decoder.reproduces(fetch(index), first):
+    rest = [later for later in indices if later > index]
+    if rest and not decoder.reproduces(volume.codestreams.fetch(index), first):
         log.warning(
             "%s: nvImageCodec does not reproduce frame %d, so the CPU decodes it all.", volume.source, index
         )
-        with closing(on_cpu(volume, rest)) as slices:
-            yield from slices
-        return
+        yield from on_cpu(volume, rest)
+    else:
+        yield from on_gpu(volume, rest, decoder, first.shape[:2])
 
-    def decode(indices: range) -> list[tuple[int, Stored | GpuImage]]:
+
+def on_gpu(volume: Volume, rest: Sequence[int], decoder: GpuDecoder, shape: Size) -> Decoded:
+    """For a decoder that has reproduced one of this volume's slices."""
+    assert volume.codestreams is not None
+    fetch = volume.codestreams.fetch
+
+    def decode(indices: Sequence[int]) -> list[tuple[int, Stored | GpuImage]]:
         images = decoder.decode([fetch(index) for index in indices])
-        shapes = first.shape, (*first.shape, 1)
+        shapes = shape, (*shape, 1)
         return [
             (
                 index,

@@ -34,24 +34,41 @@ class DetectionSteps(Protocol[F, B]):
     def equalise(self, slices: F, span: B) -> None:
         """Stretch, CLAHE and stretch again, for ``letterbox``. ``span`` is the least and largest value."""
 
-    def letterbox(self, slices: F, limit: Size, image: B) -> None:
-        """Resize as OpenCV does, pad with 114, and divide by 255."""
+    def letterbox(self, slices: F, limit: Size | None, image: B) -> None:
+        """Resize as OpenCV does, pad with 114, and divide by 255. With no limit, by the slice's window."""
 
-    def select_boxes(self, slices: F, canvas: Size, boxes: B, confidence: B, kept: B, flags: B) -> None:
-        """Threshold, decode and suppress. Best first, with the lowest cell on a tie."""
+    def select_boxes(
+        self, slices: F, canvas: Size | None, boxes: B, confidence: B, kept: B, flags: B
+    ) -> None:
+        """Threshold, decode and suppress. Best first, with the lowest cell on a tie.
+
+        With no canvas, the cells are those of the slice's window.
+        """
 
     def ensemble(self, first: B, second: B, found: B) -> None:
         """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s."""
 
 
 class DetectionPipeline:
-    """It serves every slice that has the same canvases. A slice fills a GPU, so the batch is one."""
+    """It serves every slice that has the same canvases. A slice fills a GPU, so the batch is one.
+
+    Given the size of a ``window``, it serves every such window, wherever it lies in whatever slice.
+    ``variant`` is the precision whose known answers for that size are used, if it has any.
+    """
 
     def __init__(
-        self, bundle: Bundle, settings: Settings, graphs: Mapping[str, GraphFile], shape: Size
+        self,
+        bundle: Bundle,
+        settings: Settings,
+        graphs: Mapping[str, GraphFile],
+        shape: Size,
+        window: Size | None = None,
+        variant: str = "fp32",
     ) -> None:
-        self.settings = settings
-        self.canvases = {name: detector.canvas(shape) for name, detector in settings.named_detectors.items()}
+        self.settings, self._windowed = settings, window is not None
+        self.canvases = {
+            name: window or each.canvas(shape) for name, each in settings.named_detectors.items()
+        }
         self.graphs = {name: replace(graphs[name], floor=settings.confidence) for name in self.canvases}
         self.buffers = graph_buffers(self.graphs) | {"span": BufferSpec((2,), "int32", returned=True)}
         for name, detector in settings.named_detectors.items():
@@ -71,6 +88,9 @@ class DetectionPipeline:
                         answers=bundle.file(answers),
                         own_answers=bundle.own_answers(graph.precision, answers),
                     )
+                elif window and (own := bundle.own_answers(variant, answers)):
+                    signature = replace(graph.signature, inputs=inputs, outputs=outputs)
+                    graph = replace(graph, signature=signature, own_answers=own)
                 self.graphs[name] = graph
         self.found = "found" if len(self.graphs) == 2 else "detector0_kept"
         """The buffer that holds the slice's boxes."""
@@ -86,10 +106,11 @@ class DetectionPipeline:
         b = buffers
         steps.equalise(frames, b["span"])
         for name, detector in self.settings.named_detectors.items():
-            steps.letterbox(frames, detector.limit, b[f"{name}_image"])
+            limit, canvas = (None, None) if self._windowed else (detector.limit, self.canvases[name])
+            steps.letterbox(frames, limit, b[f"{name}_image"])
             engines[name]()  # image → boxes, confidence
             raw = b[f"{name}_boxes"], b[name + CONFIDENCE]
-            steps.select_boxes(frames, self.canvases[name], *raw, b[f"{name}_kept"], b[f"{name}_flags"])
+            steps.select_boxes(frames, canvas, *raw, b[f"{name}_kept"], b[f"{name}_flags"])
         if len(self.graphs) == 2:
             steps.ensemble(b["detector0_kept"], b["detector1_kept"], b["found"])
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from radedge import contrast
 from radedge.dbt.detection import FULL, NOT_FINITE
 from radedge.dbt.settings import MAX_BOXES, Settings
-from radedge.geometry import Letterbox, Size, Window, overlaps
+from radedge.dbt.tissue import survey
+from radedge.geometry import Box, Letterbox, Size, Window, overlaps
 
 Array = NDArray[Any]
 HostSlices = Sequence[tuple[Array, Window]]
@@ -21,10 +22,20 @@ PADDING = 114
 
 
 def letterboxed(equalised: Array, limit: Size, canvas: Size) -> Array:
-    place = Letterbox.fit(equalised.shape[:2], limit, canvas)
-    image = np.full(canvas, PADDING, np.uint8)
-    image[place.box.slices] = cv2.resize(equalised, (place.width, place.height))
+    return _placed(equalised, Letterbox.fit(equalised.shape[:2], limit, canvas), canvas)
+
+
+def _placed(equalised: Array, place: Letterbox, canvas: Size) -> Array:
+    image, box = np.full(canvas, PADDING, np.uint8), place.box
+    shown = Box(max(box.x0, 0), max(box.y0, 0), min(box.x1, canvas[1]), min(box.y1, canvas[0]))
+    resized = cv2.resize(equalised, (place.width, place.height))
+    image[shown.slices] = resized[shown.shifted(-place.left, -place.top).slices]
     return image
+
+
+def _place_of(slices: HostSlices, limit: Size | None, canvas: Size) -> Letterbox:
+    ((values, window),) = slices
+    return Letterbox.fit(values.shape[:2], limit, canvas) if limit else Letterbox.seen_from(window)
 
 
 class HostDetection:
@@ -34,14 +45,24 @@ class HostDetection:
 
     def equalise(self, slices: HostSlices, span: Array) -> None:
         ((values, _),) = slices
-        span[0] = low, high = contrast.span_of(values)
-        self._equalised = contrast.equalise(contrast.stretch(values, (low, high)))
+        ends, tissue = survey(values)
+        span[0], stretched = ends, np.zeros(values.shape, np.uint8)
+        stretched[tissue.slices] = contrast.stretch(values[tissue.slices], ends)  # The rest is black.
+        self._equalised = contrast.equalise(stretched)
 
-    def letterbox(self, slices: HostSlices, limit: Size, image: Array) -> None:
-        np.divide(letterboxed(self._equalised, limit, image.shape[2:]), np.float32(255), out=image[0, 0])
+    def letterbox(self, slices: HostSlices, limit: Size | None, image: Array) -> None:
+        canvas = image.shape[2:]
+        levels = _placed(self._equalised, _place_of(slices, limit, canvas), canvas)
+        np.divide(levels, np.float32(255), out=image[0, 0])
 
     def select_boxes(
-        self, slices: HostSlices, canvas: Size, boxes: Array, confidence: Array, kept: Array, flags: Array
+        self,
+        slices: HostSlices,
+        canvas: Size | None,
+        boxes: Array,
+        confidence: Array,
+        kept: Array,
+        flags: Array,
     ) -> None:
         kept[...] = 0
         cells = np.flatnonzero(confidence[0] > np.float32(self._settings.confidence))
@@ -51,7 +72,7 @@ class HostDetection:
             flags[...] = NOT_FINITE
             return
         rest = np.column_stack([centres - halves, centres + halves, confidence[0, cells]])
-        place = Letterbox.fit(slices[0][0].shape[:2], canvas, canvas)
+        place = _place_of(slices, canvas, canvas or (0, 0))
         for row in range(MAX_BOXES):
             if not len(rest):
                 break

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -12,14 +13,17 @@ import numpy as np
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.contrast import is_blank, span_of
+from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import open_decoder
 from radedge.dbt.classification import ClassificationPipeline
 from radedge.dbt.crops import Cutter, square_around
 from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.explain import Explainer
 from radedge.dbt.merge import Merged, merge
+from radedge.dbt.region import Region, regions_of
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
+from radedge.dbt.tissue import TissuePipeline, survey, tissue_on_gpu
 from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.findings import Finding, Lesion, Screening
@@ -30,6 +34,9 @@ from radedge.running.contract import Picture, Runner
 from radedge.running.intake import picture_of, single
 from radedge.running.model import Model
 from radedge.running.stream import run_stream
+from radedge.volumes import Stored
+
+log = logging.getLogger(__name__)
 
 MAX_FINDINGS = 1000
 _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
@@ -49,22 +56,29 @@ class DbtModel(Model):
     ) -> None:
         if not isinstance(stride, int) or stride < 1:
             raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
-        self.region, self.stride = bool(region), stride
-        self.settings = Settings.of(bundle)
+        self.stride, self.settings = stride, Settings.of(bundle)
+        self._regions = regions_of(bundle) if region else None
         super().__init__(bundle, device, engine)
         gpu = self.place.gpu
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if batch is None else batch
-        self._canvases: list[tuple[Size, ...]] = []
+        self._prepared: dict[Hashable, DetectionPipeline] = {}  # The last used is last.
         self._one_volume = threading.Lock()  # It takes every core, and its memory is bounded only alone.
 
         def prepare(graphs: dict[str, GraphFile]) -> None:
             self._graphs, self._classifier = graphs, ClassificationPipeline(graphs)
+            self._prepared.clear()
+            self._choose_region(region)
             self._runner_for(self._batch, self._classifier, self._batch)
             self._detectors(USUAL_SLICE)  # So that a load builds and proves every engine.
 
-        self._start(precision, prepare)
+        self._start(precision, prepare, region=bool(region))
         self._decoder = open_decoder(gpu.ordinal) if gpu else None
+
+    @property
+    def region(self) -> bool:
+        """Whether the detectors search only around the breast."""
+        return self._regions is not None
 
     def __call__(self, volume: object, progress: Callable[[int], None] = lambda slices: None) -> Screening:
         """Find, classify and explain the lesions in a volume.
@@ -76,9 +90,9 @@ class DbtModel(Model):
         volume, settings = as_volume(volume), self.settings
         subject = volume.source or "The volume"
         cutter = Cutter(volume, settings)
-        scan = Scan(volume, self._detectors, cutter, progress)
+        scan = Scan(volume, self._detectors, self._locate, cutter, progress)
         with self._one_volume, self._overflow_of(subject):
-            scan.run(self._decoder)
+            scan.run(self._decoder, self.stride)
             if len(scan.blank) == len(volume):
                 what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
                 raise BlankFrameError(f"{subject}: {what} blank, so it gets no verdict. Check the export.")
@@ -95,8 +109,9 @@ class DbtModel(Model):
             findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
             truncated=crowded or bool(scan.full),
             notes=(*volume.notes, *_notes(scan, crowded)),
+            region=scan.region,
             stride=self.stride,
-            searched=len(volume) - len(scan.blank),
+            searched=scan.searched,
         )
 
     def classify_crop(self, crop: object) -> Lesion:
@@ -126,12 +141,40 @@ class DbtModel(Model):
                 lesions[number] = self._explain(outputs)
         return lesions
 
-    def _detectors(self, shape: Size) -> tuple[DetectionPipeline, Runner]:
-        pipeline = DetectionPipeline(self.bundle, self.settings, self._graphs, shape)
-        key = tuple(pipeline.canvases.values())
-        self._canvases = [*(other for other in self._canvases if other != key), key]
-        if len(self._canvases) > _SHAPES_KEPT:
-            self._drop_runner(self._canvases.pop(0))
+    def _choose_region(self, wanted: bool | None) -> None:
+        """For the variant that is about to be prepared."""
+        precision = self.provenance.precision
+        gate = self.bundle.manifest.variants[precision].region_gate_on(self.place.engine, self.place.hardware)
+        if wanted is None:
+            self._regions = regions_of(self.bundle) if gate == "passed" else None
+        elif wanted and gate != "passed":
+            self.provenance = replace(self.provenance, gate=gate)
+            log.warning(
+                "%s with the breast region has not been shown to agree with fp32 on whole slices (gate: %s): "
+                "findings may differ. Gate it with `radedge calibrate --region`.",
+                precision,
+                gate,
+            )
+
+    def _locate(self, values: Stored | GpuImage) -> Region | None:
+        if self._regions is None:
+            return None
+        if isinstance(values, GpuImage):
+            tissue = tissue_on_gpu(self._runner_for("tissue", TissuePipeline(), 1), values)
+        else:
+            _, tissue = survey(values)
+        return self._regions.around(tissue, (values.shape[0], values.shape[1]))
+
+    def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionPipeline, Runner]:
+        key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
+        pipeline = self._prepared.pop(key, None) or DetectionPipeline(
+            self.bundle, self.settings, self._graphs, shape, window, self.provenance.precision
+        )
+        self._prepared[key] = pipeline
+        # Every window, or an archive would prepare them again and again. Few breasts fit none.
+        if len(self._prepared) > (len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT):
+            del self._prepared[oldest := next(iter(self._prepared))]
+            self._drop_runner(oldest)
         return pipeline, self._runner_for(key, pipeline, 1)
 
     @contextmanager

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from itertools import chain
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +17,19 @@ from radedge.dbt import decoding
 from radedge.dbt.crops import Cutter
 from radedge.dbt.detection import FULL, NOT_FINITE, DetectionPipeline
 from radedge.dbt.merge import in_pixels
+from radedge.dbt.region import Region
+from radedge.dbt.stride import waves
 from radedge.errors import InputError, NonFiniteError
-from radedge.geometry import Size, Window
+from radedge.geometry import Box, Size, Window
 from radedge.running.contract import Outputs, Picture, Runner
 from radedge.running.stream import run_stream
 from radedge.volumes import Stored, Volume
 
-Job = tuple[int, Stored | GpuImage]
+
+class Job(NamedTuple):
+    slice: int
+    values: Stored | GpuImage
+    region: Region | None
 
 
 def needs_turning(values: Stored, laterality: str | None) -> bool:
@@ -32,19 +39,27 @@ def needs_turning(values: Stored, laterality: str | None) -> bool:
 
 
 class Scan:
-    """``detectors`` gives the pipeline and the runner for slices of a shape."""
+    """``detectors`` gives the pipeline and the runner for slices of a shape, or for a window of them.
+
+    ``locate`` gives a turned slice's window. It depends on that slice alone, so no order of slices or
+    volumes, and no stride, changes a slice's boxes.
+    """
 
     def __init__(
         self,
         volume: Volume,
-        detectors: Callable[[Size], tuple[DetectionPipeline, Runner]],
+        detectors: Callable[[Size, Size | None], tuple[DetectionPipeline, Runner]],
+        locate: Callable[[Stored | GpuImage], Region | None],
         cutter: Cutter,
         advance: Callable[[int], None],
     ) -> None:
-        self._volume, self._detectors, self._cutter, self._advance = volume, detectors, cutter, advance
+        self._volume, self._detectors, self._locate = volume, detectors, locate
+        self._cutter, self._advance = cutter, advance
         self._doubted: list[int] = []
         self._decoder: GpuDecoder | None = None
-        self._oriented = False
+        self._oriented = self._decodes_on_gpu = False
+        self._done: set[int] = set()
+        self._area: Box | None = None
         self.shape: Size = (0, 0)
         self.turned = False
         self.boxes: list[NDArray[np.float64]] = [np.empty((0, 5))] * len(volume)
@@ -52,45 +67,76 @@ class Scan:
         self.blank: list[int] = []
         self.full: list[int] = []
 
-    def run(self, decoder: GpuDecoder | None) -> None:
-        volume, self._decoder = self._volume, decoder
-        if decoder and volume.codestreams:
-            self._detect(decoding.on_gpu(volume, decoder))
+    @property
+    def searched(self) -> int:
+        return len(self._done) - len(self.blank)
+
+    @property
+    def region(self) -> Box | None:
+        """In stored pixels, around all that was searched, unless that is the whole slice."""
+        if self._area is None or (self._area.height, self._area.width) == self.shape:
+            return None
+        return self._area.turned(self.shape) if self.turned else self._area
+
+    def run(self, decoder: GpuDecoder | None, stride: int) -> None:
+        volume = self._volume
+        self._decoder = decoder if volume.codestreams else None
+        for wave in waves(volume.depths, stride, self._done, self._leads_on):
+            self._detect(self._decoded(wave))
             if self._doubted:
-                self._detect(decoding.on_cpu(volume, self._doubted))
-        else:
-            self._detect(decoding.on_cpu(volume, range(len(volume))))
+                doubted, self._doubted = self._doubted, []
+                self._detect(decoding.on_cpu(volume, doubted))
+        if skipped := len(volume) - len(self._done):
+            self._advance(skipped)
+
+    def _leads_on(self, index: int) -> bool:
+        """A blank slice says nothing about what lies beside it."""
+        return len(self.boxes[index]) > 0 or index in self.blank
+
+    def _decoded(self, indices: Sequence[int]) -> decoding.Decoded:
+        volume, decoder = self._volume, self._decoder
+        if not self._oriented:
+            if decoder:
+                return decoding.opening_on_gpu(volume, indices, decoder)
+            return decoding.opening_on_cpu(volume, indices)
+        if decoder and self._decodes_on_gpu:
+            return decoding.on_gpu(volume, indices, decoder, self.shape)
+        return decoding.on_cpu(volume, indices)
 
     def _detect(self, slices: decoding.Decoded) -> None:
         with closing(slices):
-            jobs = self._jobs(slices)
-            if (first := next(jobs, None)) is None:
-                return
-            pipeline, runner = self._detectors(self.shape)
-            with closing(run_stream(runner, chain([first], jobs))) as answers:
-                for (index, values), outputs in answers:
-                    if isinstance(outputs, InputError):
-                        raise outputs
-                    self._take(index, values, outputs, pipeline)
+            for size, jobs in groupby(self._jobs(slices), lambda job: job[0].region and job[0].region.size):
+                pipeline, runner = self._detectors(self.shape, size)
+                with closing(run_stream(runner, jobs)) as answers:
+                    for job, outputs in answers:
+                        if isinstance(outputs, InputError):
+                            raise outputs
+                        self._take(job, outputs, pipeline)
 
     def _jobs(self, slices: decoding.Decoded) -> Iterator[tuple[Job, Picture]]:
         for index, values in slices:
+            self._decodes_on_gpu |= isinstance(values, GpuImage)
             # By the first slice, or a volume could not stream. A blank one cannot tell.
             if not self._oriented:
                 assert not isinstance(values, GpuImage)
                 self.shape = values.shape[0], values.shape[1]
                 if is_blank(span_of(values)):
                     self.blank.append(index)
-                    self._advance(1)
+                    self._finish(index)
                     continue
                 self._oriented, self.turned = True, needs_turning(values, self._volume.laterality)
             if self.turned:
                 values = values.turned() if isinstance(values, GpuImage) else values[::-1, ::-1]
-            yield (index, values), Picture(values, Window.whole(self.shape, 1))
+            region = self._locate(values)
+            window = region.window if region else Window.whole(self.shape, 1)
+            yield Job(index, values, region), Picture(values, window)
 
-    def _take(
-        self, index: int, values: Stored | GpuImage, outputs: Outputs, pipeline: DetectionPipeline
-    ) -> None:
+    def _finish(self, index: int) -> None:
+        self._done.add(index)
+        self._advance(1)
+
+    def _take(self, job: Job, outputs: Outputs, pipeline: DetectionPipeline) -> None:
+        index, values = job.slice, job.values
         low, high = outputs["span"].tolist()
         if isinstance(values, GpuImage):
             assert self._volume.codestreams is not None
@@ -105,11 +151,13 @@ class Scan:
             raise NonFiniteError(f"a detector's output for frame {index} is not finite")
         else:
             self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
+            area = job.region.area if job.region else Box(0, 0, self.shape[1], self.shape[0])
+            self._area = area.joined(self._area or area)
             if FULL in flags:
                 self.full.append(index)
             if len(self.boxes[index]):
                 self._cutter.offer(index, self._on_host(values), (low, high), self.boxes[index])
-        self._advance(1)
+        self._finish(index)
 
     def _on_host(self, values: Stored | GpuImage) -> Stored:
         """A copy from the GPU is far quicker than decoding the slice again for its crops."""

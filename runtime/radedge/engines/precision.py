@@ -13,14 +13,18 @@ from radedge.errors import UsageError
 log = logging.getLogger(__name__)
 
 
-def candidates(bundle: Bundle, wanted: str, place: Place) -> list[str]:
-    """In the order to try them. For ``auto``: those that passed their gate, fastest first, then FP32."""
+def candidates(bundle: Bundle, wanted: str, place: Place, *, region: bool = False) -> list[str]:
+    """In the order to try them. For ``auto``: those that passed their gate, fastest first, then FP32.
+
+    If DBT's ``region`` was asked for, ``auto`` takes only those that passed with it.
+    """
     variants, where = bundle.manifest.variants, (place.engine, place.hardware)
     if wanted == "auto":
+        verdict = Variant.region_gate_on if region else Variant.gate_on
         speeds = {
             name: variants[name].speed_up_on(*where)
             for name in PRECISIONS
-            if name in variants and variants[name].gate_on(*where) == "passed" and accelerates(place, name)
+            if name in variants and verdict(variants[name], *where) == "passed" and accelerates(place, name)
         }
         if all(speeds.values()):
             order = sorted(speeds, key=lambda name: -(speeds[name] or 0))

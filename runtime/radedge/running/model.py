@@ -39,10 +39,12 @@ class Model:
         self._runners: dict[Hashable, Runner] = {}
         self._closed = False
 
-    def _start(self, wanted: str, prepare: Callable[[dict[str, GraphFile]], object]) -> None:
+    def _start(
+        self, wanted: str, prepare: Callable[[dict[str, GraphFile]], object], *, region: bool = False
+    ) -> None:
         """``prepare`` builds and proves the engines. A pass counts here only if that succeeds."""
         bundle, place, manifest = self.bundle, self.place, self.bundle.manifest
-        precisions = candidates(bundle, wanted, place)
+        precisions = candidates(bundle, wanted, place, region=region)
         for precision, fallback in zip(precisions, [*precisions[1:], None], strict=True):
             gate = manifest.variants[precision].gate_on(place.engine, place.hardware)
             self.provenance = Provenance(

@@ -61,7 +61,7 @@ extern "C" __global__ void select_boxes(const View* view, int rows, int columns,
         __syncthreads();
         if (!best[round]) break;
     }
-    const Letterbox place = fit(*view, rows, columns, rows, columns);
+    const Letterbox place = placed(*view, rows, columns, rows, columns);
     auto across = [&](double x) { return fmin(fmax((x - place.left) / place.width, 0.0), 1.0); };
     auto down = [&](double y) { return fmin(fmax((y - place.top) / place.height, 0.0), 1.0); };
     for (int row = thread; row < MAX_BOXES; row += THREADS) {

@@ -15,6 +15,12 @@ __device__ inline Letterbox fit(const View& v, int limit_rows, int limit_columns
     return {width, height, (columns - width) / 2, (rows - height) / 2};
 }
 
+// With no limit the canvas is a window, and the view says where that lies.
+__device__ inline Letterbox placed(const View& v, int limit_rows, int limit_columns, int rows, int columns) {
+    if (!limit_rows) return {v.resized_width, v.resized_height, -v.left, -v.top};
+    return fit(v, limit_rows, limit_columns, rows, columns);
+}
+
 struct Neighbours {
     int first, second, first_weight, second_weight;
 };
@@ -37,7 +43,7 @@ extern "C" __global__ void letterbox(const View* view, const Contrast* c, int li
     const View v = *view;
     const int column = blockIdx.x * THREADS + threadIdx.x, row = blockIdx.y;
     if (threadIdx.x == 0) {
-        place = fit(v, limit_rows, limit_columns, rows, columns);
+        place = placed(v, limit_rows, limit_columns, rows, columns);
         down = neighbours(row - place.top, v.height, place.height, false);
     }
     __syncthreads();
