@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from radedge.cli.app import new_app
-from radedge.cli.options import BundlePath, Device, Engine, Inputs, Precision
+from radedge.cli.options import BundlePath, Device, Engine, Inputs, Precision, Region, Stride
 from radedge.cli.terminal import printable
 from radedge.errors import DeviceError, UsageError
 
@@ -28,6 +28,8 @@ def bench(
         typer.Option(min=1, help="Timed runs each. The default is 50, or 500 on a GPU; for DBT, 3."),
     ] = None,
     batch: Annotated[int, typer.Option(help="The batch size for RadFormer's throughput figure.")] = 1,
+    region: Region = None,
+    stride: Stride = 1,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the figures here.")] = None,
 ) -> None:
     """Time a bundle beside eager PyTorch doing the same work, explanations included."""
@@ -35,7 +37,7 @@ def bench(
     from radedge.loading import load
     from radedge_bench import radformer  # Before loading, so that a missing extra is told at once.
 
-    with load(bundle, device, precision, engine=engine) as model:
+    with load(bundle, device, precision, engine=engine, region=region, stride=stride) as model:
         try:
             describe("torch", model.place.gpu)
         except DeviceError as error:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from radedge.dbt import decoding
 from radedge.dbt.model import DbtModel
 from radedge.engines.torch.engine import true_precision
 from radedge.errors import InputError
@@ -61,12 +64,30 @@ def benchmark(model: DbtModel, volumes: Sequence[Volume], *, runs: int) -> dict[
             expected = [researcher(volume) for volume in volumes]
     return {
         **model.provenance.to_dict(),
+        "region": model.region,
+        "stride": model.stride,
         "machine": machine(model),
         "volumes": len(volumes),
         "slices": sum(map(len, volumes)),
         **summary(laps, BASELINE),
+        "volumes_an_hour": {name: 3600 / float(np.mean(lap.seconds)) for name, lap in laps.items()},
+        "seconds_alone": seconds_alone(model, volumes[0]),
         "agreement": agreement(laps[OURS].answers[: len(volumes)], expected),
     }
+
+
+def seconds_alone(model: DbtModel, volume: Volume) -> dict[str, float]:
+    """Each part of the work with the CPU to itself. In a real run they overlap."""
+    marks = [time.perf_counter()]
+    with Path(str(volume.source)).open("rb") as file:
+        while file.read(1 << 24):
+            pass
+    marks.append(time.perf_counter())
+    slices = dict(decoding.on_cpu(volume, range(len(volume))))
+    marks.append(time.perf_counter())
+    model(replace(volume, decode=lambda index: np.asarray(slices[index]), codestreams=None))
+    marks.append(time.perf_counter())
+    return dict(zip(("reading", "decoding", "inferring"), np.diff(marks).tolist(), strict=True))
 
 
 def agreement(found: Sequence[Sequence[Found]], expected: Sequence[Sequence[Found]]) -> dict[str, float]:
@@ -95,6 +116,11 @@ def agreement(found: Sequence[Sequence[Found]], expected: Sequence[Sequence[Foun
 def lines(report: dict[str, Any]) -> list[str]:
     agreed = report["agreement"]
     return [
+        f"The detectors searched {'the breast' if report['region'] else 'whole slices'}, with a stride of {report['stride']}",
+        "Volumes an hour: "
+        + ", ".join(f"{name} {rate:,.1f}" for name, rate in report["volumes_an_hour"].items()),
+        "Seconds for the first volume, each part alone: "
+        + ", ".join(f"{name} {s:.2f}" for name, s in report["seconds_alone"].items()),
         f"Agreement: {agreed['same_findings']} of the baseline's {agreed['baseline_findings']} findings "
         f"(radedge has {agreed['findings']}); the same class for {agreed['same_class']} "
         f"and top prototype for {agreed['same_top_prototype']}",

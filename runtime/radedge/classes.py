@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 MALIGNANT = ("malignant", "cancer")  # Two names for one class.
 
@@ -25,7 +24,7 @@ def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
     return np.asarray(-np.logaddexp.reduce(others, axis=1))
 
 
-def suspicion(logits: NDArray[Any], classes: Sequence[str]) -> float:
+def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
     """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
     row = np.asarray(logits, np.float64)[None]
     if (index := class_index(classes, MALIGNANT[0])) is not None:

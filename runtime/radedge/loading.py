@@ -44,13 +44,7 @@ def load(
         pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
     """
     opened = Bundle.open(bundle)
-    found = opened.manifest.pipeline
-    if found not in _PIPELINES:
-        raise BundleError(f"{opened.path}: this radedge has no {found!r} pipeline. Upgrade radedge.")
-    if pipeline not in (None, found):
-        images, command = _PIPELINES[found]
-        raise UsageError(f"{opened.path}: the bundle is for {images}. Run it with `radedge {command}`.")
-    if found == "dbt":
+    if check_pipeline(opened, pipeline) == "dbt":
         from radedge.dbt.model import DbtModel
 
         return DbtModel(
@@ -75,3 +69,14 @@ def load(
         words=words,
         batch=1 if batch is None else batch,
     )
+
+
+def check_pipeline(bundle: Bundle, wanted: str | None) -> str:
+    """The bundle's pipeline, if it is one that is known and wanted."""
+    found = bundle.manifest.pipeline
+    if found not in _PIPELINES:
+        raise BundleError(f"{bundle.path}: this radedge has no {found!r} pipeline. Upgrade radedge.")
+    if wanted not in (None, found):
+        images, command = _PIPELINES[found]
+        raise UsageError(f"{bundle.path}: the bundle is for {images}. Run it with `radedge {command}`.")
+    return found

@@ -1,77 +1,51 @@
-"""Screening files and folders into a run folder. One bad volume costs only itself."""
+"""Screening one volume into its line and its pictures."""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable
 from itertools import groupby
-from pathlib import Path
+from typing import Any
 
 from radedge.dbt.model import DbtModel
 from radedge.errors import InputError
 from radedge.findings import Screening
+from radedge.outputs.explanations import Explanations
 from radedge.outputs.finding_picture import draw_finding
-from radedge.outputs.folder import PREDICTIONS, RunFolder
-from radedge.outputs.predictions import Predictions
-from radedge.readers import FilePaths, discover_volumes
 from radedge.results import Unanswered
-from radedge.volumes import Volume
+from radedge.running.feed import feed
+from radedge.volumes import DECODERS, Slice, Volume
 
-log = logging.getLogger(__name__)
 
-
-def screen_files(
+def screen_volume(
     model: DbtModel,
-    inputs: Sequence[Path],
-    folder: RunFolder,
-    *,
-    table: FilePaths | None,
-    pictures: bool,
+    source: str,
+    read: Callable[[], Volume],
+    folder: Explanations,
     progress: Callable[[int], None],
-) -> Iterator[Screening | Unanswered]:
-    """Yields as each volume is done. Its pictures are drawn while the next is screened."""
-    drawing: Future[None] | None = None
-    with (
-        closing(Predictions(folder.path / PREDICTIONS, model.provenance.notice)) as predictions,
-        ThreadPoolExecutor(1, "radedge-draw") as painter,
-    ):
-        for volume in discover_volumes(inputs, table=table, ignore=folder.wrote):
-            result = volume if isinstance(volume, Unanswered) else _screen(model, volume, progress)
-            line = result.to_dict()
-            if isinstance(result, Screening) and isinstance(volume, Volume):
-                _, line["study"], line["view"] = predictions.add(volume.identity, result)
-                if pictures:
-                    line["pictures"] = [
-                        folder.picture_name(result.source, n) for n in range(len(result.findings))
-                    ]
-                    if drawing:
-                        drawing.result()
-                    drawing = painter.submit(_paint, folder, volume, result)
-            folder.add_line(line)
-            yield result
-        if drawing:
-            drawing.result()
-
-
-def _screen(model: DbtModel, volume: Volume, progress: Callable[[int], None]) -> Screening | Unanswered:
+) -> dict[str, Any]:
+    """``progress`` is told of further slices, and given 0 for any other sign of life."""
     try:
-        return model(volume, progress)
+        volume = read()
+        result = model(volume, progress)
+        pictures = {"pictures": _paint(folder, volume, result, progress)} if folder.pictures else {}
     except InputError as error:
-        return Unanswered(volume.source, None, "failed", str(error))
+        return Unanswered(source, None, "failed", str(error)).to_dict()
+    return result.to_dict() | pictures
 
 
-def _paint(folder: RunFolder, volume: Volume, result: Screening) -> None:
-    def slice_of(number: int) -> int:
-        return result.findings[number].slice
+def _paint(
+    folder: Explanations, volume: Volume, result: Screening, progress: Callable[[int], None]
+) -> list[str]:
+    names = [folder.picture_name(result.source, number) for number in range(len(result.findings))]
+    order = sorted(range(len(names)), key=lambda number: result.findings[number].slice)
+    by_slice = {index: list(own) for index, own in groupby(order, lambda n: result.findings[n].slice)}
 
-    try:
-        for index, numbers in groupby(sorted(range(len(result.findings)), key=slice_of), slice_of):
-            pixels = volume.display(index)  # Decoded again, so that no volume is held in memory.
-            for number in numbers:
-                folder.add_picture(
-                    folder.picture_name(result.source, number), draw_finding(pixels, result, number)
-                )
-    except InputError as error:
-        log.warning("Some pictures are missing: %s", error)
+    def paint(item: Slice, position: int) -> None:
+        pixels = volume.display(item.index)  # Decoded again, so that no volume is held in memory.
+        for number in by_slice[item.index]:
+            folder.add_picture(names[number], draw_finding(pixels, result, number))
+            progress(0)
+
+    for _ in feed([volume[index] for index in by_slice], paint, DECODERS):
+        pass
+    return names

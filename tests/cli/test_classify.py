@@ -26,7 +26,15 @@ def scans(tmp_path):
 @pytest.fixture
 def classify(cli, small_bundle, tmp_path):
     def run(*arguments, out=tmp_path / "out", device="cpu"):
-        status, _, messages = cli("classify", small_bundle, *arguments, "-o", out, "--device", device)
+        options = (
+            "-o",
+            out,
+            "--device",
+            device,
+            "--workers",
+            0,
+        )  # Patches and the simulator are in this process.
+        status, _, messages = cli("classify", small_bundle, *arguments, *options)
         results = out / "results.jsonl"
         return (
             status,
@@ -128,7 +136,7 @@ def test_nothing_of_the_banner_or_the_header_reaches_an_output(classify, tmp_pat
 def test_earlier_results_are_replaced_only_on_request(classify, scans, tmp_path):
     _, first, _ = classify(scans)
     (tmp_path / "out/pictures/mine.png").write_text("mine")
-    status, lines, messages = classify(scans / "0.png")
+    status, lines, messages = classify(scans / "0.png", "--words", 3)
     assert (status, lines) == (2, first)
     assert "--force" in messages
     assert classify(scans / "typo.png", "--force")[:2] == (2, first)
@@ -141,7 +149,7 @@ def test_earlier_results_are_replaced_only_on_request(classify, scans, tmp_path)
 
 def test_our_own_pictures_are_never_taken_for_scans(classify, scans):
     assert [line["status"] for line in classify(scans, out=scans)[1]] == ["ok", "ok"]
-    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * 4
+    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * 6
 
 
 def test_a_users_own_pictures_folder_is_still_read(classify, scans):

@@ -8,6 +8,7 @@ import sys
 
 import imagecodecs
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 
@@ -83,7 +84,9 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt
 
     cli("screen", dbt_bundle, tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
     assert {path.name for path in (tmp_path / "b").rglob("*.*")} == {
+        "ledger.sqlite",
         "predictions.csv",
+        "report.html",
         "results.jsonl",
         "run.json",
     }
@@ -93,7 +96,11 @@ def test_a_bad_volume_costs_only_itself_and_is_never_free_of_findings(cli, dbt_b
     folder = tmp_path / "in"
     folder.mkdir()
     whole = write_volume(folder / "good.dcm", SLICES).read_bytes()
-    (folder / "again.dcm").write_bytes(whole)
+    write_volume(
+        folder / "again.dcm",
+        SLICES[::-1],
+        StudyInstanceUID=pydicom.dcmread(folder / "good.dcm").StudyInstanceUID,
+    )
     (folder / "cut.dcm").write_bytes(whole[: len(whole) * 5 // 6])
     encoded = [imagecodecs.jpeg2k_encode(values, codecformat="j2k", reversible=True) for values in SLICES]
     encoded[1] = encoded[1][:2000] + bytes(4096) + encoded[1][6096:]
@@ -140,7 +147,15 @@ def test_screening_imports_no_part_of_the_build(dbt_bundle, tmp_path):
     code = (
         f"import sys; sys.modules.update(dict.fromkeys({barred})); from radedge.cli.app import main; main()"
     )
-    arguments = "screen", dbt_bundle, write_volume(tmp_path / "a.dcm", SLICES), "-o", tmp_path / "out"
+    arguments = (
+        "screen",
+        dbt_bundle,
+        write_volume(tmp_path / "a.dcm", SLICES),
+        "-o",
+        tmp_path / "out",
+        "--workers",
+        "0",
+    )
     subprocess.run([sys.executable, "-c", code, *arguments, "--device", "cpu"], check=True)
     assert lines(tmp_path / "out")[0]["findings"]
 
@@ -162,6 +177,8 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
     agreed = report["agreement"]
     assert (status, report["slices"]) == (0, 3)
     assert f"{report['speed_up']:.2f}x" in stdout
+    assert list(report["seconds_alone"]) == ["reading", "decoding", "inferring"]
+    assert f"{report['volumes_an_hour']['radedge']:,.1f}" in stdout
     assert (
         agreed["findings"]
         == agreed["baseline_findings"]

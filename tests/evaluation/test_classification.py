@@ -31,20 +31,25 @@ def label(*rows, header="path,label,split,x,y,width,height"):
 
 def classified(*results, **description):
     """Each result is a source and its logits, or None if it failed."""
-    with RunFolder(Path("run"), replace=True) as folder:
-        folder.describe({"command": "classify", "complete": True, **description})
-        for source, logits in results:
-            folder.add_line(
-                {
-                    "source": source,
-                    "status": "ok" if logits else "failed",
-                    "probabilities": dict.fromkeys(CLASSES, 0),
-                    "logits": {"fusion": logits},
-                    "roi": {"box": [50, 0, 90, 50]},
-                    "region": [0, 0, 200, 100],
-                    "analysed_area": [50, 0, 150, 100],
-                }
-            )
+    folder = RunFolder(Path("run"))
+    folder.make()
+    folder.clear()
+    folder.describe(
+        {"command": "classify", "complete": True, "working_folder": str(Path.cwd()), **description}
+    )
+    lines = [
+        {
+            "source": source,
+            "status": "ok" if logits else "failed",
+            "probabilities": dict.fromkeys(CLASSES, 0),
+            "logits": {"fusion": logits},
+            "roi": {"box": [50, 0, 90, 50]},
+            "region": [0, 0, 200, 100],
+            "analysed_area": [50, 0, 150, 100],
+        }
+        for source, logits in results
+    ]
+    Path("run/results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def evaluated(**options):

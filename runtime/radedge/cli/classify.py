@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from radedge.cli.options import Batch, BundlePath, Device, Engine, Force, Inputs, Output, Precision
-from radedge.cli.runs import finish, recorded, run_folder
-from radedge.cli.terminal import counter, printable, say, show
+from radedge.cli.options import (
+    TIMEOUT,
+    Batch,
+    BundlePath,
+    Device,
+    Engine,
+    Force,
+    Inputs,
+    Output,
+    Precision,
+    RetryFailed,
+    Scheduler,
+    Timeout,
+    Workers,
+)
+from radedge.cli.runs import carry_out, recipe_of
+from radedge.cli.terminal import printable, say, show
 
 if TYPE_CHECKING:
-    from radedge.classify import FileOutcome
+    from radedge.archive.jobs import Line
 
 
 def classify(
@@ -26,38 +41,42 @@ def classify(
     batch: Batch = 1,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each file.")] = True,
     npz: Annotated[bool, typer.Option("--npz", help="Save each frame's explanation as arrays.")] = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    timeout: Timeout = TIMEOUT,
+    retry_failed: RetryFailed = False,
     force: Force = False,
 ) -> None:
-    """Classify and explain ultrasound images and cine loops."""
-    from dataclasses import asdict
+    """Classify and explain ultrasound images and cine loops. Run it again to resume."""
+    from radedge.archive.run import Run
 
-    from radedge.classify import classify_files
-    from radedge.loading import load
-
-    folder = run_folder(output, inputs, force=force)
-    options: dict[str, Any] = {"engine": engine, "rank": rank, "words": words, "batch": batch}
-    with load(bundle, device, precision, pipeline="radformer", **options) as model:
-        settings = {**asdict(model.settings), "rank": rank, "words": words}
-        if lexicon := model.lexicon:
-            settings["lexicon"] = asdict(lexicon)
-            if lexicon.rank != rank:
-                say(f"note: few words may have terms. The lexicon was made with --rank {lexicon.rank}.")
-        with recorded("classify", folder, model.provenance, settings) as totals, counter("files") as advance:
-            for outcome in classify_files(model, inputs, folder, pictures=pictures, arrays=npz):
-                _report(outcome)
-                totals += outcome.statuses
-                advance(1)
-    finish(totals, folder, "classified")
+    recipe = recipe_of(
+        "classify",
+        bundle,
+        output,
+        device=device,
+        engine=engine,
+        batch=batch,
+        choices={"precision": precision, "rank": rank, "words": words},
+        pictures=pictures,
+        arrays=npz,
+        timeout=timeout,
+    )
+    carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output, _report)
 
 
-def _report(outcome: FileOutcome) -> None:
-    if fault := outcome.first_fault:
-        some = (
-            f" {outcome.statuses[fault.status]} of {outcome.frames} frames" if outcome.most_suspicious else ""
+def _report(lines: Sequence[Line]) -> None:
+    from radedge.classes import suspicion
+
+    by_status = {
+        each: [line for line in lines if line["status"] == each] for each in ("ok", "failed", "skipped")
+    }
+    if faults := by_status["failed"] or by_status["skipped"]:
+        some = f" {len(faults)} of {len(lines)} frames" if by_status["ok"] else ""
+        say(f"{faults[0]['status']}{some}: {printable(faults[0]['reason'])}")
+    if by_status["ok"]:
+        line = max(
+            by_status["ok"], key=lambda each: suspicion(each["logits"]["fusion"], list(each["probabilities"]))
         )
-        say(f"{fault.status}{some}: {printable(fault.reason)}")
-    if result := outcome.most_suspicious:
-        frame = (
-            f" (frame {result.frame}, the most suspicious of {outcome.frames})" if outcome.frames > 1 else ""
-        )
-        show(f"{result.label:<10} {result.probabilities.max():.3f}  {outcome.source}{frame}")
+        frame = f" (frame {line['frame']}, the most suspicious of {len(lines)})" if len(lines) > 1 else ""
+        show(f"{line['label']:<10} {line['probabilities'][line['label']]:.3f}  {line['source']}{frame}")

@@ -24,7 +24,7 @@ def demo(
     from radedge.bundle.installed import DEMO_DBT, REMEDIES, installed
     from radedge.cli.demonstration import Demonstration
 
-    run = Demonstration(output, {"device": device, "engine": engine, "precision": precision}, force)
+    run = Demonstration(output, device, engine, precision, force)
     sound = run.ultrasound()
     show("")
     if installed(DEMO_DBT):

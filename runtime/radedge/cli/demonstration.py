@@ -5,24 +5,27 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from radedge.archive.jobs import Line
+from radedge.archive.run import Run
 from radedge.bundle.installed import DEMO_DBT, DEMO_ULTRASOUND
-from radedge.classify import classify_files
-from radedge.cli.runs import recorded
+from radedge.cli.options import TIMEOUT
+from radedge.cli.progress import Progress
+from radedge.cli.runs import recipe_of
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
 from radedge.evaluation.matching import MIN_IOU
 from radedge.geometry import overlaps
-from radedge.loading import load
-from radedge.outputs.folder import PICTURES, RESULTS, RunFolder
+from radedge.outputs.explanations import PICTURES
+from radedge.outputs.folder import REPORT, RESULTS, RunFolder
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
-from radedge.screen import screen_files
 
 _SWEEP = 12  # Frames over each scene.
 _LOOKS = {"normal": "no lesion", "benign": "smooth", "malignant": "spiculated", "cancer": "spiculated"}
@@ -31,93 +34,103 @@ _LOOKS = {"normal": "no lesion", "benign": "smooth", "malignant": "spiculated", 
 @dataclass(frozen=True)
 class Demonstration:
     output: Path
-    options: dict[str, Any]
-    """For ``load``."""
+    device: str
+    engine: str
+    precision: str
     force: bool
 
     def ultrasound(self) -> bool:
         """Whether every frame got an answer."""
         cine, random = self.output / "phantom-cine.dcm", np.random.default_rng(0)
-        folder = self._folder("ultrasound", cine)
-        start = time.perf_counter()
-        with load(DEMO_ULTRASOUND, **self.options) as model:
-            loading = time.perf_counter() - start
-            scenes = [ultrasound.sweep(random, label, _SWEEP) for label in ultrasound.LABELS]
-            write_cine(cine, [pixels for scene in scenes for pixels, _ in scene])
-            with recorded("classify", folder, model.provenance, asdict(model.settings)):
-                start = time.perf_counter()
-                (outcome,) = classify_files(model, [cine], folder, pictures=True, arrays=False)
-                seconds = time.perf_counter() - start
-        if outcome.first_fault:
-            say(f"{outcome.first_fault.status}: {outcome.first_fault.reason}")
+        frames = [
+            pixels for label in ultrasound.LABELS for pixels, _ in ultrasound.sweep(random, label, _SWEEP)
+        ]
+        choices = {"rank": "contribution", "words": 10}
+        lines, ending = self._run(
+            "classify", DEMO_ULTRASOUND, choices, cine, lambda: write_cine(cine, frames)
+        )
+        if not lines:
             return False
         show(f"Ultrasound: {cine}")
-        lines = _lines(folder.path)
         for number, truth in enumerate(ultrasound.LABELS):
             own = lines[number * _SWEEP : (number + 1) * _SWEEP]
             ((label, count),) = Counter(line["label"] for line in own).most_common(1)
             probability = np.mean([line["probabilities"][label] for line in own])
-            frames = f"frames {own[0]['frame']} to {own[-1]['frame']}"
+            span = f"frames {own[0]['frame']} to {own[-1]['frame']}"
             verdict = f"{label:<10} {probability:.2f}  on {count} of {_SWEEP}"
-            show(f"  {frames:<16} {verdict}  (planted: {_LOOKS[truth]})")
-        _conclude(folder, model.provenance.notice, loading, seconds, outcome.frames, "frame")
+            show(f"  {span:<16} {verdict}  (planted: {_LOOKS[truth]})")
+        for text in ending:
+            show(f"  {text}")
         return True
 
     def tomosynthesis(self) -> bool:
         """Whether the volume got an answer."""
         file = self.output / "phantom-volume.dcm"
-        folder = self._folder("dbt", file, screening=True)
-        start = time.perf_counter()
-        with load(DEMO_DBT, **self.options) as model:
-            loading = time.perf_counter() - start
-            slices, planted = breast.volume(np.random.default_rng(0), breast.LABELS, "L")
-            write_volume(file, slices, "L")
-            with recorded("screen", folder, model.provenance, asdict(model.settings)):
-                start = time.perf_counter()
-                (result,) = screen_files(
-                    model, [file], folder, table=None, pictures=True, progress=lambda _: None
-                )
-                seconds = time.perf_counter() - start
-        if result.status != "ok":
-            say(f"{result.status}: {result.reason}")
+        slices, planted = breast.volume(np.random.default_rng(0), breast.LABELS, "L")
+        choices = {"region": None, "stride": 1}
+        lines, ending = self._run("screen", DEMO_DBT, choices, file, lambda: write_volume(file, slices, "L"))
+        if not lines:
             return False
         show(f"Tomosynthesis: {file}")
         boxes, found = np.array([lesion.box for lesion in planted]), set()
-        for finding in result.findings:
-            shared, truth = overlaps(np.array(finding.box), boxes), "nothing"
+        for finding in lines[0]["findings"]:
+            shared, truth, label = overlaps(np.array(finding["box"]), boxes), "nothing", finding["label"]
             if shared.max() > MIN_IOU:
                 lesion = planted[shared.argmax()]
                 truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice}{'; seen again' * (lesion in found)}"
                 found.add(lesion)
-            verdict = f"{finding.label:<10} {finding.probabilities.max():.2f}  score {finding.score:.2f}"
-            show(f"  slice {finding.slice:<10} {verdict}  (planted: {truth})")
+            verdict = f"{label:<10} {finding['probabilities'][label]:.2f}  score {finding['score']:.2f}"
+            show(f"  slice {finding['slice']:<10} {verdict}  (planted: {truth})")
         for lesion in set(planted) - found:
             show(f"  slice {lesion.slice:<10} missed  (planted: {_LOOKS[lesion.label]})")
-        _conclude(folder, model.provenance.notice, loading, seconds, result.slices, "slice")
+        for text in ending:
+            show(f"  {text}")
         return True
 
-    def _folder(self, name: str, phantom: Path, *, screening: bool = False) -> RunFolder:
+    def _run(
+        self, command: str, bundle: str, choices: dict[str, Any], phantom: Path, write: Callable[[], object]
+    ) -> tuple[list[Line], list[str]]:
+        """The lines, unless one has no answer, and what to say after them."""
+        screening = command == "screen"
+        path, unit = self.output / ("dbt" if screening else "ultrasound"), "slice" if screening else "frame"
+        options = {
+            "device": self.device,
+            "engine": self.engine,
+            "choices": {"precision": self.precision, **choices},
+        }
+        recipe = recipe_of(
+            command, bundle, path, batch=None, pictures=True, arrays=False, timeout=TIMEOUT, **options
+        )
+        self._make_room(path, phantom)
+        write()
+        lines: list[Line] = []
+        start = time.perf_counter()
+        with Progress("files", f"{unit}s", lines.extend) as progress:
+            Run(recipe, [phantom], workers=0, force=True)(RunFolder(path, screening=screening), progress)
+        for line in lines:
+            if line["status"] != "ok":
+                say(f"{line['status']}: {line['reason']}")
+                return [], []
+        seconds, count = progress.seconds, lines[0].get("slices", len(lines))
+        return lines, [
+            f"{count} {unit}s in {seconds:.1f} s: {1000 * seconds / count:.0f} ms a {unit}, with reading and "
+            f"drawing. Loading took {time.perf_counter() - start - seconds:.1f} s.",
+            f"Results: {path / RESULTS}",
+            f"Worklist: {path / REPORT}",
+            *(f"Picture: {picture}" for picture in sorted((path / PICTURES).glob("*.png"))),
+            lines[0]["notice"],
+        ]
+
+    def _make_room(self, path: Path, phantom: Path) -> None:
         """An earlier demo's results are replaced, and no others."""
         if self.output.exists() and not self.output.is_dir():
             raise UsageError(f"{self.output}: it is a file. Give a folder with -o.")
-        try:
-            ours = all(Path(line["source"]).name == phantom.name for line in _lines(self.output / name))
-        except (OSError, ValueError, LookupError, TypeError):
-            ours = False
+        if (path / RESULTS).exists() and not self.force:
+            try:
+                sources = [json.loads(line)["source"] for line in (path / RESULTS).read_bytes().splitlines()]
+                ours = all(Path(source).name == phantom.name for source in sources)
+            except (ValueError, LookupError, TypeError):
+                ours = False
+            if not ours:
+                raise UsageError(f"{path}: it holds other results. Replace them with --force, or change -o.")
         self.output.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return RunFolder(self.output / name, replace=ours or self.force, screening=screening)
-
-
-def _lines(folder: Path) -> list[Any]:
-    return [json.loads(line) for line in (folder / RESULTS).read_bytes().splitlines()]
-
-
-def _conclude(folder: RunFolder, notice: str, loading: float, seconds: float, count: int, unit: str) -> None:
-    show(
-        f"  {count} {unit}s in {seconds:.1f} s: {1000 * seconds / count:.0f} ms a {unit}, with reading and "
-        f"drawing. Loading took {loading:.1f} s."
-    )
-    show(f"  Results: {folder.path / RESULTS}")
-    for picture in sorted((folder.path / PICTURES).glob("*.png")):
-        show(f"  Picture: {picture}")
-    show(f"  {notice}")

@@ -50,6 +50,7 @@ def doctor() -> None:
     _check("calibrate", partial(_versions, "radedge[calibrate]", "onnx", "onnxruntime", "matplotlib"))
     _check("yolo .pt", _find_ultralytics)
     _check("imagenet", partial(_versions, "radedge[train]", "timm"))
+    _check("cluster", partial(_versions, "radedge[cluster]", "distributed"))
     _check("plots", partial(_versions, "radedge[plot]", "matplotlib"))
     print(f"\ncache: {cache.folder()}")
     try:

@@ -15,7 +15,7 @@ Inputs = Annotated[
     typer.Argument(metavar="INPUT...", help="Images, DICOM files or folders.", readable=False),
 ]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for results and pictures.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the results already in the folder.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace the folder's results, and do not resume.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Engine = Annotated[str, typer.Option(help="auto, tensorrt, torch or openvino.")]
 Precision = Annotated[
@@ -24,3 +24,23 @@ Precision = Annotated[
 Batch = Annotated[
     int | None, typer.Option(help="Frames, or a volume's crops, run at once. More gives throughput on a GPU.")
 ]
+Region = Annotated[
+    bool | None,
+    typer.Option(
+        help="Search only around the breast. Default: if the bundle passed its gate so.", show_default=False
+    ),
+]
+Stride = Annotated[int, typer.Option(min=1, help="Search every Nth slice, and those beside any hit.")]
+Workers = Annotated[
+    int | None,
+    typer.Option(min=0, help="Processes. Default: one for each GPU, or every 4 cores. 0 works in this one."),
+]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask cluster.")]
+RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try again what failed in an earlier run.")]
+Timeout = Annotated[
+    float,
+    typer.Option(
+        min=1, max=1e6, help="Seconds without a finished frame after which an input is taken to hang."
+    ),
+]
+TIMEOUT = 300.0

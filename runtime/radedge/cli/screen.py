@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from radedge.cli.options import Batch, BundlePath, Device, Engine, Force, Inputs, Output, Precision
-from radedge.cli.runs import finish, recorded, run_folder
-from radedge.cli.terminal import counter, printable, say, show
+from radedge.cli.options import (
+    TIMEOUT,
+    Batch,
+    BundlePath,
+    Device,
+    Engine,
+    Force,
+    Inputs,
+    Output,
+    Precision,
+    Region,
+    RetryFailed,
+    Scheduler,
+    Stride,
+    Timeout,
+    Workers,
+)
+from radedge.cli.runs import carry_out, recipe_of
+from radedge.cli.terminal import printable, say, show
 
 if TYPE_CHECKING:
-    from radedge.findings import Screening
+    from radedge.archive.jobs import Line
 
 
 def screen(
@@ -26,35 +43,43 @@ def screen(
     precision: Precision = "auto",
     batch: Batch = None,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each finding.")] = True,
+    region: Region = None,
+    stride: Stride = 1,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    timeout: Timeout = TIMEOUT,
+    retry_failed: RetryFailed = False,
     force: Force = False,
 ) -> None:
-    """Find, classify and explain lesions in breast tomosynthesis volumes."""
-    from dataclasses import asdict
-
-    from radedge.loading import load
+    """Find, classify and explain lesions in breast tomosynthesis volumes. Run it again to resume."""
+    from radedge.archive.run import Run
     from radedge.readers import FilePaths
-    from radedge.screen import screen_files
 
-    folder = run_folder(output, inputs, force=force, screening=True)
+    recipe = recipe_of(
+        "screen",
+        bundle,
+        output,
+        device=device,
+        engine=engine,
+        batch=batch,
+        choices={"precision": precision, "region": region, "stride": stride},
+        pictures=pictures,
+        arrays=False,
+        timeout=timeout,
+    )
     table = FilePaths.read(paths) if paths else None
-    with (
-        load(bundle, device, precision, engine=engine, batch=batch, pipeline="dbt") as model,
-        recorded("screen", folder, model.provenance, asdict(model.settings)) as totals,
-        counter("slices") as advance,
-    ):
-        for result in screen_files(model, inputs, folder, table=table, pictures=pictures, progress=advance):
-            totals[result.status] += 1
-            if result.status == "ok":
-                _report(result)
-            else:
-                say(f"{result.status}: {printable(result.reason)}")
-    finish(totals, folder, "screened")
+    carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output, _report)
 
 
-def _report(result: Screening) -> None:
-    labels = Counter(finding.label for finding in result.findings)
+def _report(lines: Sequence[Line]) -> None:
+    (line,) = lines
+    if line["status"] != "ok":
+        say(f"{line['status']}: {printable(line['reason'])}")
+        return
+    findings = line["findings"]
+    labels = Counter(finding["label"] for finding in findings)
     found = ", ".join(f"{count} {label}" for label, count in sorted(labels.items())) or "no findings"
-    best = f" (best score {result.findings[0].score:.2f})" if result.findings else ""
-    show(f"{found}{best}  {result.source}")
-    for note in result.notes:
-        say(printable(f"note: {result.source}: {note}"))
+    best = f" (best score {findings[0]['score']:.2f})" if findings else ""
+    show(f"{found}{best}  {line['source']}")
+    for note in line["notes"]:
+        say(printable(f"note: {line['source']}: {note}"))

@@ -52,6 +52,7 @@ def evaluate_classifications(
     cases = _one_per_image(in_classes(read_cases(table, root), classes))
 
     frames = _most_suspicious(record.results, classes, positive)
+    frames |= {copy: frames[first] for copy, first in record.copies.items() if first in frames}
     files, warnings = match_sources(
         list(dict.fromkeys([*frames, *record.failed])),
         record.working_folder,

@@ -32,6 +32,7 @@ class Run(Generic[Result]):
     failed: list[str]  # The source of each line that failed.
     notice: str
     working_folder: Path | None
+    copies: dict[str, str]  # Each duplicate's source, and that of the input which stood for it.
 
 
 class Screened(NamedTuple):
@@ -47,6 +48,7 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
     if not (folder / RESULTS).is_file():
         raise UsageError(f"{folder}: it has no {RESULTS}. {_REMEDY}")
     complete, notice, results, failed = run.get("complete") is True, run.get("notice"), [], []
+    copies = {}
     with (folder / RESULTS).open("rb") as lines:
         for number, text in enumerate(lines, 1):
             try:
@@ -54,6 +56,8 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
                 if line["status"] == "ok":
                     results.append(parse(line))
                     notice = notice or line.get("notice")
+                elif "duplicate_of" in line:
+                    copies[str(line["source"])] = str(line["duplicate_of"])
                 elif line["status"] == "failed":
                     failed.append(str(line.get("source")))
             except DAMAGE:
@@ -62,7 +66,7 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
                         f"{folder / RESULTS}, line {number}: it is damaged. Run `radedge {command}` again."
                     ) from None
     start = run.get("working_folder")
-    return Run(complete, results, failed, str(notice or ""), Path(str(start)) if start else None)
+    return Run(complete, results, failed, str(notice or ""), Path(str(start)) if start else None, copies)
 
 
 def read_screened(folder: Path) -> Run[Screened]:

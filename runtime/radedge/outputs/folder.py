@@ -1,120 +1,87 @@
-"""A run folder: results, tables, pictures and arrays, readable by their owner alone."""
+"""A run folder: which files are its own, and run.json. All of it is readable by its owner alone."""
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-from PIL.PngImagePlugin import PngInfo
-
 from radedge._version import __version__
 from radedge.errors import UsageError
 from radedge.frames import PICTURE_MARK
-from radedge.outputs.files import create, private
-from radedge.results import Classification
+from radedge.outputs.explanations import ARRAYS, OWN_FILE, PICTURES
+from radedge.outputs.files import create
 
 FORMAT = 1
-RESULTS, RUN, PICTURES, ARRAYS = "results.jsonl", "run.json", "pictures", "arrays"
-PREDICTIONS = "predictions.csv"
+RESULTS, RUN, LEDGER = "results.jsonl", "run.json", "ledger.sqlite"
+PREDICTIONS, REPORT = "predictions.csv", "report.html"
 FIGURES, FROC, ROC, CONFUSION = "evaluation.json", "froc.png", "roc.png", "confusion.png"
 EVALUATION = (FIGURES, FROC, ROC, CONFUSION)  # From `radedge evaluate`.
 
-_OWN_FILE = re.compile(r".*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
+_LEDGER_FILES = {LEDGER, f"{LEDGER}-wal", f"{LEDGER}-journal"}
 
 
 class RunFolder:
-    """Nothing is written until it is entered."""
-
-    def __init__(self, path: Path, *, replace: bool = False, screening: bool = False) -> None:
+    def __init__(self, path: Path, *, screening: bool = False) -> None:
         self.path = path
-        # This name is a common one, so it is a run's own only in a folder that `screen` wrote.
-        self._names = {RESULTS, RUN, *((PREDICTIONS,) if _screened(path) else ())}
-        if screening and PREDICTIONS not in self._names and (path / PREDICTIONS).exists():
-            raise UsageError(f"{path / PREDICTIONS}: radedge did not write it. Move it, or change -o.")
-        self._names |= {PREDICTIONS} if screening else set()
-        self._replace = replace
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path}: it is a file. Give a folder with -o.")
-        if not replace and any((path / name).exists() for name in (RESULTS, RUN)):
-            raise UsageError(f"{path}: it already holds results. Replace them with --force, or change -o.")
+        # These names are common ones, so such a file is a run's own only if run.json accounts for it.
+        run = self._described()
+        common = {PREDICTIONS: run.get("command") == "screen", REPORT: "ledger" in run}
+        self._wanted = {RESULTS, RUN, REPORT, *[PREDICTIONS] * screening}
+        for name in sorted(self._wanted & common.keys()):
+            if not common[name] and (path / name).exists():
+                raise UsageError(f"{path / name}: radedge did not write it. Move it, or change -o.")
+        self._names = self._wanted | {name for name, own in common.items() if own}
 
-    def __enter__(self) -> RunFolder:
+    def check_continues(self, *, has_ledger: bool) -> None:
+        """Refuses results that no ledger accounts for, such as an earlier release's."""
+        if has_ledger and ("ledger" in self._described() or not (self.path / RUN).exists()):
+            return
+        if any((self.path / name).exists() for name in (RESULTS, RUN)):
+            raise UsageError(
+                f"{self.path}: its results cannot be resumed. Replace them with --force, or change -o."
+            )
+
+    def make(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         # A folder that holds other things, such as a home folder, keeps its permissions.
         if not any(self.path.iterdir()) and self.path.stat().st_uid == os.getuid():
             self.path.chmod(0o700)
-        if self._replace:
-            for file in [file for name in ("", PICTURES, ARRAYS) for file in (self.path / name).glob("*")]:
-                if self.wrote(file):
-                    file.unlink()
-        self._results = open(self.path / RESULTS, "xb", opener=private)
-        return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._results.close()
+    def clear(self) -> None:
+        """All that a run wrote but the ledger, which holds the lock. run.json goes last: it owns the rest."""
+        files = [file for name in (PICTURES, ARRAYS, "") for file in (self.path / name).glob("*")]
+        for file in sorted(files, key=lambda file: file.name == RUN):
+            if self.wrote(file) and file.name not in _LEDGER_FILES:
+                file.unlink()
+
+    def is_whole(self) -> bool:
+        return all((self.path / name).exists() for name in self._wanted)
 
     def wrote(self, file: Path) -> bool:
         """Whether a file has the name and the place of one of this folder's outputs."""
         name = file.name.removeprefix(".").removesuffix(".partial")
-        if name in self._names or (name in EVALUATION and is_evaluation(file)):
+        if name in self._names or name in _LEDGER_FILES or (name in EVALUATION and is_evaluation(file)):
             return file.parent.resolve() == self.path.resolve()
         own = (self.path.resolve() / folder for folder in (PICTURES, ARRAYS))
-        return bool(_OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
+        return bool(OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:
-        description = {"format": FORMAT, "radedge": __version__, **run}
-        with suppress(OSError):  # The working folder may have been deleted.
-            description["working_folder"] = str(Path.cwd())  # Where relative sources start.
         with create(self.path / RUN) as file:
-            file.write(json.dumps(description, indent=2).encode() + b"\n")
+            file.write(
+                json.dumps({"format": FORMAT, "radedge": __version__, **run}, indent=2).encode() + b"\n"
+            )
 
-    def add_line(self, line: Mapping[str, Any]) -> None:
-        self._results.write(json.dumps(line, allow_nan=False).encode() + b"\n")
-        self._results.flush()  # An interrupted run keeps every finished line.
-
-    def add_arrays(self, result: Classification) -> str:
-        name = f"{ARRAYS}/{_stem(result.source)}-{result.frame:05d}.npz"
-        arrays = {
-            "classes": np.array(result.classes),
-            "probabilities": result.probabilities,
-            **{f"{head}_logits": values for head, values in result.logits.items()},
-            "heat_map": result.heat_map,
-            "threshold": np.array(result.roi.threshold),
-            "box": np.array(result.roi.box),
-            "input_box": np.array(result.roi.input_box),
-            "analysed_area": np.array(result.analysed_area),
-            "word_area": np.array(result.word_area),
-            "attention": result.attention,
-        }
-        if notice := result.provenance.notice:
-            arrays["notice"] = np.array(notice)
-        for rank, ranking in result.rankings.items():
-            arrays |= {
-                f"{rank}_ids": ranking.ids,
-                f"{rank}_weights": ranking.weights,
-                f"{rank}_maps": ranking.maps,
-            }
-        with create(self.path / name) as file:
-            np.savez(file, allow_pickle=False, **arrays)
-        return name
-
-    @staticmethod
-    def picture_name(source: str | None, finding: int | None = None) -> str:
-        return f"{PICTURES}/{_stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
-
-    def add_picture(self, name: str, picture: Image.Image) -> None:
-        info = PngInfo()
-        info.add_text("Software", PICTURE_MARK)
-        with create(self.path / name) as file:
-            picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
+    def _described(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / RUN).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
 
 def is_evaluation(file: Path) -> bool:
@@ -125,16 +92,3 @@ def is_evaluation(file: Path) -> bool:
             with file.open("rb") as opened:
                 return mark in opened.read(512)
     return False
-
-
-def _screened(path: Path) -> bool:
-    try:
-        return bool(json.loads((path / RUN).read_bytes())["command"] == "screen")
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
-def _stem(source: str | None) -> str:
-    """Recognisable, safe on any file system, and different for two files of one name."""
-    readable = re.sub(r"[^\w-]+", "_", Path(source or "frame").stem)[:48].lstrip("-")
-    return f"{readable}-{hashlib.sha256(os.fsencode(source or '')).hexdigest()[:12]}"

@@ -1,40 +1,35 @@
-"""``predictions.csv``, in the format of the DBTex challenge."""
+"""The rows of ``predictions.csv``, in the format of the DBTex challenge."""
 
 from __future__ import annotations
 
 import csv
-from collections import Counter
-from pathlib import Path
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from radedge.findings import Screening
-from radedge.outputs.files import private
+from radedge.geometry import Box
 from radedge.tables import as_text
-from radedge.volumes import Identity
 
 _COLUMNS = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
 
 
-class Predictions:
-    def __init__(self, path: Path, notice: str = "") -> None:
-        self._file = open(path, "x", encoding="utf-8", errors="backslashreplace", newline="", opener=private)  # noqa: SIM115
-        self._table = csv.writer(self._file)
-        self._notice = [as_text(notice)] if notice else []
-        self._table.writerow([*_COLUMNS, *["Notice"] * len(self._notice)])
-        self._seen: Counter[tuple[str, str]] = Counter()
+def header(notice: str) -> bytes:
+    return _encoded([[*_COLUMNS, *["Notice"] * bool(notice)]])
 
-    def add(self, identity: Identity, result: Screening) -> Identity:
-        """Gives the names that were written. No two volumes share them, or their boxes would be pooled."""
-        study, view = identity.study or str(result.source), identity.view or "unknown"
-        self._seen[study, view] += 1
-        repeat = self._seen[study, view]
-        names = Identity(identity.patient, study, view if repeat == 1 else f"{view}-{repeat}")
-        for finding in result.findings:
-            # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
-            box = result.as_seen(finding.box)
-            place = box.x0, box.width, box.y0, box.height, finding.slice, 1
-            self._table.writerow([*map(as_text, names), *place, finding.score, *self._notice])
-        self._file.flush()
-        return names
 
-    def close(self) -> None:
-        self._file.close()
+def rows(patient: str, line: Mapping[str, Any], notice: str) -> bytes:
+    """One for each finding in a line of ``results.jsonl``."""
+    names, end = list(map(as_text, (patient, line["study"], line["view"]))), [as_text(notice)] * bool(notice)
+
+    def row(finding: Mapping[str, Any]) -> list[Any]:
+        # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
+        box = Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
+        return [*names, box.x0, box.width, box.y0, box.height, finding["slice"], 1, finding["score"], *end]
+
+    return _encoded(map(row, line["findings"]))
+
+
+def _encoded(table: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(table)
+    return text.getvalue().encode(errors="backslashreplace")

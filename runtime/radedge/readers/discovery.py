@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +61,9 @@ def discover(
             yield Found(path, real in named, unreadable(str(path), error))
 
 
-def empty_folders(inputs: Iterable[str | os.PathLike[str]]) -> Iterator[Unanswered]:
+def empty_folders(
+    inputs: Iterable[Path], walk: Callable[[list[Path]], Iterator[Found]] = discover
+) -> Iterator[Unanswered]:
     for path in inputs:
-        if next(discover([path]), None) is None:
+        if next(walk([path]), None) is None:
             yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")

@@ -29,6 +29,8 @@ _FEWEST_UNMARKED = 3
 class Outcome(NamedTuple):
     found: Found
     result: Volume | InputError
+    members: tuple[Path, ...] = ()
+    """The files of a series, in order."""
 
 
 class Pool:
@@ -65,14 +67,14 @@ class Pool:
                 yield from refusals
                 continue
             members = ordered(members)
-            first = members[0].found
+            first, paths = members[0].found, tuple(each.found.path for each in members)
             try:
                 with reading(str(first.path)):
                     volume = join(members, self._numbers[members[0].series], self._suspect(members))
             except InputError as error:
-                yield Outcome(first, error)
+                yield Outcome(first, error, paths)
             else:
-                yield Outcome(first, volume)
+                yield Outcome(first, volume, paths)
 
     def _add_dicom(self, found: Found, header: Header) -> list[Outcome]:
         from radedge.readers.dicom import breast, placement, tomosynthesis

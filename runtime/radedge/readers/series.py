@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -62,8 +63,12 @@ def join(members: list[Member], taken: set[int], unread: Path | None) -> Volume:
     _check_spacing(members)
     _check_numbers(members, taken)
     note = _check_count(members, unread)
+    return stack_up(stacks, note)
+
+
+def stack_up(stacks: Sequence[Stack], *notes: str) -> Volume:
     layers = tuple(layer for stack in stacks for layer in stack.layers)
-    return replace(first, layers=layers, depths=tuple(range(len(layers))), notes=(note,)).volume()
+    return replace(stacks[0], layers=layers, depths=tuple(range(len(layers))), notes=notes).volume()
 
 
 def _depths(members: list[Member]) -> list[float]:

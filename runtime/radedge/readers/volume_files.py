@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from radedge.readers.discovery import Found, discover, empty_folders
 from radedge.readers.faults import reading
 from radedge.readers.kinds import VOLUME_REMEDY
 from radedge.readers.pool import Outcome, Pool
+from radedge.readers.series import stack_up
 from radedge.results import Unanswered
 from radedge.volumes import Volume
 
@@ -62,6 +63,20 @@ def series_in_folder(source: str) -> Volume | None:
     return _volume(series[0]) if series else None
 
 
+def reopen(files: Sequence[str]) -> Volume:
+    """A volume that ``pooled`` gave, from its files in order. What it checked is not checked again."""
+    if len(files) == 1:
+        return read_volume(files[0])
+    from radedge.readers.dicom.header import read_header
+    from radedge.readers.dicom.tomosynthesis import read_stack
+
+    stacks = []
+    for source in files:
+        with reading(source):
+            stacks.append(read_stack(source, read_header(Path(source).absolute())))
+    return stack_up(stacks)
+
+
 def discover_volumes(
     inputs: Iterable[Location],
     *,
@@ -74,7 +89,8 @@ def discover_volumes(
     ``source``. Files met in folders are passed over if ``ignore`` is true of them.
     """
     paths = [Path(each) for each in inputs]
-    for outcome in _survey(paths, ignore):
+    files = (found for found in discover(paths) if found.named or not ignore(found.path))
+    for outcome in filter(None, pooled(paths, files, Pool)):
         try:
             volume = _volume(outcome)
             volume = table.apply(volume) if table else volume
@@ -85,18 +101,20 @@ def discover_volumes(
     yield from empty_folders(paths)
 
 
-def _survey(inputs: list[Path], ignore: Callable[[Path], bool]) -> Iterator[Outcome]:
+def pooled(
+    inputs: Sequence[Path], files: Iterable[Found], new_pool: Callable[[], Pool]
+) -> Iterator[Outcome | None]:
+    """What the files under ``inputs`` are. None follows each file, as a pool may hold many back."""
     folders = {path for path in inputs if os.path.isdir(path)}  # noqa: PTH112
-    named = Pool()
+    named = new_pool()
     walking: dict[Path, Pool] = {}
-    for found in discover(inputs):
-        if not found.named and ignore(found.path):
-            continue
+    for found in files:
         # The walk is depth first, so a folder that it has left is complete.
         for folder in [folder for folder in reversed(walking) if folder not in found.path.parents]:
             yield from walking.pop(folder).close()
         walked = not found.named or found.path.parent in folders
-        yield from (walking.setdefault(found.path.parent, Pool()) if walked else named).add(found)
+        yield from (walking.setdefault(found.path.parent, new_pool()) if walked else named).add(found)
+        yield None
     for pool in (*reversed(walking.values()), named):
         yield from pool.close()
 

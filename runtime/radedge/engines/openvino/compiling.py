@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
+from radedge.volumes import usable_cores
 
 
 def import_openvino() -> Any:
@@ -53,6 +55,8 @@ class Request:
             "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
         }
+        if "RADEDGE_THREADS" in os.environ:
+            options["INFERENCE_NUM_THREADS"] = str(usable_cores())
         if "TBB_PARTITIONER" in core().get_property("CPU", "SUPPORTED_PROPERTIES"):
             # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
             options["TBB_PARTITIONER"] = "AUTO"

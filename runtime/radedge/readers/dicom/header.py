@@ -39,6 +39,8 @@ class Header:
     sop_class: uid.UID
     syntax: uid.UID
     pixel_data: PixelData | None
+    start: int = 0
+    """Where the data set starts in the file."""
 
 
 def read_header(path: Path) -> Header:
@@ -47,7 +49,7 @@ def read_header(path: Path) -> Header:
         head = file.read(132)
         file.seek(132 if head[128:] == b"DICM" else 4 if head.startswith(b"DICM") else 0)
         meta = read_dataset(file, False, True, stop_when=lambda tag, vr, length: tag.group != 2)
-        start = file.tell()
+        start = in_file = file.tell()
         first = file.read(2)
     if not first:
         raise damaged("the DICOM header is truncated")
@@ -78,7 +80,7 @@ def read_header(path: Path) -> Header:
     sop_class = dataset.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID")
     if not sop_class:
         raise damaged("the DICOM header has no SOP class")
-    return Header(dataset, uid.UID(sop_class), syntax, pixel_data)
+    return Header(dataset, uid.UID(sop_class), syntax, pixel_data, in_file)
 
 
 def _open(path: Path) -> BinaryIO:

@@ -1,0 +1,1 @@
+"""Running a bundle over any number of files: resumable, isolated, on every core and GPU or a cluster."""

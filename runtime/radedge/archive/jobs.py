@@ -1,0 +1,87 @@
+"""What passes between a run and its workers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+Line = dict[str, Any]  # Of results.jsonl.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a worker needs to know. Its paths are absolute."""
+
+    command: str
+    bundle: str
+    bundle_hash: str
+    output: str
+    working_folder: str
+    """Where relative sources start."""
+    device: str
+    engine: str
+    batch: int | None
+    choices: Mapping[str, Any]
+    """Those of ``load``'s options that change a result."""
+    pictures: bool
+    arrays: bool
+    timeout: float
+    """Seconds without a finished frame, slice or picture, after which a worker is taken to hang."""
+
+
+class Loaded(NamedTuple):
+    choices: dict[str, Any]
+    """The recipe's, with what the model chose where they left it free."""
+    description: dict[str, Any]
+    """For run.json."""
+
+
+class Job(NamedTuple):
+    """A file, or the files of a volume in order, with what discovery learnt from their surroundings."""
+
+    id: int
+    files: Sequence[str]
+    laterality: str | None = None
+    notes: Sequence[str] = ()
+
+
+class Done(NamedTuple):
+    """A job's outcome. Its pictures are on disk."""
+
+    id: int
+    lines: list[Line]
+    digest: str | None = None
+    """Of its files, taken before they were analysed."""
+
+
+class WorkerLostError(Exception):
+    """The worker ended or hung. Its message is a clause, such as "crashed (SIGSEGV)"."""
+
+
+class WorkerLeftError(WorkerLostError):
+    """A cluster no longer has the worker."""
+
+
+class Worker(Protocol):
+    """Holds one loaded model. One thread uses it at a time, but any may close it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def load(self, recipe: Recipe) -> Loaded:
+        """Quick, once it has been done."""
+
+    def run(self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None]) -> Iterator[Done]:
+        """``beat`` is told of further frames or slices done. Raises ``WorkerLostError``."""
+
+    def close(self) -> None: ...
+
+
+class Site(Protocol):
+    """A machine or a cluster."""
+
+    def workers(self) -> Sequence[Worker]:
+        """Those that are there now. None does anything until it is asked."""
+
+    def close(self) -> None: ...

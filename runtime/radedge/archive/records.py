@@ -1,0 +1,111 @@
+"""A run's ledger, and the files that are made from it. The ledger is always written first."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+from radedge.archive.jobs import Line
+from radedge.archive.ledger import VERSION, Ledger
+from radedge.outputs.explanations import Explanations
+from radedge.outputs.files import create
+from radedge.outputs.folder import REPORT, RunFolder
+from radedge.outputs.tables import Tables, named_lines
+from radedge.outputs.worklist import write_worklist
+from radedge.volumes import Identity
+
+# The tables and the worklist are made anew this often, unless that would take over 2% of the time.
+_REFRESH_SECONDS, _REFRESH_SHARE = 120, 0.02
+
+
+class Records:
+    """``announce`` is given each input's lines once they are safe."""
+
+    def __init__(self, folder: RunFolder, ledger: Ledger, announce: Callable[[Sequence[Line]], None]) -> None:
+        self.ledger, self._folder, self._announce = ledger, folder, announce
+        self._description = {**ledger.get("description"), "ledger": VERSION}
+        self._tables: Tables | None = None
+        self._entered: list[tuple[Identity, Sequence[Line], bool]] = []
+        self._open = self._outdated = False
+        self._due = time.monotonic() + _REFRESH_SECONDS
+
+    @contextmanager
+    def changing(self, removed: Sequence[int] = (), *, keep_pictures: bool = False) -> Iterator[None]:
+        """One step, which happens whole or not at all. It starts by removing these inputs."""
+        if not self._open:
+            self.ledger.set("published", False)
+            self._folder.describe({**self._description, "complete": False})
+            self._tables, self._open = self._write_tables(), True
+        going = [each for number in removed for each in (number, *self.ledger.copies(number))]
+        old = [line for number in going for line in self.ledger.lines(number)]
+        self._entered.clear()
+        with self.ledger.transaction():
+            for number in removed:
+                self.ledger.remove(number)
+            yield
+        if old:
+            self._stop_appending()  # Or an input would be listed twice.
+            if not keep_pictures:
+                Explanations(self._folder.path).remove(old)
+        self._outdated = True
+        for identity, lines, announce in self._entered:
+            if self._tables:
+                self._tables.add(identity, lines)
+            if announce:
+                self._announce(lines)
+
+    def enter(
+        self, number: int, lines: Sequence[Line], *, original: int | None = None, announce: bool = True
+    ) -> None:
+        """Call it inside ``changing``."""
+        statuses = {line["status"] for line in lines}
+        status = next(each for each in ("failed", "ok", "skipped") if each in statuses)
+        tally = Counter((line["status"], cause_of(line)) for line in lines)
+        self.ledger.finish(number, status, lines, list(tally.items()), original)
+        self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines, announce))
+
+    def refresh(self) -> None:
+        """So that a long run can be looked at, and leaves a worklist even after ``kill -9``."""
+        if self._outdated and (start := time.monotonic()) > self._due:
+            self._tables = self._tables or self._write_tables()
+            self._write_report(complete=False)
+            now = time.monotonic()
+            self._outdated, self._due = False, now + max(_REFRESH_SECONDS, (now - start) / _REFRESH_SHARE)
+
+    def publish(self, *, complete: bool) -> None:
+        """Unless nothing has changed since the last time."""
+        self._stop_appending()
+        if self._open or (complete and not (self.ledger.get("published") and self._folder.is_whole())):
+            self._write_tables().close()
+            self._write_report(complete=complete)
+            self._folder.describe({**self._description, "complete": complete})
+            self.ledger.set("published", complete)
+
+    def _stop_appending(self) -> None:
+        tables, self._tables = self._tables, None
+        if tables:
+            tables.close()
+
+    def _results(self) -> Iterator[tuple[Identity, Sequence[Line]]]:
+        return ((Identity(*facts["identity"]), lines) for facts, lines in self.ledger.results())
+
+    def _write_tables(self) -> Tables:
+        return Tables(self._folder.path, self._description, self._results())
+
+    def _write_report(self, *, complete: bool) -> None:
+        lines = chain.from_iterable(named_lines(self._results()))
+        with create(self._folder.path / REPORT) as file:
+            write_worklist(file, {**self._description, "complete": complete}, lines)
+
+
+def cause_of(line: Line) -> str:
+    """A reason without its file, frame, numbers or remedy, so that like ones can be counted together."""
+    if "duplicate_of" in line:
+        return "it is a duplicate"
+    text = re.split(r"\. |\.$", line.get("reason", "").removeprefix(f"{line['source']}: "))[0]
+    text = re.sub(r"^frame \d+: ", "", text)
+    return re.sub(r"\b\d[\d,.]*(?<![,.])", "N", re.sub(r"\S*/\S+", "FILE", text))

@@ -1,0 +1,166 @@
+"""One command's run over its inputs: begun, or taken up where the last one stopped."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Protocol
+
+from radedge.archive.crew import Crew, chunk_of
+from radedge.archive.intake import Intake
+from radedge.archive.jobs import Line, Recipe, Site
+from radedge.archive.ledger import Ledger
+from radedge.archive.records import Records
+from radedge.archive.request import adopt, request_of
+from radedge.archive.survey import Sighting, survey_files, survey_volumes, walk
+from radedge.errors import RadedgeError, UsageError
+from radedge.outputs.folder import LEDGER, RunFolder
+from radedge.readers import FilePaths
+
+log = logging.getLogger(__name__)
+
+_WALK_SECONDS = 0.02  # Between looks at the workers.
+_MOST_WORKERS = 256
+
+
+class Watcher(Protocol):
+    def started(self, description: Mapping[str, Any], *, resumed: bool) -> None: ...
+
+    def finished(self, lines: Sequence[Line]) -> None:
+        """An input's outcome is in the ledger."""
+
+    def beat(self, count: int) -> None:
+        """Further frames or slices are done. Any thread may call it."""
+
+    def stand(self, done: int, left: int, *, walking: bool) -> None:
+        """How many jobs the workers have done and have left."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    tally: Counter[tuple[str, str]]
+    """Lines by status and cause, over all of this command's inputs."""
+    earlier: int
+    """Inputs that an earlier run had done."""
+
+
+@dataclass(frozen=True)
+class Run:
+    recipe: Recipe
+    inputs: Sequence[Path]
+    table: FilePaths | None = None
+    workers: int | None = None
+    scheduler: str | None = None
+    force: bool = False
+    retry: bool = False
+
+    def __call__(self, folder: RunFolder, watcher: Watcher) -> Summary:
+        if self.force and not any(os.path.exists(path) for path in self.inputs):  # noqa: PTH110 (it never raises)
+            raise UsageError(
+                f"{self.inputs[0]}: no such file or folder, so nothing was replaced. Check the path."
+            )
+        with ExitStack() as stack:
+            crew = Crew(self.recipe, lambda: self._site(folder), watcher.beat)
+            try:
+                records = Records(folder, self._open(folder, crew, watcher, stack), watcher.finished)
+                intake = Intake(records, retry=self.retry)
+                try:
+                    self._work(self._survey(folder, intake, records.ledger), intake, records, crew, watcher)
+                    intake.sweep()
+                except BaseException:
+                    crew.close()
+                    with suppress(OSError, RadedgeError):  # The first fault is the one to tell.
+                        records.publish(complete=False)
+                    raise
+            finally:
+                crew.close()
+            records.publish(complete=True)
+            tally: Counter[tuple[str, str]] = Counter()
+            for entries in records.ledger.tallies(intake.seen):
+                tally.update({(status, cause): count for (status, cause), count in entries})
+            return Summary(tally, sum(records.ledger.row(n) is not None for n in intake.seen - intake.fresh))
+
+    def _open(self, folder: RunFolder, crew: Crew, watcher: Watcher, stack: ExitStack) -> Ledger:
+        """Nothing is made or replaced until the model has loaded. A finished run needs no model."""
+
+        def open_ledger() -> Ledger:
+            return stack.enter_context(closing(Ledger(folder.path / LEDGER)))
+
+        ledger = open_ledger() if (folder.path / LEDGER).exists() else None
+        stored = ledger.get("request") if ledger and not self.force else None
+        if not self.force:
+            folder.check_continues(has_ledger=stored is not None)
+        if ledger and stored:
+            crew.recipe = adopt(self.recipe, self.table, stored, folder.path)
+        else:
+            loaded = crew.load()
+            crew.recipe = replace(self.recipe, choices=loaded.choices)
+            folder.make()
+            ledger = ledger or open_ledger()
+            if not self.force:  # Another run may have come and gone meanwhile.
+                folder.check_continues(has_ledger=False)
+            ledger.clear()
+            folder.clear()
+            with ledger.transaction():
+                ledger.set("request", request_of(crew.recipe, self.table))
+                ledger.set(
+                    "description", {**loaded.description, "working_folder": self.recipe.working_folder}
+                )
+        watcher.started(ledger.get("description"), resumed=stored is not None)
+        return ledger
+
+    def _survey(self, folder: RunFolder, intake: Intake, ledger: Ledger) -> Iterator[Sighting | None]:
+        inputs = self.inputs
+        if ledger.get("description")["working_folder"] != self.recipe.working_folder:
+            inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
+        if self.recipe.command == "classify":
+            return survey_files(inputs, folder, intake.recall)
+        return survey_volumes(inputs, folder, intake.recall, self.table)
+
+    def _work(
+        self,
+        survey: Iterator[Sighting | None],
+        intake: Intake,
+        records: Records,
+        crew: Crew,
+        watcher: Watcher,
+    ) -> None:
+        """The walk runs ahead of the workers, so that the time left is soon known."""
+        walking, done = True, 0
+        while walking or len(crew):
+            until = time.monotonic() + _WALK_SECONDS
+            for sighting in survey if walking else ():
+                if sighting and (number := intake.admit(sighting)) is not None:
+                    crew.add(number)
+                if time.monotonic() > until:
+                    break
+            else:
+                walking = False
+            crew.dispatch(intake.job)
+            for number, lines, digest in crew.collect(0.2 if len(crew) and not walking else 0):
+                done += 1
+                if intake.job(number):
+                    with records.changing():
+                        records.ledger.set_digest(number, digest)
+                        records.enter(number, lines)
+            watcher.stand(done, len(crew), walking=walking)
+            records.refresh()
+
+    def _site(self, folder: RunFolder) -> Site:
+        if self.scheduler:
+            from radedge.archive.cluster import Cluster
+
+            return Cluster(self.scheduler)
+        from radedge.archive.machine import Machine
+
+        # A few files are done sooner by one worker with every core.
+        chunk = chunk_of(self.recipe)
+        files = sum(1 for _ in islice(walk(self.inputs, folder), _MOST_WORKERS * chunk))
+        return Machine(self.recipe, self.workers, files // chunk)

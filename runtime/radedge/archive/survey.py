@@ -1,0 +1,104 @@
+"""Walks the inputs, reading headers only, and not even those of files that are already done."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from radedge.archive.ledger import Row
+from radedge.errors import InputError
+from radedge.outputs.folder import RunFolder
+from radedge.readers import FilePaths, Found, discover, empty_folders
+from radedge.readers.pool import Outcome, Pool
+from radedge.readers.volume_files import pooled
+from radedge.results import Unanswered
+from radedge.volumes import Identity
+
+Recall = Callable[[Found], Row | None]  # The finished input that an unchanged file is part of.
+
+
+@dataclass(frozen=True)
+class Sighting:
+    """An input whose header has been read."""
+
+    files: Sequence[Path]
+    named: bool
+    fault: Unanswered | None = None
+    identity: Identity = Identity()  # noqa: RUF009 (a tuple)
+    laterality: str | None = None
+    notes: Sequence[str] = ()
+
+
+def walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Found]:
+    """All but the output folder. If that is itself an input, all but the run's own files."""
+    output = os.path.realpath(folder.path)
+    excluded = [] if output in map(os.path.realpath, inputs) else [output]
+    return (found for found in discover(inputs, excluded) if found.named or not folder.wrote(found.path))
+
+
+def survey_files(inputs: Sequence[Path], folder: RunFolder, recall: Recall) -> Iterator[Sighting | None]:
+    """For ``classify``. It yields None for a file that is done, so that no step is long."""
+    for found in walk(inputs, folder):
+        if recall(found):
+            yield None
+            continue
+        try:
+            sighting = Sighting([found.path], found.named, identity=found.read().identity)
+        except InputError as error:
+            sighting = Sighting([found.path], found.named, found.unanswered(error))
+        yield sighting
+    yield from _empty(inputs, folder)
+
+
+def survey_volumes(
+    inputs: Sequence[Path], folder: RunFolder, recall: Recall, table: FilePaths | None
+) -> Iterator[Sighting | None]:
+    """For ``screen``."""
+    for outcome in pooled(inputs, walk(inputs, folder), lambda: _ForgetfulPool(recall)):
+        if outcome is None:
+            yield None
+            continue
+        found, volume, files = outcome.found, outcome.result, outcome.members or [outcome.found.path]
+        try:
+            if isinstance(volume, InputError):
+                raise volume
+            volume = table.apply(volume) if table else volume
+            sighting = Sighting(files, found.named, None, volume.identity, volume.laterality, volume.notes)
+        except InputError as error:
+            sighting = Sighting(files, found.named, found.unanswered(error))
+        yield sighting
+    yield from _empty(inputs, folder)
+
+
+def _empty(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Sighting]:
+    faults = empty_folders(inputs, lambda paths: walk(paths, folder))
+    return (Sighting([Path(str(fault.source))], True, fault) for fault in faults)
+
+
+class _ForgetfulPool(Pool):
+    """Leaves finished files unread, unless something near them could change which slices go together."""
+
+    def __init__(self, recall: Recall) -> None:
+        super().__init__()
+        self._recall, self._any_new = recall, False
+        self._passed: list[Found] = []
+        self._members: Counter[Row] = Counter()
+
+    def add(self, found: Found) -> list[Outcome]:
+        if (row := self._recall(found)) is None:
+            self._any_new = True
+            return super().add(found)
+        self._passed.append(found)
+        if row.files > 1:
+            self._members[row] += 1
+        return []
+
+    def close(self) -> Iterator[Outcome]:
+        whole = all(count == row.files for row, count in self._members.items())
+        if self._groups or not whole or (self._members and self._any_new):
+            for found in self._passed:
+                super().add(found)
+            yield from super().close()

@@ -1,0 +1,85 @@
+"""A run folder's pictures and arrays. Each is named after its source, so any worker can write its own."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from radedge.frames import PICTURE_MARK
+from radedge.outputs.files import create
+from radedge.results import Classification
+
+PICTURES, ARRAYS = "pictures", "arrays"
+OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
+
+
+@dataclass(frozen=True)
+class Explanations:
+    path: Path
+    pictures: bool = True
+    arrays: bool = False
+
+    def add_arrays(self, result: Classification) -> str:
+        name = f"{ARRAYS}/{_stem(result.source)}-{result.frame:05d}.npz"
+        arrays = {
+            "classes": np.array(result.classes),
+            "probabilities": result.probabilities,
+            **{f"{head}_logits": values for head, values in result.logits.items()},
+            "heat_map": result.heat_map,
+            "threshold": np.array(result.roi.threshold),
+            "box": np.array(result.roi.box),
+            "input_box": np.array(result.roi.input_box),
+            "analysed_area": np.array(result.analysed_area),
+            "word_area": np.array(result.word_area),
+            "attention": result.attention,
+        }
+        if notice := result.provenance.notice:
+            arrays["notice"] = np.array(notice)
+        for rank, ranking in result.rankings.items():
+            arrays |= {
+                f"{rank}_ids": ranking.ids,
+                f"{rank}_weights": ranking.weights,
+                f"{rank}_maps": ranking.maps,
+            }
+        with create(self.path / name) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+        return name
+
+    @staticmethod
+    def picture_name(source: str | None, finding: int | None = None) -> str:
+        return f"{PICTURES}/{_stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
+
+    def add_picture(self, name: str, picture: Image.Image) -> None:
+        info = PngInfo()
+        info.add_text("Software", PICTURE_MARK)
+        with create(self.path / name) as file:
+            picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
+
+    def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """The files that these lines name."""
+        for line in lines:
+            for name in filter(None, [line.get("picture"), line.get("arrays"), *line.get("pictures", ())]):
+                folder, _, file = name.partition("/")
+                if folder in (PICTURES, ARRAYS) and OWN_FILE.fullmatch(file):
+                    (self.path / name).unlink(missing_ok=True)
+
+    def remove_all(self, source: str) -> None:
+        """Whatever a source has, whole or begun. It lists both folders, so it is slow."""
+        for folder in (PICTURES, ARRAYS):
+            for file in (self.path / folder).glob(f"*{_stem(source)}*"):
+                file.unlink(missing_ok=True)
+
+
+def _stem(source: str | None) -> str:
+    """Recognisable, safe on any file system, and different for two files of one name."""
+    readable = re.sub(r"[^\w-]+", "_", Path(source or "frame").stem)[:48].lstrip("-")
+    return f"{readable}-{hashlib.sha256(os.fsencode(source or '')).hexdigest()[:12]}"

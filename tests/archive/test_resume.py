@@ -1,0 +1,226 @@
+"""What a second run does, and does not do."""
+
+import errno
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+
+import numpy as np
+import pydicom
+import pytest
+from PIL import Image
+
+from radedge.archive.analyst import Analyst
+from radedge.archive.ledger import Ledger
+from radedge.archive.records import cause_of
+from radedge.outputs.tables import Tables
+from support.detectors import phantom
+from support.dicom import write_ultrasound
+from support.models import scan
+from support.shared import shared
+from support.variants import contents
+from support.volumes import write_series, write_volume
+
+
+def test_only_what_is_new_or_changed_is_done(classify, scans, monkeypatch):
+    assert classify(scans) == 0
+    first, before = classify.lines, contents(classify.out)
+    with monkeypatch.context() as patch:  # A finished run needs no model, and opens no input.
+        patch.setattr(Analyst, "load", None)
+        patch.setattr("radedge.readers.files.open_file", None)
+        assert classify(scans) == 0
+    assert (contents(classify.out), "had done 4" in classify.messages) == (before, True)
+
+    Image.fromarray(scan(8)).save(scans / "1.png")
+    Image.fromarray(scan(9)).save(scans / "new.png")
+    os.utime(scans / "2.png", (1, 1))
+    (scans / "3.png").unlink()  # Its result stays.
+    assert (classify(scans), classify.analysed) == (0, ["1.png", "new.png"])
+    assert [line == old for line, old in zip(classify.lines, [*first, None], strict=True)] == [1, 0, 1, 1, 0]
+    assert (classify.complete, classify.pictures_are_whole()) == (True, True)
+
+
+def test_a_file_replaced_by_one_of_the_same_name_size_and_time_is_done_again(classify, tmp_path):
+    def unpack(folder, seed):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        Image.fromarray(scan(seed)).save(tmp_path / folder / "1.bmp")
+        os.utime(tmp_path / folder / "1.bmp", (0, 0))
+        classify(tmp_path / folder)
+        return classify.analysed
+
+    assert unpack("a", 0) == unpack("a", 1) == ["1.bmp"]
+    shutil.rmtree(tmp_path / "a")
+    assert (unpack("b", 2), len(classify.lines)) == (["1.bmp"], 2)
+
+
+def test_an_archive_that_moved_or_is_named_otherwise_is_not_listed_twice(
+    classify, scans, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    classify("in")
+    monkeypatch.chdir(scans)
+    (tmp_path / "link").symlink_to(scans)
+    Image.fromarray(scan(9)).save(scans / "new.png")
+    assert (classify(".", tmp_path / "link"), classify.analysed) == (0, ["new.png"])
+    assert all((tmp_path / line["source"]).exists() for line in classify.lines)
+    monkeypatch.chdir(tmp_path)
+    scans.rename("moved")
+    assert (classify("in/0.png"), classify.statuses[0]) == (0, ("0.png", "ok"))  # As on a disk not mounted.
+    assert (classify("moved"), classify.analysed) == (0, [])
+    assert [line["source"] for line in classify.lines] == [f"moved/{n}.png" for n in (0, 1, 2, 3, "new")]
+    assert classify.pictures_are_whole()
+
+
+def test_failures_are_counted_by_reason_and_tried_again_on_request(classify, scans):
+    for name in ("blank-1.png", "blank-2.png"):
+        Image.new("L", (99, 99)).save(scans / name)
+    (scans / "notes.txt").write_text("Notes")
+    assert classify(scans, scans / "typo.png") == 1
+    assert "2 failed: the analysed area is blank, so it gets no verdict\n" in classify.messages
+    assert "1 skipped: this is a text file\n" in classify.messages
+    assert (classify(scans), classify.analysed, "--retry-failed" in classify.messages) == (1, [], True)
+    assert "typo.png" not in dict(classify.statuses)
+    assert (classify(scans, "--retry-failed"), classify.analysed) == (1, ["blank-1.png", "blank-2.png"])
+    assert len(classify.lines) == 7
+    assert (
+        cause_of({"source": "a", "reason": "a: frame 3: 1,024 bytes of b/c are lost. Do."})
+        == "N bytes of FILE are lost"
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (["--words", 3], "with --words 10"),
+        (["--precision", "fp16"], "with --precision fp32"),
+        (["--npz"], "without --npz"),
+    ],
+)
+def test_other_settings_are_never_mixed_in(classify, scans, change, message):
+    classify(scans / "0.png")
+    before = contents(classify.out)
+    assert (classify(scans, *change), message in classify.messages, contents(classify.out)) == (
+        2,
+        True,
+        before,
+    )
+
+
+def test_another_bundle_an_old_run_or_a_strangers_files_are_left_alone(cli, classify, scans, paper_bundle):
+    classify(scans / "0.png")
+    assert "another bundle" in cli("classify", paper_bundle, scans, "-o", classify.out)[2]
+    with closing(sqlite3.connect(classify.out / "ledger.sqlite")) as ledger:
+        ledger.execute("PRAGMA user_version = 2")
+    assert (classify(scans, "--force"), "Upgrade radedge" in classify.messages) == (2, True)
+    (classify.out / "ledger.sqlite").write_bytes(b"garbage" * 999)
+    assert (classify(scans), "damaged" in classify.messages) == (2, True)
+
+    # As an earlier release wrote it.
+    run = json.loads((classify.out / "run.json").read_text())
+    (classify.out / "run.json").write_text(json.dumps({k: v for k, v in run.items() if k != "ledger"}))
+    (classify.out / "ledger.sqlite").unlink()
+    (classify.out / "report.html").write_text("mine")
+    assert (classify(scans, "--force"), (classify.out / "report.html").read_text()) == (2, "mine")
+    (classify.out / "report.html").unlink()
+    assert (classify(scans), "cannot be resumed" in classify.messages, len(classify.lines)) == (2, True, 1)
+    assert (classify(scans, "--force"), len(classify.lines)) == (0, 4)
+
+
+@pytest.mark.parametrize("place", ["picture", "table", "ledger"])
+def test_after_a_full_disk_nothing_is_lost_or_listed_twice(classify, scans, monkeypatch, place):
+    owner, name = {"picture": (Image.Image, "save"), "table": (Tables, "add"), "ledger": (Ledger, "finish")}[
+        place
+    ]
+    real, calls = getattr(owner, name), []
+
+    def filling(self, *arguments, **options):
+        calls.append(1)
+        if len(calls) > 2 and place == "ledger":
+            self._run("PRAGMA max_page_count = 1")
+            self._run("INSERT INTO run VALUES ('ballast', zeroblob(1e6))")
+        elif len(calls) > 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(self, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, filling)
+        assert (classify(scans), classify.complete) == (2, False)
+    assert "No space left" in classify.messages or "disk is full" in classify.messages
+    assert (classify(scans), classify.analysed[-1], "0.png" in classify.analysed) == (0, "3.png", False)
+    assert classify.statuses == [(f"{n}.png", "ok") for n in range(4)]
+    assert (classify.complete, classify.pictures_are_whole()) == (True, True)
+
+
+def test_deleted_tables_are_made_again_from_the_ledger(classify, scans):
+    classify(scans)
+    before = contents(classify.out)
+    (classify.out / "results.jsonl").unlink()
+    (classify.out / "report.html").unlink()
+    assert (classify(scans), classify.analysed) == (0, [])
+    assert all(contents(classify.out)[name] == before[name] for name in before if name.suffix != ".sqlite")
+
+
+def test_a_duplicate_has_the_same_uid_and_the_same_content(cli, classify, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    for name, seed, uid in [("a", 0, "1.2.3"), ("b", 1, "1.2.3"), ("c", 0, "1.2.4")]:
+        write_ultrasound(folder / name, scan(seed), SOPInstanceUID=uid, StudyInstanceUID="1.2.9")
+    resent = pydicom.dcmread(folder / "a")
+    resent.file_meta.SourceApplicationEntityTitle = "ANOTHER_PACS"
+    resent.save_as(folder / "d")
+    (folder / "loop").symlink_to(folder)
+    assert (classify(folder), classify.analysed) == (0, ["a", "b", "c"])
+    assert [line.get("duplicate_of") for line in classify.lines] == [None, None, None, str(folder / "a")]
+    assert {line["study"] for line in classify.lines} == {"1.2.9"}
+    (tmp_path / "labels.csv").write_text("path,label\nin/b,benign\nin/d,malignant\n")
+    assert cli("evaluate", classify.out, "--labels", tmp_path / "labels.csv")[0] == 0  # d has a's result.
+
+    write_ultrasound(folder / "a", scan(5), SOPInstanceUID="1.2.3", StudyInstanceUID="1.2.9")
+    assert (classify(folder), classify.analysed) == (0, ["a", "d"])
+    assert classify.statuses == [(name, "ok") for name in "abcd"]
+
+
+def test_real_files_that_reuse_uids_are_no_duplicates_and_their_copies_are(classify, tmp_path):
+    files = [shutil.copy(path, tmp_path) for path in sorted(shared("data/dicom").glob("us_rgb*"))]
+    files += [shutil.copy(path, tmp_path) for path in sorted(shared("data/dicom").glob("us_ybr*"))]
+    assert len({pydicom.dcmread(path).SOPInstanceUID for path in files}) < len(files)
+    classify(*files, shutil.copy(files[0], tmp_path / "IM0001"), "--no-pictures")
+    assert [status for _, status in classify.statuses] == ["ok"] * len(files) + ["skipped"]
+
+
+def test_a_series_is_done_again_when_it_gains_a_slice_and_not_otherwise(screen, tmp_path, monkeypatch):
+    slices = np.stack([phantom(seed) for seed in range(4)])
+    write_series(folder := tmp_path / "in", slices)
+    write_volume(folder / "whole.dcm", slices[:2])
+    files = sorted(path for path in folder.iterdir() if path.name != "whole.dcm")
+    away = files[1].rename(tmp_path / "away")
+    assert (screen(folder), sorted(status for _, status in screen.statuses)) == (1, ["failed", "ok"])
+    away.rename(files[1])
+    assert (screen(folder), len(screen.analysed)) == (0, 1)
+    assert sorted(line["slices"] for line in screen.lines) == [2, 4]
+    rows = (screen.out / "predictions.csv").read_text().splitlines()
+    assert len(rows) - 1 == sum(len(line["findings"]) for line in screen.lines)
+    monkeypatch.setattr("radedge.readers.pool.open_file", None)
+    assert (screen(folder), screen.analysed, screen.pictures_are_whole()) == (0, [], True)
+
+
+def test_any_history_of_changes_ends_as_a_single_run_would(classify, tmp_path):
+    random = np.random.default_rng(0)
+    (folder := tmp_path / "in").mkdir()
+    for _ in range(6):
+        for name in random.choice(list("abcdef"), 3):
+            seed, uid = random.integers(3), f"1.2.{random.integers(2)}"
+            write_ultrasound(
+                folder / name, scan(seed) * (seed > 0), SOPInstanceUID=uid, StudyInstanceUID="1.2"
+            )
+        classify(folder, *["--retry-failed"] * random.integers(2))
+        found = {line["source"]: line for line in classify.lines}
+        assert (len(found), classify.pictures_are_whole()) == (len(classify.lines), True)
+        assert sorted(found) == sorted(map(str, folder.iterdir()))
+        by_pixels = {}
+        for source, line in found.items():
+            answer = found[line.get("duplicate_of", source)]
+            pixels = pydicom.dcmread(source).PixelData
+            assert answer["status"] == ("ok" if any(pixels) else "failed")
+            assert by_pixels.setdefault(pixels, answer.get("logits")) == answer.get("logits")
