@@ -42,6 +42,9 @@ dbt() {
         --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
     radedge calibrate demo-dbt unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu
     for precision in fp32 int8; do
+        # A bundle that fails with the region is still sound: it searches whole slices.
+        radedge calibrate demo-dbt unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu \
+            --region --precision $precision || (($? == 1))
         radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --precision $precision \
             --no-pictures --force >/dev/null
         radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv

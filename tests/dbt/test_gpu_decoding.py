@@ -1,6 +1,5 @@
 """JPEG 2000 on the GPU: our calls against the real nvImageCodec, and our guards against a faulty one."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 
 import imagecodecs
@@ -10,9 +9,9 @@ import pytest
 import radedge
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
-from radedge.dbt import model as dbt_model
 from radedge.errors import InputError
 from support.detectors import assert_same_findings, phantom
+from support.gpu_decoder import with_decoder
 from support.places import real_gpu
 from support.volumes import write_volume
 
@@ -22,42 +21,6 @@ SLICES = np.stack([phantom(seed, (150, 122)) for seed in range(11)])
 @pytest.fixture
 def volume(tmp_path):
     return radedge.read(write_volume(tmp_path / "a.dcm", SLICES, laterality="R"))
-
-
-class SimulatedDecoder:
-    """Decodes into the simulator's memory. ``spoil`` may change the nth slice that it gives."""
-
-    def __init__(self, device, spoil, sound):
-        self.device, self.spoil, self.sound, self.addresses = device, spoil, sound, []
-
-    def reproduces(self, codestream, expected):
-        return self.sound and np.array_equal(imagecodecs.jpeg2k_decode(codestream), expected)
-
-    def decode(self, codestreams):
-        return [self._place(imagecodecs.jpeg2k_decode(data)[:, :, None]) for data in codestreams]
-
-    def download(self, image):
-        return self.device.view(image.owner, image.shape[:2], "u2").copy()
-
-    def _place(self, values):
-        with self.device.current():
-            self.addresses.append(address := self.device.allocate(values.nbytes))
-        if (values := self.spoil(len(self.addresses), values)) is None:
-            return None
-        self.device.view(address, values.shape, "u2")[...] = values
-        return GpuImage(address, values.shape, values.strides, values.dtype, 1, address)
-
-
-@contextmanager
-def with_decoder(bundle, device, spoil=lambda number, values: values, sound=True):
-    decoder = SimulatedDecoder(device, spoil, sound)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dbt_model, "open_decoder", lambda ordinal: decoder)
-        with radedge.load(bundle, "cuda") as model:
-            yield model, decoder
-    with device.current():
-        for address in decoder.addresses:
-            device.free(address)
 
 
 def test_what_the_gpu_decodes_wrongly_or_not_at_all_comes_from_the_cpu(dbt_bundle, simulator, volume):

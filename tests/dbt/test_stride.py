@@ -1,0 +1,69 @@
+"""Searching every Nth slice, and then around the hits."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import radedge
+from radedge.dbt.stride import waves
+from radedge.errors import BlankFrameError, UsageError
+from radedge.phantoms import breast
+from radedge.volumes import Volume
+from support.shared import ROOT
+
+DEMO = ROOT / "engines/demo-dbt"
+
+
+def test_a_run_of_hits_is_searched_whole_or_not_at_all_and_no_slice_twice():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        count, stride = int(random.integers(1, 40)), int(random.integers(1, 7))
+        depths, hits, seen = random.permutation(count).tolist(), random.random(count) < 0.5, []
+        for wave in waves(depths, stride, seen, hits[depths].__getitem__):
+            seen += wave
+        expected = set(range(0, count, stride))
+        for run in np.split(np.arange(count), np.flatnonzero(np.diff(hits)) + 1):
+            if hits[run[0]] and (run % stride == 0).any():
+                expected |= set(range(max(run[0] - 1, 0), min(run[-1] + 2, count)))
+        assert sorted(depths[index] for index in seen) == sorted(expected)
+
+
+@pytest.fixture(scope="module")
+def model():
+    with radedge.load(DEMO, "cpu", "fp32", region=False, stride=3) as loaded:
+        yield loaded
+
+
+def volume_of(slices, decoded):
+    def decode(index):
+        decoded.append(index)
+        return slices[index]
+
+    return Volume(None, tuple(reversed(range(len(slices)))), decode, None, "R")
+
+
+def test_a_lesion_gets_the_same_finding_and_skipped_slices_are_not_decoded(model, monkeypatch):
+    slices, _ = breast.volume(np.random.default_rng(0), ["cancer"], "L")
+    decoded, done = [], []
+    result = model(volume_of(slices, decoded), done.append)
+    assert result.searched == len(set(decoded)) < sum(done) == len(slices)
+    monkeypatch.setattr(model, "stride", 1)
+    expected = model(volume_of(slices, []))
+    assert (expected.searched, bool(expected.findings), result.to_dict()["stride"]) == (len(slices), True, 3)
+    assert replace(result, stride=1, searched=len(slices)).to_dict() == expected.to_dict()
+
+
+def test_the_first_slice_that_shows_anything_decides_the_turn_even_off_the_stride(model):
+    slices = np.zeros((7, 60, 50), np.uint16)
+    with pytest.raises(BlankFrameError, match="all 7 slices"):
+        model(volume_of(slices, []))
+    slices[2, :, :20], slices[3:, :, 30:] = 500, 500
+    result = model(volume_of(slices, []))
+    assert (result.turned, result.notes) == (True, ("Blank slices were not searched: 0, 1.",))
+
+
+@pytest.mark.parametrize("stride", [0, -1, 1.5])
+def test_a_stride_is_a_whole_number_from_one(stride):
+    with pytest.raises(UsageError, match="whole number"):
+        radedge.load(DEMO, stride=stride)
