@@ -116,7 +116,7 @@ def agreement(found: Sequence[Sequence[Found]], expected: Sequence[Sequence[Foun
 def lines(report: dict[str, Any]) -> list[str]:
     agreed = report["agreement"]
     return [
-        f"The detectors searched {'the breast' if report['region'] else 'whole slices'}, with a stride of {report['stride']}",
+        f"Searched: {'the breast' if report['region'] else 'whole slices'}, stride {report['stride']}",
         "Volumes an hour: "
         + ", ".join(f"{name} {rate:,.1f}" for name, rate in report["volumes_an_hour"].items()),
         "Seconds for the first volume, each part alone: "

@@ -224,3 +224,81 @@ def test_any_history_of_changes_ends_as_a_single_run_would(classify, tmp_path):
             pixels = pydicom.dcmread(source).PixelData
             assert answer["status"] == ("ok" if any(pixels) else "failed")
             assert by_pixels.setdefault(pixels, answer.get("logits")) == answer.get("logits")
+
+
+def test_a_path_that_now_leads_to_another_file_takes_nothing_from_the_old_result(classify, scans, tmp_path):
+    (link := tmp_path / "current").symlink_to(scans)
+    classify(link)
+    before = contents(classify.out / "pictures")
+    (other := tmp_path / "other").mkdir()
+    Image.fromarray(scan(9)).save(other / "0.png")
+    link.unlink()
+    link.symlink_to(other)
+    assert classify(link) == 0
+    assert [line["source"] for line in classify.lines] == [
+        *map(str, sorted(scans.iterdir())),
+        str(link / "0.png"),
+    ]
+    assert before.items() < contents(classify.out / "pictures").items()
+
+
+def test_moving_or_touching_an_archive_keeps_duplicates_failures_and_skips_single(classify, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    write_ultrasound(folder / "m", scan())
+    (folder / "bad.png").write_text("No picture")
+    (folder / "notes.txt").write_text("Notes")
+    classify(folder)
+    shutil.copy(folder / "m", folder / "a")  # Earlier in the walk than its original.
+    classify(folder)
+    expected = classify.statuses
+    assert dict(expected) == {"bad.png": "failed", "m": "ok", "notes.txt": "skipped", "a": "skipped"}
+    (folder / "m").touch()
+    assert (classify(folder), classify.analysed, classify.statuses) == (1, [], expected)
+    folder = folder.rename(tmp_path / "moved")
+    (folder / "a").rename(folder / "z")
+    assert (classify(folder), classify.analysed, classify.statuses[:3]) == (1, [], expected[:3])
+    assert all(line["source"].startswith(str(folder)) for line in classify.lines[:3])
+    assert {line["duplicate_of"] for line in classify.lines[3:]} == {str(folder / "m")}
+    (folder / "m").rename(folder / "n")
+    assert (classify(folder), classify.analysed, dict(classify.statuses)["n"]) == (1, [], "ok")
+
+
+def test_a_copy_stands_in_for_an_original_that_vanished_before_its_turn(classify, tmp_path, monkeypatch):
+    (folder := tmp_path / "in").mkdir()
+    shutil.copy(write_ultrasound(folder / "x", scan()), folder / "y")
+    with monkeypatch.context() as patch:
+        patch.setattr("radedge.archive.run._WALK_SECONDS", 600)
+        patch.setattr("radedge.archive.analyst.digest", lambda files, beat: files[0].unlink())
+        assert (classify(folder), classify.statuses) == (1, [("x", "failed"), ("y", "skipped")])
+    assert (classify(folder), dict(classify.statuses)["y"]) == (0, "ok")
+
+
+def test_a_folder_is_not_complete_until_an_interrupted_command_is(classify, scans, tmp_path, monkeypatch):
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Tables, "add", interrupt)
+        classify(scans)
+    for other in (tmp_path / "typo", scans / "0.png"):
+        classify(other)
+        assert (classify.complete, "did not finish" in classify.messages) == (False, True)
+    assert (classify(scans), classify.complete, len(classify.lines)) == (0, True, 4)
+
+
+def test_the_runs_own_files_are_never_opened_even_when_named(classify, scans):
+    classify.out = scans
+    classify(scans)
+    assert (classify(*scans.iterdir()), len(classify.lines)) == (0, 4)
+
+
+def test_one_slice_does_not_replace_its_series_and_a_remedy_takes_effect(screen, tmp_path):
+    write_series(folder := tmp_path / "in", np.stack([phantom(seed) for seed in range(3)]))
+    first = min(folder.iterdir())
+    (folder / "junk.dcm").write_bytes(first.read_bytes()[:140])
+    assert (screen(folder), "move it away" in screen.messages) == (1, True)
+    assert (screen(folder), "failed: " + str(folder) in screen.messages) == (1, False)  # Nothing is new.
+    (folder / "junk.dcm").unlink()
+    assert screen(folder) == 0
+    lines = screen.lines
+    assert (screen(first), screen.lines) == (0, lines)

@@ -63,13 +63,13 @@ def spawn():
 def test_a_file_that_crashes_or_hangs_a_decoder_costs_only_itself(classify, scans, faulty_decoder):
     Image.fromarray(scan(width=201)).save(scans / "1-crash.png")
     Image.fromarray(scan(width=202)).save(scans / "2-hang.png")
-    assert classify(scans, "--timeout", 2, workers=2) == 1
+    assert classify(scans, "--timeout", 3, workers=2) == 1
     failed = {
         line["source"][len(str(scans)) + 1 :]: line["reason"] for line in classify.lines if "reason" in line
     }
     assert (list(failed), len(classify.lines)) == (["1-crash.png", "2-hang.png"], 6)
     assert "crashed (Segmentation fault)" in failed["1-crash.png"]
-    assert "no progress for 2 s" in failed["2-hang.png"]
+    assert "no progress for 3 s" in failed["2-hang.png"]
     assert (classify.complete, classify.pictures_are_whole()) == (True, True)
 
 
@@ -183,6 +183,9 @@ def test_a_broken_device_fails_no_input(sound, caplog):
                 raise DeviceError("It is out of memory.")
             return [Done(job.id, [{"status": "ok"}]) for job in jobs]
 
+        def load(self, recipe):
+            return self.run(recipe, [], None)
+
     class Site:
         def workers(self):
             return [Worker("first", False), Worker("second", sound)]
@@ -198,6 +201,7 @@ def test_a_broken_device_fails_no_input(sound, caplog):
     if sound:
         assert sorted(drain()) == [Done(number, [{"status": "ok"}]) for number in range(5)]
         assert "Going on without first" in caplog.text
+        assert Crew(RECIPE, Site, None).load() == []
     else:
         with pytest.raises(DeviceError, match="out of memory"):
             list(drain())

@@ -52,7 +52,10 @@ class Analyst:
 
         with self._in_use:
             self.load(recipe)
-            folder = Explanations(Path(recipe.output), pictures=recipe.pictures, arrays=recipe.arrays)
+            numbers = {job.files[0]: job.id for job in jobs}
+            folder = Explanations(
+                Path(recipe.output), numbers, pictures=recipe.pictures, arrays=recipe.arrays
+            )
             digests = {job.id: digest(list(map(Path, job.files)), go_on) for job in jobs}
             results: Iterator[list[Line]]
             if recipe.command == "classify":

@@ -33,10 +33,14 @@ class Cluster:
     def __init__(self, address: str) -> None:
         try:
             from distributed import Client
+            from distributed.comm import addressing, registry
         except ModuleNotFoundError:
             raise UsageError("--scheduler needs Dask. Run: pip install 'radedge[cluster]'") from None
         self.address, self.token = address, uuid.uuid4().hex
         try:
+            registry.get_backend(
+                addressing.parse_address(address)[0]
+            )  # A client with an unknown scheme never ends.
             self.client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError):
             raise UsageError(f"{address}: no Dask scheduler answers there. Check the address.") from None

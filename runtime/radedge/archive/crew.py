@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from radedge.archive.jobs import Done, Job, Loaded, Recipe, Site, Worker, WorkerLeftError, WorkerLostError
-from radedge.errors import RadedgeError
+from radedge.errors import BundleError, DeviceError, RadedgeError
 from radedge.outputs.explanations import Explanations
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,15 @@ class Crew:
         return len(self._waiting) + len(self._suspects) + sum(map(len, self._busy.values()))
 
     def load(self) -> Loaded:
-        while not (workers := self._workers()):
-            time.sleep(0.2)
-        return workers[0].load(self.recipe)
+        """On the first worker that can."""
+        while True:
+            for worker in self._usable():
+                try:
+                    return worker.load(self.recipe)
+                except (DeviceError, BundleError) as error:
+                    self._retire(worker.name, error)
+            if not self._usable():
+                time.sleep(0.2)
 
     def add(self, job: int) -> None:
         self._waiting.append(job)
@@ -57,9 +63,7 @@ class Crew:
         """``job_of`` gives None for a job that is no longer wanted."""
         if not (self._waiting or self._suspects):
             return
-        workers = [each for each in self._workers() if each.name not in self._retired]
-        if self._retired and not workers and not self._busy:
-            raise next(reversed(self._retired.values()))
+        workers = self._usable()
         for worker in (each for each in workers if each.name not in self._busy):
             size = min(chunk_of(self.recipe), math.ceil(len(self._waiting) / len(workers)))
             ids = (
@@ -88,10 +92,8 @@ class Crew:
             if isinstance(event, WorkerLostError):
                 yield from self._blame(name, event, left)
             elif isinstance(event, RadedgeError):  # Its device or its bundle is at fault.
-                self._retired[name] = event
                 self._waiting.extendleft(reversed(left))
-                if any(each.name not in self._retired for each in self._workers()):
-                    log.warning("Going on without %s: %s", name, event)
+                self._retire(name, event)
             elif event is not None:
                 raise event
 
@@ -99,6 +101,19 @@ class Crew:
         site, self._site = self._site, None
         if site:
             site.close()
+
+    def _usable(self) -> list[Worker]:
+        """Raises the last fault once every worker that is there has had one."""
+        present = self._workers()
+        usable = [each for each in present if each.name not in self._retired]
+        if present and not usable and not self._busy:
+            raise next(reversed(self._retired.values()))
+        return usable
+
+    def _retire(self, name: str, fault: RadedgeError) -> None:
+        self._retired[name] = fault
+        if any(each.name not in self._retired for each in self._workers()):
+            log.warning("Going on without %s: %s", name, fault)
 
     def _blame(self, name: str, loss: WorkerLostError, jobs: dict[int, Job]) -> Iterator[Done]:
         limit = _STRIKES + isinstance(loss, WorkerLeftError)
@@ -108,7 +123,7 @@ class Crew:
                 self._suspects.append(job.id)
             else:
                 source = job.files[0]
-                Explanations(Path(self.recipe.output)).remove_all(source)
+                Explanations(Path(self.recipe.output), {source: job.id}).remove_all(source)
                 reason = (
                     f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
                 )

@@ -11,7 +11,7 @@ from pathlib import Path
 from radedge.archive import duplicates
 from radedge.archive.jobs import Job
 from radedge.archive.ledger import Row, Stamp
-from radedge.archive.records import Records
+from radedge.archive.records import Records, duplicate_line
 from radedge.archive.survey import Sighting
 from radedge.readers import Found
 
@@ -31,7 +31,9 @@ class Intake:
             return None
         row, then = owner
         # A disk that is not mounted must not turn results into failures.
-        if not (now == then or (now.size < 0 and row.status == "ok")) or not self._stands(row, found.named):
+        if not (now == then or (now.is_missing and row.status == "ok")) or not self._stands(row, found.named):
+            return None
+        if row.status == "failed" and self._ledger.facts(row.id)["disputed"]:
             return None
         self.seen.add(row.id)
         return row
@@ -40,27 +42,29 @@ class Intake:
         """Gives the input's number if it needs a worker."""
         ledger, stamps = self._ledger, [Stamp.of(path) for path in sighting.files]
         owners = sorted({owner[0] for stamp in stamps if (owner := ledger.owner(stamp.path))})
-        for row in owners:
-            if ledger.stamps(row.id) == stamps and self._stands(row, sighting.named):
-                self.seen.add(row.id)
-                return None
+        if len(owners) == 1 and self._covers(owners[0], sighting, stamps):
+            self.seen.add(owners[0].id)
+            return None
+        earlier = owners or self._departed(stamps[0])
+        gone = [row.id for row in owners or [row for row in earlier if row.status != "ok"][:1]]
         if sighting.fault:
-            with self._adding(sighting, stamps, [row.id for row in owners], None) as number:
+            with self._adding(sighting, stamps, gone, None) as number:
                 self._records.enter(number, [sighting.fault.to_dict()])
             return None
+
         content = _Content(sighting)
-        for row in owners or self._departed(stamps[0]):
-            if row.status == "ok" and len(owners) < 2 and content.equals(*ledger.content(row.id)):
-                self._keep(row, sighting, stamps, content)
-                return None
-        gone = [row.id for row in owners]
-        twin = self._original(content, gone)
+        same = (row.id for row in earlier if row.status == "ok" and content.equals(*ledger.content(row.id)))
+        kept, twin = next(same, None) if len(owners) < 2 else None, None
+        if kept is None and (twin := self._original(content, gone)) is not None and not owners:
+            kept = twin if ledger.stamps(twin)[0].now().is_missing else None  # It was renamed.
+        if kept is not None:
+            self._records.move(kept, list(map(str, sighting.files)), stamps)
+            self.seen.add(kept)
+            return None
         with self._adding(sighting, stamps, gone, content) as number:
             if twin is None:
                 return number
-            source, first = str(sighting.files[0]), ledger.facts(twin)["files"][0]
-            reason = f"{source}: it is a duplicate of {first}."
-            line = {"source": source, "status": "skipped", "reason": reason, "duplicate_of": first}
+            line = duplicate_line(str(sighting.files[0]), ledger.facts(twin)["files"][0])
             self._records.enter(number, [line], original=twin)
         return None
 
@@ -70,44 +74,57 @@ class Intake:
         facts = self._ledger.facts(number)
         return Job(number, facts["files"], facts["laterality"], facts["notes"])
 
-    def sweep(self) -> None:
-        """After a whole walk, drops what is neither a result nor about a file that is still there."""
-        dead = [
-            row.id
-            for row in self._ledger.rows()
-            if row.id not in self.seen
-            and (row.status == "pending" or (row.status != "ok" and self._never_was(row)))
-        ]
+    def sweep(self, working_folder: str) -> None:
+        """After a whole walk, sees to the inputs that it did not meet."""
+        dead = []
+        for row in [row for row in self._ledger.rows() if row.id not in self.seen]:
+            stamps = self._ledger.stamps(row.id)
+            # A mistyped path, or a folder that was empty or could not be listed.
+            never_was = stamps[0].is_missing or os.path.isdir(stamps[0].path)  # noqa: PTH112
+            if row.status == "pending" or (row.status != "ok" and never_was):
+                dead.append(row.id)
+                continue
+            now = Stamp.of(Path(working_folder, self._ledger.facts(row.id)["files"][0]))
+            # A link in its name leads elsewhere now.
+            if now.path != stamps[0].path and not (now.is_missing and stamps[0].now().is_missing):
+                self._records.move(row.id, [os.fsdecode(stamp.path) for stamp in stamps], stamps)
         if dead:
             with self._records.changing(dead):
                 pass
 
-    def _never_was(self, row: Row) -> bool:
-        """A mistyped path, or a folder that was empty or could not be listed."""
-        first = self._ledger.stamps(row.id)[0]
-        return first.size < 0 or os.path.isdir(first.path)  # noqa: PTH112
+    def _covers(self, row: Row, sighting: Sighting, stamps: Sequence[Stamp]) -> bool:
+        """Whether a finished input is this one, or the whole series of which these are some slices."""
+        then = self._ledger.stamps(row.id)
+        if row.status == "ok" and set(stamps) < set(then):
+            return all(stamp.now() == stamp for stamp in then)
+        if then != stamps or not self._stands(row, sighting.named):
+            return False
+        disputed = row.status == "failed" and self._ledger.facts(row.id)["disputed"]
+        return not disputed or self._ledger.lines(row.id) == [sighting.fault and sighting.fault.to_dict()]
 
     def _stands(self, row: Row, named: bool) -> bool:
-        if row.status == "pending" or self._is_due(row):
+        if row.status == "pending" or (row.status == "failed" and self._retry and row.id not in self.fresh):
             return False
         if row.original is not None:
             return self._is_sound(row.original)
         return row.status == "ok" or row.named == named  # Another kind of file fails only when named.
 
-    def _is_due(self, row: Row) -> bool:
-        """Whether an earlier run left it to be done."""
-        return row.id not in self.fresh and (
-            row.status == "pending" or (row.status == "failed" and self._retry)
-        )
-
     def _is_sound(self, number: int) -> bool:
-        """Whether an input has, or will get, an outcome that is about its files as they are."""
-        row = self._ledger.row(number)
-        if row is None or self._is_due(row):
+        """Whether an input can answer for its copies: it has a result, or this command will tell of it."""
+        ledger = self._ledger
+        row = ledger.row(number)
+        if row is None or (row.status != "ok" and number not in self.seen):
             return False
-        return all(
-            (now := Stamp.of(then.path)) == then or now.size < 0 for then in self._ledger.stamps(number)
-        )
+        then = ledger.stamps(number)
+        now = [stamp.now() for stamp in then]
+        if now == then or any(stamp.is_missing for stamp in now):
+            return now == then or row.status == "ok"
+        digest = ledger.content(number)[1]
+        if row.status != "ok" or digest is None or digest != duplicates.digest(_paths(then)):
+            return False
+        with ledger.transaction():  # It was only touched.
+            ledger.stamp(number, now)
+        return True
 
     def _original(self, content: _Content, gone: Sequence[int]) -> int | None:
         """The input that this one copies. Contents are read only when headers agree."""
@@ -116,48 +133,28 @@ class Intake:
             return None
         for other in ledger.twins(likeness, None):  # No worker has read these yet.
             if other not in gone and self._is_sound(other):
-                files = [Path(os.fsdecode(stamp.path)) for stamp in ledger.stamps(other)]
-                ledger.set_digest(other, duplicates.digest(files))
+                ledger.set_digest(other, duplicates.digest(_paths(ledger.stamps(other))))
         twins = ledger.twins(likeness, content.digest)
         return next((other for other in twins if other not in gone and self._is_sound(other)), None)
 
     def _departed(self, stamp: Stamp) -> list[Row]:
         """Inputs that had a file like this, which is gone, as after an archive is mounted elsewhere."""
         ledger = self._ledger
-        gone = (n for n in ledger.stamped_like(stamp) if Stamp.of(ledger.stamps(n)[0].path).size < 0)
+        others = (number for number in ledger.stamped_like(stamp) if number not in self.seen)
+        gone = (number for number in others if ledger.stamps(number)[0].now().is_missing)
         return [row for row in map(ledger.row, gone) if row]
-
-    def _keep(self, row: Row, sighting: Sighting, stamps: Sequence[Stamp], content: _Content) -> None:
-        """The files were touched or moved, but are the same."""
-        if [stamp.path for stamp in self._ledger.stamps(row.id)] == [stamp.path for stamp in stamps]:
-            with self._ledger.transaction():
-                self._ledger.stamp(row.id, stamps)
-        else:
-            lines = [line | {"source": str(sighting.files[0])} for line in self._ledger.lines(row.id)]
-            with self._adding(sighting, stamps, [row.id], content, keep_pictures=True):
-                self._records.enter(row.id, lines, announce=False)
-            self.fresh.remove(row.id)
-        self.seen.add(row.id)
 
     @contextmanager
     def _adding(
-        self,
-        sighting: Sighting,
-        stamps: Sequence[Stamp],
-        gone: Sequence[int],
-        content: _Content | None,
-        *,
-        keep_pictures: bool = False,
+        self, sighting: Sighting, stamps: Sequence[Stamp], gone: Sequence[int], content: _Content | None
     ) -> Iterator[int]:
         """The input takes the place of those that had its files."""
-        facts = {name: getattr(sighting, name) for name in ("identity", "laterality", "notes")}
+        facts = {name: getattr(sighting, name) for name in ("identity", "laterality", "notes", "disputed")}
         facts["files"] = list(map(str, sighting.files))
-        with self._records.changing(gone, keep_pictures=keep_pictures):
-            likeness = content.likeness if content else None
-            number = self._ledger.add(
-                min(gone, default=None), stamps, facts, named=sighting.named, likeness=likeness
-            )
-            if content and "digest" in vars(content):
+        place, likeness = min(gone, default=None), content.likeness if content else None
+        with self._records.changing(gone):
+            number = self._ledger.add(place, stamps, facts, named=sighting.named, likeness=likeness)
+            if content and "digest" in vars(content):  # Only if it has been read.
                 self._ledger.set_digest(number, content.digest)
             self.seen.add(number)
             self.fresh.add(number)
@@ -175,3 +172,7 @@ class _Content:
 
     def equals(self, likeness: str | None, digest: str | None) -> bool:
         return digest is not None and likeness == self.likeness and digest == self.digest
+
+
+def _paths(stamps: Sequence[Stamp]) -> list[Path]:
+    return [Path(os.fsdecode(stamp.path)) for stamp in stamps]

@@ -33,6 +33,7 @@ CREATE TABLE inputs (
 CREATE TABLE files (
     path BLOB PRIMARY KEY,
     input INTEGER NOT NULL REFERENCES inputs ON DELETE CASCADE,
+    name BLOB NOT NULL,
     size INTEGER NOT NULL,
     modified INTEGER NOT NULL,
     changed INTEGER NOT NULL
@@ -41,7 +42,7 @@ CREATE TABLE results (input INTEGER PRIMARY KEY REFERENCES inputs ON DELETE CASC
 CREATE INDEX twins ON inputs (likeness, digest);
 CREATE INDEX copies ON inputs (original);
 CREATE INDEX members ON files (input);
-CREATE INDEX stamps ON files (modified, size);
+CREATE INDEX stamps ON files (name, size, modified);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -65,6 +66,17 @@ class Stamp(NamedTuple):
         except (OSError, ValueError):
             return cls(real, -1, 0, 0)
         return cls(real, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def now(self) -> Stamp:
+        return Stamp.of(self.path)
+
+    @property
+    def is_missing(self) -> bool:
+        return self.size < 0
+
+    @property
+    def name(self) -> bytes:
+        return self.path.rpartition(b"/")[2]
 
 
 class Row(NamedTuple):
@@ -134,6 +146,7 @@ class Ledger:
         with self.transaction():
             self._run("DELETE FROM inputs")
             self._run("DELETE FROM run")
+            self._run("DELETE FROM sqlite_sequence")
 
     def row(self, number: int) -> Row | None:
         return next((Row(*row) for row in self._run(f"{_ROW} WHERE id = ?", number)), None)
@@ -153,9 +166,8 @@ class Ledger:
 
     def stamped_like(self, stamp: Stamp) -> list[int]:
         """Inputs that have a file of this name, size and time, in any folder."""
-        name = b"/" + stamp.path.rpartition(b"/")[2]
-        query = "SELECT input FROM files WHERE modified = ? AND size = ? AND substr(path, ?) = ? LIMIT 8"
-        return [number for (number,) in self._run(query, stamp.modified, stamp.size, -len(name), name)]
+        query = "SELECT input FROM files WHERE name = ? AND size = ? AND modified = ? LIMIT 8"
+        return [number for (number,) in self._run(query, stamp.name, stamp.size, stamp.modified)]
 
     def facts(self, number: int) -> dict[str, Any]:
         return dict(json.loads(self._run("SELECT facts FROM inputs WHERE id = ?", number)[0][0]))
@@ -193,8 +205,15 @@ class Ledger:
         return int(number)
 
     def stamp(self, number: int, stamps: Sequence[Stamp]) -> None:
+        self._run("DELETE FROM files WHERE input = ?", number)
         for stamp in stamps:
-            self._run("REPLACE INTO files VALUES (?, ?, ?, ?, ?)", stamp.path, number, *stamp[1:])
+            self._run(
+                "INSERT INTO files VALUES (?, ?, ?, ?, ?, ?)", stamp.path, number, stamp.name, *stamp[1:]
+            )
+
+    def reword(self, number: int, facts: object, lines: Sequence[Line]) -> None:
+        self._run("UPDATE inputs SET facts = ? WHERE id = ?", json.dumps(facts), number)
+        self._run("UPDATE results SET lines = ? WHERE input = ?", json.dumps(lines), number)
 
     def set_digest(self, number: int, digest: str | None) -> None:
         self._run("UPDATE inputs SET digest = ? WHERE id = ?", digest, number)

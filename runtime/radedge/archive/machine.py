@@ -15,7 +15,7 @@ from radedge.errors import DeviceError
 from radedge.volumes import usable_cores
 
 _CORES = 4  # For each worker. Each holds its own model, so fewer would cost memory.
-_MEMORY = 3 << 30  # For each worker: twice what the full-size models have been seen to take.
+_MEMORY = 4 << 30  # For each worker. Full-size detectors with every shape of region take 3.3 GB in FP32.
 
 
 class Machine:

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
+from pathlib import Path
 
 from radedge.archive.jobs import Line
-from radedge.archive.ledger import VERSION, Ledger
+from radedge.archive.ledger import VERSION, Ledger, Stamp
 from radedge.outputs.explanations import Explanations
 from radedge.outputs.files import create
 from radedge.outputs.folder import REPORT, RunFolder
@@ -23,20 +24,28 @@ _REFRESH_SECONDS, _REFRESH_SHARE = 120, 0.02
 
 
 class Records:
-    """``announce`` is given each input's lines once they are safe."""
+    """``announce`` is given each input's lines once they are safe. ``begin`` is called before any change."""
 
-    def __init__(self, folder: RunFolder, ledger: Ledger, announce: Callable[[Sequence[Line]], None]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        ledger: Ledger,
+        announce: Callable[[Sequence[Line]], None],
+        begin: Callable[[], None],
+    ) -> None:
         self.ledger, self._folder, self._announce = ledger, folder, announce
+        self._begin = begin
         self._description = {**ledger.get("description"), "ledger": VERSION}
         self._tables: Tables | None = None
-        self._entered: list[tuple[Identity, Sequence[Line], bool]] = []
+        self._entered: list[tuple[Identity, Sequence[Line]]] = []
         self._open = self._outdated = False
         self._due = time.monotonic() + _REFRESH_SECONDS
 
     @contextmanager
-    def changing(self, removed: Sequence[int] = (), *, keep_pictures: bool = False) -> Iterator[None]:
+    def changing(self, removed: Sequence[int] = ()) -> Iterator[None]:
         """One step, which happens whole or not at all. It starts by removing these inputs."""
         if not self._open:
+            self._begin()
             self.ledger.set("published", False)
             self._folder.describe({**self._description, "complete": False})
             self._tables, self._open = self._write_tables(), True
@@ -49,24 +58,41 @@ class Records:
             yield
         if old:
             self._stop_appending()  # Or an input would be listed twice.
-            if not keep_pictures:
-                Explanations(self._folder.path).remove(old)
+            Explanations(self._folder.path).remove(old)
         self._outdated = True
-        for identity, lines, announce in self._entered:
+        for identity, lines in self._entered:
             if self._tables:
                 self._tables.add(identity, lines)
-            if announce:
-                self._announce(lines)
+            self._announce(lines)
 
-    def enter(
-        self, number: int, lines: Sequence[Line], *, original: int | None = None, announce: bool = True
-    ) -> None:
+    def enter(self, number: int, lines: Sequence[Line], *, original: int | None = None) -> None:
         """Call it inside ``changing``."""
         statuses = {line["status"] for line in lines}
         status = next(each for each in ("failed", "ok", "skipped") if each in statuses)
         tally = Counter((line["status"], cause_of(line)) for line in lines)
         self.ledger.finish(number, status, lines, list(tally.items()), original)
-        self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines, announce))
+        self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines))
+
+    def move(self, number: int, files: Sequence[str], stamps: Sequence[Stamp]) -> None:
+        """An input's files are the same, but were touched or have other names."""
+        ledger, facts = self.ledger, self.ledger.facts(number)
+        old, new = facts["files"][0], files[0]
+        if [each.path for each in ledger.stamps(number)] == [each.path for each in stamps] and (
+            Stamp.of(Path(self._description["working_folder"], old)).path == stamps[0].path
+        ):
+            with ledger.transaction():
+                ledger.stamp(number, stamps)
+            return
+        with self.changing():
+            lines = [line | {"source": new} for line in ledger.lines(number)]
+            for line in (line for line in lines if "reason" in line):
+                line["reason"] = line["reason"].replace(old, new, 1)
+            ledger.reword(number, facts | {"files": files}, lines)
+            ledger.stamp(number, stamps)
+            for copy in ledger.copies(number):
+                own = ledger.facts(copy)
+                ledger.reword(copy, own, [duplicate_line(own["files"][0], new)])
+        self._stop_appending()
 
     def refresh(self) -> None:
         """So that a long run can be looked at, and leaves a worklist even after ``kill -9``."""
@@ -100,6 +126,11 @@ class Records:
         lines = chain.from_iterable(named_lines(self._results()))
         with create(self._folder.path / REPORT) as file:
             write_worklist(file, {**self._description, "complete": complete}, lines)
+
+
+def duplicate_line(source: str, original: str) -> Line:
+    reason = f"{source}: it is a duplicate of {original}."
+    return {"source": source, "status": "skipped", "reason": reason, "duplicate_of": original}
 
 
 def cause_of(line: Line) -> str:

@@ -17,6 +17,7 @@ from radedge.archive.crew import Crew, chunk_of
 from radedge.archive.intake import Intake
 from radedge.archive.jobs import Line, Recipe, Site
 from radedge.archive.ledger import Ledger
+from radedge.archive.promises import Promises
 from radedge.archive.records import Records
 from radedge.archive.request import adopt, request_of
 from radedge.archive.survey import Sighting, survey_files, survey_volumes, walk
@@ -69,11 +70,13 @@ class Run:
         with ExitStack() as stack:
             crew = Crew(self.recipe, lambda: self._site(folder), watcher.beat)
             try:
-                records = Records(folder, self._open(folder, crew, watcher, stack), watcher.finished)
+                ledger = self._open(folder, crew, watcher, stack)
+                promises = Promises(ledger, self.inputs, folder)
+                records = Records(folder, ledger, watcher.finished, promises.make)
                 intake = Intake(records, retry=self.retry)
                 try:
-                    self._work(self._survey(folder, intake, records.ledger), intake, records, crew, watcher)
-                    intake.sweep()
+                    self._work(self._survey(folder, intake, ledger), intake, records, crew, watcher)
+                    intake.sweep(ledger.get("description")["working_folder"])
                 except BaseException:
                     crew.close()
                     with suppress(OSError, RadedgeError):  # The first fault is the one to tell.
@@ -81,11 +84,16 @@ class Run:
                     raise
             finally:
                 crew.close()
-            records.publish(complete=True)
+            if owed := promises.keep():
+                log.warning(
+                    "The folder is not complete: an earlier command did not finish %s. Run that again.",
+                    owed[0],
+                )
+            records.publish(complete=not owed)
             tally: Counter[tuple[str, str]] = Counter()
-            for entries in records.ledger.tallies(intake.seen):
+            for entries in ledger.tallies(intake.seen):
                 tally.update({(status, cause): count for (status, cause), count in entries})
-            return Summary(tally, sum(records.ledger.row(n) is not None for n in intake.seen - intake.fresh))
+            return Summary(tally, sum(ledger.row(n) is not None for n in intake.seen - intake.fresh))
 
     def _open(self, folder: RunFolder, crew: Crew, watcher: Watcher, stack: ExitStack) -> Ledger:
         """Nothing is made or replaced until the model has loaded. A finished run needs no model."""

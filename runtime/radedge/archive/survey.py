@@ -10,6 +10,7 @@ from pathlib import Path
 
 from radedge.archive.ledger import Row
 from radedge.errors import InputError
+from radedge.outputs.explanations import ARRAYS, PICTURES
 from radedge.outputs.folder import RunFolder
 from radedge.readers import FilePaths, Found, discover, empty_folders
 from radedge.readers.pool import Outcome, Pool
@@ -30,13 +31,18 @@ class Sighting:
     identity: Identity = Identity()  # noqa: RUF009 (a tuple)
     laterality: str | None = None
     notes: Sequence[str] = ()
+    disputed: bool = False
+    """Whether its fault is a series', which a file beside it may have caused."""
 
 
 def walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Found]:
     """All but the output folder. If that is itself an input, all but the run's own files."""
     output = os.path.realpath(folder.path)
     excluded = [] if output in map(os.path.realpath, inputs) else [output]
-    return (found for found in discover(inputs, excluded) if found.named or not folder.wrote(found.path))
+    # Even if they are named: closing the ledger's file would let go of its lock.
+    return (
+        found for found in discover(inputs, excluded) if not folder.wrote(Path(os.path.realpath(found.path)))
+    )
 
 
 def survey_files(inputs: Sequence[Path], folder: RunFolder, recall: Recall) -> Iterator[Sighting | None]:
@@ -68,13 +74,15 @@ def survey_volumes(
             volume = table.apply(volume) if table else volume
             sighting = Sighting(files, found.named, None, volume.identity, volume.laterality, volume.notes)
         except InputError as error:
-            sighting = Sighting(files, found.named, found.unanswered(error))
+            sighting = Sighting(files, found.named, found.unanswered(error), disputed=bool(outcome.members))
         yield sighting
     yield from _empty(inputs, folder)
 
 
 def _empty(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Sighting]:
-    faults = empty_folders(inputs, lambda paths: walk(paths, folder))
+    own = {folder.path.resolve() / name for name in (PICTURES, ARRAYS)}
+    folders = [path for path in inputs if os.path.isdir(path) and path.resolve() not in own]  # noqa: PTH112
+    faults = empty_folders(folders, lambda paths: walk(paths, folder))
     return (Sighting([Path(str(fault.source))], True, fault) for fault in faults)
 
 

@@ -21,7 +21,7 @@ class Progress:
     """``unit`` is what workers are given, and ``part`` what that is made of."""
 
     def __init__(self, unit: str, part: str, report: Callable[[Sequence[Line]], None]) -> None:
-        self.finished = report
+        self.finished, self.has_started = report, False
         self._unit, self._part = unit, part
         console = Console(stderr=True, soft_wrap=True)
         self._bar = bars.Progress(
@@ -54,6 +54,7 @@ class Progress:
         settings = description["settings"]
         if (rank := settings.get("lexicon", settings).get("rank")) != settings.get("rank"):
             say(f"note: few words may have terms. The lexicon was made with --rank {rank}.")
+        self.has_started = True
         self._bar.start()
         self._start = self._logged = time.monotonic()
 

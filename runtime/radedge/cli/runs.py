@@ -47,7 +47,8 @@ def carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None]) 
         try:
             summary = run(folder, progress)
         except KeyboardInterrupt:
-            say("Stopped. Run the same command to resume" + (", without --force." if run.force else "."))
+            if progress.has_started:
+                say("Stopped. Run the same command to resume" + (", without --force." if run.force else "."))
             raise
     totals = _say_causes(summary)
     if pace := progress.pace():

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 
 def printable(text: str) -> str:
@@ -15,14 +16,18 @@ def printable(text: str) -> str:
 
 
 def say(message: str) -> None:
-    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr, flush=True)
+    _print("\n".join(map(printable, message.split("\n"))), sys.stderr)
 
 
 def show(result: str) -> None:
+    _print(printable(result), sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
     try:
-        print(printable(result), flush=True)
+        print(text, file=stream, flush=True)
     except BrokenPipeError:  # As after `| head`. The run folder is the result, so go on.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Handler(logging.Handler):

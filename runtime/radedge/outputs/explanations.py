@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,13 @@ OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
 @dataclass(frozen=True)
 class Explanations:
     path: Path
+    numbers: Mapping[str, int] = field(default_factory=dict)
+    """By source, its number in the ledger. A path alone could later be another file's."""
     pictures: bool = True
     arrays: bool = False
 
     def add_arrays(self, result: Classification) -> str:
-        name = f"{ARRAYS}/{_stem(result.source)}-{result.frame:05d}.npz"
+        name = f"{ARRAYS}/{self._stem(result.source)}-{result.frame:05d}.npz"
         arrays = {
             "classes": np.array(result.classes),
             "probabilities": result.probabilities,
@@ -54,9 +56,8 @@ class Explanations:
             np.savez(file, allow_pickle=False, **arrays)
         return name
 
-    @staticmethod
-    def picture_name(source: str | None, finding: int | None = None) -> str:
-        return f"{PICTURES}/{_stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
+    def picture_name(self, source: str | None, finding: int | None = None) -> str:
+        return f"{PICTURES}/{self._stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
 
     def add_picture(self, name: str, picture: Image.Image) -> None:
         info = PngInfo()
@@ -75,11 +76,11 @@ class Explanations:
     def remove_all(self, source: str) -> None:
         """Whatever a source has, whole or begun. It lists both folders, so it is slow."""
         for folder in (PICTURES, ARRAYS):
-            for file in (self.path / folder).glob(f"*{_stem(source)}*"):
+            for file in (self.path / folder).glob(f"*{self._stem(source)}*"):
                 file.unlink(missing_ok=True)
 
-
-def _stem(source: str | None) -> str:
-    """Recognisable, safe on any file system, and different for two files of one name."""
-    readable = re.sub(r"[^\w-]+", "_", Path(source or "frame").stem)[:48].lstrip("-")
-    return f"{readable}-{hashlib.sha256(os.fsencode(source or '')).hexdigest()[:12]}"
+    def _stem(self, source: str | None) -> str:
+        """Recognisable, safe on any file system, and different for two files of one name."""
+        readable = re.sub(r"[^\w-]+", "_", Path(str(source)).stem)[:48].lstrip("-")
+        mark = os.fsencode(f"{self.numbers[str(source)]}:{source}")
+        return f"{readable}-{hashlib.sha256(mark).hexdigest()[:12]}"
