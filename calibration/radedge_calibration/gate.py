@@ -18,8 +18,8 @@ from radedge.engines.choice import Place
 from radedge.engines.precision import accelerates
 from radedge.errors import InputError
 from radedge_calibration.cases import Case
+from radedge_calibration.emulator import EMULATOR
 from radedge_calibration.measures import Comparison
-from radedge_calibration.reference import EMULATOR
 from radedge_calibration.report import mode_of
 from radedge_calibration.subject import Subject, subject_of
 from radedge_calibration.timing import interleave

@@ -1,19 +1,15 @@
-"""ONNX Runtime, as a second opinion on a graph, and as the engine for precisions that a CPU lacks."""
+"""ONNX Runtime, as a second opinion on a graph."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
-from numpy.typing import NDArray
-
-from radedge.bundle import GraphFile
 from radedge.bundle.answers import Tensors
-from radedge.engines import Custom, Engine
-from radedge_calibration.half import with_rounding
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def import_onnxruntime() -> Any:
@@ -39,21 +35,10 @@ class ReferenceRunner:
     @classmethod
     def of(cls, model: onnx.ModelProto) -> ReferenceRunner:
         """For a graph of any precision, which it really rounds to."""
+        from radedge_calibration.half import with_rounding  # Running a file needs no onnx.
+
         return cls(with_rounding(model).SerializeToString())
 
     def __call__(self, inputs: Tensors) -> Tensors:
         names = [output.name for output in self._session.get_outputs()]
         return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
-
-
-def _emulate(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
-    runner = ReferenceRunner.of(onnx.load(graph.path, load_external_data=False))
-
-    def run() -> None:
-        for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():
-            buffers[name][...] = value
-
-    return run
-
-
-EMULATOR = Custom("onnxruntime", _emulate)

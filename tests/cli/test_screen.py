@@ -117,6 +117,7 @@ def test_a_bad_volume_costs_only_itself_and_is_never_free_of_findings(cli, dbt_b
             "mammogram": "skipped",
         }
     assert "frame 2" in found["cut"]["reason"]
+    assert found["cut"]["study"] == found["good"]["study"]
     assert "frame 1" in found["corrupt"]["reason"]
     assert not any("findings" in line for line in found.values() if line["status"] != "ok")
     assert {row["View"] for row in rows(folder / "out")} == {"lcc", "lcc-2", "unknown"}

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import onnx
 
 from radedge_calibration.reference import ReferenceRunner
 
@@ -33,6 +32,8 @@ _world = _World()
 @cache
 def _runner(path):
     if Path(path).parent.name not in ("fp32", "fp16"):  # BF16 runs only as an emulation, which is slower.
+        import onnx
+
         return ReferenceRunner.of(onnx.load(path))
     return ReferenceRunner(path)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from radedge.archive.ledger import Row
@@ -13,6 +14,9 @@ from radedge.errors import InputError
 from radedge.outputs.explanations import ARRAYS, PICTURES
 from radedge.outputs.folder import RunFolder
 from radedge.readers import FilePaths, Found, discover, empty_folders
+from radedge.readers.faults import reading
+from radedge.readers.files import open_file
+from radedge.readers.images import ImageFile
 from radedge.readers.pool import Outcome, Pool
 from radedge.readers.volume_files import pooled
 from radedge.results import Unanswered
@@ -54,7 +58,7 @@ def survey_files(inputs: Sequence[Path], folder: RunFolder, recall: Recall) -> I
         try:
             sighting = Sighting([found.path], found.named, identity=found.read().identity)
         except InputError as error:
-            sighting = Sighting([found.path], found.named, found.unanswered(error))
+            sighting = _declined(found, [found.path], error, None)
         yield sighting
     yield from _empty(inputs, folder)
 
@@ -74,9 +78,22 @@ def survey_volumes(
             volume = table.apply(volume) if table else volume
             sighting = Sighting(files, found.named, None, volume.identity, volume.laterality, volume.notes)
         except InputError as error:
-            sighting = Sighting(files, found.named, found.unanswered(error), disputed=bool(outcome.members))
+            sighting = replace(_declined(found, files, error, table), disputed=bool(outcome.members))
         yield sighting
     yield from _empty(inputs, folder)
+
+
+def _declined(found: Found, files: Sequence[Path], error: InputError, table: FilePaths | None) -> Sighting:
+    """A failure names its study if it can, so that the study does not pass for whole."""
+    fault, source = found.unanswered(error), str(found.path)
+    identity = table.identity_of(source) if table and fault.status == "failed" else None
+    if fault.status == "failed" and not identity:
+        with suppress(InputError), reading(source):
+            if not isinstance(header := open_file(source), ImageFile):
+                from radedge.readers.dicom import placement
+
+                identity = placement.identity(header.dataset)
+    return Sighting(files, found.named, fault, identity or Identity())
 
 
 def _empty(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Sighting]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -20,9 +20,6 @@ _COPY = "Add -o DIR to change a copy."
 
 def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
     """So that a command can refuse before its long work."""
-    for name in bundle.manifest.files:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
     if copy is None:
         if _is_installed(bundle.path.resolve()):
             raise UsageError(f"{bundle.path}: the bundle is part of an installed package. {_COPY}")
@@ -36,11 +33,18 @@ def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
         raise UsageError(f"{copy}: {parent} is not a writable folder. Choose another place with -o.")
 
 
+def check_inside(bundle: Bundle, names: Iterable[str]) -> None:
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
+
+
 def rewrite(
     bundle: Bundle, manifest: Manifest, copy: Path | None, added: Mapping[str, Path] | None = None
 ) -> Path:
     """Gives the folder that has the new manifest. ``added`` says where its new files lie now."""
     check_rewritable(bundle, copy)
+    check_inside(bundle, [*bundle.manifest.files, *manifest.files])
     try:
         if copy is None:
             _in_place(bundle, manifest, added or {})

@@ -63,12 +63,16 @@ class FilePaths:
         (identity,) = matches
         return replace(volume, identity=identity, laterality=identity.view[0].upper())
 
+    def identity_of(self, source: str) -> Identity | None:
+        """If one row matches. The file is not opened."""
+        return matches.pop() if len(matches := self._matches(source)) == 1 else None
+
     def locate(self, root: Path) -> dict[Identity, list[Path]]:
         """The files under ``root`` that each match one row. None is opened."""
         files = defaultdict(list)
         for found in discover([root]):
-            if len(matches := self._matches(str(found.path))) == 1:
-                files[matches.pop()].append(found.path)
+            if identity := self.identity_of(str(found.path)):
+                files[identity].append(found.path)
         return dict(files)
 
     def _matches(self, source: str) -> set[Identity]:
