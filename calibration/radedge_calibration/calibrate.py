@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from radedge._version import __version__
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
-from radedge.bundle.manifest import FILE_NAME, Report
+from radedge.bundle.manifest import FILE_NAME, LOWER, Report
 from radedge.bundle.rewrite import check_rewritable
 from radedge.cli.terminal import counter
 from radedge.engines.choice import Place, choose, describe
@@ -34,8 +34,6 @@ from radedge_calibration.subject import Data, subject_of
 from radedge_calibration.windows import with_window_answers
 
 log = logging.getLogger(__name__)
-
-LOWER = ("int8", "fp16", "bf16")
 
 
 @dataclass(frozen=True)

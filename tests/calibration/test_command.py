@@ -278,3 +278,8 @@ def test_volumes_are_labelled_by_any_usual_table(tmp_path, table):
     path.write_text("path,label\nx.dcm,cancr\n")
     with pytest.raises(UsageError, match="line 2: the label 'cancr' is unknown"):
         VolumeLabels(path, None, ("benign", "cancer"))
+
+
+def test_asking_for_the_region_on_a_gpu_does_not_put_fp32_first(demo_dbt, simulator):
+    order = choosing.candidates(Bundle.open(demo_dbt), "auto", Place(simulator, "tensorrt"), region=True)
+    assert order == ["int8", "fp32"]

@@ -13,7 +13,8 @@ FORMAT = (
     2  # Format 1 is the same with no calibrated variant or report, and is still written for such a bundle.
 )
 FILE_NAME = "manifest.json"
-PRECISIONS = ("int8", "fp16", "bf16", "fp32")  # Fastest first.
+LOWER = ("int8", "fp16", "bf16")  # Fastest first.
+PRECISIONS = (*LOWER, "fp32")
 GATES = ("reference", "passed", "failed", "not run")
 
 Shape = tuple[int, ...]

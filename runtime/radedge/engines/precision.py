@@ -6,7 +6,7 @@ import logging
 import platform
 
 from radedge.bundle import Bundle
-from radedge.bundle.manifest import PRECISIONS, Variant
+from radedge.bundle.manifest import LOWER, PRECISIONS, Variant
 from radedge.engines.choice import Place
 from radedge.errors import UsageError
 
@@ -23,7 +23,7 @@ def candidates(bundle: Bundle, wanted: str, place: Place, *, region: bool = Fals
         verdict = Variant.region_gate_on if region else Variant.gate_on
         speeds = {
             name: variants[name].speed_up_on(*where)
-            for name in PRECISIONS
+            for name in LOWER
             if name in variants and verdict(variants[name], *where) == "passed" and accelerates(place, name)
         }
         if all(speeds.values()):
