@@ -138,9 +138,8 @@ class Calibrator:
                 "attempts": [{"share": raising.share(each.plan), "failed": each.failed} for each in attempts],
             }
             draft = drafts.bundle(plan)
-            variants = {**draft.manifest.variants}
-            variants[precision] = replace(variants[precision], calibration=calibration)
-            draft = replace(draft, manifest=replace(draft.manifest, variants=variants))
+            variant = replace(draft.manifest.variants[precision], calibration=calibration)
+            draft = replace(draft, manifest=draft.manifest.with_variant(precision, variant))
             sheet = self._sheet(gate, draft, measures)
             if fallback and failures_of(measures) and self._has_passed():
                 log.warning("The bundle keeps the %s variant that passed before.", precision)

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from radedge.bundle import Bundle
-from radedge.bundle.answers import KnownAnswers, Tensors, error_of
+from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
 from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import Variant
 from radedge.bundle.rewrite import check_inside
@@ -43,8 +43,7 @@ class Drafts:
                 graphs[name], own = self._written[key]
                 answers |= own
         variant = Variant("passed", graphs, answers)
-        variants = {**manifest.variants, self._precision: variant}
-        return Bundle(self._folder, replace(manifest, variants=variants, files=dict(self._files)))
+        return Bundle(self._folder, manifest.with_variant(self._precision, variant, dict(self._files)))
 
     def _write(self, name: str, model: onnx.ModelProto) -> tuple[str, dict[str, str]]:
         if faults := lint(model):
@@ -57,8 +56,7 @@ class Drafts:
         run, own = ReferenceRunner.of(model), {}
         for file in self._bundle.manifest.files:  # A detector has answers for several sizes.
             if file == signature.answers or file.startswith(f"answers/{name}-"):
-                with np.load(self._bundle.file(file)) as stored:
-                    inputs = {key: stored[key] for key in signature.inputs}
+                inputs = probes_of(self._bundle.file(file), signature.inputs)
                 own[file] = f"{place}/{Path(file).name}"
                 answers_of(run, inputs).save_own(self._folder / own[file])
         self._files |= {file: sha256_of(self._folder / file) for file in (graph, *own.values())}

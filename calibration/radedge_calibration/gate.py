@@ -59,7 +59,7 @@ class Gate:
         return self._subject.compare(self.cases, self._expected, self._expected)
 
     def compare(self, bundle: Bundle, precision: str, *, region: bool = False) -> Comparison:
-        subject = subject_of(bundle, region=True) if region else self._subject
+        subject = self._subject_for(bundle, region)
         if _overflows(bundle, precision):
             return subject.compare(self.cases, self._expected, [None] * len(self.cases))
         found = []
@@ -94,8 +94,11 @@ class Gate:
         lacking = place.engine == "openvino" and precision in ("fp16", "bf16")
         return EMULATOR if lacking and not accelerates(place, precision) else place.engine
 
+    def _subject_for(self, bundle: Bundle, region: bool) -> Subject:
+        return subject_of(bundle, region=True) if region else self._subject
+
     def _load(self, bundle: Bundle, precision: str, region: bool = False) -> Any:
-        subject = subject_of(bundle, region=True) if region else self._subject
+        subject = self._subject_for(bundle, region)
         return subject.load(
             _presumed(bundle, precision), precision, self._place.device, self.engine_for(precision)
         )
@@ -105,11 +108,8 @@ def _presumed(bundle: Bundle, precision: str) -> Bundle:
     """A variant's old verdicts are not this run's, and would only raise warnings."""
     variant, passed = bundle.manifest.variants[precision], Report("", "", "passed", None, {})
     gate = "reference" if precision == "fp32" else "passed"
-    variants = {
-        **bundle.manifest.variants,
-        precision: replace(variant, gate=gate, reports=(), region=(passed,)),
-    }
-    return replace(bundle, manifest=replace(bundle.manifest, variants=variants))
+    presumed = replace(variant, gate=gate, reports=(), region=(passed,))
+    return replace(bundle, manifest=bundle.manifest.with_variant(precision, presumed))
 
 
 def _overflows(bundle: Bundle, precision: str) -> bool:

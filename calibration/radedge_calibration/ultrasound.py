@@ -64,9 +64,7 @@ class Ultrasound:
             raise UsageError("--paths is for a DBT bundle. Leave it out.")
         known = self._labels(data)
         for found in discover(data.inputs):
-            if (
-                not found.named and "_mask" in found.path.name.casefold()
-            ):  # As BUSI's segmentations are named.
+            if not found.named and labels.is_mask(found.path.name):
                 yield Unanswered(str(found.path), None, "skipped", f"{found.path}: it is a mask.")
                 continue
             try:

@@ -37,5 +37,4 @@ def with_window_answers(bundle: Bundle, precision: str, folder: Path) -> Bundle:
             (folder / "windows").mkdir(exist_ok=True)
             known.save_own(folder / file)
             files[file] = sha256_of(folder / file)
-    variants = {**manifest.variants, precision: replace(variant, answers=answers)}
-    return Bundle(folder, replace(manifest, variants=variants, files=files))
+    return Bundle(folder, manifest.with_variant(precision, replace(variant, answers=answers), files))

@@ -43,6 +43,10 @@ class Box(NamedTuple):
         """The least box around both."""
         return Box(*map(min, self[:2], other[:2]), *map(max, self[2:], other[2:]))
 
+    def within(self, shape: Size) -> Box:
+        """The part that lies in an image of these rows and columns."""
+        return Box(max(self.x0, 0), max(self.y0, 0), min(self.x1, shape[1]), min(self.y1, shape[0]))
+
     def turned(self, shape: Size) -> Box:
         """The same pixels after an image of these rows and columns is turned by 180°, or turned back."""
         return Box(shape[1] - self.x1, shape[0] - self.y1, shape[1] - self.x0, shape[0] - self.y0)

@@ -168,6 +168,11 @@ def classes_of(cases: Sequence[Case]) -> Sequence[str]:
     return [label if label in _SEVERITY else first[label].label for label in order]
 
 
+def is_mask(name: str) -> bool:
+    """BUSI keeps its segmentations among the images."""
+    return "_mask" in name.casefold()
+
+
 def _from_folders(source: Path) -> list[Case]:
     """``CLASS/…`` or ``SPLIT/CLASS/…``."""
     cases, masks = [], 0
@@ -185,7 +190,7 @@ def _from_folders(source: Path) -> list[Case]:
         split = _split(folders.pop(0)) if folders and _split(folders[0]) in SPLITS else ""
         if not folders:
             raise UsageError(f"{found.path}: it is in no class's folder. Move it into one, or give a table.")
-        if "_mask" in name.casefold():  # BUSI keeps its segmentations among the images.
+        if is_mask(name):
             masks += 1
         else:
             cases.append(Case(found.path, folders[0], str(found.path.parent), split=split))

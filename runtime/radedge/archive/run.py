@@ -168,7 +168,9 @@ class Run:
             return Cluster(self.scheduler)
         from radedge.archive.machine import Machine
 
+        if self.workers is not None:
+            return Machine(self.recipe, self.workers, self.workers)
         # A few files are done sooner by one worker with every core.
         chunk = chunk_of(self.recipe)
         files = sum(1 for _ in islice(walk(self.inputs, folder), _MOST_WORKERS * chunk))
-        return Machine(self.recipe, self.workers, files // chunk)
+        return Machine(self.recipe, None, files // chunk)

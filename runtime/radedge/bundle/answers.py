@@ -45,7 +45,7 @@ class KnownAnswers:
 
     @classmethod
     def record(cls, inputs: Tensors, outputs: Tensors) -> KnownAnswers:
-        return cls(inputs, {name: sample(value) for name, value in outputs.items()})
+        return cls(inputs, {name: _sample(value) for name, value in outputs.items()})
 
     def save(self, path: Path) -> None:
         np.savez_compressed(path, allow_pickle=False, **self.inputs, **self.outputs)
@@ -69,7 +69,7 @@ class KnownAnswers:
         for first in range(0, probes, batch):
             rows = np.arange(first, first + batch) % probes
             found = run({name: value[rows] for name, value in self.inputs.items()})
-            sampled = {name: sample(found[name]) for name in self.outputs}
+            sampled = {name: _sample(found[name]) for name in self.outputs}
             expected = {name: value[rows] for name, value in self.outputs.items()}
             if cause := compare(sampled, expected, precision, ENGINE_TOLERANCE, self.noise):
                 return cause
@@ -123,7 +123,7 @@ def _read(path: Path, names: Iterable[str]) -> Tensors:
         raise damaged(path, str(error)) from None
 
 
-def sample(value: NDArray[Any]) -> NDArray[Any]:
+def _sample(value: NDArray[Any]) -> NDArray[Any]:
     rows = value.reshape(len(value), -1)
     size = rows.shape[1]
     return rows if size <= SAMPLES else rows[:, np.arange(SAMPLES) * size // SAMPLES]

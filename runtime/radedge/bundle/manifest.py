@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-FORMAT = (
-    2  # Format 1 is the same with no calibrated variant or report, and is still written for such a bundle.
-)
+FORMAT = 2  # A bundle with no calibrated variant or report is still written as format 1.
 FILE_NAME = "manifest.json"
 LOWER = ("int8", "fp16", "bf16")  # Fastest first.
 PRECISIONS = (*LOWER, "fp32")
@@ -147,6 +145,13 @@ class Manifest:
                 raise ValueError(f"{path!r} is not a path inside the bundle")
             if path not in self.files:
                 raise ValueError(f"{path!r} has no checksum")
+
+    def with_variant(
+        self, precision: str, variant: Variant, files: Mapping[str, str] | None = None
+    ) -> Manifest:
+        """``files`` replaces the checksums, for a variant that brings or drops some."""
+        variants = {**self.variants, precision: variant}
+        return dataclasses.replace(self, variants=variants, files=self.files if files is None else files)
 
     def to_dict(self) -> dict[str, Any]:
         """What is optional and absent is no part of a bundle's hash."""

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from radedge.cli.options import Device, Engine, Precision
-from radedge.cli.runs import say_running
-from radedge.cli.terminal import counter, say, show
+from radedge.cli.terminal import counter, say, say_running, show
 from radedge.errors import UsageError
 
 if TYPE_CHECKING:
@@ -77,7 +76,7 @@ def evaluate(
     else:
         _check_bundle(source)
         with load(source, device, precision, engine=engine, pipeline="dbt") as model, counter("boxes") as add:
-            say_running(model.provenance)
+            say_running(model.provenance.to_dict())
             result = evaluate_crops(model, labels, images=images, split=split, progress=add, **options)
     _report(result, output or (source if is_run else None))
     raise typer.Exit(0 if result.complete else 1)

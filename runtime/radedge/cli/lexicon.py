@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from radedge.cli.options import BundlePath, Device, Engine, Precision
-from radedge.cli.runs import say_running
-from radedge.cli.terminal import counter, printable, say, show
+from radedge.cli.terminal import counter, printable, say, say_running, show
 from radedge.errors import InputError, UsageError
 
 if TYPE_CHECKING:
@@ -104,7 +103,7 @@ def _remove(bundle: Bundle, output: Path | None) -> None:
 
 
 def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: float) -> Iterator[Sighting]:
-    say_running(model.provenance)
+    say_running(model.provenance.to_dict())
     with counter("images") as advance:
         for image in images:
             try:

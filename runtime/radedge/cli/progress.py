@@ -12,7 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from radedge.archive.jobs import Line
-from radedge.cli.terminal import say
+from radedge.cli.terminal import say, say_running
 
 _LOG_SECONDS = 30
 
@@ -44,11 +44,10 @@ class Progress:
             self._bar.stop()
 
     def started(self, description: Mapping[str, Any], *, resumed: bool) -> None:
-        name, precision = description["bundle"]["name"], description["precision"]
         if resumed:
-            say(f"Resuming {name} in {precision}")
+            say(f"Resuming {description['bundle']['name']} in {description['precision']}")
         else:
-            say(f"Running {name} on {description['device']} with {description['engine']} in {precision}")
+            say_running(description)
         if notice := description.get("notice"):
             say(notice)
         settings = description["settings"]

@@ -15,7 +15,6 @@ from radedge.errors import UsageError
 if TYPE_CHECKING:
     from radedge.archive.jobs import Line, Recipe
     from radedge.archive.run import Run, Summary
-    from radedge.results import Provenance
 
 _CAUSES = 10  # Shown for each status.
 
@@ -63,10 +62,6 @@ def carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None]) 
     counts = f"{totals['ok']} ok, {totals['skipped']} skipped, {totals['failed']} failed"
     say(f"{counts}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
     raise typer.Exit(1 if totals["failed"] else 0)
-
-
-def say_running(origin: Provenance) -> None:
-    say(f"Running {origin.bundle_name} on {origin.device} with {origin.engine} in {origin.precision}")
 
 
 def _say_causes(summary: Summary) -> Counter[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TextIO
+from typing import Any, TextIO
 
 
 def printable(text: str) -> str:
@@ -17,6 +17,12 @@ def printable(text: str) -> str:
 
 def say(message: str) -> None:
     _print("\n".join(map(printable, message.split("\n"))), sys.stderr)
+
+
+def say_running(origin: Mapping[str, Any]) -> None:
+    """``origin`` has the keys of ``Provenance.to_dict``."""
+    name = origin["bundle"]["name"]
+    say(f"Running {name} on {origin['device']} with {origin['engine']} in {origin['precision']}")
 
 
 def show(result: str) -> None:

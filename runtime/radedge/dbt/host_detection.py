@@ -13,7 +13,7 @@ from radedge import contrast
 from radedge.dbt.detection import FULL, NOT_FINITE
 from radedge.dbt.settings import MAX_BOXES, Settings
 from radedge.dbt.tissue import survey
-from radedge.geometry import Box, Letterbox, Size, Window, overlaps
+from radedge.geometry import Letterbox, Size, Window, overlaps
 
 Array = NDArray[Any]
 HostSlices = Sequence[tuple[Array, Window]]
@@ -26,8 +26,7 @@ def letterboxed(equalised: Array, limit: Size, canvas: Size) -> Array:
 
 
 def _placed(equalised: Array, place: Letterbox, canvas: Size) -> Array:
-    image, box = np.full(canvas, PADDING, np.uint8), place.box
-    shown = Box(max(box.x0, 0), max(box.y0, 0), min(box.x1, canvas[1]), min(box.y1, canvas[0]))
+    image, shown = np.full(canvas, PADDING, np.uint8), place.box.within(canvas)
     resized = cv2.resize(equalised, (place.width, place.height))
     image[shown.slices] = resized[shown.shifted(-place.left, -place.top).slices]
     return image

@@ -70,7 +70,7 @@ class Region:
     def area(self) -> Box:
         """The slice's pixels that it covers."""
         box, whole = self.window.box_to_frame(Box(0, 0, self.size[1], self.size[0])), self.window.region
-        return Box(max(box.x0, 0), max(box.y0, 0), min(box.x1, whole.x1), min(box.y1, whole.y1))
+        return box.within((whole.height, whole.width))
 
 
 def regions_of(bundle: Bundle) -> Regions:
