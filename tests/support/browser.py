@@ -1,4 +1,4 @@
-"""The system's Chromium, driven by Playwright, with no way out to a network."""
+"""The system's Chromium, driven by Playwright, with no way out of this machine."""
 
 import shutil
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _OFFLINE = (
     "--disable-sync",
     "--no-pings",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 )
 
 
@@ -32,17 +32,17 @@ def chromium():
 
 
 class Tab:
-    """A page, with all that it asked for and complained of since it was last sent to a file."""
+    """A page, with all that it asked for and complained of since it was last sent to a file or a server."""
 
-    def __init__(self, browser, **options):
-        self.page = browser.new_page(offline=True, **options)
+    def __init__(self, browser, offline=True, **options):
+        self.page = browser.new_page(offline=offline, **options)
         self.requests, self.errors = [], []
         self.page.on("request", lambda request: self.requests.append(request.url))
         self.page.on("pageerror", lambda error: self.errors.append(str(error)))
         self.page.on("console", lambda message: self.errors.append(message.text))
 
-    def visit(self, path):
+    def visit(self, place):
         self.requests.clear()
         self.errors.clear()
-        self.page.goto(path.as_uri())
+        self.page.goto(place if isinstance(place, str) else place.as_uri())
         return self.page

@@ -1,0 +1,5 @@
+"""``radedge live``: video in, one page out. docs/cart.md describes it.
+
+source ─→ session ─→ viewers ─→ server ─→ page
+                        └─→ saving
+"""

@@ -1,0 +1,64 @@
+"""Save: one frame's explanation, in a new folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from PIL import Image
+
+from radedge.errors import UsageError
+from radedge.live.session import Analysis
+from radedge.outputs.explanations import Explanations
+from radedge.outputs.files import create
+from radedge.outputs.folder import RESULTS
+from radedge.outputs.picture import draw
+
+SCAN = "scan.png"
+
+
+def check_output(output: Path) -> None:
+    """At the start, and not when there is something to lose. It makes nothing."""
+    existing = next(path for path in (output.absolute(), *output.absolute().parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UsageError(
+            f"{output}: frames could not be saved there. Give a folder that you may write with -o."
+        )
+
+
+def save(analysis: Analysis, output: Path) -> Path:
+    """Gives the folder, which is whole and on the disk, or raises ``OSError`` and leaves none."""
+    output.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The random ending keeps two saves apart even on a cart whose clock starts afresh at each boot.
+    folder = Path(tempfile.mkdtemp(prefix=f"{analysis.clock:%Y%m%d-%H%M%S}-", dir=output))
+    try:
+        _write(analysis, folder)
+        for path in (*folder.rglob("*"), folder, output):  # A cart is switched off at the wall.
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder
+
+
+def _write(analysis: Analysis, folder: Path) -> None:
+    result = analysis.result
+    explanations = Explanations(folder, {str(result.source): 0})
+    line = result.to_dict() | {
+        "captured": analysis.clock.isoformat(timespec="milliseconds"),
+        "picture": explanations.picture_name(result.source),
+        "arrays": explanations.add_arrays(result),
+        "scan": SCAN,
+    }
+    explanations.add_picture(line["picture"], draw(analysis.pixels, result))
+    with create(folder / SCAN) as file:
+        Image.fromarray(analysis.pixels[result.region.slices]).save(file, "PNG", compress_level=1)
+    with create(folder / RESULTS) as file:
+        file.write(json.dumps(line).encode() + b"\n")
