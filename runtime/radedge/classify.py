@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import chain, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from radedge.radformer.model import RadFormerModel
 from radedge.readers.files import read_frames
 from radedge.results import Classification, Unanswered
 
+if TYPE_CHECKING:
+    from radedge.outputs.dicom.writer import DicomWriter
+
 Result = Classification | Unanswered
 Lines = list[dict[str, Any]]
 
@@ -27,7 +30,11 @@ _PICTURES_AHEAD = 8
 
 
 def classify_files(
-    model: RadFormerModel, sources: Sequence[str], folder: Explanations, progress: Callable[[int], None]
+    model: RadFormerModel,
+    sources: Sequence[str],
+    folder: Explanations,
+    progress: Callable[[int], None],
+    dicom: DicomWriter | None = None,
 ) -> Iterator[Lines]:
     """Each file's lines, once its picture is on disk. All frames share one stream, so batches span files."""
     drawing: deque[Future[Lines]] = deque()
@@ -44,7 +51,7 @@ def classify_files(
                     if folder.pictures:
                         lines[-1]["picture"] = folder.picture_name(result.source)
                 progress(1)
-            drawing.append(painter.submit(_finish, folder, frames, lines, worst))
+            drawing.append(painter.submit(_finish, folder, dicom, frames, lines, worst))
             while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                 yield drawing.popleft().result()
         while drawing:
@@ -85,7 +92,11 @@ def _by_file(
 
 
 def _finish(
-    folder: Explanations, frames: Sequence[Frame], lines: Lines, worst: Classification | None
+    folder: Explanations,
+    dicom: DicomWriter | None,
+    frames: Sequence[Frame],
+    lines: Lines,
+    worst: Classification | None,
 ) -> Lines:
     source, count = lines[0]["source"], len(frames)
     # A blank frame among others is skipped, but a file with nothing else has failed.
@@ -96,10 +107,13 @@ def _finish(
             if count == 1
             else Unanswered(source, None, "failed", reason).to_dict()
         ]
-    if folder.pictures and worst:
-        try:
-            pixels = np.asarray(frames[worst.frame])  # Decoded again, so that no cine is held in memory.
-        except InputError as error:  # The file has changed meanwhile.
-            return [Unanswered(source, None, "failed", str(error)).to_dict()]
+    if not worst or not (folder.pictures or dicom):
+        return lines
+    try:
+        pixels = np.asarray(frames[worst.frame])  # Decoded again, so that no cine is held in memory.
+        objects = dicom.add_classification(worst, pixels, lines) if dicom else {}
+    except InputError as error:  # The file has changed meanwhile.
+        return [Unanswered(source, None, "failed", str(error)).to_dict()]
+    if folder.pictures:
         folder.add_picture(folder.picture_name(source), draw(pixels, worst, count))
-    return lines
+    return [line | objects if line["status"] == "ok" else line for line in lines]

@@ -51,22 +51,28 @@ class Analyst:
             beat(count)
 
         with self._in_use:
-            self.load(recipe)
+            choices = self.load(recipe).choices
             numbers = {job.files[0]: job.id for job in jobs}
             folder = Explanations(
                 Path(recipe.output), numbers, pictures=recipe.pictures, arrays=recipe.arrays
             )
             digests = {job.id: digest(list(map(Path, job.files)), go_on) for job in jobs}
+            dicom = None
+            if recipe.dicom:
+                from radedge.outputs.dicom.writer import DicomWriter
+
+                dicom = DicomWriter(folder, {j.files[0]: (j.files, digests[j.id]) for j in jobs}, choices)
             results: Iterator[list[Line]]
             if recipe.command == "classify":
                 from radedge.classify import classify_files
 
-                results = classify_files(self._model, [job.files[0] for job in jobs], folder, go_on)
+                results = classify_files(self._model, [job.files[0] for job in jobs], folder, go_on, dicom)
             else:
                 from radedge.screen import screen_volume
 
                 results = (
-                    [screen_volume(self._model, j.files[0], partial(_read, j), folder, go_on)] for j in jobs
+                    [screen_volume(self._model, j.files[0], partial(_read, j), folder, go_on, dicom)]
+                    for j in jobs
                 )
             for job, lines in zip(jobs, results, strict=True):
                 yield Done(job.id, lines, digests[job.id])

@@ -28,6 +28,7 @@ class Recipe:
     arrays: bool
     timeout: float
     """Seconds without a finished frame, slice or picture, after which a worker is taken to hang."""
+    dicom: bool = False
 
 
 class Loaded(NamedTuple):

@@ -24,6 +24,7 @@ def request_of(recipe: Recipe, table: FilePaths | None) -> dict[str, Any]:
         **recipe.choices,
         "pictures": recipe.pictures,
         "npz": recipe.arrays,
+        "dicom": recipe.dicom or None,  # As in the ledgers from before the option.
         "paths": rows and hashlib.sha256(repr(rows).encode()).hexdigest(),
     }
 
@@ -48,6 +49,6 @@ def _how(name: str, value: object) -> str:
         return f"with another bundle ({value!s:.12})"
     if name == "paths":
         return "with another --paths table" if value else "without --paths"
-    if name == "npz":
-        return "with --npz" if value else "without --npz"
+    if name in ("npz", "dicom"):
+        return f"with --{name}" if value else f"without --{name}"
     return f"with --{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"with --{name} {value}"

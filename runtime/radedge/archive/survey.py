@@ -11,7 +11,7 @@ from pathlib import Path
 
 from radedge.archive.ledger import Row
 from radedge.errors import InputError
-from radedge.outputs.explanations import ARRAYS, PICTURES
+from radedge.outputs.explanations import FOLDERS
 from radedge.outputs.folder import RunFolder
 from radedge.readers import FilePaths, Found, discover, empty_folders
 from radedge.readers.faults import reading
@@ -97,7 +97,7 @@ def _declined(found: Found, files: Sequence[Path], error: InputError, table: Fil
 
 
 def _empty(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Sighting]:
-    own = {folder.path.resolve() / name for name in (PICTURES, ARRAYS)}
+    own = {folder.path.resolve() / name for name in FOLDERS}
     folders = [path for path in inputs if os.path.isdir(path) and path.resolve() not in own]  # noqa: PTH112
     faults = empty_folders(folders, lambda paths: walk(paths, folder))
     return (Sighting([Path(str(fault.source))], True, fault) for fault in faults)

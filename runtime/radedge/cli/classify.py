@@ -12,6 +12,7 @@ from radedge.cli.options import (
     Batch,
     BundlePath,
     Device,
+    Dicom,
     Engine,
     Force,
     Inputs,
@@ -22,7 +23,7 @@ from radedge.cli.options import (
     Timeout,
     Workers,
 )
-from radedge.cli.runs import carry_out, recipe_of
+from radedge.cli.runs import carry_out, recipe_of, say_unfiled
 from radedge.cli.terminal import printable, say, show
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ def classify(
     batch: Batch = 1,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each file.")] = True,
     npz: Annotated[bool, typer.Option("--npz", help="Save each frame's explanation as arrays.")] = False,
+    dicom: Dicom = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     timeout: Timeout = TIMEOUT,
@@ -61,6 +63,7 @@ def classify(
         pictures=pictures,
         arrays=npz,
         timeout=timeout,
+        dicom=dicom,
     )
     carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output, _report)
 
@@ -80,3 +83,4 @@ def _report(lines: Sequence[Line]) -> None:
         )
         frame = f" (frame {line['frame']}, the most suspicious of {len(lines)})" if len(lines) > 1 else ""
         show(f"{line['label']:<10} {line['probabilities'][line['label']]:.3f}  {line['source']}{frame}")
+        say_unfiled(line)

@@ -46,6 +46,7 @@ def doctor() -> None:
             _check(engine, partial(describe, engine, gpu))
     print("\nfeatures")
     _check("dicom", partial(_versions, "radedge", "pydicom", "imagecodecs"))
+    _check("pacs", partial(_versions, "radedge", "highdicom", "pynetdicom"))
     _check("build", partial(_versions, "radedge[build]", "torch", "onnx", "onnxruntime", "safetensors"))
     _check("calibrate", partial(_versions, "radedge[calibrate]", "onnx", "onnxruntime", "matplotlib"))
     _check("yolo .pt", _find_ultralytics)

@@ -16,6 +16,9 @@ Inputs = Annotated[
 ]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The folder for results and pictures.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the folder's results, and do not resume.")]
+Dicom = Annotated[
+    bool, typer.Option("--dicom", help="Also write each result as DICOM objects, in its source's study.")
+]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Engine = Annotated[str, typer.Option(help="auto, tensorrt, torch or openvino.")]
 Precision = Annotated[

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -29,9 +30,21 @@ def recipe_of(command: str, bundle: Path | str, output: Path, **fields: Any) -> 
     opened = Bundle.open(bundle)
     check_pipeline(opened, PIPELINES[command])
     ordinal_of(fields["device"])
+    if fields.get("dicom"):
+        require("highdicom", "Writing DICOM")
     return Recipe(
         command, str(opened.path.absolute()), opened.hash, str(output.absolute()), str(Path.cwd()), **fields
     )
+
+
+def require(package: str, purpose: str) -> None:
+    if find_spec(package) is None:
+        raise UsageError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
+
+
+def say_unfiled(line: Line) -> None:
+    if cause := line.get("no_dicom"):
+        say(printable(f"no DICOM results for {line['source']}: {cause}"))
 
 
 def carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None]) -> NoReturn:

@@ -14,6 +14,7 @@ from radedge.cli.options import (
     Batch,
     BundlePath,
     Device,
+    Dicom,
     Engine,
     Force,
     Inputs,
@@ -26,7 +27,7 @@ from radedge.cli.options import (
     Timeout,
     Workers,
 )
-from radedge.cli.runs import carry_out, recipe_of
+from radedge.cli.runs import carry_out, recipe_of, say_unfiled
 from radedge.cli.terminal import printable, say, show
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ def screen(
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each finding.")] = True,
     region: Region = None,
     stride: Stride = 1,
+    dicom: Dicom = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     timeout: Timeout = TIMEOUT,
@@ -66,6 +68,7 @@ def screen(
         pictures=pictures,
         arrays=False,
         timeout=timeout,
+        dicom=dicom,
     )
     table = FilePaths.read(paths) if paths else None
     carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output, _report)
@@ -83,3 +86,4 @@ def _report(lines: Sequence[Line]) -> None:
     show(f"{found}{best}  {line['source']}")
     for note in line["notes"]:
         say(printable(f"note: {line['source']}: {note}"))
+    say_unfiled(line)

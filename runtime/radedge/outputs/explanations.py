@@ -1,4 +1,4 @@
-"""A run folder's pictures and arrays. Each is named after its source, so any worker can write its own."""
+"""A run folder's pictures, arrays and DICOM objects: named by source, so any worker can write its own."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from radedge.frames import PICTURE_MARK
 from radedge.outputs.files import create
 from radedge.results import Classification
 
-PICTURES, ARRAYS = "pictures", "arrays"
-OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png))")
+FOLDERS = PICTURES, ARRAYS, DICOM = "pictures", "arrays", "dicom"
+OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png)|-(sr|pr|sc\d\d)\.dcm)")
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,9 @@ class Explanations:
     def picture_name(self, source: str | None, finding: int | None = None) -> str:
         return f"{PICTURES}/{self._stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
 
+    def dicom_name(self, source: str, kind: str) -> str:
+        return f"{DICOM}/{self._stem(source)}-{kind}.dcm"
+
     def add_picture(self, name: str, picture: Image.Image) -> None:
         info = PngInfo()
         info.add_text("Software", PICTURE_MARK)
@@ -68,14 +71,15 @@ class Explanations:
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""
         for line in lines:
-            for name in filter(None, [line.get("picture"), line.get("arrays"), *line.get("pictures", ())]):
+            names = line.get("picture"), line.get("arrays"), *line.get("pictures", ()), *line.get("dicom", ())
+            for name in filter(None, names):
                 folder, _, file = name.partition("/")
-                if folder in (PICTURES, ARRAYS) and OWN_FILE.fullmatch(file):
+                if folder in FOLDERS and OWN_FILE.fullmatch(file):
                     (self.path / name).unlink(missing_ok=True)
 
     def remove_all(self, source: str) -> None:
-        """Whatever a source has, whole or begun. It lists both folders, so it is slow."""
-        for folder in (PICTURES, ARRAYS):
+        """Whatever a source has, whole or begun. It lists the folders, so it is slow."""
+        for folder in FOLDERS:
             for file in (self.path / folder).glob(f"*{self._stem(source)}*"):
                 file.unlink(missing_ok=True)
 

@@ -29,8 +29,11 @@ _LEFTS = [_SLICE[0] + 2 * MARGIN + column * (_TILE + _GAP) for column in range(l
 _SIZE = (_LEFTS[-1] + 190 + MARGIN, _TOP + _SLICE[1] + 72)
 
 
-def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
-    """``pixels`` is the finding's slice, as stored. It is drawn as the models saw it, like the crop."""
+def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int = 0) -> Image.Image:
+    """``pixels`` is the finding's slice, as stored. It is drawn as the models saw it, like the crop.
+
+    ``first`` is the number that the caption gives to the first slice.
+    """
     finding = result.findings[number]
     canvas = Image.new("RGB", _SIZE, BACKGROUND)
     pen = ImageDraw.Draw(canvas)
@@ -46,7 +49,8 @@ def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
     room = max(result.shape) // 140  # So that the line does not hide a small lesion.
     panel.outline((box.x0 - room, box.y0 - room, box.x1 + room, box.y1 + room), ANALYSED, 2)
     panel.paste(canvas, MARGIN, _TOP)
-    place = f"Slice {finding.slice} of {result.slices}, counting from 0" if result.slices > 1 else "The slice"
+    counted = f"Slice {finding.slice + first} of {result.slices}, counting from {first}"
+    place = counted if result.slices > 1 else "The slice"
     for x, heading in zip(
         (MARGIN, *_LEFTS), (place + ", turned by 180°" * result.turned, *_HEADINGS), strict=False
     ):

@@ -12,7 +12,7 @@ from typing import Any
 from radedge._version import __version__
 from radedge.errors import UsageError
 from radedge.frames import PICTURE_MARK
-from radedge.outputs.explanations import ARRAYS, OWN_FILE, PICTURES
+from radedge.outputs.explanations import FOLDERS, OWN_FILE
 from radedge.outputs.files import create
 
 FORMAT = 1
@@ -55,7 +55,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """All that a run wrote but the ledger, which holds the lock. run.json goes last: it owns the rest."""
-        files = [file for name in (PICTURES, ARRAYS, "") for file in (self.path / name).glob("*")]
+        files = [file for name in (*FOLDERS, "") for file in (self.path / name).glob("*")]
         for file in sorted(files, key=lambda file: file.name == RUN):
             if self.wrote(file) and file.name not in _LEDGER_FILES:
                 file.unlink()
@@ -68,7 +68,7 @@ class RunFolder:
         name = file.name.removeprefix(".").removesuffix(".partial")
         if name in self._names or name in _LEDGER_FILES or (name in EVALUATION and is_evaluation(file)):
             return file.parent.resolve() == self.path.resolve()
-        own = (self.path.resolve() / folder for folder in (PICTURES, ARRAYS))
+        own = (self.path.resolve() / folder for folder in FOLDERS)
         return bool(OWN_FILE.fullmatch(name)) and file.parent.resolve() in own
 
     def describe(self, run: Mapping[str, Any]) -> None:

@@ -45,7 +45,7 @@ class _Quiet:
                 self._stack.close()
 
 
-_quiet = _Quiet()
+quiet = _Quiet()
 
 
 def damaged(cause: str) -> InputError:
@@ -105,7 +105,7 @@ def reading(source: str, subject: str = "the file") -> Iterator[None]:
     because they can quote a patient's name.
     """
     try:
-        with _quiet:
+        with quiet:
             yield
     except InputError as error:
         raise type(error)(f"{source}: {error}") from None

@@ -9,7 +9,7 @@ from pydicom.dataset import Dataset
 
 from radedge.errors import WrongKindError
 from radedge.readers.dicom.header import Header
-from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe
+from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe, is_own
 from radedge.readers.dicom.placement import image_type, is_single
 from radedge.readers.dicom.values import word
 from radedge.readers.kinds import VOLUME_REMEDY
@@ -52,7 +52,7 @@ def kind_of(header: Header) -> Kind:
     if sop_class in _PROJECTIONS:
         return Kind.PROJECTIONS
     own = sop_class in (uid.BreastTomosynthesisImageStorage, _MAMMOGRAM, _RAW_MAMMOGRAM)
-    if not own and word(dataset, "Modality") != "MG":
+    if is_own(header) or (not own and word(dataset, "Modality") != "MG"):
         return Kind.OTHER
     types = image_type(dataset)
     if "TOMO_PROJ" in types:
@@ -82,7 +82,7 @@ def name(header: Header) -> str:
 
 def refusal(header: Header) -> WrongKindError:
     remedy = _REMEDIES.get(kind_of(header), VOLUME_REMEDY)
-    if word(header.dataset, "Modality") == "US":
+    if word(header.dataset, "Modality") == "US" and not is_own(header):
         remedy = "Give it to `radedge classify`."
     return WrongKindError(f"this is {name(header)}, not a readable tomosynthesis volume. {remedy}")
 

@@ -18,7 +18,7 @@ from radedge.volumes import Stored
 
 _LOSSLESS_JPEG = (uid.JPEGLossless, uid.JPEGLosslessSV1)
 _LOSSLESS_2000 = (uid.JPEG2000Lossless, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
-_LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
+LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Layer:
             return values
         signed = values.view(np.int16) if self.offset else values
         low, high = int(signed.min()) if self.offset else 0, int(signed.max())
-        lossy = self.encoding.syntax in _LOSSY
+        lossy = self.encoding.syntax in LOSSY
         overshoot = self.largest if lossy else 0
         if low < -self.offset - overshoot or high > self.largest + overshoot:
             raise damaged(

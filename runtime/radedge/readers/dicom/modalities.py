@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from pydicom import uid
 
+from radedge.frames import PICTURE_MARK
 from radedge.readers.dicom.header import Header
+from radedge.readers.dicom.values import word
 
 SECONDARY_CAPTURE = {
     uid.SecondaryCaptureImageStorage,
@@ -41,8 +43,15 @@ _MODALITIES = {
 }
 
 
+def is_own(header: Header) -> bool:
+    """Whether radedge wrote it as a result. An archive may have given it the study's modality since."""
+    return word(header.dataset, "ManufacturerModelName") == PICTURE_MARK
+
+
 def describe(header: Header) -> str:
     """Such as "DICOM CT Image Storage (modality CT, computed tomography)"."""
+    if is_own(header):
+        return "one of radedge's own results"
     if header.sop_class.keyword == "MediaStorageDirectoryStorage":
         return "a DICOMDIR index (Media Storage Directory Storage)"
     name = f"DICOM {header.sop_class.name}" if header.sop_class.keyword else "DICOM of a private SOP class"

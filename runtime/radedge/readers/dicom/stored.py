@@ -214,3 +214,4 @@ _DECODERS: dict[str, Callable[[bytes, Encoding], Values]] = {
     **dict.fromkeys(map(str, uid.JPEGLSTransferSyntaxes), _jpeg_ls),
     **dict.fromkeys(map(str, uid.JPEG2000TransferSyntaxes), _jpeg_2000),
 }
+SYNTAXES = frozenset(_DECODERS)

@@ -15,7 +15,7 @@ from radedge.readers.dicom import breast
 from radedge.readers.dicom.display import display_for
 from radedge.readers.dicom.frame_bytes import locate
 from radedge.readers.dicom.header import Header
-from radedge.readers.dicom.modalities import SECONDARY_CAPTURE
+from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, is_own
 from radedge.readers.dicom.regions import tissue_region
 from radedge.readers.dicom.stored import Encoding, Values, decode_frame
 from radedge.readers.dicom.values import number, numbers, word
@@ -34,7 +34,7 @@ _ULTRASOUND = {
 
 
 def read_ultrasound(source: str, header: Header) -> Frames:
-    if not _is_ultrasound(header):
+    if not is_ultrasound(header):
         remedy = SCREEN_REMEDY if breast.kind_of(header) is breast.Kind.SLICES else REMEDY
         raise WrongKindError(f"this is {breast.name(header)}, not an ultrasound image. {remedy}")
     dataset = header.dataset
@@ -45,13 +45,13 @@ def read_ultrasound(source: str, header: Header) -> Frames:
     return Frames(source, count, decode, region, notes, _interval(dataset), identity=identity)
 
 
-def _is_ultrasound(header: Header) -> bool:
+def is_ultrasound(header: Header) -> bool:
     if header.sop_class not in SECONDARY_CAPTURE:
         return header.sop_class in _ULTRASOUND
     modality = header.dataset.get("Modality")
     if not modality and header.pixel_data is None:
         raise damaged("the DICOM header is truncated")
-    return bool(modality == "US")
+    return bool(modality == "US") and not is_own(header)
 
 
 def _decode(

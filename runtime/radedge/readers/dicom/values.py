@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 
 import numpy as np
 from pydicom.dataset import Dataset
 from pydicom.multival import MultiValue
+
+UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")
 
 
 def numbers(dataset: Dataset, keyword: str) -> list[float]:
@@ -31,6 +34,12 @@ def words(dataset: Dataset, keyword: str) -> list[str]:
 
 def word(dataset: Dataset, keyword: str) -> str:
     return next(iter(words(dataset, keyword)), "")
+
+
+def uid_of(dataset: Dataset, keyword: str) -> str:
+    """Digits and dots, or else empty. Leading zeros are against the standard, but scanners write them."""
+    value = word(dataset, keyword)
+    return value if re.fullmatch(r"[0-9][0-9.]{0,63}", value) else ""
 
 
 def items(dataset: Dataset, keyword: str) -> list[Dataset]:

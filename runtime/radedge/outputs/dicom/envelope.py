@@ -1,0 +1,76 @@
+"""What all of one input's objects have in common: their UIDs, their maker and their patient."""
+
+from __future__ import annotations
+
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydicom.dataset import Dataset
+
+from radedge._version import __version__
+from radedge.frames import PICTURE_MARK
+from radedge.outputs.dicom.source import Source
+from radedge.outputs.dicom.text import one_line
+from radedge.results import Provenance
+
+MAKER = "radedge"
+CAUTION = "Research use only, not a diagnosis."
+
+_NAMESPACE = uuid.UUID("5d1f0c0e-8f0b-4f4e-9a55-2b6f1c7ad3e1")
+_SERIES = {"report": 9001, "explanation": 9002, "boxes": 9003}  # After the scanner's own.
+
+
+def derived_uid(*parts: object) -> str:
+    """The same for the same parts (PS3.5, B.2)."""
+    return f"2.25.{uuid.uuid5(_NAMESPACE, ascii(parts)).int}"
+
+
+@dataclass(frozen=True)
+class Envelope:
+    source: Source
+    origin: Provenance
+    settings: Mapping[str, Any]
+    content: object
+    """The input's digest and what was found, less the last digits, which vary with the device."""
+    series: object
+    """Equal for the inputs whose objects share their series."""
+    side: str | None
+    view: str = ""
+
+    @property
+    def caution(self) -> str:
+        return one_line(f"{self.origin.notice} {CAUTION}", 1024)
+
+    def uid(self, *parts: object) -> str:
+        return derived_uid(self._maker, self.content, *parts)
+
+    def arguments(self, kind: str, number: int) -> dict[str, Any]:
+        """For the constructor of any highdicom object."""
+        # A list of series is all that some readers see, so the notice's first words are there too.
+        warning = re.split(r"[:.]\s", self.origin.notice)[0] or "research only"
+        title = " ".join(filter(None, (MAKER, self.view.upper(), kind)))
+        study = self.source.images[0].StudyInstanceUID
+        return {
+            "series_instance_uid": derived_uid(self._maker, study, self.series, self.side, kind),
+            "series_number": _SERIES[kind],
+            "series_description": one_line(f"{title}: {warning}"),
+            "sop_instance_uid": self.uid(kind, number),
+            "instance_number": number,
+            "manufacturer": MAKER,
+            "manufacturer_model_name": PICTURE_MARK,  # By which readers know not to analyse it.
+            "software_versions": __version__,
+            "content_qualification": "RESEARCH",
+        }
+
+    def seal(self, result: Dataset) -> Dataset:
+        if result.Modality != "SR":
+            result.Laterality = self.side
+        self.source.claim(result)
+        return result
+
+    @property
+    def _maker(self) -> object:
+        return __version__, self.origin.bundle_hash, sorted(self.settings.items())

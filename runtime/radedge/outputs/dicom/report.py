@@ -1,0 +1,141 @@
+"""The structured report (PS3.16, TID 1500): a group for the whole input, then one for each finding."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from highdicom import sr
+from highdicom.coding_schemes import CodingSchemeIdentificationItem
+from numpy.typing import NDArray
+from pydicom.dataset import Dataset
+from pydicom.sr.codedict import codes
+from pydicom.sr.coding import Code
+
+from radedge._version import __version__
+from radedge.classes import MALIGNANT
+from radedge.findings import Finding
+from radedge.geometry import Box
+from radedge.outputs.dicom.envelope import MAKER, Envelope, derived_uid
+from radedge.outputs.dicom.text import one_line
+from radedge.results import Classification
+
+SCHEME = "99RADEDGE"
+
+_CLASSES = {
+    "normal": codes.SCT.Normal,
+    "benign": codes.SCT.Benign,
+    **dict.fromkeys(MALIGNANT, codes.SCT.Malignant),
+}
+_SIDES = {"L": codes.SCT.Left, "R": codes.SCT.Right}
+_LONGEST_TEXT = 4096
+
+
+class Entry(NamedTuple):
+    name: str
+    answer: Classification | Finding
+    box: Box
+    frame: int
+    """Stored, from 0. In a series, the slice."""
+    comments: Sequence[str]
+
+
+def build_report(
+    envelope: Envelope,
+    summary: str,
+    notes: Sequence[str],
+    entries: Sequence[Entry],
+    *,
+    breast: bool,
+    complete: bool,
+    number: int,
+) -> Dataset:
+    sites = [sr.FindingSite(codes.SCT.Breast, _SIDES.get(envelope.side or ""))] if breast else None
+    overview = sr.MeasurementsAndQualitativeEvaluations(
+        sr.TrackingIdentifier(envelope.uid("Summary"), "Summary"),
+        algorithm_id=_algorithm(envelope),
+        finding_sites=sites,
+        source_images=[
+            sr.SourceImageForMeasurementGroup(image.SOPClassUID, image.SOPInstanceUID)
+            for image in envelope.source.images
+        ],
+    )
+    _add_text(overview, codes.DCM.Comment, [envelope.caution])
+    _add_text(overview, codes.DCM.Summary, [summary])
+    _add_text(overview, codes.DCM.Comment, notes)
+    device = sr.DeviceObserverIdentifyingAttributes(derived_uid(MAKER), name=MAKER)
+    content = sr.MeasurementReport(
+        sr.ObservationContext(observer_device_context=sr.ObserverContext(codes.DCM.Device, device)),
+        codes.SCT.ImagingProcedure if breast else codes.SCT.DiagnosticUltrasonography,
+        [overview, *(_group(envelope, entry, sites) for entry in entries)],
+    )
+    scheme = CodingSchemeIdentificationItem(
+        SCHEME, "Classes of radedge bundles", responsible_organization=MAKER
+    )
+    report = sr.ComprehensiveSR(
+        envelope.source.images,
+        content[0],
+        is_complete=complete,
+        coding_schemes=[scheme],
+        **envelope.arguments("report", number),
+    )
+    return envelope.seal(report)
+
+
+def outline(box: Box) -> NDArray[np.float64]:
+    """Closed. DICOM's origin is the first pixel's outer corner, so exclusive ends need no change."""
+    x0, y0, x1, y1 = box
+    return np.array([(x0, y0), (x1, y0), (x1, y1), (x0, y1), (x0, y0)], np.float64)
+
+
+def _group(
+    envelope: Envelope, entry: Entry, sites: Sequence[sr.FindingSite] | None
+) -> sr.PlanarROIMeasurementsAndQualitativeEvaluations:
+    answer, (image, frames) = entry.answer, envelope.source.reference(entry.frame)
+    measurements = list(map(_probability, answer.classes, answer.probabilities.tolist()))
+    if isinstance(answer, Finding):
+        measurements.append(_percentage(codes.DCM.CertaintyOfFinding, answer.score))
+    source = sr.SourceImageForRegion(image.SOPClassUID, image.SOPInstanceUID, frames)
+    group = sr.PlanarROIMeasurementsAndQualitativeEvaluations(
+        sr.TrackingIdentifier(envelope.uid(entry.name), entry.name),
+        referenced_region=sr.ImageRegion("POLYLINE", outline(entry.box), source),
+        finding_type=_class_code(answer.label),
+        algorithm_id=_algorithm(envelope),
+        finding_sites=sites,
+        measurements=measurements,
+        geometric_purpose=codes.SCT.BoundedBy,
+    )
+    _add_text(group, codes.DCM.Comment, entry.comments)
+    return group
+
+
+def _algorithm(envelope: Envelope) -> sr.AlgorithmIdentification:
+    origin = envelope.origin
+    facts = {"bundle": origin.bundle_hash, "device": origin.device, "engine": origin.engine}
+    facts |= {"gate": origin.gate, **envelope.settings}
+    parameters = one_line(", ".join(f"{name} {value}" for name, value in facts.items()), _LONGEST_TEXT)
+    return sr.AlgorithmIdentification(one_line(f"{MAKER} {origin.bundle_name}"), __version__, [parameters])
+
+
+def _class_code(label: str) -> Code:
+    private = hashlib.sha256(ascii(label).encode()).hexdigest()[:16]
+    return _CLASSES.get(label.casefold()) or Code(private, SCHEME, one_line(label) or private)
+
+
+def _probability(label: str, value: float) -> sr.Measurement:
+    measurement = _percentage(codes.DCM.Probability, value)
+    modifier = sr.CodeContentItem(codes.DCM.Finding, _class_code(label), "HAS CONCEPT MOD")
+    measurement[0].ContentSequence = sr.ContentSequence([modifier])
+    return measurement
+
+
+def _percentage(name: Code, value: float) -> sr.Measurement:
+    return sr.Measurement(name, round(100 * float(value), 2), codes.UCUM.Percent)
+
+
+def _add_text(group: Sequence[Dataset], name: Code, texts: Sequence[str]) -> None:
+    """The templates allow text among a group's evaluations, where highdicom takes only codes."""
+    for text in texts:
+        group[0].ContentSequence.append(sr.TextContentItem(name, one_line(text, _LONGEST_TEXT), "CONTAINS"))
