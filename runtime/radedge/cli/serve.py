@@ -1,0 +1,107 @@
+"""``radedge serve``."""
+
+from __future__ import annotations
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from radedge.cli.options import TIMEOUT, Device, Engine, Precision, Timeout
+from radedge.cli.runs import recipe_of, require
+from radedge.cli.terminal import say, say_running
+from radedge.errors import UsageError
+
+if TYPE_CHECKING:
+    from radedge.archive.jobs import Recipe
+
+_MIB = 1 << 20
+_DEFAULTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "radformer": ("classify", {"rank": "contribution", "words": 10}),
+    "dbt": ("screen", {"region": None, "stride": 1}),
+}
+
+
+class Way(str, Enum):
+    BOTH = "both"
+    IN = "in"
+    OUT = "out"
+
+
+def serve(
+    bundles: Annotated[
+        list[Path],
+        typer.Argument(metavar="BUNDLE...", help="One for ultrasound, one for tomosynthesis, or both."),
+    ],
+    to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where results are stored.")],
+    spool: Annotated[Path, typer.Option(help="The folder where images wait, on a local disk.")],
+    title: Annotated[str, typer.Option(help="This node's AE title.")] = "RADEDGE",
+    host: Annotated[str, typer.Option(help="The address to listen on. Others need --allow.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 11112,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[TITLE@]ADDRESS", help="A caller, by IP address or network. Repeat it for more."
+        ),
+    ] = None,
+    send: Annotated[str, typer.Option(help="Of the report, the pictures and the boxes.")] = "sr,sc,pr",
+    tls_cert: Annotated[Path | None, typer.Option(help="This node's certificate. It turns TLS on.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if in another file.")] = None,
+    tls_ca: Annotated[Path | None, typer.Option(help="The authority that must vouch for every peer.")] = None,
+    tls: Annotated[Way | None, typer.Option(help="Which connections use TLS. Default: both.")] = None,
+    settle: Annotated[
+        float, typer.Option(min=0, help="Seconds after its last slice when a series counts as whole.")
+    ] = 60,
+    max_size: Annotated[int, typer.Option(min=1, help="MiB: a larger instance is refused.")] = 4096,
+    min_free: Annotated[int, typer.Option(min=0, help="MiB of the spool's disk to keep for results.")] = 512,
+    device: Device = "auto",
+    engine: Engine = "auto",
+    precision: Precision = "auto",
+    timeout: Timeout = TIMEOUT,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again what has failed.")] = False,
+) -> None:
+    """Be a DICOM node: take images from a scanner or a PACS, and store their results to a destination."""
+    require("pynetdicom", "`radedge serve`")
+    from radedge.node.courier import CLASSES
+    from radedge.node.peers import Caller, Destination, Tls, check_title
+    from radedge.node.service import Service
+
+    kinds = {kind.strip().lower() for kind in send.split(",")}
+    if not kinds <= CLASSES.keys():
+        raise UsageError(f"--send: {send!r} is not known. Give any of {','.join(CLASSES)}.")
+    if not tls_cert and (tls or tls_key or tls_ca):
+        raise UsageError("TLS needs this node's certificate. Give it with --tls-cert.")
+    files = Tls(tls_cert, tls_key, tls_ca) if tls_cert else None
+    running = {"device": device, "engine": engine, "timeout": timeout}
+    service = Service(
+        recipes=[_recipe(bundle, spool, precision, running) for bundle in bundles],
+        spool=spool,
+        title=check_title(title, "--title"),
+        host=host,
+        port=port,
+        callers=list(map(Caller.parse, allow or ())),
+        destination=Destination.parse(to),
+        classes={CLASSES[kind] for kind in kinds},
+        tls_in=None if tls is Way.OUT else files,
+        tls_out=None if tls is Way.IN else files,
+        settle=settle,
+        largest=max_size * _MIB,
+        reserve=min_free * _MIB,
+        retry_failed=retry_failed,
+    )
+    try:
+        service.run(say_running)
+    except (KeyboardInterrupt, SystemExit):  # Ctrl-C and SIGTERM are how a node is meant to end.
+        say("Stopped. Any work that is left waits in the spool.")
+
+
+def _recipe(bundle: Path, spool: Path, precision: str, running: dict[str, Any]) -> Recipe:
+    from radedge.bundle import Bundle
+    from radedge.loading import check_pipeline
+
+    command, choices = _DEFAULTS[check_pipeline(Bundle.open(bundle), None)]
+    outputs = {"pictures": False, "arrays": False, "dicom": True}
+    return recipe_of(
+        command, bundle, spool, batch=None, choices={"precision": precision, **choices}, **outputs, **running
+    )

@@ -1,0 +1,131 @@
+"""Starts the node's parts, keeps them going, and stops them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydicom.uid import UID
+from pynetdicom import _config
+
+from radedge.archive.jobs import Recipe, WorkerLostError
+from radedge.archive.process import Process
+from radedge.errors import RadedgeError, UsageError
+from radedge.node.courier import Courier
+from radedge.node.desk import Desk
+from radedge.node.instances import COMMANDS, kind_of
+from radedge.node.listener import Listener
+from radedge.node.peers import Caller, Destination, Tls, is_loopback
+from radedge.node.spool import Spool
+from radedge.node.transfer import Room
+from radedge.readers.faults import quiet
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS, _LONGEST_WAIT, _DAY = 0.2, 60, 86400
+
+
+@dataclass(frozen=True)
+class Service:
+    recipes: Sequence[Recipe]
+    spool: Path
+    title: str
+    host: str
+    port: int
+    callers: Sequence[Caller]
+    destination: Destination
+    classes: set[UID]
+    tls_in: Tls | None
+    tls_out: Tls | None
+    settle: float
+    largest: int
+    reserve: int
+    retry_failed: bool
+
+    def __post_init__(self) -> None:
+        if not is_loopback(self.host) and not self.callers:
+            raise UsageError(
+                f"--host {self.host} opens the node to a network. Name its callers with --allow."
+            )
+        if len({recipe.command for recipe in self.recipes}) < len(self.recipes):
+            raise UsageError("Two bundles are for the same kind of image. Give one for each kind.")
+
+    def run(self, loaded: Callable[[dict[str, Any]], None]) -> None:
+        """Until a signal raises an exception in this thread. ``loaded`` is given each model's description."""
+        inward = self.tls_in.context(server=True) if self.tls_in else None
+        outward = self.tls_out.context(server=False) if self.tls_out else None
+        _config.LOG_HANDLER_LEVEL = "none"  # Its account of every message is never shown.
+        stopping = threading.Event()
+        threads: list[threading.Thread] = []
+        with quiet, closing(Spool(self.spool)) as spool, ExitStack() as stack:
+            stack.callback(_join, threads)  # Last, as each may be waiting on something that closes.
+            steps = []
+            for recipe in self.recipes:
+                worker = stack.enter_context(closing(Process(f"The {recipe.command} worker", None)))
+                recipe = replace(
+                    recipe, output=str(spool.scratch / recipe.command), working_folder=str(spool.path)
+                )
+                choices, description = worker.load(recipe)
+                loaded(description)
+                steps.append(
+                    Desk(replace(recipe, choices=choices), worker, spool, self.settle, stopping).step
+                )
+            courier = Courier(self.title, self.destination, outward, self.classes, spool)
+            steps.append(stack.enter_context(closing(courier)).step)
+            if self.retry_failed:
+                spool.retry_failed()
+            commands = {recipe.command for recipe in self.recipes}
+            _say_backlog(spool, commands)
+            room = Room(spool.scratch, self.largest, self.reserve)
+            listener = stack.enter_context(closing(Listener(self.title, self.callers, commands, spool, room)))
+            port = listener.open(self.host, self.port, inward)
+            stack.callback(stopping.set)
+            for step in steps:
+                thread = threading.Thread(target=_repeat, args=(step, stopping), daemon=True)
+                thread.start()
+                threads.append(thread)
+            secure = [" with TLS" if context else "" for context in (inward, outward)]
+            log.info("Results go to %s%s", self.destination, secure[1])
+            log.info("Listening as %s on %s:%d%s", self.title, self.host, port, secure[0])
+            due = 0.0
+            while all(thread.is_alive() for thread in threads):
+                if time.monotonic() >= due:
+                    spool.forget_old()
+                    due = time.monotonic() + _DAY
+                time.sleep(_IDLE_SECONDS)
+            # Better than acknowledging images that nothing will analyse.
+            raise RadedgeError("A part of the node has stopped. Its work is in the spool: start it again.")
+
+
+def _join(threads: Sequence[threading.Thread]) -> None:
+    for thread in threads:
+        thread.join(10)
+
+
+def _repeat(step: Callable[[], bool], stopping: threading.Event) -> None:
+    """A full disk, a lost GPU and a destination that is down may all come right, so they are waited out."""
+    wait, pause, told = 0.0, 1.0, ""
+    while not stopping.wait(wait):
+        try:
+            wait, pause, told = 0 if step() else _IDLE_SECONDS, 1, ""
+        except (RadedgeError, WorkerLostError, OSError) as error:
+            wait, pause = pause, min(2 * pause, _LONGEST_WAIT)
+            if str(error) != told and not stopping.is_set():
+                told = str(error)
+                log.warning("%s. This is tried again, at least once a minute.", told.rstrip("."))
+
+
+def _say_backlog(spool: Spool, commands: set[str]) -> None:
+    waiting = Counter(COMMANDS.get(kind_of(job)) for _, job in spool.waiting())
+    counts = waiting.total(), len(spool.outbox()), len(spool.failed())
+    if any(counts):
+        log.info("Jobs in %s: %d to analyse, %d to deliver, %d failed", spool.path, *counts)
+    for command in waiting.keys() - commands:
+        log.warning("%d of them wait for a bundle for `radedge %s`.", waiting[command], command)
