@@ -52,17 +52,17 @@ class Record:
             self.captured[count - 1], self.done[count - 1] = analysis.captured, analysis.done
             self.dropped[count - 1] = self._session.dropped
         if count in self._sampled:
-            self.memory[count] = resident()
+            self.memory[count] = allocated()
         if count == len(self.done):
             self._session.stop()
 
 
-def resident() -> float:
-    """MiB of this process and of the one that grabs, if any."""
+def allocated() -> float:
+    """MiB of ours and the grabber's. Mapped files are left out, as their eviction could hide a leak."""
     children = [pid for task in Path("/proc/self/task").glob("*") for pid in _read(task / "children").split()]
     grabbers = [pid for pid in children if "grab.py" in _read(Path("/proc", pid, "cmdline"))]
     statuses = "".join(_read(Path("/proc", pid, "status")) for pid in ["self", *grabbers])
-    return sum(map(int, re.findall(r"VmRSS:\s*(\d+)", statuses))) / 1024
+    return sum(map(int, re.findall(r"(?:RssAnon|VmSwap):\s*(\d+)", statuses))) / 1024
 
 
 def _read(path: Path) -> str:
@@ -120,7 +120,7 @@ def main(
     print(f"{cpu_name()}, {os.cpu_count()} threads; viewers: {viewers}")
     print(f"{frames:,} frames at {pace:.1f} a second, and {dropped:,} dropped")
     print(f"Capture to result: p50 {p50:.1f} ms, p99 {p99:.1f} ms, maximum {most:.1f} ms")
-    print("Resident MiB:", ", ".join(f"{size:.1f} at {count:,}" for count, size in record.memory.items()))
+    print("Anonymous MiB:", ", ".join(f"{size:.1f} at {count:,}" for count, size in record.memory.items()))
 
 
 if __name__ == "__main__":

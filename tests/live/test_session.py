@@ -71,6 +71,7 @@ def test_smoothing_starts_afresh_after_any_interruption(start, scans, between):
     rig.feed(scans["malignant"])
     rig.feed(LOST)
     assert seen[-1].smoothed == tuple(seen[-1].result.probabilities.tolist())
+    assert not seen[-1].figures
     assert [values is None for _, values in seen[-1].trace] == [False, True, False]
 
 

@@ -230,7 +230,9 @@ def test_what_is_not_video_is_refused(tmp_path):
             open_source(str(path))
     with pytest.raises(InputError, match=r"still.dcm: it is a still image. Give it to `radedge classify`"):
         open_source(str(write_ultrasound(tmp_path / "still.dcm", picture())))
-    with pytest.raises(UsageError, match=f"{tmp_path}: it is a folder"):
+    with pytest.raises(InputError, match=r"not an ultrasound image. Give a device"):
+        open_source(str(write_ultrasound(tmp_path / "ct.dcm", picture(), SOPClassUID=uid.CTImageStorage)))
+    with pytest.raises(UsageError, match=f"{tmp_path}: it is not a file"):
         open_source(str(tmp_path))
     with pytest.raises(UsageError, match=r"^absent.mp4: there is no such file"):
         open_source("absent.mp4")

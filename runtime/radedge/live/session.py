@@ -141,6 +141,7 @@ class Session:
                 unchanged = last.unchanged + capture.time - last.captured
         else:
             self._smoother.interrupt()
+            self._meter = Meter()  # Or the pause would count as slow frames.
         smoothed = self._smoother.add(capture.time, result.probabilities)
         self._meter.add(capture.time, done)
         self.analysed += 1

@@ -12,7 +12,7 @@ from radedge.live.cine import Cine
 from radedge.live.grabber import Grabber
 from radedge.readers.faults import reading
 from radedge.readers.files import read_frames
-from radedge.readers.kinds import identify
+from radedge.readers.kinds import REMEDY, identify
 
 KINDS = "a device such as /dev/video0, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline"
 
@@ -31,7 +31,7 @@ def open_source(text: str, *, size: tuple[int, int] | None = None, loop: bool = 
         return Grabber("GStreamer pipeline", "GStreamer pipeline", "GStreamer", completed(text))
     # A mistyped address still holds its password.
     subject = "SOURCE" if re.search(r"[:@=]", text) or not text else text
-    cause = "it is a folder" if os.path.isdir(text) else "there is no such file"  # noqa: PTH112
+    cause = "it is not a file or a camera" if os.path.exists(text) else "there is no such file"  # noqa: PTH110
     raise UsageError(f"{subject}: {cause}. Give {KINDS}.")
 
 
@@ -55,7 +55,10 @@ def _recording(path: str, loop: bool) -> Source:
     except WrongKindError:
         # Absolute, or FFmpeg would take a name with a colon for a protocol.
         return Grabber(path, "Video file", "FFmpeg", str(Path(path).absolute()), recorded=True, loop=loop)
-    frames = read_frames(path)
+    try:
+        frames = read_frames(path)
+    except WrongKindError as error:
+        raise WrongKindError(str(error).replace(REMEDY, f"Give {KINDS}.")) from None
     if len(frames) == 1:
         raise InputError(f"{path}: it is a still image. Give it to `radedge classify`.")
     return Cine(frames, loop=loop)
