@@ -17,7 +17,9 @@ from radedge.cli.demo import demo
 from radedge.cli.doctor import doctor
 from radedge.cli.evaluate import evaluate
 from radedge.cli.lexicon import lexicon
+from radedge.cli.live import live
 from radedge.cli.screen import screen
+from radedge.cli.serve import serve
 from radedge.cli.terminal import say, show_logs
 from radedge.errors import RadedgeError
 
@@ -43,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.command()(demo)
     app.command()(classify)
     app.command()(screen)
+    app.command()(live)
+    app.command()(serve)
     app.command()(evaluate)
     app.command()(lexicon)
     app.command("compile")(compile_bundle)
