@@ -23,9 +23,9 @@ lint: $(VENV)/.ready
 gpu-kit: $(VENV)/.ready
 	rm -rf .gpu-kit
 	$(BIN)/hatchling build --target wheel --directory .gpu-kit
-	$(PIP) download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-kit/dbt \
-		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml
-	$(BIN)/python tests/support/pack_reference.py $(SHARED) .gpu-kit/shared
+	$(PIP) download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-kit \
+		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml nvidia-nvimgcodec-cu13 nvidia-nvjpeg2k-cu13
+	$(BIN)/python tests/support/gpu_kit.py $(SHARED) .gpu-kit $(GPU_PYTHON)
 
 # The bundles are installed as copies, so a change to one installs it again.
 $(VENV)/.runtime: pyproject.toml $(wildcard engines/demo-*/manifest.json)

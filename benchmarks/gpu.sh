@@ -25,8 +25,9 @@ step() {
     }
 }
 
-# The checkout's sources come first. The wheel supplies the metadata that names the commands.
-"$python" -m zipfile -e .gpu-kit/radedge-*.whl "$work/site"
+# The checkout's sources come first. The kit supplies the metadata that names the commands.
+"$python" -m zipfile -e .gpu-kit/site.zip "$work/site"
+ln -s "$PWD/engines/demo-ultrasound" "$work/site/radedge_demo_ultrasound"
 export PYTHONPATH="$PWD/runtime:$PWD/build:$PWD/calibration:$PWD/benchmarks:$work/site${PYTHONPATH:+:$PYTHONPATH}"
 export RADEDGE_SHARED="$PWD/.gpu-kit/shared" RADEDGE_FULL_BUNDLE="$work/gbc"
 vectors=$RADEDGE_SHARED/vectors
@@ -34,7 +35,6 @@ vectors=$RADEDGE_SHARED/vectors
 step 30 -m radedge doctor
 tests=(-m pytest -m gpu --tb=short -p no:cacheprovider --junitxml "$out/tests.xml")
 if [ "${2:-radformer}" = dbt ]; then
-    for wheel in .gpu-kit/dbt/*.whl; do "$python" -m zipfile -e "$wheel" "$work/site"; done
     slice=$(echo "$RADEDGE_SHARED"/data/mammography/malignant/*)
     bundle=$work/dbt input=$work/volume.dcm options=(--runs "${RUNS:-1}")
     gunzip -c "$vectors/protopnet_upstream.pth.gz" > "$work/protopnet.pth"
