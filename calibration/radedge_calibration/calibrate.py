@@ -16,7 +16,7 @@ from radedge.bundle.manifest import FILE_NAME, LOWER, Report
 from radedge.bundle.rewrite import check_rewritable
 from radedge.cli.terminal import counter
 from radedge.engines.choice import Place, choose, describe
-from radedge.engines.precision import check_engine
+from radedge.engines.precision import WITHOUT_INT8, check_engine
 from radedge.errors import UsageError
 from radedge.results import Unanswered
 from radedge_calibration.cases import Case, distinct, split, unseen
@@ -83,7 +83,7 @@ class Calibrator:
         check_limits(self._limits, subject_of(bundle, region=region).compare([], [], []).values)
         check_rewritable(bundle, copy)
         self._place = choose(device, engine)
-        if (device, engine, self._place.engine, precision) == ("auto", "auto", "torch", "int8"):
+        if (device, engine, precision) == ("auto", "auto", "int8") and self._place.engine in WITHOUT_INT8:
             self._place = choose("cpu", "auto")
         check_engine(self._place, precision)
 

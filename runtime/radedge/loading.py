@@ -33,7 +33,7 @@ def load(
         bundle: a folder made by ``radedge build``, or ``demo-ultrasound`` or ``demo-dbt``.
         device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
         precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
-        engine: ``auto``, ``tensorrt``, ``torch`` or ``openvino``.
+        engine: ``auto``, ``tensorrt``, ``native``, ``torch`` or ``openvino``.
         rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
         words: how many words each of RadFormer's rankings has.
         batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are

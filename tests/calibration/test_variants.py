@@ -128,8 +128,8 @@ def test_any_choice_of_layers_is_sound_and_none_is_fp32(request, bundle, name, p
 def test_engines_reproduce_a_variants_known_answers(small_bundle, variant_of, place, precision):
     bundle = variant_of(small_bundle, precision)
     with options_for(place) as options:
-        if (options["engine"], precision) == ("torch", "int8"):
-            with pytest.raises(UsageError, match="The torch engine does not run INT8"):
+        if precision == "int8" and options["engine"] in ("native", "torch"):
+            with pytest.raises(UsageError, match="engine does not run INT8"):
                 radedge.load(bundle, precision=precision, **options)
             return
         with radedge.load(bundle, precision=precision, **options) as model:

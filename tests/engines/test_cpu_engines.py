@@ -34,7 +34,9 @@ def test_an_engine_agrees_with_onnxruntime_on_every_value(request, bundle, engin
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_torch_engine_fuses_every_relu_and_residual(small_bundle, precision):
     for name in ("global", "local"):
-        program = Program(Bundle.open(small_bundle).graphs(precision)[name].path, {}, torch.device("cpu"))
+        graph = Bundle.open(small_bundle).graphs(precision)[name]
+        shapes = {key: (1, *shape) for key, shape in graph.signature.inputs.items()}
+        program = Program(graph.path, shapes, torch.device("cpu"))
         assert not {torch.relu, torch.add} & {call.operation for call in program.calls}
 
 

@@ -29,15 +29,18 @@ static int name(char* out, int size, int) { return std::snprintf(out, size, "Stu
 static int attribute(int* out, int which, int) { return *out = which == 75 ? 8 : which == 76 ? 7 : 1, 0; }
 static int allocate(void** out, size_t n) { return *out = (void*)0x7000'0000'0000, n > 1 << 30 ? 2 : 0; }
 static int owner(int* out, int, size_t address) { return *out = 0, address ? 0 : 1; }
-static int launch(void* f, int x, int y, int z, int threads, int, int, int, void* stream, void** p, void**) {
-    std::printf("launch %p %d %d %d %d %p %p %d\n", f, x, y, z, threads, stream, *(void**)p[0], *(int*)p[1]);
+struct Config { int x, y, z, threads, unused[2], shared; void* stream; int* attribute; int attributes; };
+static int launch(Config* c, void* f, void** p, void**) {
+    std::printf("launch %p %d %d %d %d %p", f, c->x, c->y, c->z, c->threads, c->stream);
+    std::printf(" %p %d\n", *(void**)p[0], *(int*)p[1]);
+    if (c->attributes) std::printf("shared %d, attribute %d = %d\n", c->shared, c->attribute[0], c->attribute[2]);
     return 0;
 }
 extern "C" int cuGetProcAddress_v2(const char* symbol, void** out, int, long long, int*) {
     struct { const char* symbol; void* function; } table[] = {
         {"cuDeviceGetCount", (void*)count}, {"cuDeviceGetName", (void*)name}, {"cuMemAlloc", (void*)allocate},
         {"cuDeviceGetAttribute", (void*)attribute}, {"cuPointerGetAttribute", (void*)owner},
-        {"cuLaunchKernel", (void*)launch}};
+        {"cuLaunchKernelEx", (void*)launch}};
     *out = (void*)succeed;
     for (auto& entry : table) if (!std::strcmp(symbol, entry.symbol)) *out = entry.function;
     return 0;
@@ -85,3 +88,4 @@ def test_cuda_bindings_accept_every_driver_call(version, tmp_path):
     printed = run_check("check_driver", tmp_path, *([bindings("cuda-12")] if version == "12" else []))
     assert f"cuda-bindings {version}." in printed
     assert "launch 0x50 4 3 2 256 0x60 0x700000000000 -1" in printed
+    assert "shared 64, attribute 6 = 1" in printed

@@ -27,7 +27,7 @@ CALLS = {
     "wait": [HANDLE],
     "load_module": [b"\x7fELF"],
     "unload_module": [HANDLE],
-    "function": [HANDLE, "upload"],
+    "function": [HANDLE, "upload", 64],
     "launch": [HANDLE, (4, 3, 2), 256, [ADDRESS, -1], STREAM],
     "begin_capture": [STREAM],
     "end_capture": [STREAM],
@@ -43,6 +43,8 @@ if __name__ == "__main__":
         results = {name: getattr(device, name)(*arguments) for name, arguments in CALLS.items()}
         assert all(value is None or type(value) is int for value in results.values())
         assert (results["allocate"], results["owner_of"], device.owner_of(0)) == (ADDRESS, 0, None)
+        device.capability = 9, 0
+        device.launch(*CALLS["launch"], 64, True)
         with pytest.raises(DeviceError, match=r"OUT_OF_MEMORY.*smaller batch"):
             device.allocate(1 << 40)
     with pytest.raises(DeviceError, match="no GPU 1"):

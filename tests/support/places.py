@@ -14,7 +14,7 @@ def on_gpu(*names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
-CUDA_PLACES = ["simulator", *on_gpu("gpu-tensorrt", "gpu-torch")]
+CUDA_PLACES = ["simulator", *on_gpu("gpu-tensorrt", "gpu-native", "gpu-torch")]
 PLACES = ["openvino", "torch", *CUDA_PLACES]
 
 
@@ -46,6 +46,7 @@ def simulated(backwards=False):
         patch.setattr(driver, "open_device", open_device)
         patch.setattr(nvrtc, "version", lambda: (13, 0))
         patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
+        patch.setattr(nvrtc, "compiled", lambda source, text, capability: bytes(source) + b"\n" + text)
         patch.setattr(fake_tensorrt, "_world", device.tensorrt)
         patch.setitem(sys.modules, "tensorrt", fake_tensorrt)
         patch.setitem(sys.modules, "nvidia.nvimgcodec", None)  # It would look for the real driver.
@@ -57,9 +58,9 @@ def simulated(backwards=False):
 @contextmanager
 def options_for(place):
     """The arguments with which ``radedge.load`` runs at one of ``PLACES``."""
-    if place == "simulator":
+    if place.startswith("simulator"):
         with simulated():
-            yield {"device": "cuda", "engine": "tensorrt"}
+            yield {"device": "cuda", "engine": place[10:] or "tensorrt"}
     elif place.startswith("gpu-"):
         real_gpu(place[4:])
         yield {"device": "cuda", "engine": place[4:]}

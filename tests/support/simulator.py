@@ -41,7 +41,7 @@ def _not_while_capturing(method):
 
 
 class SimulatedDevice:
-    ordinal, name, capability, integrated = 0, "Simulated GPU", (8, 7), False
+    ordinal, name, capability, processors, integrated = 0, "Simulated GPU", (8, 7), 8, False
 
     def __init__(self, backwards=False):
         self.backwards = backwards
@@ -145,19 +145,23 @@ class SimulatedDevice:
 
     @_not_while_capturing
     def load_module(self, cubin):
-        return self._handle(library_of(cubin.decode()))  # The fixture passes the source's path as the cubin.
+        return self._handle(library_of(cubin.decode()))  # The fixture passes the source as the cubin.
 
     @_not_while_capturing
     def unload_module(self, module):
         del self.handles[module]
 
     @_not_while_capturing
-    def function(self, module, name):
-        return getattr(self.handles[module], f"launch_{name}")
+    def function(self, module, name, shared=0):
+        assert shared <= 99 << 10
+        function = getattr(self.handles[module], f"launch_{name}")
+        function.library, function.shared = self.handles[module], shared
+        return function
 
     @_driver_call
-    def launch(self, function, grid, threads, arguments, stream):
+    def launch(self, function, grid, threads, arguments, stream, shared=0, early=False):
         assert 0 < threads <= 1024
+        assert shared <= function.shared
         assert min(grid) > 0
         assert max(grid[1:]) <= 65535
         arguments = list(arguments)
@@ -165,7 +169,7 @@ class SimulatedDevice:
         def run():
             for value in arguments:
                 assert abs(value) < 1 << 20 or _within(self.memory, value, 1), "not a device address"
-            run_kernel(function, grid, threads, arguments, self.backwards)
+            run_kernel(function, grid, threads, arguments, self.backwards, shared)
 
         self.enqueue(stream, run)
 

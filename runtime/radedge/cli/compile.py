@@ -24,7 +24,7 @@ def compile_bundle(
     with load(bundle, device, precision, engine=engine, batch=batch) as model:
         origin = model.provenance
     say(f"{origin.engine} on {origin.device} reproduces the known answers in {origin.precision}.")
-    if origin.engine == "tensorrt":
+    if origin.engine != "torch":
         say(f"The engines are cached in {cache.folder()}")
     else:
-        say(f"No TensorRT engines were built: {origin.engine} prepares its graphs on each load.")
+        say(f"Nothing is cached: {origin.engine} prepares its graphs on each load.")

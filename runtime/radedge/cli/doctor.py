@@ -37,7 +37,6 @@ def doctor() -> None:
         except DeviceError as error:
             if ordinal == 0:
                 print(f"\ncuda: not available: {error}")
-                print("  A GPU also needs an engine: pip install 'radedge[tensorrt]', or PyTorch with CUDA.")
             break
         print("\ncuda:{}: {}, sm_{}{}".format(ordinal, gpu.name, *gpu.capability))
         _check("kernels", partial(_try_kernels, gpu))

@@ -20,7 +20,7 @@ Dicom = Annotated[
     bool, typer.Option("--dicom", help="Also write each result as DICOM objects, in its source's study.")
 ]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Engine = Annotated[str, typer.Option(help="auto, tensorrt, torch or openvino.")]
+Engine = Annotated[str, typer.Option(help="auto, tensorrt, native, torch or openvino.")]
 Precision = Annotated[
     str, typer.Option(help="auto (the fastest that passed its gate, else fp32), fp32, fp16, bf16 or int8.")
 ]

@@ -49,6 +49,7 @@ class Device:
             self._attribute("COMPUTE_CAPABILITY_MAJOR"),
             self._attribute("COMPUTE_CAPABILITY_MINOR"),
         )
+        self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.integrated = bool(self._attribute("INTEGRATED"))
 
     @contextmanager
@@ -125,16 +126,46 @@ class Device:
     def unload_module(self, module: int) -> None:
         self._call("cuModuleUnload", module)
 
-    def function(self, module: int, name: str) -> int:
-        return int(self._call("cuModuleGetFunction", module, name.encode()))
+    def function(self, module: int, name: str, shared: int = 0) -> int:
+        """``shared`` is the dynamic shared memory that its launches will ask for."""
+        function = self._call("cuModuleGetFunction", module, name.encode())
+        if shared:
+            names = self._cu.CUfunction_attribute
+            self._call(
+                "cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared
+            )
+            # Kernels overlap only if they divide the cache alike.
+            self._call(
+                "cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+            )
+        return int(function)
 
     def launch(
-        self, function: int, grid: tuple[int, int, int], threads: int, arguments: Sequence[int], stream: int
+        self,
+        function: int,
+        grid: tuple[int, int, int],
+        threads: int,
+        arguments: Sequence[int],
+        stream: int,
+        shared: int = 0,
+        early: bool = False,
     ) -> None:
-        """Arguments are addresses or integers; an ``int`` parameter reads the low half of its word."""
+        """Arguments are addresses or integers; an ``int`` parameter reads the low half of its word.
+
+        An ``early`` kernel waits for the one before it by itself, so may start before that has ended.
+        """
         values = np.array(arguments, np.int64)
         pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
-        self._call("cuLaunchKernel", function, *grid, threads, 1, 1, 0, stream, pointers.ctypes.data, 0)
+        config = self._cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = shared, stream
+        if early and self.capability >= (9, 0):
+            attribute = self._cu.CUlaunchAttribute()
+            attribute.id = self._cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        self._call("cuLaunchKernelEx", config, function, pointers.ctypes.data, 0)
 
     def begin_capture(self, stream: int) -> None:
         # Thread-local, so that the application's other threads can go on using CUDA.

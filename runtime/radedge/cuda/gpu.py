@@ -71,10 +71,13 @@ class Gpu:
         self.resources.callback(self.device.destroy_event, event)
         return event
 
-    def kernels(self, source: Path) -> Kernels:
-        module = self.device.load_module(nvrtc.cubin_of(source, self.device.capability))
+    def module(self, cubin: bytes) -> int:
+        module = self.device.load_module(cubin)
         self.resources.callback(self.device.unload_module, module)
-        return Kernels(self.device, module, self.stream)
+        return module
+
+    def kernels(self, source: Path) -> Kernels:
+        return Kernels(self.device, self.module(nvrtc.cubin_of(source, self.device.capability)), self.stream)
 
     def write(self, target: DeviceArray, value: NDArray[Any]) -> None:
         """Waits, so it is for set-up only."""

@@ -30,23 +30,29 @@ def version() -> tuple[int, int]:
 def cubin_of(source: Path, capability: tuple[int, int]) -> bytes:
     """Machine code for a ``.cu`` file, which may include the headers beside it and the shared ones."""
     text = source.read_bytes()
-    headers = {
-        path.name.encode(): path.read_bytes()
-        for folder in (HEADERS, source.parent)
-        for path in sorted(folder.glob("*.cuh"))
-    }
-    options = [*_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability)]
-    key = hashlib.sha256(repr((text, headers, options, version())).encode()).hexdigest()
+    key = hashlib.sha256(repr((text, _headers(source), _OPTIONS, capability, version())).encode()).hexdigest()
     entry = cache.Entry("kernels", f"{source.stem}-{key[:32]}.cubin")
     cubin = entry.read()
     if cubin is None:
-        cubin = _compile(source.name, text, headers, options)
+        cubin = compiled(source, text, capability)
         entry.write(cubin)
     return cubin
 
 
-def _compile(name: str, text: bytes, headers: dict[bytes, bytes], options: list[str]) -> bytes:
+def _headers(source: Path) -> dict[bytes, bytes]:
+    return {
+        path.name.encode(): path.read_bytes()
+        for folder in (HEADERS, source.parent)
+        for path in sorted(folder.glob("*.cuh"))
+    }
+
+
+def compiled(source: Path, text: bytes, capability: tuple[int, int]) -> bytes:
+    """Machine code for ``text``, as if it were in that file. It is not cached."""
     from cuda.bindings import nvrtc
+
+    name, headers = source.name, _headers(source)
+    options = [*_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability)]
 
     def call(function: Any, *arguments: object) -> Any:
         status, *values = function(*arguments)

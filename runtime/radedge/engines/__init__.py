@@ -52,6 +52,10 @@ def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray],
             from radedge.engines.tensorrt.engine import TensorRtEngine
 
             return TensorRtEngine(graph, buffers, gpu)
+        if name == "native":
+            from radedge.engines.native.engine import NativeEngine
+
+            return NativeEngine(graph, buffers, gpu)
         from radedge.engines.torch.engine import CudaTorchEngine
 
         return CudaTorchEngine(graph, buffers, gpu)

@@ -15,7 +15,7 @@ from radedge.errors import DeviceError, UsageError
 
 log = logging.getLogger(__name__)
 
-GPU_ENGINES = ("tensorrt", "torch")  # Best first.
+GPU_ENGINES = ("tensorrt", "native", "torch")  # Best first.
 CPU_ENGINES = ("openvino", "torch")
 
 _INSTRUCTIONS = {
@@ -63,7 +63,9 @@ def choose(device: str, engine: str) -> Place:
     ordinal = ordinal_of(device)
     on_gpu, on_cpu = ([e for e in names if engine in ("auto", e)] for names in (GPU_ENGINES, CPU_ENGINES))
     if not on_gpu and not on_cpu:
-        raise UsageError(f"There is no engine {engine!r}. Choose from auto, tensorrt, torch and openvino.")
+        raise UsageError(
+            f"There is no engine {engine!r}. Choose from auto, tensorrt, native, torch and openvino."
+        )
     if (device == "cpu" and not on_cpu) or (device.startswith("cuda") and not on_gpu):
         raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
     if device != "cpu" and on_gpu:
@@ -88,6 +90,11 @@ def describe(engine: str, gpu: driver.Device | None) -> str:
             assert gpu is not None
             trt = import_tensorrt(gpu)
             return f"{trt.__name__} {trt.__version__}"
+        if engine == "native":
+            from radedge.engines.native.engine import describe_native
+
+            assert gpu is not None
+            return describe_native(gpu)
         if engine == "openvino":
             from radedge.engines.openvino.compiling import import_openvino
 
@@ -110,7 +117,7 @@ def _first_working(gpu: driver.Device | None, engines: list[str]) -> Place:
         except DeviceError as error:
             faults.append(str(error))
         else:
-            if faults:
-                log.warning("Using the %s engine: %s", engine, faults[0])
+            if faults and engine != "native":  # That is no second best.
+                log.warning("Using the %s engine: %s", engine, " ".join(faults))
             return Place(gpu, engine)
     raise DeviceError(" ".join(faults))

@@ -12,6 +12,8 @@ from radedge.errors import UsageError
 
 log = logging.getLogger(__name__)
 
+WITHOUT_INT8 = ("native", "torch")
+
 
 def candidates(bundle: Bundle, wanted: str, place: Place, *, region: bool = False) -> list[str]:
     """In the order to try them. For ``auto``: those that passed their gate, fastest first, then FP32.
@@ -51,9 +53,11 @@ def _is_mixed(variant: Variant) -> bool:
 
 
 def check_engine(place: Place, precision: str) -> None:
-    if (place.engine, precision) == ("torch", "int8"):
+    if precision == "int8" and place.engine in WITHOUT_INT8:
         other = "tensorrt" if place.gpu else "openvino"
-        raise UsageError(f"The torch engine does not run INT8. Use --engine {other}, or another --precision.")
+        raise UsageError(
+            f"The {place.engine} engine does not run INT8. Use --engine {other}, or another --precision."
+        )
 
 
 def accelerates(place: Place, precision: str) -> bool:

@@ -6,7 +6,7 @@ axes and shapes, arrive as Python lists, so that nothing is ever read back from 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional
 
-Attributes = Mapping[str, Any]
+from radedge.engines.static import Attributes, Sliding
+
 Operation = Callable[..., Tensor]
 
 _DTYPES = {
@@ -24,28 +25,14 @@ _DTYPES = {
 }
 
 
-def _geometry(attributes: Attributes) -> tuple[list[int], list[int], list[int], int]:
-    if attributes.get("auto_pad", b"NOTSET") != b"NOTSET":
-        raise ValueError("auto_pad is not supported")
-    pads = attributes.get("pads", [0] * 4)
-    if pads[:2] != pads[2:]:
-        raise ValueError(f"uneven padding {pads} is not supported")
-    return (
-        attributes.get("strides", [1, 1]),
-        pads[:2],
-        attributes.get("dilations", [1, 1]),
-        attributes.get("group", 1),
-    )
-
-
 def _conv(attributes: Attributes) -> Operation:
-    geometry = _geometry(attributes)
+    geometry = Sliding.of(attributes)
     return lambda x, weight, bias=None: functional.conv2d(_channels_last(x), weight, bias, *geometry)
 
 
 def conv_relu(attributes: Attributes) -> Operation:
     """Convolution, bias, an optional residual and ReLU: one cuDNN call on a GPU."""
-    geometry, conv = _geometry(attributes), _conv(attributes)
+    geometry, conv = Sliding.of(attributes), _conv(attributes)
 
     def run(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None = None) -> Tensor:
         if not x.is_cuda:
@@ -64,25 +51,12 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 def _max_pool(attributes: Attributes) -> Operation:
-    if attributes.get("ceil_mode"):
-        raise ValueError("MaxPool with ceil_mode is not supported")
-    strides, pads, dilations, _ = _geometry(attributes)
+    strides, pads, dilations, _ = Sliding.of(attributes)
     return lambda x: functional.max_pool2d(x, attributes["kernel_shape"], strides, pads, dilations)
 
 
-def _gemm(attributes: Attributes) -> Operation:
-    if attributes != {"transB": 1}:
-        raise ValueError(f"Gemm with {attributes} is not supported")
-    return functional.linear
-
-
-def _resize(attributes: Attributes) -> Operation:
-    rule = [attributes.get(name) for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
-    if rule != [b"nearest", b"asymmetric", b"floor"]:
-        raise ValueError("only nearest-neighbour Resize is supported")
-    return lambda x, _, scales, sizes=None: functional.interpolate(
-        x, sizes[2:] if sizes else None, None if sizes else scales[2:]
-    )
+def _resize(x: Tensor, _: None, scales: list[float], sizes: list[int] | None = None) -> Tensor:
+    return functional.interpolate(x, sizes[2:] if sizes else None, None if sizes else scales[2:])
 
 
 def _split(attributes: Attributes) -> Callable[..., Any]:
@@ -123,7 +97,7 @@ OPERATORS: dict[str, Callable[[Attributes], Operation]] = {
     "Conv": _conv,
     "Div": _plain(torch.div),
     "Flatten": lambda attributes: lambda x: x.reshape(x.shape[: attributes.get("axis", 1)].numel(), -1),
-    "Gemm": _gemm,
+    "Gemm": _plain(functional.linear),
     "Identity": _plain(lambda x: x),
     "Log": _plain(torch.log),
     "MatMul": _plain(torch.matmul),
@@ -137,7 +111,7 @@ OPERATORS: dict[str, Callable[[Attributes], Operation]] = {
     "ReduceSum": _reduce(torch.sum),
     "Relu": _plain(torch.relu),
     "Reshape": _plain(_reshape),
-    "Resize": _resize,
+    "Resize": _plain(_resize),
     "Sigmoid": _plain(torch.sigmoid),
     "Sign": _plain(torch.sign),
     "Slice": _plain(_slice),

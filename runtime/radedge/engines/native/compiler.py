@@ -1,0 +1,87 @@
+"""From an ONNX graph to a plan. It needs no GPU."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from pathlib import Path
+
+from radedge.bundle.manifest import Shape
+from radedge.cuda import nvrtc
+from radedge.engines.native.loops import Kernel, Loop, kernel_of
+from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan
+from radedge.engines.native.planner import Planner
+from radedge.engines.native.values import SIZES, Buffer, ceiling
+from radedge.engines.static import StaticGraph
+from radedge.volumes import usable_cores
+
+_ALIGNMENT = 256
+_SOURCE = Path(__file__).parent / "kernels" / "graph.cu"  # Written here, and never saved.
+_HEADERS = '#include "convolution.cuh"\n#include "loops.cuh"\n'
+
+
+def build_plan(
+    path: Path, shapes: Mapping[str, Shape], capability: tuple[int, int], processors: int
+) -> tuple[Plan, bytes]:
+    """The plan, and its packed weights."""
+    kernels = list(kernels_of(StaticGraph(path, shapes), processors))
+    distinct = list({kernel.definition: kernel for kernel in kernels}.values())
+    modules = min(usable_cores(), len(distinct))
+    names = {each.definition: (n % modules, f"{each.label}_{n}") for n, each in enumerate(distinct)}
+    sources = [_HEADERS] * modules
+    for kernel in distinct:
+        module, name = names[kernel.definition]
+        bounds = f"__launch_bounds__({kernel.threads}, {max(512 // kernel.threads, 1)})"
+        sources[module] += f'extern "C" __global__ void {bounds} {name}{kernel.definition}\n'
+    with ThreadPoolExecutor(modules) as pool:
+        cubins = list(pool.map(lambda text: nvrtc.compiled(_SOURCE, text.encode(), capability), sources))
+
+    addresses, scratch = _share_scratch(kernels)
+    weights = bytearray()
+    for buffer in (buffer for kernel in kernels for buffer in kernel.buffers):
+        if buffer.tensor:
+            addresses[buffer] = buffer.tensor, 0
+        elif buffer.content is not None and buffer not in addresses:
+            addresses[buffer] = WEIGHTS, len(weights)
+            weights += buffer.content.tobytes().ljust(_size(buffer), b"\0")
+    launches = [
+        Launch(*names[k.definition], k.blocks, k.threads, k.shared, [addresses[each] for each in k.buffers])
+        for k in kernels
+    ]
+    return Plan(cubins, launches, scratch, hashlib.sha256(weights).hexdigest()), bytes(weights)
+
+
+def kernels_of(graph: StaticGraph, processors: int) -> Iterator[Kernel]:
+    for small, steps in groupby(Planner(graph).steps, lambda step: isinstance(step, Loop) and step.small):
+        if small:
+            yield kernel_of([step for step in steps if isinstance(step, Loop)])
+        else:
+            yield from (kernel_of([s]) if isinstance(s, Loop) else s.kernel(processors) for s in steps)
+
+
+def _share_scratch(kernels: Sequence[Kernel]) -> tuple[dict[Buffer, tuple[str, int]], int]:
+    """Each buffer takes the first gap among those still in use, which also keeps them in the cache."""
+    last_use = {buffer: number for number, kernel in enumerate(kernels) for buffer in kernel.buffers}
+    starts: dict[Buffer, int] = {}
+    for number, kernel in enumerate(kernels):
+        for buffer in kernel.buffers:
+            if buffer.tensor or buffer.content is not None or buffer in starts:
+                continue
+            start = 0
+            for other in sorted(
+                (each for each in starts if last_use[each] >= number), key=starts.__getitem__
+            ):
+                if starts[other] >= start + _size(buffer):
+                    break
+                start = starts[other] + _size(other)
+            starts[buffer] = start
+    total = max((start + _size(buffer) for buffer, start in starts.items()), default=0)
+    return {buffer: (SCRATCH, start) for buffer, start in starts.items()}, total
+
+
+def _size(buffer: Buffer) -> int:
+    if buffer.elements >= 1 << 31:  # Kernels index with 32 bits.
+        raise MemoryError(f"a tensor has {buffer.elements:,} elements")
+    return ceiling(buffer.elements * SIZES[buffer.type], _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,90 @@
+"""Loads a cached plan, or builds one, and queues its kernels on the pipeline's stream."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+
+from radedge._version import __version__
+from radedge.bundle import GraphFile
+from radedge.bundle.manifest import Shape
+from radedge.cache import Entry
+from radedge.cuda import nvrtc
+from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.driver import Device
+from radedge.cuda.gpu import Gpu
+from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan
+from radedge.errors import DeviceError
+
+log = logging.getLogger(__name__)
+
+
+def describe_native(device: Device) -> str:
+    if device.capability < (8, 0):
+        raise DeviceError(f"The native engine needs an Ampere GPU or later, which {device.name} is not.")
+    if not find_spec("onnx"):
+        raise DeviceError("The native engine needs onnx. Run: pip install onnx.")
+    return "radedge's kernels on NVRTC {}.{}".format(*nvrtc.version())
+
+
+class NativeEngine:
+    def __init__(self, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> None:
+        self._device, self._stream = device, _ = gpu.device, gpu.stream
+        plan, weights = _load(graph, {name: buffers[name].shape for name in graph.signature.inputs}, device)
+        memory = {
+            **buffers,
+            SCRATCH: gpu.array((plan.scratch,), np.uint8),
+            WEIGHTS: gpu.array((len(weights),), np.uint8),
+        }
+        gpu.write(memory[WEIGHTS], np.frombuffer(weights, np.uint8))
+        modules = [gpu.module(cubin) for cubin in plan.cubins]
+        self._launches = [
+            (
+                device.function(modules[launch.module], launch.name, launch.shared),
+                launch,
+                [memory[name].address + offset for name, offset in launch.arguments],
+            )
+            for launch in plan.launches
+        ]
+
+    def __call__(self) -> None:
+        for function, launch, arguments in self._launches:
+            grid = launch.blocks, 1, 1
+            self._device.launch(function, grid, launch.threads, arguments, self._stream, launch.shared, True)
+
+
+def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes]:
+    target = device.capability, device.processors
+    key = hashlib.sha256(repr((graph.sha256, shapes, target, nvrtc.version(), _recipe())).encode())
+    entry = Entry("native", f"{graph.name}-{key.hexdigest()[:32]}.plan")
+    if content := entry.read():
+        plan = Plan.from_bytes(content)
+        if (weights := _weights_entry(plan).read()) is not None:
+            return plan, weights
+    from radedge.engines.native.compiler import build_plan  # Only this imports onnx.
+
+    log.info(
+        "Compiling the %s graph (%s) for %s. This is done once.", graph.name, graph.precision, device.name
+    )
+    plan, weights = build_plan(graph.path, shapes, *target)
+    _weights_entry(plan).write(weights)
+    entry.write(plan.to_bytes())
+    return plan, weights
+
+
+def _weights_entry(plan: Plan) -> Entry:
+    return Entry("native", f"{plan.weights[:32]}.weights")
+
+
+@cache
+def _recipe() -> str:
+    """Any change to the compiler or its kernels makes new plans."""
+    folder = Path(__file__).parent
+    files = sorted([*folder.glob("*.py"), *folder.glob("kernels/*.cuh")])
+    return __version__ + hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

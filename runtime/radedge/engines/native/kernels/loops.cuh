@@ -1,0 +1,48 @@
+// The outlines that loops.py fills in.
+#pragma once
+#include "numbers.cuh"
+
+// Knowing their alignment, the compiler moves them all with one instruction.
+template <class T> __device__ inline auto& lanes_at(T* memory, unsigned first) {
+    return reinterpret_cast<Pack<T, 8>*>(memory + first)->at;
+}
+
+// A thread loads all its elements before it stores any, so that the loads overlap and join up.
+template <unsigned THREADS, unsigned COUNT, unsigned ROUNDS, unsigned LANES, class Load, class Store>
+__device__ inline void each(Load load, Store store) {
+    const unsigned first = blockIdx.x * ROUNDS * THREADS + threadIdx.x;
+    if (first >= COUNT) return;
+    float values[ROUNDS * LANES];
+#pragma unroll
+    for (unsigned n = 0; n < ROUNDS * LANES; ++n) values[n] = load(min(first + n / LANES * THREADS, COUNT - 1), n % LANES);
+#pragma unroll
+    for (unsigned n = 0; n < ROUNDS * LANES; ++n)
+        if (first + n / LANES * THREADS < COUNT) store(first + n / LANES * THREADS, n % LANES, values[n]);
+}
+
+// A team of threads makes each result, always in the same order. ALONG puts its members side by side.
+template <unsigned THREADS, unsigned COUNT, unsigned LENGTH, unsigned TEAM, bool ALONG, class Combine, class Term, class Store>
+__device__ inline void reduce(Term term, Store store) {
+    constexpr unsigned TEAMS = THREADS / TEAM, APART = ALONG ? 1 : TEAMS;
+    const unsigned member = threadIdx.x / APART % TEAM;
+    const unsigned i = blockIdx.x * TEAMS + (ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS);
+    float value = Combine::start();
+    if (i < COUNT) {
+#pragma unroll 8
+        for (unsigned round = 0; round < LENGTH / TEAM; ++round) value = Combine::of(value, term(i, round * TEAM + member));
+        if (member < LENGTH % TEAM) value = Combine::of(value, term(i, LENGTH / TEAM * TEAM + member));
+    }
+    float* parts = static_cast<float*>(shared_memory()) + threadIdx.x;
+#pragma unroll
+    for (unsigned left = TEAM; left > 1;) {
+        const unsigned fan = min(left, 8u);
+        if (member < left) *parts = value;
+        __syncthreads();
+        left /= fan;
+        if (member < left) {
+#pragma unroll
+            for (unsigned other = 1; other < fan; ++other) value = Combine::of(value, parts[other * left * APART]);
+        }
+    }
+    if (member == 0 && i < COUNT) store(i, 0, value);
+}
