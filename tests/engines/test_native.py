@@ -12,7 +12,6 @@ import radedge
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import error_of
 from radedge.bundle.manifest import Signature
-from radedge.cuda import nvrtc
 from radedge.cuda.gpu import Gpu
 from radedge.engines import cuda_engine
 from radedge.engines.native import compiler, convolution
@@ -179,4 +178,4 @@ def test_nvrtc_compiles_it_for_every_generation(capability, tmp_path):
     model = s.model(s.op("ReduceMean", s.conv(s.silu(s.conv("x", 512, 3)), 8, 512, 3), [2, 3]))
     onnx.save(to_half(model, "fp16", ["constant0"]), tmp_path / "graph.onnx")
     plan, _ = compiler.build_plan(tmp_path / "graph.onnx", {"x": s.x.shape}, capability, 16)
-    assert nvrtc.version() and all(cubin.startswith(b"\x7fELF") for cubin in plan.cubins)
+    assert all(cubin.startswith(b"\x7fELF") for cubin in plan.cubins)

@@ -33,7 +33,8 @@ struct Config { int x, y, z, threads, unused[2], shared; void* stream; int* attr
 static int launch(Config* c, void* f, void** p, void**) {
     std::printf("launch %p %d %d %d %d %p", f, c->x, c->y, c->z, c->threads, c->stream);
     std::printf(" %p %d\n", *(void**)p[0], *(int*)p[1]);
-    if (c->attributes) std::printf("shared %d, attribute %d = %d\n", c->shared, c->attribute[0], c->attribute[2]);
+    if (c->attributes)
+        std::printf("shared %d, attribute %d = %d\n", c->shared, c->attribute[0], c->attribute[2]);
     return 0;
 }
 extern "C" int cuGetProcAddress_v2(const char* symbol, void** out, int, long long, int*) {

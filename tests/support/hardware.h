@@ -23,6 +23,11 @@ inline void round_to(Bfloat& out, float value) {
 inline void await_previous() {}
 inline void prefetch(const void* from, unsigned bytes) { fibers::divergent |= (size_t(from) | bytes) % 16 || !bytes; }
 
+inline void load_chunk(unsigned (&out)[4], const void* from) {
+    fibers::divergent |= size_t(from) % 16;
+    std::memcpy(out, from, 16);
+}
+
 // Each launch sets it, to memory of just the size that it asked for.
 extern "C" { void* dynamic_shared; }
 inline void* shared_memory() { return dynamic_shared; }

@@ -53,9 +53,9 @@ def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray],
 
             return TensorRtEngine(graph, buffers, gpu)
         if name == "native":
-            from radedge.engines.native.engine import NativeEngine
+            from radedge.engines.native.engine import native_engine
 
-            return NativeEngine(graph, buffers, gpu)
+            return native_engine(graph, buffers, gpu)
         from radedge.engines.torch.engine import CudaTorchEngine
 
         return CudaTorchEngine(graph, buffers, gpu)

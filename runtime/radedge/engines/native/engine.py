@@ -19,6 +19,7 @@ from radedge.cuda import nvrtc
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
+from radedge.engines import Engine
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan
 from radedge.errors import DeviceError
 
@@ -33,30 +34,28 @@ def describe_native(device: Device) -> str:
     return "radedge's kernels on NVRTC {}.{}".format(*nvrtc.version())
 
 
-class NativeEngine:
-    def __init__(self, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> None:
-        self._device, self._stream = device, _ = gpu.device, gpu.stream
-        plan, weights = _load(graph, {name: buffers[name].shape for name in graph.signature.inputs}, device)
-        memory = {
-            **buffers,
-            SCRATCH: gpu.array((plan.scratch,), np.uint8),
-            WEIGHTS: gpu.array((len(weights),), np.uint8),
-        }
-        gpu.write(memory[WEIGHTS], np.frombuffer(weights, np.uint8))
-        modules = [gpu.module(cubin) for cubin in plan.cubins]
-        self._launches = [
-            (
-                device.function(modules[launch.module], launch.name, launch.shared),
-                launch,
-                [memory[name].address + offset for name, offset in launch.arguments],
-            )
-            for launch in plan.launches
-        ]
+def native_engine(graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
+    plan, weights = _load(graph, {name: buffers[name].shape for name in graph.signature.inputs}, gpu.device)
+    memory = {
+        **buffers,
+        SCRATCH: gpu.array((plan.scratch,), np.uint8),
+        WEIGHTS: gpu.array((len(weights),), np.uint8),
+    }
+    gpu.write(memory[WEIGHTS], np.frombuffer(weights, np.uint8))
+    return bind(plan, {name: array.address for name, array in memory.items()}, gpu)
 
-    def __call__(self) -> None:
-        for function, launch, arguments in self._launches:
-            grid = launch.blocks, 1, 1
-            self._device.launch(function, grid, launch.threads, arguments, self._stream, launch.shared, True)
+
+def bind(plan: Plan, addresses: Mapping[str, int], gpu: Gpu) -> Engine:
+    device, stream = gpu.device, gpu.stream
+    modules = [gpu.module(cubin) for cubin in plan.cubins]
+    functions = [device.function(modules[each.module], each.name, each.shared) for each in plan.launches]
+
+    def enqueue() -> None:
+        for function, each in zip(functions, plan.launches, strict=True):
+            arguments = [addresses[name] + offset for name, offset in each.arguments]
+            device.launch(function, (each.blocks, 1, 1), each.threads, arguments, stream, each.shared, True)
+
+    return enqueue
 
 
 def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes]:

@@ -62,7 +62,7 @@ class Loop:
         """Its statement, and how many blocks that needs."""
         source, threads = self.source, _ONE_BLOCK if self.small else _MANY_BLOCKS
         count, lanes = math.prod(source.shape), self._lanes()
-        store = "[&](unsigned i, unsigned lane, float value) " + code.block(self._store)
+        store = "[&](unsigned i, const float* values, unsigned lane = 0) " + code.block(self._store)
         if isinstance(source, Value):
             rounds = ceiling(count, threads) if self.small else 1
             load = code.block(lambda inner: f"return {inner.read(source, self._index(inner))}")
@@ -97,8 +97,12 @@ class Loop:
         return index
 
     def _store(self, code: Code) -> str:
-        value = "value" if isinstance(self.source, Value) else self.source.finish.format("value")
-        return f"{self.target.element(code, self._index(code))} = narrow<{self.target.buffer.type}>({value})"
+        source, target, lanes = self.source, self.target, self._lanes()
+        address = target.address(code, self._index(code))
+        if isinstance(source, Reduction):
+            return f"*({address}) = narrow<{target.buffer.type}>({source.finish.format('*values')})"
+        apart, whole = (target.strides[1], target.whole_lanes) if lanes > 1 else (0, False)
+        return f"put<{lanes}, {apart}, {int(whole)}>({address}, values)"
 
 
 def kernel_of(loops: Sequence[Loop]) -> Kernel:

@@ -122,7 +122,8 @@ def _gemm(use: Use, x: Value, weight: Value, bias: Value | None = None) -> Value
 
 def _under(sliding: Sliding, axis: int, position: str, tap: str) -> str:
     """The input's row or column under one tap of a window. It is negative in the first padding."""
-    return f"int({position} * {sliding.strides[axis]} + {tap} * {sliding.dilations[axis]} - {sliding.pads[axis]})"
+    stride, dilation, pad = sliding.strides[axis], sliding.dilations[axis], sliding.pads[axis]
+    return f"int({position} * {stride} + {tap} * {dilation} - {pad})"
 
 
 def _conv(use: Use, x: Value, weight: Value, bias: Value | None = None) -> Value:

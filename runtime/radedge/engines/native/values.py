@@ -36,13 +36,21 @@ class Place:
     strides: Shape
     offset: int = 0
 
+    @property
+    def whole_lanes(self) -> bool:
+        """Whether every ``LANES`` channels of a picture lie together, and aligned."""
+        others = self.offset, *self.strides[:1], *self.strides[2:]
+        return len(self.strides) == 4 and self.strides[1] == 1 and all(each % LANES == 0 for each in others)
+
+    def address(self, code: Code, index: Index) -> str:
+        """Of the element, or of the first of its lanes."""
+        first = [each.removesuffix(LANE) for each in index]
+        return f"{code.pointer(self.buffer)} + ({flat(first, self.strides, self.offset)})"
+
     def element(self, code: Code, index: Index) -> str:
-        pointer, strides = code.pointer(self.buffer), self.strides
-        whole = all(number % LANES == 0 for number in (self.offset, *strides[:1], *strides[2:]))
-        if len(index) == 4 and index[1].endswith(LANE) and strides[1] == 1 and whole:
-            first = flat([index[0], index[1].removesuffix(LANE), *index[2:]], strides, self.offset)
-            return f"lanes_at({pointer}, {first})[lane]"
-        return f"{pointer}[{flat(index, strides, self.offset)}]"
+        if self.whole_lanes and index[1].endswith(LANE):
+            return f"lanes_at({self.address(code, index)}).at[lane]"
+        return f"{code.pointer(self.buffer)}[{flat(index, self.strides, self.offset)}]"
 
 
 @dataclass(frozen=True)

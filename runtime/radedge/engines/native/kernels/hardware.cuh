@@ -39,6 +39,11 @@ __device__ inline void* shared_memory() {
 }
 __device__ inline unsigned shared_address(const void* at) { return unsigned(__cvta_generic_to_shared(at)); }
 
+// Sixteen bytes at once. Written in C++, the compiler takes such a load apart.
+__device__ inline void load_chunk(unsigned (&out)[4], const void* from) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3]) : "l"(from));
+}
+
 // Starts copying 16 bytes to shared memory, or zeros if they are not `real`.
 __device__ inline void start_copy(void* to, const void* from, bool real) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(real ? 16 : 0)

@@ -2,9 +2,21 @@
 #pragma once
 #include "numbers.cuh"
 
-// Knowing their alignment, the compiler moves them all with one instruction.
-template <class T> __device__ inline auto& lanes_at(T* memory, unsigned first) {
-    return reinterpret_cast<Pack<T, 8>*>(memory + first)->at;
+// Each lane asks for them all, and the assembler loads them once.
+template <class T> __device__ inline Pack<T, 8> lanes_at(const T* first) {
+    unsigned words[sizeof(T) / 2][4];
+#pragma unroll
+    for (unsigned i = 0; i < sizeof(T) / 2; ++i) load_chunk(words[i], first + 4 * i);
+    Pack<T, 8> lanes;
+    memcpy(&lanes, words, sizeof lanes);
+    return lanes;
+}
+
+template <unsigned LANES, unsigned APART, bool WHOLE, class T> __device__ inline void put(T* first, const float* values) {
+    Pack<T, LANES> pack;
+#pragma unroll
+    for (unsigned lane = 0; lane < LANES; ++lane) (WHOLE ? pack.at[lane] : first[lane * APART]) = narrow<T>(values[lane]);
+    if (WHOLE) *reinterpret_cast<Pack<T, LANES>*>(first) = pack;
 }
 
 // A thread loads all its elements before it stores any, so that the loads overlap and join up.
@@ -16,8 +28,8 @@ __device__ inline void each(Load load, Store store) {
 #pragma unroll
     for (unsigned n = 0; n < ROUNDS * LANES; ++n) values[n] = load(min(first + n / LANES * THREADS, COUNT - 1), n % LANES);
 #pragma unroll
-    for (unsigned n = 0; n < ROUNDS * LANES; ++n)
-        if (first + n / LANES * THREADS < COUNT) store(first + n / LANES * THREADS, n % LANES, values[n]);
+    for (unsigned n = 0; n < ROUNDS; ++n)
+        if (first + n * THREADS < COUNT) store(first + n * THREADS, values + n * LANES);
 }
 
 // A team of threads makes each result, always in the same order. ALONG puts its members side by side.
@@ -44,5 +56,5 @@ __device__ inline void reduce(Term term, Store store) {
             for (unsigned other = 1; other < fan; ++other) value = Combine::of(value, parts[other * left * APART]);
         }
     }
-    if (member == 0 && i < COUNT) store(i, 0, value);
+    if (member == 0 && i < COUNT) store(i, &value);
 }
