@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import mmap
 import os
 import tempfile
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 log = logging.getLogger(__name__)
 
 _DIGEST_SIZE = 32
+_PIECE = 1 << 20  # It stays in a core's cache between being read and being summed.
+_READERS = 8
 
 
 def folder() -> Path:
@@ -18,34 +26,42 @@ def folder() -> Path:
     return Path(os.environ.get("RADEDGE_CACHE") or Path(base, "radedge"))
 
 
+def fingerprint(file: BinaryIO, size: int) -> bytes:
+    """Of a file's first bytes. Made of its pieces' CRCs, it finds damage many times faster than SHA-256."""
+
+    def crc(start: int) -> int:
+        return zlib.crc32(os.pread(file.fileno(), min(_PIECE, size - start), start))
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool:
+        return hashlib.sha256(repr((size, *pool.map(crc, range(0, size, _PIECE)))).encode()).digest()
+
+
 class Entry:
-    """One cached file. It ends with its own SHA-256, since a driver may crash on a damaged one."""
+    """One cached file. It ends with its own fingerprint, since a driver may crash on a damaged one."""
 
     def __init__(self, kind: str, name: str) -> None:
         self.path = folder() / kind / name
 
     def read(self) -> bytes | None:
+        content = self.view()
+        return None if content is None else bytes(content)
+
+    def view(self) -> memoryview | None:
+        """The content with no copy made, starting on a page. Writing to it changes no file."""
         try:
             with self.path.open("rb") as file:
-                content = file.read(max(os.fstat(file.fileno()).st_size - _DIGEST_SIZE, 0))
-                digest = file.read()
+                size = file.seek(0, os.SEEK_END) - _DIGEST_SIZE
+                if size >= 0 and fingerprint(file, size) == os.pread(file.fileno(), _DIGEST_SIZE, size):
+                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))[:size]
         except OSError:
             return None
-        if hashlib.sha256(content).digest() != digest:
-            log.warning("%s is truncated or damaged, so it is being rebuilt.", self.path)
-            return None
-        return content
+        log.warning("%s is truncated or damaged, so it is being rebuilt.", self.path)
+        return None
 
-    def write(self, content: bytes) -> None:
+    def write(self, *parts: bytes | memoryview) -> None:
         """Atomically. A read-only or full disk costs only time."""
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
-                partial = Path(scratch, "partial")
-                with partial.open("wb") as file:
-                    file.write(content)
-                    file.write(hashlib.sha256(content).digest())
-                partial.replace(self.path)
+            self._write(parts)
         except OSError as error:
             log.warning(
                 "%s cannot be written (%s), so it will be compiled again. "
@@ -53,3 +69,18 @@ class Entry:
                 self.path,
                 error.strerror,
             )
+
+    def note(self, content: bytes) -> None:
+        """Records that a check passed. If that cannot be written, the check is only made again."""
+        with suppress(OSError):
+            self._write([content])
+
+    def _write(self, parts: Iterable[bytes | memoryview]) -> None:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
+            partial = Path(scratch, "partial")
+            with partial.open("w+b") as file:
+                file.writelines(parts)
+                file.flush()
+                file.write(fingerprint(file, file.tell()))
+            partial.replace(self.path)

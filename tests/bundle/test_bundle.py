@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.bundle import Bundle
+from radedge.bundle import Bundle, checksums
 from radedge.errors import BundleError, RadedgeError
 from support.models import scan
 
@@ -44,6 +44,28 @@ def test_one_changed_weight_is_noticed(copy):
     (copy / "fp32/global.onnx").write_bytes(content)
     with pytest.raises(BundleError, match="checksum"):
         radedge.load(copy, "cpu")
+
+
+@pytest.mark.parametrize("change", ["an edit that keeps the CRCs", "decay that keeps the times", "manifest"])
+def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monkeypatch, change):
+    path, content = tmp_path / "large", bytearray(np.random.default_rng(0).bytes(9_000_000))
+    path.write_bytes(content)
+    expected, status = checksums.sha256_of(path), path.stat()
+    assert checksums.has_sha256(path, expected)
+    with monkeypatch.context() as patch:
+        patch.delattr(checksums, "sha256_of")
+        assert checksums.has_sha256(path, expected)
+    if change == "manifest":
+        expected = expected[::-1]
+    else:
+        # Adding a multiple of the CRC's polynomial leaves it as it was.
+        pattern = bytes.fromhex("410671db01" if "edit" in change else "0000000001")
+        content[-5:] = bytes(a ^ b for a, b in zip(content[-5:], pattern, strict=True))
+        path.write_bytes(content)
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+        if "decay" in change:
+            monkeypatch.setattr(os, "fstat", lambda descriptor: status)
+    assert not checksums.has_sha256(path, expected)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from radedge.bundle.checksums import has_sha256
 from radedge.bundle.installed import REMEDIES, installed
 from radedge.bundle.manifest import FILE_NAME, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError
@@ -96,7 +97,7 @@ class Bundle:
         if name not in self.manifest.files or not path.is_file():
             raise damaged(path, "the file is missing")
         try:
-            if sha256_of(path) != self.manifest.files[name]:
+            if not has_sha256(path, self.manifest.files[name]):
                 raise damaged(path, "its checksum is not the manifest's")
         except OSError as error:
             raise BundleError(f"{path}: {error.strerror}. Check the disk and the permissions.") from None
@@ -105,11 +106,3 @@ class Bundle:
 
 def damaged(path: Path, cause: str) -> BundleError:
     return BundleError(f"{path}: the bundle is damaged: {cause}. Copy it again, or rebuild it.")
-
-
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
