@@ -78,7 +78,8 @@ def test_each_wheel_holds_its_own_bundle_whole_and_not_the_other(tmp_path):
         files = {file for file in held if file.startswith("radedge_demo") and ".dist-info" not in file}
         assert files == {f"{package}/{file}" for file in ("manifest.json", *manifest.files)}
         assert Bundle.open(name).manifest == manifest
-        assert ("AGPL" in manifest.weights.licence) == (name == "demo-dbt")
+        has_text = any(file.endswith("licenses/LICENSE.AGPL-3.0") for file in held)
+        assert ("AGPL" in manifest.weights.licence) == has_text == (name == "demo-dbt")
         size += sum(map(held.get, files))
     assert size <= 24e6
 
