@@ -10,12 +10,13 @@ import io
 import pickle
 import re
 import warnings
+import zipfile
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
@@ -68,6 +69,7 @@ def read_pickle(path: Path, classes: Iterable[str] = ()) -> object:
                 "ignore"
             )  # About protocols and source code, in files that then fail or load.
             old = file.read(len(_BEFORE_ZIP)) == _BEFORE_ZIP
+            _check_sums(file)
             file.seek(0)
             if old and classes:
                 return _read_old_module(file.read(), allowed)
@@ -100,6 +102,15 @@ def torch_layers(**classes: str) -> list[str]:
     return [
         f"torch.nn.modules.{module}.{name}" for module, names in classes.items() for name in names.split()
     ]
+
+
+def _check_sums(file: BinaryIO) -> None:
+    """PyTorch writes them, unless told not to, but never reads them: changed weights would load."""
+    file.seek(0)
+    if file.read(4) == b"PK\3\4":
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
 
 
 @cache

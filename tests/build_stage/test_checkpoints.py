@@ -76,6 +76,32 @@ def test_a_truncated_checkpoint_is_refused(model, tmp_path, form):
             load_radformer(path)
 
 
+@pytest.mark.parametrize("form", ["torch", "old", "safetensors"])
+def test_a_corrupt_checkpoint_is_refused_or_has_lost_nothing(model, tmp_path, form):
+    path, state, random = tmp_path / "changed", model.state_dict(), np.random.default_rng(0)
+    torch.save(state, path, _use_new_zipfile_serialization=form == "torch")
+    data = np.fromfile(save(model, path, heads="16") if form == "safetensors" else path, np.uint8)
+    # Only the zip format has checksums, so the others' weights can change unnoticed.
+    reaches, refused = [200, 8000, len(data) if form == "torch" else 20000] * 10, 0
+    for reach in reaches:
+        changed = data.copy()
+        changed[random.integers(reach)] ^= random.integers(1, 256, dtype=np.uint8)
+        changed.tofile(path)
+        try:
+            loaded, _ = load_radformer(path)
+        except CheckpointError as error:
+            refused += str(error).startswith(f"{path}: ")
+        else:
+            assert form != "torch" or all(torch.equal(state[k], v) for k, v in loaded.named_parameters())
+    assert refused > len(reaches) / 2
+
+
+def test_a_checkpoint_saved_without_checksums_loads(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+    torch.save(model.state_dict(), tmp_path / "quick.pkl")
+    assert load_radformer(tmp_path / "quick.pkl")[0].architecture == model.architecture
+
+
 def test_what_a_checkpoint_records_is_used_and_never_overridden(tmp_path):
     recorded = {"crop": "paper", "binarisation": "hysteresis", "classes": '["clear", "stone"]', "heads": "4"}
     path = save(small_radformer(classes=2, heads=4), tmp_path / "own.safetensors", **recorded)
