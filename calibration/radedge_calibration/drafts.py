@@ -13,7 +13,6 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
 from radedge.bundle.checksums import sha256_of
 from radedge.bundle.manifest import Variant
-from radedge.bundle.rewrite import check_inside
 from radedge.errors import RadedgeError
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
@@ -64,7 +63,6 @@ class Drafts:
 
 
 def link_files(bundle: Bundle, folder: Path) -> None:
-    check_inside(bundle, bundle.manifest.files)
     for name in bundle.manifest.files:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to((bundle.path / name).resolve())

@@ -75,6 +75,7 @@ def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monke
         (lambda m: m.update(pipeline="x-ray"), "no 'x-ray' pipeline"),
         (lambda m: m["variants"]["fp32"]["graphs"].update(local="../other/local.onnx"), "not a path inside"),
         (lambda m: m["graphs"]["local"].update(answers="/tmp/local.npz"), "not a path inside"),
+        (lambda m: m["files"].update({"fp32/../../mine.txt": "0" * 64}), "not a path inside"),
         (lambda m: m["variants"]["fp16"].update(gate="reference"), "gate of fp16"),
         (lambda m: m["settings"].update(classes=["a", "b"]), "tensors are not those"),
         (lambda m: m["settings"].update(std=[0.0, 0.2, 0.2]), "deviation"),

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -188,8 +187,6 @@ def test_a_failed_or_stale_write_changes_nothing(bundle, monkeypatch):
     for copy in (None, bundle.with_name("copy")):
         with pytest.raises(UsageError, match="No space left"):
             rewrite(Bundle.open(bundle), stale.manifest, copy)
-    with pytest.raises(BundleError, match="not a path inside"):
-        rewrite(stale, replace(stale.manifest, files={"../x": "", **stale.manifest.files}), copy)
     assert (manifest(bundle), sorted(bundle.parent.rglob("*"))) == before
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from radedge.bundle.checksums import has_sha256
 from radedge.bundle.installed import REMEDIES, installed
-from radedge.bundle.manifest import FILE_NAME, Manifest, NewerFormatError, Shape, Signature
+from radedge.bundle.manifest import FILE_NAME, MAX_BYTES, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError
 
 
@@ -49,7 +49,8 @@ class Bundle:
             elif remedy := REMEDIES.get(str(folder)):
                 raise BundleError(f"{folder}: the bundle is not installed. {remedy}")
         try:
-            return cls(folder, Manifest.from_json((folder / FILE_NAME).read_bytes()))
+            with (folder / FILE_NAME).open("rb") as file:
+                return cls(folder, Manifest.from_json(file.read(MAX_BYTES + 1)))
         except (FileNotFoundError, NotADirectoryError):
             cause = f"it has no {FILE_NAME}" if folder.exists() else "there is no such folder"
             raise BundleError(

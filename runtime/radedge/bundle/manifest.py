@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 FORMAT = 2  # A bundle with no calibrated variant or report is still written as format 1.
 FILE_NAME = "manifest.json"
+MAX_BYTES = 64 << 20
 LOWER = ("int8", "fp16", "bf16")  # Fastest first.
 PRECISIONS = (*LOWER, "fp32")
 GATES = ("reference", "passed", "failed", "not run")
@@ -140,7 +141,7 @@ class Manifest:
             if set(variant.graphs) != set(self.graphs):
                 raise ValueError(f"variant {precision} does not have the graphs {sorted(self.graphs)}")
             needed += [*variant.graphs.values(), *variant.answers.values()]
-        for path in needed:
+        for path in (*needed, *self.files):
             if not _RELATIVE_PATH.fullmatch(path):
                 raise ValueError(f"{path!r} is not a path inside the bundle")
             if path not in self.files:
@@ -167,6 +168,8 @@ class Manifest:
     @classmethod
     def from_json(cls, text: str | bytes) -> Manifest:
         """Raises ``ValueError`` with what is wrong."""
+        if len(text) > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES >> 20} MiB")
         data = json.loads(text)
         version = field(data, "format", int)
         if version > FORMAT:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from radedge.bundle.folder import Bundle, damaged
+from radedge.bundle.folder import Bundle
 from radedge.bundle.installed import installed
 from radedge.bundle.manifest import FILE_NAME, Manifest
 from radedge.errors import UsageError
@@ -33,18 +33,11 @@ def check_rewritable(bundle: Bundle, copy: Path | None) -> None:
         raise UsageError(f"{copy}: {parent} is not a writable folder. Choose another place with -o.")
 
 
-def check_inside(bundle: Bundle, names: Iterable[str]) -> None:
-    for name in names:
-        if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise damaged(bundle.path / FILE_NAME, f"{name!r} is not a path inside the bundle")
-
-
 def rewrite(
     bundle: Bundle, manifest: Manifest, copy: Path | None, added: Mapping[str, Path] | None = None
 ) -> Path:
     """Gives the folder that has the new manifest. ``added`` says where its new files lie now."""
     check_rewritable(bundle, copy)
-    check_inside(bundle, [*bundle.manifest.files, *manifest.files])
     try:
         if copy is None:
             _in_place(bundle, manifest, added or {})
