@@ -17,6 +17,8 @@ from radedge.volumes import MAX_SLICE_PIXELS, MAX_SLICE_SIDE, MAX_SLICES
 logging.getLogger("PIL").addHandler(logging.NullHandler())
 logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
 
+MAX_PICTURE_BYTES = 1 << 30  # The most pixels, in 16-bit RGBA, take 800 MB.
+
 _REMEDIES = {errno.ENOENT: "Check the path.", errno.EACCES: "Check its permissions."}
 
 
@@ -71,6 +73,12 @@ def check_count(frames: int) -> None:
         raise damaged("the file has no frames")
     if frames > MAX_FRAMES:
         raise InputError(f"the file has more frames than the limit of {MAX_FRAMES:,}. Split it.")
+
+
+def check_bytes(size: int) -> None:
+    """Of one picture as it is stored, which is read whole."""
+    if size > MAX_PICTURE_BYTES:
+        raise damaged(f"one picture takes {size:,} bytes, over the limit of {MAX_PICTURE_BYTES >> 30} GiB")
 
 
 def check_volume(slices: int, width: int, height: int) -> None:

@@ -17,7 +17,7 @@ from radedge.errors import WrongKindError
 from radedge.frames import MAX_PIXELS, PICTURE_MARK, Pixels
 from radedge.readers import jpeg, tiff
 from radedge.readers.depth import Samples
-from radedge.readers.faults import check_size, too_large
+from radedge.readers.faults import check_bytes, check_size, too_large
 from radedge.readers.kinds import ImageKind
 from radedge.readers.pillow import full_depth
 
@@ -38,6 +38,7 @@ def read_image(path: Path, kind: ImageKind) -> ImageFile:
     if kind == "TIFF":
         pages = tiff.Pages.scan(path)
         return ImageFile(len(pages.offsets), pages.size, pages.decode)
+    check_bytes(path.stat().st_size)
     with path.open("rb") as file:
         image = _open(file, kind)
         animated = getattr(image, "is_animated", False)

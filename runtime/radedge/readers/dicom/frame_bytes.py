@@ -13,7 +13,7 @@ from radedge.errors import InputError
 from radedge.frames import MAX_FRAMES
 from radedge.readers.dicom.header import UNDEFINED_LENGTH, Header, PixelData
 from radedge.readers.dicom.stored import Encoding
-from radedge.readers.faults import check_count, damaged
+from radedge.readers.faults import check_bytes, check_count, damaged
 
 _ITEM = b"\xfe\xff\x00\xe0"
 _DELIMITER = b"\xfe\xff\xdd\xe0"
@@ -83,6 +83,7 @@ def _native(pixel_data: PixelData, size: int, swapped: bool, index: int) -> byte
 
 
 def _joined(pixel_data: PixelData, frames: list[list[_Fragment]], index: int) -> bytes:
+    check_bytes(sum(fragment.length for fragment in frames[index]))
     with pixel_data.open() as file:
         return b"".join(_read(file, fragment.offset, fragment.length) for fragment in frames[index])
 

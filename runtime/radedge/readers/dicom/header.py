@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from types import SimpleNamespace
+from typing import BinaryIO, cast
 
 from pydicom import uid
 from pydicom.dataelem import RawDataElement
@@ -18,6 +19,7 @@ from radedge.readers.faults import damaged
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 
+_MAX_BYTES = 256 << 20
 _PIXEL_DATA = 0x7FE00010
 _FLOAT_PIXEL_DATA = (0x7FE00008, 0x7FE00009)
 
@@ -48,7 +50,7 @@ def read_header(path: Path) -> Header:
     with path.open("rb") as file:
         head = file.read(132)
         file.seek(132 if head[128:] == b"DICM" else 4 if head.startswith(b"DICM") else 0)
-        meta = read_dataset(file, False, True, stop_when=lambda tag, vr, length: tag.group != 2)
+        meta = read_dataset(_bounded(file), False, True, stop_when=lambda tag, vr, length: tag.group != 2)
         start = in_file = file.tell()
         first = file.read(2)
     if not first:
@@ -74,13 +76,26 @@ def read_header(path: Path) -> Header:
     with opener() as body:
         body.seek(start)
         implicit, little = syntax == uid.ImplicitVRLittleEndian, syntax != uid.ExplicitVRBigEndian
-        dataset = read_dataset(body, implicit, little, stop_when=at_pixels)
+        dataset = read_dataset(_bounded(body), implicit, little, stop_when=at_pixels)
     if pixel_data is None and _cut_short(dataset):
         raise damaged("the DICOM header is truncated or corrupt")
     sop_class = dataset.get("SOPClassUID") or meta.get("MediaStorageSOPClassUID")
     if not sop_class:
         raise damaged("the DICOM header has no SOP class")
     return Header(dataset, uid.UID(sop_class), syntax, pixel_data, in_file)
+
+
+def _bounded(file: BinaryIO) -> BinaryIO:
+    """pydicom reads as much as any element claims, and a deflated file can back a claim of gigabytes."""
+    left = _MAX_BYTES
+
+    def read(size: int) -> bytes:
+        nonlocal left
+        if (left := left - size) < 0:
+            raise damaged(f"the DICOM header is corrupt, or over the limit of {_MAX_BYTES >> 20} MiB")
+        return file.read(size)
+
+    return cast(BinaryIO, SimpleNamespace(read=read, seek=file.seek, tell=file.tell))
 
 
 def _open(path: Path) -> BinaryIO:
