@@ -1,3 +1,4 @@
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,31 @@ def test_a_table_with_other_names_for_its_columns(write, tmp_path):
     table = write(f"{header}\nus\\a.png,benign,P1,Validation,1.4,2,3,4", ["us/a.png"])
     expected = Case(tmp_path / "us/a.png", "benign", f"{table}, line 2", "P1", "val", Box(1, 2, 4, 6))
     assert read_cases(table) == [expected]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "Vésicule 胆/a 1.png",
+        ".\\Vésicule 胆\\a 1.png",
+        "VÉSICULE 胆\\A 1.PNG",
+        "C:\\Users\\me\\{folder}\\Vésicule 胆\\a 1.png",
+        "\\\\server\\share\\{folder}\\Vésicule 胆\\a 1.png",
+    ],
+)
+def test_a_spreadsheets_table_finds_a_file_however_its_system_spelt_it(write, tmp_path, cell):
+    name = unicodedata.normalize("NFD", "Vésicule 胆/a 1.png")  # As macOS stores it.
+    row = f" {cell.format(folder=tmp_path.name)} ;Benign;1,4;2;3;4"
+    table = write(f"\ufeffMy scans;;\r\n\r\nPATH;Label ;X;Y;Width;Height\r\n;;\r\n{row}\r\n", [name])
+    (case,), _ = with_classes(read_cases(table), GBCU_CLASSES)
+    assert (case.path, case.label, case.box) == (tmp_path / name, "benign", Box(1, 2, 4, 6))
+
+
+def test_a_path_that_could_mean_another_file_is_refused(write):
+    with pytest.raises(UsageError, match="no such file"):
+        read_cases(write("path,label\nC:\\elsewhere\\a.png,benign"))
+    with pytest.raises(UsageError, match=r"could be .*Ab.png or .*aB.png"):
+        read_cases(write("path,label\nab.png,benign", ["Ab.png", "aB.png"]))
 
 
 def test_the_first_name_of_a_column_is_preferred(write):

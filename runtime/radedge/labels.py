@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from radedge.errors import InputError, UsageError
 from radedge.geometry import Box
 from radedge.readers import Found, Frames, discover
+from radedge.spellings import files_named
 from radedge.tables import Row, read_table
 
 log = logging.getLogger(__name__)
@@ -92,9 +93,10 @@ def image_of(row: Row, images: Path | None) -> Path:
     """Without ``images``, it is looked for from the table's folder, then from ``imgs`` there, as in GBCU."""
     roots = [images] if images else [row.table.parent, row.table.parent / "imgs"]
     for root in roots:
-        # Path.is_file() raises on a name that is too long.
-        if os.path.isfile(path := root / row[PATH].replace("\\", "/")):  # noqa: PTH113
-            return path
+        if len(files := files_named(row[PATH], root)) > 1:
+            raise row.error(PATH, f"it could be {files[0]} or {files[1]}. Write it as one of those is.")
+        if files:
+            return files[0]
     raise row.error(PATH, f"there is no such file in {roots[0]}. Mend the row, or give --images DIR.")
 
 
