@@ -7,6 +7,7 @@ dependency gives a wrong answer every time. New memory is poisoned.
 import ctypes
 import itertools
 import threading
+import time
 from collections import Counter, deque
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -142,6 +143,24 @@ class SimulatedDevice:
     @_not_while_capturing
     def wait(self, event):
         self._run(*self.handles[event][0])
+
+    @_not_while_capturing
+    def create_timer(self):
+        return self._handle([])
+
+    @_driver_call
+    def stamp(self, timer, stream):
+        assert stream in self._captures
+        self.enqueue(stream, lambda: self.handles[timer].append(time.perf_counter_ns()))
+
+    @_not_while_capturing
+    def elapsed(self, start, end):
+        assert len(self.handles[start]) == len(self.handles[end])
+        return self.handles[end][-1] - self.handles[start][-1]
+
+    @_driver_call
+    def free_memory(self):
+        return (8 << 30) - sum(self.memory.values())
 
     @_not_while_capturing
     def load_module(self, cubin):

@@ -120,6 +120,22 @@ class Device:
     def wait(self, event: int) -> None:
         self._call("cuEventSynchronize", event)
 
+    def create_timer(self) -> int:
+        """An event that keeps the time at which it was reached."""
+        return int(self._call("cuEventCreate", int(self._cu.CUevent_flags.CU_EVENT_DEFAULT)))
+
+    def stamp(self, timer: int, stream: int) -> None:
+        """Only while capturing: every replay records the timer."""
+        external = int(self._cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL)
+        self._call("cuEventRecordWithFlags", timer, stream, external)
+
+    def elapsed(self, start: int, end: int) -> int:
+        """Nanoseconds between two timers that have been reached."""
+        return round(1e6 * float(self._call("cuEventElapsedTime", start, end)))
+
+    def free_memory(self) -> int:
+        return int(self._call("cuMemGetInfo"))
+
     def load_module(self, cubin: bytes) -> int:
         return int(self._call("cuModuleLoadData", cubin))
 

@@ -28,6 +28,8 @@ class Custom(NamedTuple):
 
     name: str
     make: Callable[[GraphFile, Mapping[str, NDArray[Any]]], Engine]
+    proved: bool = True
+    """Whether it is held to the known answers. A benchmark's peer is not: its agreement is reported."""
 
     def __str__(self) -> str:
         return self.name

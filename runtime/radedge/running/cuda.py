@@ -20,6 +20,8 @@ from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
 from radedge.engines import blame, cuda_engine, prove
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
+from radedge.running.cuda_tracing import TimedGraph
+from radedge.running.tracing import TRACE, Around, Stage, staged
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 
@@ -33,6 +35,7 @@ class CudaRunner:
         self._pipeline = pipeline
         self._idle: list[_CudaSlot] = []
         self._idle_lock = threading.Lock()
+        self._timed: TimedGraph | None = None
         try:
             with self.gpu.in_use():
                 self._allocate()
@@ -73,7 +76,11 @@ class CudaRunner:
         """Queue one batch, from a pinned table of views to pinned results."""
         device, stream = self.gpu.device, self.gpu.stream
         device.upload(self._views.address, views, self._views.nbytes, stream)
-        device.replay(self._graph, stream)
+        if trace := TRACE.get():
+            self._timed = self._timed or TimedGraph(self.gpu, self._staged_sequence, trace)
+            self._timed.replay(trace)
+        else:
+            device.replay(self._graph, stream)
         device.download(results, self.results.address, self.results.nbytes, stream)
 
     def _record(self) -> int:
@@ -85,6 +92,12 @@ class CudaRunner:
         pixel = self.gpu.array((1,), np.uint16)
         self.gpu.write(self._views, np.array([pixel_view(pixel.address)] * self.batch, VIEW))
         return self.gpu.capture(sequence)
+
+    def _staged_sequence(self, around: Around) -> None:
+        with around(Stage("upload")):
+            self._uploader.run(self._views)
+        parts = staged(self._pipeline, self._steps, self._engines, self.batch, around)
+        self._pipeline.run(*parts, self._views, self._buffers)
 
     def _allocate(self) -> None:
         """Buffers that come back lie side by side, so that one copy fetches them all."""

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from radedge.cuda.arrays import GpuImage
 from radedge.engines import Custom, host_engine, prove
 from radedge.errors import InputError, UsageError
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
+from radedge.running.tracing import TRACE, staged
 
 
 class HostRunner:
@@ -33,7 +35,7 @@ class HostRunner:
         self._engines = {
             name: host_engine(engine, graph, self._buffers) for name, graph in pipeline.graphs.items()
         }
-        for graph in answerable(pipeline):
+        for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
             prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch)
 
     @contextmanager
@@ -47,7 +49,10 @@ class HostRunner:
         with self._lock:
             if not self._engines:
                 raise UsageError("The model is closed. Load it again.")
-            self._pipeline.run(self._steps, self._engines, padded, self._buffers)
+            parts: tuple[Any, Any] = self._steps, self._engines
+            if trace := TRACE.get():
+                parts = staged(self._pipeline, *parts, self.batch, trace.timing)
+            self._pipeline.run(*parts, padded, self._buffers)
             self._observe(self._buffers)
             return [
                 {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
