@@ -8,6 +8,7 @@ import pytest
 import radedge
 from radedge.bundle import Bundle, checksums
 from radedge.errors import BundleError, RadedgeError
+from support.manifests import mangled
 from support.models import scan
 
 
@@ -90,20 +91,8 @@ def test_a_wrong_manifest_is_explained(copy, change, message):
 def test_any_mangled_manifest_gives_a_named_error_or_the_right_result(small_bundle, copy):
     with radedge.load(small_bundle, "cpu") as model:
         expected = model(scan()).logits["fusion"]
-    random, refused = np.random.default_rng(0), 0
-
-    def mangle(node):
-        key = random.choice(list(node)) if isinstance(node, dict) else random.integers(len(node))
-        if isinstance(node[key], dict | list) and random.random() < 0.85:
-            mangle(node[key])
-        elif random.random() < 0.3:
-            del node[key]
-        else:
-            node[key] = [None, -1, 10**12, "", "x", [], {}, [[]], 1.5][random.integers(9)]
-
-    for _ in range(120):
-        shutil.copy(small_bundle / "manifest.json", copy)
-        edit(copy, mangle)
+    refused = 0
+    for _ in mangled(copy / "manifest.json", np.random.default_rng(0), 120):
         try:
             with radedge.load(copy, "cpu") as model:
                 assert np.array_equal(model(scan()).logits["fusion"], expected)

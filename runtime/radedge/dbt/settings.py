@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -94,6 +95,8 @@ class Settings:
             raise ValueError(
                 f"the classifier has {len(classifier.last_layer)} classes, not {len(self.classes)}"
             )
+        if not all(math.isfinite(weight) for row in classifier.last_layer for weight in row):
+            raise ValueError("the last layer holds NaN or infinity")
         if not set(classifier.prototype_classes) <= set(range(len(self.classes))):
             raise ValueError("a prototype belongs to no class")
         if len(classifier.source_boxes) not in (0, count):
@@ -115,7 +118,7 @@ class Settings:
                 wanted[name] = detector_tensors(name, canvas, detector.cells(canvas))
             if found != wanted:
                 raise ValueError("its tensors are not those of these detectors and this classifier")
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
             cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
             raise damaged(bundle.path / FILE_NAME, cause) from None
         return settings

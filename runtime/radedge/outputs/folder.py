@@ -29,8 +29,12 @@ class RunFolder:
         self.path = path
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path}: it is a file. Give a folder with -o.")
-        # These names are common ones, so such a file is a run's own only if run.json accounts for it.
         run = self._described()
+        if isinstance(version := run.get("format"), int) and version > FORMAT:
+            raise UsageError(
+                f"{path}: it has format {version}, and this radedge reads {FORMAT}. Upgrade radedge."
+            )
+        # These names are common ones, so such a file is a run's own only if run.json accounts for it.
         common = {PREDICTIONS: run.get("command") == "screen", REPORT: "ledger" in run}
         self._wanted = {RESULTS, RUN, REPORT, *[PREDICTIONS] * screening}
         for name in sorted(self._wanted & common.keys()):
