@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 
 from radedge_calibration.timing import interleave
-from support.bare import python, radedge
+from support.bare import has_namespaces, python, radedge
 from support.models import scan
 
 _BUILD_STAGE = "torch onnx onnxruntime safetensors"
@@ -17,6 +18,16 @@ _BUILD_STAGE = "torch onnx onnxruntime safetensors"
 def image(tmp_path):
     Image.fromarray(scan()).save(tmp_path / "scan.png")
     return tmp_path / "scan.png"
+
+
+def test_a_bare_run_notices_a_childs_silent_attempt_on_the_network():
+    """Every other test that uses ``support.bare`` relies on it."""
+    if not has_namespaces():
+        pytest.skip("needs `unshare` and user namespaces")
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        child = f"import socket; socket.socket().connect_ex({own.getsockname()})"
+        with pytest.raises(AssertionError, match="NETWORK: counted"):
+            python("import subprocess; subprocess.run([sys.executable, '-c', sys.argv[1]])", "", child)
 
 
 def test_the_base_install_classifies_and_loads_no_telemetry(small_bundle, image, tmp_path):

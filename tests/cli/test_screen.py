@@ -3,8 +3,6 @@
 import csv
 import json
 import shutil
-import subprocess
-import sys
 
 import imagecodecs
 import numpy as np
@@ -12,7 +10,9 @@ import pydicom
 import pytest
 from PIL import Image
 
+from support import bare
 from support.detectors import ClassicYolo, export_onnx, phantom
+from support.dicom import BIRTH_DATE, PATIENT_NAME
 from support.models import scan
 from support.shared import shared
 from support.volumes import write_volume
@@ -143,26 +143,27 @@ def test_each_command_names_the_other_for_the_wrong_bundle_or_file(cli, dbt_bund
         assert f"radedge {other}" in stderr
 
 
-def test_screening_imports_no_part_of_the_build(dbt_bundle, tmp_path):
-    barred = "torch", "ultralytics", "onnx", "onnxruntime", "matplotlib"
-    code = (
-        f"import sys; sys.modules.update(dict.fromkeys({barred})); from radedge.cli.app import main; main()"
+def test_screening_needs_no_part_of_the_build_or_network_and_names_nobody(dbt_bundle, tmp_path):
+    volume = write_volume(tmp_path / "a.dcm", SLICES)
+    options = "-o", tmp_path / "out", "--workers", 0, "--device", "cpu", "--dicom"
+    done = bare.radedge(
+        "torch ultralytics onnx onnxruntime matplotlib", "screen", dbt_bundle, volume, *options
     )
-    arguments = (
-        "screen",
-        dbt_bundle,
-        write_volume(tmp_path / "a.dcm", SLICES),
-        "-o",
-        tmp_path / "out",
-        "--workers",
-        "0",
-    )
-    subprocess.run([sys.executable, "-c", code, *arguments, "--device", "cpu"], check=True)
+    assert done.returncode == 0, done.stderr
+    written = [path.read_bytes() for path in (tmp_path / "out").rglob("*.*") if path.suffix != ".dcm"]
+    everything = b"".join([*written, done.stdout.encode(), done.stderr.encode()])
+    assert not [text for text in (*PATIENT_NAME.split("^"), BIRTH_DATE) if text.encode() in everything]
     assert lines(tmp_path / "out")[0]["findings"]
 
 
 @pytest.mark.parametrize("kind", ["checkpoints", "onnx"])
 def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_path, kind):
+    def alone(*arguments):
+        """Ultralytics must reach for no network, and this process has told it not to already."""
+        done = bare.radedge("", *arguments)
+        return done.returncode, done.stdout, done.stderr
+
+    cli = alone if kind == "checkpoints" else cli
     first = dbt_parts[0][0] if kind == "checkpoints" else export_onnx(ClassicYolo(), tmp_path / "v5.onnx")
     options = "--classifier", dbt_parts[1], "--size", 320, *["--crop-clahe"] * (kind == "onnx")
     status, _, stderr = cli(
