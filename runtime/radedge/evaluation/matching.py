@@ -40,4 +40,5 @@ def count_overlapped(predictions: Floats, boxes: Floats) -> int:
 def _depths(predictions: Floats, boxes: Floats) -> tuple[Floats, NDArray[np.bool_]]:
     """Slices between each centre and each box, and whether that is within a quarter of the volume."""
     depth = np.abs((predictions[:, 4] + predictions[:, 5] / 2)[:, None] - boxes[:, 4])
-    return depth, depth <= boxes[:, 5] / 4
+    # A centre is half a slice from its own slice, so in a lone image nothing would ever hit.
+    return depth, depth <= np.maximum(boxes[:, 5] / 4, 0.5)
