@@ -36,6 +36,20 @@ def fingerprint(file: BinaryIO, size: int) -> bytes:
         return hashlib.sha256(repr((size, *pool.map(crc, range(0, size, _PIECE)))).encode()).digest()
 
 
+def trim(kind: str, budget: int) -> None:
+    """Deletes the files of a kind that have gone unused for longest, until the rest fit in so many bytes."""
+    files = []
+    for parent, _, names in os.walk(folder() / kind):  # With what a killed writer has left.
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):  # Another process is trimming too.
+                status = path.stat()
+                files.append((status.st_mtime_ns, status.st_size, path))
+    for _, size, path in sorted(files, reverse=True):
+        if (budget := budget - size) < 0:
+            with suppress(OSError):
+                path.unlink()
+
+
 class Entry:
     """One cached file. It ends with its own fingerprint, since a driver may crash on a damaged one."""
 
@@ -58,8 +72,13 @@ class Entry:
         log.warning("%s is truncated or damaged, so it is being rebuilt.", self.path)
         return None
 
-    def write(self, *parts: bytes | memoryview) -> None:
-        """Atomically. A read-only or full disk costs only time."""
+    def touch(self) -> None:
+        """Marks it as used, for ``trim``."""
+        with suppress(OSError):
+            os.utime(self.path)
+
+    def write(self, *parts: bytes | memoryview) -> bool:
+        """Atomically. A read-only or full disk costs only time, and gives False."""
         try:
             self._write(parts)
         except OSError as error:
@@ -69,6 +88,8 @@ class Entry:
                 self.path,
                 error.strerror,
             )
+            return False
+        return True
 
     def note(self, content: bytes) -> None:
         """Records that a check passed. If that cannot be written, the check is only made again."""

@@ -6,6 +6,7 @@ its graph's tensors. On the CPU it returns when done; on a GPU it only queues wo
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import KnownAnswers, Tensors
+from radedge.bundle.checksums import sha256_of
+from radedge.cache import Entry
 from radedge.errors import DeviceError, RadedgeError
 
 if TYPE_CHECKING:
@@ -40,9 +43,9 @@ def host_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, NDAr
         if isinstance(name, Custom):
             return name.make(graph, buffers)
         if name == "openvino":
-            from radedge.engines.openvino.engine import openvino_engine
+            from radedge.engines.openvino.engine import OpenVinoEngine
 
-            return openvino_engine(graph, buffers)
+            return OpenVinoEngine(graph, buffers)
         from radedge.engines.torch.engine import HostTorchEngine
 
         return HostTorchEngine(graph, buffers)
@@ -63,8 +66,19 @@ def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray],
         return CudaTorchEngine(graph, buffers, gpu)
 
 
-def prove(graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batch: int) -> None:
-    """Hold an engine to the bundle's known answers. Done on every load, where it is also the warm-up."""
+def prove(
+    graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batch: int, identity: str | None = None
+) -> None:
+    """Hold an engine to the bundle's known answers.
+
+    An engine with an ``identity``, which names one cached compilation, is held to the same answers only once.
+    """
+    receipt = None
+    if identity:
+        answers = [sha256_of(path) for path in (graph.answers, graph.own_answers) if path]
+        receipt = Entry("proved", hashlib.sha256(repr((identity, answers)).encode()).hexdigest()[:32])
+        if receipt.read() is not None:
+            return
     with blame(f"{graph.path}: {engine} cannot run it"):
         cause = KnownAnswers.load(graph).disagreement(run, graph.precision, batch)
     if cause:
@@ -72,6 +86,8 @@ def prove(graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batc
             f"{graph.path}: {engine} does not reproduce the bundle's known answers: {cause}. "
             "Use another --engine or --precision, and report this with the output of `radedge doctor`."
         )
+    if receipt:
+        receipt.note(b"")
 
 
 @contextmanager

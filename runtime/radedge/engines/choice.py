@@ -41,13 +41,22 @@ class Place(NamedTuple):
 
 
 @cache
-def cpu_name() -> str:
-    """With the instructions that decide its speed, since virtual machines name only the family."""
+def cpu_info() -> tuple[str, str]:
+    """The CPU's name and its flags, as far as the system tells them."""
     path = Path("/proc/cpuinfo")
     info = path.read_text() if path.exists() else ""
-    named, flags = re.search(r"model name\s*: (.+)", info), set(info.split())
-    has = ", ".join(name for name, marks in _INSTRUCTIONS.items() if flags & marks)
-    return (named[1] if named else platform.machine()) + (f" ({has})" if has else "")
+    named, flags = (
+        re.search(r"model name\s*: (.+)", info),
+        re.search(r"(?m)^(?:flags|Features)\s*: (.+)", info),
+    )
+    return named[1] if named else platform.machine(), flags[1] if flags else ""
+
+
+def cpu_name() -> str:
+    """With the instructions that decide its speed, since virtual machines name only the family."""
+    name, flags = cpu_info()
+    has = ", ".join(each for each, marks in _INSTRUCTIONS.items() if marks.intersection(flags.split()))
+    return name + (f" ({has})" if has else "")
 
 
 def ordinal_of(device: str) -> int:

@@ -36,7 +36,8 @@ class HostRunner:
             name: host_engine(engine, graph, self._buffers) for name, graph in pipeline.graphs.items()
         }
         for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
-            prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch)
+            identity = getattr(self._engines[graph.name], "identity", None)
+            prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)
 
     @contextmanager
     def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from radedge.engines.openvino.products import tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.volumes import usable_cores
@@ -33,39 +34,44 @@ def core() -> Any:
     return import_openvino().Core()
 
 
+def options() -> dict[str, str]:
+    """For compiling a model, and for importing a compiled one."""
+    chosen = {
+        "PERFORMANCE_HINT": "LATENCY",
+        # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can. Now only the graph says.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+    }
+    if "RADEDGE_THREADS" in os.environ:
+        chosen["INFERENCE_NUM_THREADS"] = str(usable_cores())
+    if "TBB_PARTITIONER" in core().get_property("CPU", "SUPPORTED_PROPERTIES"):
+        # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
+        chosen["TBB_PARTITIONER"] = "AUTO"
+    return chosen
+
+
+def compile_model(model: Any, *, rewrite: bool = True) -> Any:
+    """For a statically shaped model."""
+    if rewrite:
+        for apply in (tile_products, apply_winograd, rewrite_yolo):
+            apply(model, import_openvino().opset13)
+    chosen = options()
+    if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
+        # Or residual sums are taken out of their convolutions, which must then write float.
+        chosen["SNIPPETS_MODE"] = "DISABLE"
+    return core().compile_model(model, "CPU", chosen)
+
+
 class Request:
-    """A statically shaped model that reads and writes these buffers, given in the order of its tensors."""
+    """A compiled model that reads and writes these buffers, given in the order of its tensors."""
 
     def __init__(
-        self,
-        model: Any,
-        inputs: Sequence[NDArray[Any]],
-        outputs: Sequence[NDArray[Any]],
-        *,
-        rewrite: bool = True,
+        self, compiled: Any, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
     ) -> None:
         openvino = import_openvino()
-        if rewrite:
-            apply_winograd(model, openvino.opset13)
-            rewrite_yolo(model, openvino.opset13)
-        options = {
-            "PERFORMANCE_HINT": "LATENCY",
-            # Left alone, OpenVINO computes in BF16 or FP16 wherever the CPU can. Now only the graph says.
-            "INFERENCE_PRECISION_HINT": "f32",
-            "ENABLE_CPU_PINNING": "NO",  # A pinned thread cannot step aside for a decoder.
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-        }
-        if "RADEDGE_THREADS" in os.environ:
-            options["INFERENCE_NUM_THREADS"] = str(usable_cores())
-        if "TBB_PARTITIONER" in core().get_property("CPU", "SUPPORTED_PROPERTIES"):
-            # With equal shares, every layer waits for the core that a decoder or a neighbour slows.
-            options["TBB_PARTITIONER"] = "AUTO"
-        if any(node.get_type_name() == "FakeQuantize" for node in model.get_ops()):
-            # Or residual sums are taken out of their convolutions, which must then write float.
-            options["SNIPPETS_MODE"] = "DISABLE"
-        self.compiled = core().compile_model(model, "CPU", options)
-        self._request = self.compiled.create_infer_request()
-        self._buffers = inputs, outputs  # Keeps them alive.
+        self._request = compiled.create_infer_request()
+        self._kept_alive = compiled, inputs, outputs
         for index, buffer in enumerate(inputs):
             self._request.set_input_tensor(index, openvino.Tensor(buffer, shared_memory=True))
         for index, buffer in enumerate(outputs):

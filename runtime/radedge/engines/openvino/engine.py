@@ -9,26 +9,51 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
-from radedge.engines.openvino.compiling import Request, core, import_openvino
+from radedge.bundle.manifest import Shape
+from radedge.engines.openvino.compiling import Request, compile_model, core, import_openvino
 from radedge.engines.openvino.int8 import lower_int8
-from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches
+from radedge.engines.openvino.plans import Plan, cached_plan
+from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, split_detector
 
 
-def openvino_engine(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Request | SparseBoxes:
-    model, signature = core().read_model(graph.path), graph.signature
+class OpenVinoEngine:
+    def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
+        signature = graph.signature
+        shapes = {name: buffers[name].shape for name in signature.inputs}
+        key = graph.sha256, graph.precision, shapes, graph.floor is None
+        plan = cached_plan(graph.name, key, lambda: _compile(graph, shapes))
+        self.compiled, self.identity = plan.parts[0], plan.identity
+
+        def bound(ports: Any) -> list[NDArray[Any]]:
+            return [buffers[next(iter(port.get_names() & signature.tensors.keys()))] for port in ports]
+
+        self._run: Request | SparseBoxes
+        if graph.floor is not None and plan.reaches:
+            image, boxes, confidence = (buffers[name] for name in (*shapes, *sorted(signature.outputs)))
+            self._run = SparseBoxes(plan, image, boxes, confidence, graph.floor)
+        else:
+            self._run = Request(self.compiled, bound(self.compiled.inputs), bound(self.compiled.outputs))
+
+    def __call__(self) -> None:
+        self._run()
+
+    def complete(self) -> None:
+        """Work out what the graph's floor let the last run leave out, as the known answers need."""
+        if isinstance(self._run, SparseBoxes):
+            self._run.complete()
+
+
+def _compile(graph: GraphFile, shapes: Mapping[str, Shape]) -> Plan:
+    model = core().read_model(graph.path)
     _widen_weights(model)
-    model.reshape({name: buffers[name].shape for name in signature.inputs})
+    model.reshape(shapes)
     if graph.precision == "int8":
         lower_int8(model, import_openvino().opset13)
     if graph.floor is not None:
-        names = [*signature.inputs, *sorted(signature.outputs)]  # Image, boxes, confidence.
-        if branches := find_branches(model, *names[1:]):
-            return SparseBoxes(model, branches, {name: buffers[name] for name in names}, graph.floor)
-
-    def bound(ports: Any) -> list[NDArray[Any]]:
-        return [buffers[next(iter(port.get_names() & signature.tensors.keys()))] for port in ports]
-
-    return Request(model, bound(model.inputs), bound(model.outputs))
+        boxes, confidence = sorted(graph.signature.outputs)
+        if branches := find_branches(model, boxes, confidence):
+            return split_detector(model, branches, boxes, confidence)
+    return Plan([compile_model(model)])
 
 
 def _widen_weights(model: Any) -> None:

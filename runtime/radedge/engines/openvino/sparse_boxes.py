@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.openvino.compiling import Request, import_openvino
+from radedge.engines.openvino.compiling import Request, compile_model, import_openvino
+from radedge.engines.openvino.plans import Plan
 
 _TILE = 8  # Cells a side. A lesion's cells lie together, so a few tiles cover them.
 _LOCAL = {"Add", "Clamp", "Convolution", "FakeQuantize", "Multiply", "Relu", "Sigmoid"}
@@ -52,44 +53,57 @@ def find_branches(model: Any, boxes: str, confidence: str) -> list[Branch]:
     return [branches[size] for size in sizes] if sorted(sizes) == sorted(branches) else []
 
 
+def split_detector(model: Any, branches: list[Branch], boxes: str, confidence: str) -> Plan:
+    """The parts are the trunk, the decoding of boxes, and each branch on one window."""
+    openvino = import_openvino()
+    op = openvino.opset13
+    for node in model.get_ordered_ops():
+        if node.get_type_name() == "ShapeOf":  # It would tie the parts together.
+            node.output(0).replace(op.constant(list(node.input_value(0).get_shape()), np.int64).output(0))
+    # Channels are last in memory already, so these outputs need no reordering.
+    features = [op.transpose(branch.first.input_value(0), [0, 2, 3, 1]).output(0) for branch in branches]
+    logits = [op.parameter(branch.end.get_shape(), np.float32) for branch in branches]
+    for branch, parameter in zip(branches, logits, strict=True):
+        branch.end.replace(parameter.output(0))
+    windows = [compile_model(_on_a_window(branch), rewrite=False) for branch in branches]
+
+    def source(name: str) -> Any:
+        return model.output(name).get_node().input_value(0)
+
+    trunk = compile_model(openvino.Model([source(confidence), *features], model.get_parameters()))
+    decode = compile_model(openvino.Model([source(boxes)], logits))
+    return Plan([trunk, decode, *windows], [branch.reach for branch in branches])
+
+
+def _on_a_window(branch: Branch) -> Any:
+    openvino = import_openvino()
+    _, channels, *sides = branch.first.input_value(0).get_shape()
+    window = [min(_TILE + 2 * branch.reach, side) for side in sides]
+    parameter = openvino.opset13.parameter([1, *window, channels], np.float32)
+    branch.first.input(0).replace_source_output(openvino.opset13.transpose(parameter, [0, 3, 1, 2]).output(0))
+    model = openvino.Model([branch.end], [parameter])
+    model.validate_nodes_and_infer_types()
+    return model
+
+
 class SparseBoxes:
     """Boxes whose confidence is not above ``floor`` may be left from an earlier image."""
 
     def __init__(
-        self, model: Any, branches: list[Branch], buffers: dict[str, NDArray[Any]], floor: float
+        self, plan: Plan, image: NDArray[Any], boxes: NDArray[Any], confidence: NDArray[Any], floor: float
     ) -> None:
-        openvino = import_openvino()
-        op, (image, boxes, confidence) = openvino.opset13, buffers
-        self._confidence, self._floor = buffers[confidence][0], np.float32(floor)
-        for node in model.get_ordered_ops():
-            if node.get_type_name() == "ShapeOf":  # It would tie the parts together.
-                node.output(0).replace(op.constant(list(node.input_value(0).get_shape()), np.int64).output(0))
-        # Channels are last in memory already, so these outputs need no reordering.
-        features = [op.transpose(branch.first.input_value(0), [0, 2, 3, 1]) for branch in branches]
-        logits = [op.parameter(branch.end.get_shape(), np.float32) for branch in branches]
-        for branch, parameter in zip(branches, logits, strict=True):
-            branch.end.replace(parameter.output(0))
-        self._grids = [_Grid(branch) for branch in branches]
-
-        def source(name: str) -> Any:
-            return model.output(name).get_node().input_value(0)
-
-        trunk = openvino.Model(
-            [source(confidence), *(node.output(0) for node in features)], model.get_parameters()
-        )
-        self._trunk = Request(
-            trunk, [buffers[image]], [buffers[confidence], *(grid.features for grid in self._grids)]
-        )
-        self._decode = Request(
-            openvino.Model([source(boxes)], logits), [grid.logits for grid in self._grids], [buffers[boxes]]
-        )
+        trunk, decode, *windows = plan.parts
+        self._confidence, self._floor = confidence[0], np.float32(floor)
+        self._grids = list(map(_Grid, windows, plan.reaches, trunk.outputs[1:], decode.inputs))
+        self._trunk = Request(trunk, [image], [confidence, *(grid.features for grid in self._grids)])
+        self._decode = Request(decode, [grid.logits for grid in self._grids], [boxes])
 
     def __call__(self) -> None:
         self._trunk()
         self._fill(self._confidence > self._floor)
 
     def complete(self) -> None:
-        """Work out the last image's other boxes too, as the known answers need."""
+        """Work out the last image's other boxes too."""
         self._fill(np.ones(self._confidence.shape, bool))
 
     def _fill(self, wanted: NDArray[np.bool_]) -> None:
@@ -101,21 +115,14 @@ class SparseBoxes:
 
 
 class _Grid:
-    def __init__(self, branch: Branch) -> None:
-        openvino, self._reach = import_openvino(), branch.reach
-        _, channels, rows, columns = branch.first.input_value(0).get_shape()
-        self.features = np.zeros((1, rows, columns, channels), np.float32)
-        self.logits = np.zeros(tuple(branch.end.get_shape()), np.float32)
-        self._window = [min(_TILE + 2 * branch.reach, side) for side in (rows, columns)]
-        self._input = np.zeros((1, *self._window, channels), np.float32)
-        self._output = np.zeros((*self.logits.shape[:2], *self._window), np.float32)
-        parameter = openvino.opset13.parameter(self._input.shape, np.float32)
-        branch.first.input(0).replace_source_output(
-            openvino.opset13.transpose(parameter, [0, 3, 1, 2]).output(0)
+    def __init__(self, window: Any, reach: int, features: Any, logits: Any) -> None:
+        """``features`` and ``logits`` are the ports between which the branch lies."""
+        self.features, self.logits, self._input, self._output = (
+            np.zeros(tuple(port.shape), np.float32)
+            for port in (features, logits, window.input(), window.output())
         )
-        model = openvino.Model([branch.end], [parameter])
-        model.validate_nodes_and_infer_types()
-        self._run = Request(model, [self._input], [self._output], rewrite=False)
+        self._window, self._reach = self._input.shape[1:3], reach
+        self._run = Request(window, [self._input], [self._output])
 
     def fill(self, wanted: NDArray[np.bool_]) -> None:
         height, width = self._window
