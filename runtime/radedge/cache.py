@@ -7,12 +7,16 @@ import logging
 import mmap
 import os
 import tempfile
-import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
+
+try:
+    from imagecodecs import deflate_crc32 as crc32  # The same sums, four times as fast.
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment]
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ def fingerprint(file: BinaryIO, size: int) -> bytes:
     """Of a file's first bytes. Made of its pieces' CRCs, it finds damage many times faster than SHA-256."""
 
     def crc(start: int) -> int:
-        return zlib.crc32(os.pread(file.fileno(), min(_PIECE, size - start), start))
+        return crc32(os.pread(file.fileno(), min(_PIECE, size - start), start))
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _READERS)) as pool:
         return hashlib.sha256(repr((size, *pool.map(crc, range(0, size, _PIECE)))).encode()).digest()

@@ -11,6 +11,7 @@ import radedge
 from radedge import cache
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
+from radedge.bundle.checksums import sha256_of
 from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.engines import host_engine
@@ -76,7 +77,7 @@ def test_the_full_size_model_builds_and_runs_in_its_precision(full_bundle, preci
     for graph in Bundle.open(full_bundle).graphs("fp32").values():
         stage, path = stage_of(graph, precision), tmp_path / "graph.onnx"
         onnx.save(stage.lowered(stage.layers), path)
-        variant = replace(graph, path=path, precision=precision)
+        variant = replace(graph, path=path, sha256=sha256_of(path), precision=precision)
         plan = check_builds(variant)
         layers = len(stage.layers) * (2 if graph.name == "fusion" else 1)  # With their gradients.
         if precision == "int8":

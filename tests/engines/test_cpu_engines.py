@@ -1,3 +1,4 @@
+import platform
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
 from radedge.engines.openvino.compiling import import_openvino
+from radedge.engines.openvino.products import tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
@@ -134,3 +136,15 @@ def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bund
     assert 3 <= right.sum() < right.size
     engine.complete()
     np.testing.assert_allclose(boxes, expected["detector1_boxes"], atol=1e-2)
+
+
+@pytest.mark.parametrize(("batch", "width", "rewritten"), [(1, 1024, 1), (3, 1152, 1), (1, 1088, 0)])
+def test_a_product_in_tiles_equals_the_plain_one(batch, width, rewritten):
+    openvino, random = import_openvino(), np.random.default_rng(0)
+    x, weight = random.standard_normal((batch, 2, 1030), "f4"), random.standard_normal((1030, width), "f4")
+    opset = openvino.opset13
+    parameter = opset.parameter(x.shape, np.float32)
+    model = openvino.Model([opset.negative(opset.matmul(parameter, weight, False, False))], [parameter])
+    assert tile_products(model, opset) == rewritten * (platform.machine() == "x86_64")
+    found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
+    np.testing.assert_allclose(found, -x.astype("f8") @ weight, atol=1e-3)

@@ -28,6 +28,9 @@ class Machine:
 
             self._workers = [Analyst()]
             return
+        if (wanted or most) <= 1:  # There is nothing to share out, so only the worker need open the device.
+            self._workers = [Process("worker 1", None, recipe.device)]
+            return
         place, cores = choose(recipe.device, recipe.engine), usable_cores()
         devices = _gpus() if place.gpu and ":" not in recipe.device else [place.device]
         fitting = len(devices) if place.gpu else min(cores // _CORES, _memory() // _MEMORY)

@@ -48,6 +48,7 @@ class Process:
                     f"{recipe.bundle}: {self.name} {loss} while loading it. Check that it has enough memory."
                 ) from None
         assert self._loaded is not None
+        self._device = self._loaded.description["device"]  # After a loss, it must not fall back.
         return self._loaded
 
     def run(self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None]) -> Iterator[Done]:

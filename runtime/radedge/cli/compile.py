@@ -17,12 +17,15 @@ def compile_bundle(
     precision: Precision = "auto",
     batch: Batch = None,
 ) -> None:
-    """Build and check this GPU's engines now, not on first use."""
+    """Build and check this device's engines now, not on first use."""
     from radedge import cache
+    from radedge.dbt.model import DbtModel
     from radedge.loading import load
 
     with load(bundle, device, precision, engine=engine, batch=batch) as model:
         origin = model.provenance
+        if isinstance(model, DbtModel):
+            model.prepare()
     say(f"{origin.engine} on {origin.device} reproduces the known answers in {origin.precision}.")
     if origin.engine != "torch":
         say(f"The engines are cached in {cache.folder()}")

@@ -24,7 +24,7 @@ from radedge.dbt.region import Region, regions_of
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
 from radedge.dbt.tissue import TissuePipeline, survey, tissue_on_gpu
-from radedge.engines import Custom
+from radedge.engines import Custom, receipt_for
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.findings import Finding, Lesion, Screening
 from radedge.frames import Pixels
@@ -70,7 +70,7 @@ class DbtModel(Model):
             self._prepared.clear()
             self._choose_region(region)
             self._runner_for(self._batch, self._classifier, self._batch)
-            self._detectors(USUAL_SLICE)  # So that a load builds and proves every engine.
+            self._prove_detectors()
 
         self._start(precision, prepare, region=bool(region))
         self._decoder = open_decoder(gpu.ordinal) if gpu else None
@@ -127,6 +127,12 @@ class DbtModel(Model):
         with self._overflow_of("The crop"):
             return replace(self._classify([(0, grey)], 1)[0], notice=self.provenance.notice)
 
+    def prepare(self) -> None:
+        """Build and check the detectors now, for the usual size of slice and for each window."""
+        with self._one_volume:
+            for window in (None, *(self._regions.shapes if self._regions else ())):
+                self._detectors(USUAL_SLICE, window)
+
     def close(self) -> None:
         super().close()
         self._decoder = None
@@ -140,6 +146,14 @@ class DbtModel(Model):
                     raise outputs
                 lesions[number] = self._explain(outputs)
         return lesions
+
+    def _prove_detectors(self) -> None:
+        """On the usual size, which always has known answers. With that on record, a load prepares none."""
+        receipt = receipt_for(self._host_engine, self.bundle.hash, self.provenance.precision)
+        if receipt is None or receipt.read() is None:
+            self._detectors(USUAL_SLICE)
+            if receipt:
+                receipt.note(b"")
 
     def _choose_region(self, wanted: bool | None) -> None:
         """For the variant that is about to be prepared."""

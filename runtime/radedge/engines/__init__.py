@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +19,7 @@ from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.checksums import sha256_of
 from radedge.cache import Entry
 from radedge.errors import DeviceError, RadedgeError
+from radedge.volumes import usable_cores
 
 if TYPE_CHECKING:
     from radedge.cuda.arrays import DeviceArray
@@ -51,6 +53,17 @@ def host_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, NDAr
         return HostTorchEngine(graph, buffers)
 
 
+def host_engines(
+    name: str | Custom, graphs: Mapping[str, GraphFile], buffers: Mapping[str, NDArray[Any]]
+) -> dict[str, Engine]:
+    """OpenVINO prepares a graph mostly on one core, so it is given all of them at once."""
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        each = pool.map if name == "openvino" else map
+        return dict(
+            zip(graphs, each(lambda graph: host_engine(name, graph, buffers), graphs.values()), strict=True)
+        )
+
+
 def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
         if name == "tensorrt":
@@ -75,8 +88,9 @@ def prove(
     """
     receipt = None
     if identity:
-        answers = [sha256_of(path) for path in (graph.answers, graph.own_answers) if path]
-        receipt = Entry("proved", hashlib.sha256(repr((identity, answers)).encode()).hexdigest()[:32])
+        receipt = _receipt(
+            identity, *(sha256_of(path) for path in (graph.answers, graph.own_answers) if path)
+        )
         if receipt.read() is not None:
             return
     with blame(f"{graph.path}: {engine} cannot run it"):
@@ -88,6 +102,19 @@ def prove(
         )
     if receipt:
         receipt.note(b"")
+
+
+def receipt_for(engine: str | Custom, *subject: str) -> Entry | None:
+    """Where to note that an engine, as installed here, has passed. None if it must pass on every load."""
+    if engine != "openvino":
+        return None
+    from radedge.engines.openvino.plans import recipe
+
+    return _receipt(recipe(), *subject)
+
+
+def _receipt(*subject: object) -> Entry:
+    return Entry("proved", hashlib.sha256(repr(subject).encode()).hexdigest()[:32])
 
 
 @contextmanager

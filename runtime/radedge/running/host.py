@@ -12,7 +12,7 @@ import numpy as np
 
 from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import GpuImage
-from radedge.engines import Custom, host_engine, prove
+from radedge.engines import Custom, host_engines, prove
 from radedge.errors import InputError, UsageError
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 from radedge.running.tracing import TRACE, staged
@@ -32,9 +32,7 @@ class HostRunner:
         self._buffers = {
             name: np.zeros((batch, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()
         }
-        self._engines = {
-            name: host_engine(engine, graph, self._buffers) for name, graph in pipeline.graphs.items()
-        }
+        self._engines = host_engines(engine, pipeline.graphs, self._buffers)
         for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
             identity = getattr(self._engines[graph.name], "identity", None)
             prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
 def cached_plan(name: str, key: object, build: Callable[[], Plan]) -> Plan:
     """A new plan is loaded back too, so that the one which is proved is the one which later loads get."""
-    digest = hashlib.sha256(repr((key, _recipe(), *map(os.environ.get, _ISA_LIMITS))).encode()).hexdigest()
+    digest = hashlib.sha256(repr((key, recipe())).encode()).hexdigest()
     entry = Entry(_KIND, f"{name}-{digest[:32]}.plan")
     if (content := entry.view()) is not None:
         entry.touch()
@@ -75,8 +75,18 @@ def _imported(content: memoryview) -> Plan:
     return Plan(parts, table["reaches"], f"{table['serial']} {threads}")
 
 
-@cache
-def _recipe() -> tuple[object, ...]:
+def recipe() -> tuple[object, ...]:
     """Another OpenVINO, another CPU, or any change to the rewrites and their settings makes new plans."""
-    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
-    return __version__, hashlib.sha256(sources).hexdigest(), import_openvino().__version__, cpu_info()
+    return (
+        __version__,
+        _sources(),
+        import_openvino().__version__,
+        cpu_info(),
+        *map(os.environ.get, _ISA_LIMITS),
+    )
+
+
+@cache
+def _sources() -> str:
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -1,0 +1,108 @@
+import os
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import radedge
+from radedge import cache
+from radedge.bundle import Bundle
+from radedge.bundle.answers import KnownAnswers
+from radedge.engines import host_engine, prove
+from radedge.engines.openvino import engine, plans
+from radedge.errors import DeviceError
+from support.models import scan
+
+
+@pytest.fixture
+def work(tmp_path, monkeypatch):
+    """What has been compiled and proved, with a cache that starts empty."""
+    monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
+    done, build, load = [], engine._compile, KnownAnswers.load
+    monkeypatch.setattr(
+        engine, "_compile", lambda g, *rest: done.append(f"compile {g.name}") or build(g, *rest)
+    )
+    monkeypatch.setattr(KnownAnswers, "load", lambda g: done.append(f"prove {g.name}") or load(g))
+    return done
+
+
+def start(graph, answers=None):
+    buffers = {name: np.zeros((1, *shape), "f4") for name, shape in graph.signature.tensors.items()}
+    run = host_engine("openvino", graph, buffers)
+
+    def infer(inputs):
+        for name, value in inputs.items():
+            buffers[name][...] = value
+        run()
+        return buffers
+
+    prove(replace(graph, answers=answers or graph.answers), infer, "openvino", 1, run.identity)
+
+
+@pytest.fixture
+def fusion(small_bundle):
+    return Bundle.open(small_bundle).graphs("fp32")["fusion"]
+
+
+def test_a_second_load_compiles_and_proves_nothing_and_answers_the_same(small_bundle, work):
+    results = []
+    for expected in (6, 0):
+        work.clear()
+        with radedge.load(small_bundle, "cpu", "fp32") as model:
+            results.append(model(scan(0)).to_dict())
+        assert len(work) == expected
+    assert results[0] == results[1]
+
+
+def test_a_damaged_plan_is_rebuilt_and_proved_again(fusion, work, caplog):
+    start(fusion)
+    (plan,) = (cache.folder() / "openvino").iterdir()
+    content = bytearray(plan.read_bytes())
+    content[len(content) // 2] ^= 1
+    plan.write_bytes(content)
+    start(fusion)
+    assert work == ["compile fusion", "prove fusion"] * 2
+    assert "damaged" in caplog.text
+
+
+def test_a_pass_stands_only_for_the_same_cpu_and_answers(fusion, work, monkeypatch, tmp_path):
+    start(fusion)
+    with np.load(fusion.answers) as stored:
+        np.savez(tmp_path / "wrong.npz", **{**stored, "word_scores": -stored["word_scores"]})
+    for _ in range(2):  # A failure leaves no record.
+        with pytest.raises(DeviceError, match="word_scores is off"):
+            start(fusion, tmp_path / "wrong.npz")
+    work.clear()
+    monkeypatch.setattr(plans, "cpu_info", lambda: ("Another", "sse2"))
+    start(fusion)
+    assert work == ["compile fusion", "prove fusion"]
+
+
+def test_with_no_cache_every_load_is_proved(fusion, work, caplog):
+    cache.folder().write_text("a file in the folder's place")
+    start(fusion)
+    start(fusion)
+    assert work == ["compile fusion", "prove fusion"] * 2
+    assert "cannot be written" in caplog.text
+
+
+def test_detectors_that_have_passed_wait_for_a_slice(dbt_bundle, work):
+    radedge.load(dbt_bundle, "cpu", "fp32").close()
+    assert {"prove detector0", "prove detector1"} <= set(work)
+    shutil.rmtree(cache.folder() / "openvino")
+    work.clear()
+    with radedge.load(dbt_bundle, "cpu", "fp32") as model:
+        assert work == ["compile classifier", "prove classifier"]
+        model.prepare()
+    assert {"prove detector0", "prove detector1"} <= set(work)
+
+
+def test_trimming_keeps_what_was_used_last(work):
+    entries = [cache.Entry("kind", name) for name in "abc"]
+    for age, entry in enumerate(entries):
+        entry.write(bytes(1000))
+        os.utime(entry.path, (age, age))
+    entries[0].touch()
+    cache.trim("kind", 2500)
+    assert [entry.path.exists() for entry in entries] == [True, False, True]
