@@ -67,6 +67,10 @@ def test_a_real_cine_is_watched_frozen_and_saved(start, visit, tab, model, tmp_p
     )
     assert np.asarray(Image.open(tmp_path / "live.png").convert("L")).mean() < 64
 
+    for width, height in [(800, 480), (600, 1024), (1024, 600)]:
+        page.set_viewport_size({"width": width, "height": height})
+        assert page.eval_on_selector("aside", "side => side.scrollHeight <= side.clientHeight"), width
+
     # In one turn of the page's loop, so that no frame comes between.
     on_screen = page.evaluate("freeze.click(), Number(scan.dataset.frame)")
     reaches(page, "frozen", on_screen)
