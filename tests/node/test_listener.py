@@ -134,6 +134,15 @@ def test_an_instance_is_not_held_in_memory(parts, tmp_path):
     assert spooled(parts.path) == ["waiting"]
 
 
+def test_a_pdu_that_claims_gigabytes_is_not_waited_for(parts, image, caplog):
+    port = parts.listen()
+    with socket.create_connection(("127.0.0.1", port), timeout=20) as caller:
+        caller.sendall(b"\1\0\xff\xff\xff\xff")
+        assert not caller.recv(1)
+    assert "limit of 64 MiB" in caplog.text
+    assert store(port, image()) == [0]
+
+
 def test_a_transfer_that_breaks_off_leaves_nothing(parts, tmp_path):
     cine = write_ultrasound(tmp_path / "cine.dcm", [picture(512, 512)] * 12)
     association = associate(parts.listen(), [dcmread(cine)])

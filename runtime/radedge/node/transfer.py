@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import errno
 import io
+import logging
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -21,7 +24,10 @@ from pynetdicom.dimse import DIMSEServiceProvider
 from pynetdicom.dimse_messages import DIMSEMessage
 from pynetdicom.pdu_primitives import P_DATA
 
+log = logging.getLogger(__name__)
+
 _BETWEEN_CHECKS = 8 << 20
+_LARGEST_PDU = 64 << 20  # Far above what the node asks for, as some senders ignore that.
 
 
 class Room(NamedTuple):
@@ -99,6 +105,8 @@ class StreamingProvider(DIMSEServiceProvider):
         super().__init__(association)
         self._room = room
         self._latest: Transfer | None = None
+        link: Any = association.dul.socket
+        link.recv = partial(_bounded, link.recv)
 
     def receive_primitive(self, primitive: P_DATA) -> None:
         if self.message is None:
@@ -111,3 +119,11 @@ class StreamingProvider(DIMSEServiceProvider):
         """Whatever came and was not moved into the spool."""
         if self._latest:
             self._latest.discard()
+
+
+def _bounded(receive: Callable[[int], bytearray], count: int) -> bytearray:
+    """pynetdicom holds a whole PDU in memory, however long it claims to be."""
+    if count > _LARGEST_PDU:
+        log.warning("Hung up on a caller: its PDU is over the limit of %d MiB.", _LARGEST_PDU >> 20)
+        raise OSError(errno.EMSGSIZE, "the PDU is too long")
+    return receive(count)
