@@ -7,7 +7,7 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle, checksums
-from radedge.errors import BundleError, RadedgeError
+from radedge.errors import BundleError, DeviceError, RadedgeError
 from support.manifests import mangled
 from support.models import scan
 
@@ -36,6 +36,20 @@ def test_a_bundle_is_portable_and_its_hash_follows_its_content(small_bundle, cop
 def test_a_missing_or_truncated_file_is_named(copy, name, damage):
     damage(copy / name)
     with pytest.raises(BundleError, match=name):
+        radedge.load(copy, "cpu")
+
+
+def test_a_manifest_past_its_limit_is_not_read_whole(copy):
+    os.truncate(copy / "manifest.json", 1 << 31)
+    with pytest.raises(BundleError, match="limit of 64 MiB"):
+        Bundle.open(copy)
+
+
+def test_openvino_must_give_the_known_answers_too(copy):
+    stored = dict(np.load(path := copy / "answers/fusion.npz"))
+    np.savez(path, **stored | {"word_scores": stored["word_scores"][:, ::-1]})
+    edit(copy, lambda manifest: manifest["files"].update({"answers/fusion.npz": checksums.sha256_of(path)}))
+    with pytest.raises(DeviceError, match="known answers: word_scores is off"):
         radedge.load(copy, "cpu")
 
 

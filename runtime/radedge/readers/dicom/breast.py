@@ -9,7 +9,7 @@ from pydicom.dataset import Dataset
 
 from radedge.errors import WrongKindError
 from radedge.readers.dicom.header import Header
-from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe, is_own
+from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe, is_own, remedy_for
 from radedge.readers.dicom.placement import image_type, is_single
 from radedge.readers.dicom.values import word
 from radedge.readers.kinds import VOLUME_REMEDY
@@ -81,7 +81,7 @@ def name(header: Header) -> str:
 
 
 def refusal(header: Header) -> WrongKindError:
-    remedy = _REMEDIES.get(kind_of(header), VOLUME_REMEDY)
+    remedy = _REMEDIES.get(kind_of(header), remedy_for(header, VOLUME_REMEDY))
     if word(header.dataset, "Modality") == "US" and not is_own(header):
         remedy = "Give it to `radedge classify`."
     return WrongKindError(f"this is {name(header)}, not a readable tomosynthesis volume. {remedy}")

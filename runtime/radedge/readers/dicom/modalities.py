@@ -48,11 +48,15 @@ def is_own(header: Header) -> bool:
     return word(header.dataset, "ManufacturerModelName") == PICTURE_MARK
 
 
+def remedy_for(header: Header, usual: str) -> str:
+    return "Give the folder that it is in." if header.sop_class == uid.MediaStorageDirectoryStorage else usual
+
+
 def describe(header: Header) -> str:
     """Such as "DICOM CT Image Storage (modality CT, computed tomography)"."""
     if is_own(header):
         return "one of radedge's own results"
-    if header.sop_class.keyword == "MediaStorageDirectoryStorage":
+    if header.sop_class == uid.MediaStorageDirectoryStorage:
         return "a DICOMDIR index (Media Storage Directory Storage)"
     name = f"DICOM {header.sop_class.name}" if header.sop_class.keyword else "DICOM of a private SOP class"
     modality = str(header.dataset.get("Modality"))

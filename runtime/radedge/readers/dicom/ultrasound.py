@@ -15,7 +15,7 @@ from radedge.readers.dicom import breast
 from radedge.readers.dicom.display import display_for
 from radedge.readers.dicom.frame_bytes import locate
 from radedge.readers.dicom.header import Header
-from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, is_own
+from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, is_own, remedy_for
 from radedge.readers.dicom.regions import tissue_region
 from radedge.readers.dicom.stored import Encoding, Values, decode_frame
 from radedge.readers.dicom.values import number, numbers, word
@@ -35,7 +35,7 @@ _ULTRASOUND = {
 
 def read_ultrasound(source: str, header: Header) -> Frames:
     if not is_ultrasound(header):
-        remedy = SCREEN_REMEDY if breast.kind_of(header) is breast.Kind.SLICES else REMEDY
+        remedy = SCREEN_REMEDY if breast.kind_of(header) is breast.Kind.SLICES else remedy_for(header, REMEDY)
         raise WrongKindError(f"this is {breast.name(header)}, not an ultrasound image. {remedy}")
     dataset = header.dataset
     encoding, count, fetch = locate(header)
