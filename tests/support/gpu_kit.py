@@ -10,7 +10,7 @@ from pathlib import Path
 # Of a wheel whose name starts so, only the files that match. The checkout has radedge's own sources.
 WANTED = {
     "radedge": r"\.dist-info/",
-    "imagecodecs": r"\.py$|\.dist-info/|/_(shared|imcd|jpeg2k|htj2k)|/lib(openjp|lcms2)",
+    "imagecodecs": r"\.py$|\.dist-info/|/_(shared|imcd|jpeg2k|htj2k|deflate)|/lib(openjp|lcms2|deflate)",
     "nvidia_nvimgcodec": r"\.py$|\.dist-info/|/libnvimgcodec|/libnvjpeg2k_ext|cpython-{python}-",
 }
 
