@@ -60,6 +60,19 @@ def test_only_the_best_squares_are_held_and_a_slice_is_decoded_once_for_the_rest
         assert np.array_equal(found[number], stretch(stretch(slices[finding.slice])[finding.box.slices]))
 
 
+def test_a_box_that_a_later_slice_sets_free_needs_no_second_decoding():
+    slices = np.random.default_rng(0).integers(0, 1024, (4, 20, 20), np.uint16)
+    boxes = [np.array([[0, 0, 10, 10, score]]) for score in (0.3, 0.5, 0.7, 0.2)]
+    volume, decoded = counted(slices)
+    cutter = Cutter(volume, Settings)
+    for index, values in enumerate(slices):
+        cutter.offer(index, values, span_of(values), boxes[index])
+    findings = list(merge(boxes, volume.depths, (20, 20), 0.3, 0.25))
+    assert [finding.slice for finding in findings] == [2, 0]
+    assert len(list(cutter.crops(findings, turned=False))) == 2
+    assert decoded == []
+
+
 def merged(boxes, depths):
     by_slice = [np.reshape(boxes.get(index, []), (-1, 5)).astype(float) for index in range(len(depths))]
     return [
