@@ -12,8 +12,8 @@ from radedge.bundle.answers import KnownAnswers, compare
 from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
-from radedge.engines.openvino.compiling import import_openvino
-from radedge.engines.openvino.products import tile_products
+from radedge.engines.openvino.compiling import compile_model, import_openvino
+from radedge.engines.openvino.products import by_digits, tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
@@ -148,3 +148,16 @@ def test_a_product_in_tiles_equals_the_plain_one(batch, width, rewritten):
     assert tile_products(model, opset) == rewritten * (platform.machine() == "x86_64")
     found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
     np.testing.assert_allclose(found, -x.astype("f8") @ weight, atol=1e-3)
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_product_by_digits_equals_that_in_floats(batch):
+    openvino, random = import_openvino(), np.random.default_rng(0)
+    x = random.standard_normal((batch, 2, 300), "f4") * np.float32([[1e-6], [1e4]])
+    x[1:, 0] = 0
+    whole, scale = random.integers(-127, 128, (300, 70), "i1"), random.random((1, 70), "f4")
+    x[0, 1], whole[:, 0] = np.abs(x).max(), 127  # The largest sums that there can be.
+    parameter = openvino.opset13.parameter(x.shape, np.float32)
+    model = openvino.Model([by_digits(openvino.opset13, parameter.output(0), whole, scale)], [parameter])
+    found, expected = compile_model(model)(x)[0], x.astype("f8") @ whole * scale
+    assert (np.abs(found - expected).max(2) <= 1e-5 * np.abs(expected).max(2) + 1e-25).all()

@@ -47,6 +47,7 @@ class RadFormerPipeline:
         self.graphs = graphs
         top = (len(RANKINGS), words)
         self.buffers = graph_buffers(graphs, "logits", "attention") | {
+            "features": BufferSpec(graphs["local"].signature.outputs["features"], any_strides=True),
             "blank": BufferSpec((1,), "int32", returned=True),
             "heat_map": BufferSpec((HEAT_SIDE, HEAT_SIDE), returned=True),
             "roi": BufferSpec((5,), "int32", returned=True),

@@ -33,6 +33,8 @@ class BufferSpec:
     dtype: str = "float32"
     returned: bool = False
     """Whether it comes back to the caller."""
+    any_strides: bool = False
+    """For an engine's C×H×W output: whether the host steps, its only readers, take it in any layout."""
 
 
 def graph_buffers(graphs: Mapping[str, GraphFile], *returned: str) -> dict[str, BufferSpec]:

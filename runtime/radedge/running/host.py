@@ -9,12 +9,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import GpuImage
 from radedge.engines import Custom, host_engines, prove
 from radedge.errors import InputError, UsageError
-from radedge.running.contract import Outputs, Picture, Pipeline, answerable
+from radedge.running.contract import BufferSpec, Outputs, Picture, Pipeline, answerable
 from radedge.running.tracing import TRACE, staged
 
 
@@ -29,9 +30,7 @@ class HostRunner:
         self._pipeline = pipeline
         self._lock = threading.Lock()
         self._steps = pipeline.host_steps()
-        self._buffers = {
-            name: np.zeros((batch, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()
-        }
+        self._buffers = {name: _buffer(spec, batch, engine) for name, spec in pipeline.buffers.items()}
         self._engines = host_engines(engine, pipeline.graphs, self._buffers)
         for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
             identity = getattr(self._engines[graph.name], "identity", None)
@@ -70,6 +69,13 @@ class HostRunner:
         if hasattr(engine, "complete"):  # It used the graph's floor.
             engine.complete()
         return self._buffers
+
+
+def _buffer(spec: BufferSpec, batch: int, engine: str | Custom) -> NDArray[Any]:
+    if spec.any_strides and engine == "openvino":  # It writes channels last, and would have to reorder them.
+        channels, *sides = spec.shape
+        return np.zeros((batch, *sides, channels), spec.dtype).transpose(0, 3, 1, 2)
+    return np.zeros((batch, *spec.shape), spec.dtype)
 
 
 class _HostSlot:

@@ -9,6 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from radedge.engines.openvino.products import tile_products
@@ -61,6 +62,15 @@ def compile_model(model: Any, *, rewrite: bool = True) -> Any:
         # Or residual sums are taken out of their convolutions, which must then write float.
         chosen["SNIPPETS_MODE"] = "DISABLE"
     return core().compile_model(model, "CPU", chosen)
+
+
+def channels_last(value: Any) -> Any:
+    """An N×C×H×W value as N×H×W×C. It lies so in memory already, so as an output it is not copied."""
+    opset = import_openvino().opset13
+    if value.get_node().get_type_name() == "FakeQuantize":
+        # This changes nothing, but keeps the return to floats from moving past the transposition.
+        value = opset.maximum(value, np.finfo(np.float32).min)
+    return opset.transpose(value, [0, 2, 3, 1]).output(0)
 
 
 class Request:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
-from radedge.engines.openvino.compiling import Request, compile_model, core, import_openvino
+from radedge.engines.openvino.compiling import Request, channels_last, compile_model, core, import_openvino
 from radedge.engines.openvino.int8 import lower_int8
 from radedge.engines.openvino.plans import Plan, cached_plan
 from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, split_detector
 
 
 class OpenVinoEngine:
+    """Buffers are contiguous, but that an N×C×H×W output may have its channels last in memory."""
+
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
         signature = graph.signature
         shapes = {name: buffers[name].shape for name in signature.inputs}
-        key = graph.sha256, graph.precision, shapes, graph.floor is None
-        plan = cached_plan(graph.name, key, lambda: _compile(graph, shapes))
+        turned = [name for name in signature.outputs if not buffers[name].flags.c_contiguous]
+        buffers = {**buffers, **{name: buffers[name].transpose(0, 2, 3, 1) for name in turned}}
+        key = graph.sha256, graph.precision, shapes, turned, graph.floor is None
+        plan = cached_plan(graph.name, key, lambda: _compile(graph, shapes, turned))
         self.compiled, self.identity = plan.parts[0], plan.identity
 
         def bound(ports: Any) -> list[NDArray[Any]]:
@@ -43,12 +47,19 @@ class OpenVinoEngine:
             self._run.complete()
 
 
-def _compile(graph: GraphFile, shapes: Mapping[str, Shape]) -> Plan:
+def _compile(graph: GraphFile, shapes: Mapping[str, Shape], turned: Sequence[str]) -> Plan:
     model = core().read_model(graph.path)
     _widen_weights(model)
     model.reshape(shapes)
     if graph.precision == "int8":
         lower_int8(model, import_openvino().opset13)
+    for name in turned:
+        result = model.output(name).get_node()
+        value = result.input_value(0)
+        result.input(0).replace_source_output(last := channels_last(value))
+        value.get_tensor().set_names(set())
+        last.get_tensor().set_names({name})
+        model.validate_nodes_and_infer_types()
     if graph.floor is not None:
         boxes, confidence = sorted(graph.signature.outputs)
         if branches := find_branches(model, boxes, confidence):

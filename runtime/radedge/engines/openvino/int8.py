@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from radedge.engines.choice import cpu_info
+from radedge.engines.openvino.products import LEAST_WEIGHTS, by_digits
+
 _PICKERS = {"Concat": None} | dict.fromkeys(("Interpolate", "MaxPool", "Slice", "Split", "VariadicSplit"), 1)
 
 
@@ -28,8 +31,8 @@ def lower_int8(model: Any, opset: Any) -> None:
             x = pair.quantise.input_value(0)
             node.output(0).replace(x if _is_rounded(x, pair.scale) else _rounded(opset, x, pair.scale))
     for node in nodes:
-        if node.get_type_name() == "MatMul" and node.get_attributes()["transpose_b"]:  # Reshaping sets it.
-            _own_weights(opset, node)
+        if node.get_type_name() == "MatMul":
+            _lower_product(opset, node)
 
 
 def _is_rounded(value: Any, scale: float) -> bool:
@@ -55,16 +58,22 @@ def _rounded(opset: Any, x: Any, scale: float) -> Any:
     return opset.fake_quantize(x, low, high, low, high, 256).output(0)
 
 
-def _own_weights(opset: Any, product: Any) -> None:
-    """OpenVINO 2026.5 misreads INT8 weights that are also read transposed, so a gradient gets a copy."""
+def _lower_product(opset: Any, product: Any) -> None:
     chain = _chain(product.input_value(1), "Multiply", "Subtract", "Convert", "Constant")
-    if chain and (scale := _chain(chain[0].input_value(1), "Reshape", "Constant")):
+    if not (chain and (scales := _chain(chain[0].input_value(1), "Reshape", "Constant"))):
+        return
+    x, whole, scale = product.input_value(0), chain[-1].get_data(), scales[-1].get_data()
+    if product.get_attributes()["transpose_b"]:  # Reshaping sets it.
+        # OpenVINO 2026.5 misreads INT8 weights that are also read transposed, so a gradient gets a copy.
         # Its scales lie along the axis that is summed, so they go on the other factor.
-        x = opset.multiply(product.input_value(0), opset.constant(scale[-1].get_data() / np.float32(2)))
-        whole = opset.constant(np.ascontiguousarray(chain[-1].get_data().T))
+        x, whole = opset.multiply(x, opset.constant(scale / np.float32(2))).output(0), whole.T.copy()
         # Weights stay INT8 in memory only if they have a scale, and one of 1 would be folded away.
-        copy = opset.multiply(opset.convert(whole, np.float32), np.full((1, whole.shape[1]), 2, np.float32))
-        product.output(0).replace(opset.matmul(x, copy, False, False).output(0))
+        scale = np.full(whole.shape[1], 2, np.float32)
+    if whole.size >= LEAST_WEIGHTS and "vnni" in cpu_info()[1]:  # Measured: without it, floats are faster.
+        y = by_digits(opset, x, whole, scale[None])
+    else:
+        y = opset.matmul(x, opset.multiply(opset.convert(whole, np.float32), scale[None]), False, False)
+    product.output(0).replace(y.output(0))
 
 
 def _pair(node: Any) -> _Pair | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.openvino.compiling import Request, compile_model, import_openvino
+from radedge.engines.openvino.compiling import Request, channels_last, compile_model, import_openvino
 from radedge.engines.openvino.plans import Plan
 
 _TILE = 8  # Cells a side. A lesion's cells lie together, so a few tiles cover them.
@@ -60,8 +60,7 @@ def split_detector(model: Any, branches: list[Branch], boxes: str, confidence: s
     for node in model.get_ordered_ops():
         if node.get_type_name() == "ShapeOf":  # It would tie the parts together.
             node.output(0).replace(op.constant(list(node.input_value(0).get_shape()), np.int64).output(0))
-    # Channels are last in memory already, so these outputs need no reordering.
-    features = [op.transpose(branch.first.input_value(0), [0, 2, 3, 1]).output(0) for branch in branches]
+    features = [channels_last(branch.first.input_value(0)) for branch in branches]
     logits = [op.parameter(branch.end.get_shape(), np.float32) for branch in branches]
     for branch, parameter in zip(branches, logits, strict=True):
         branch.end.replace(parameter.output(0))
