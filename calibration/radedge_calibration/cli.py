@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from radedge.cli.app import new_app
-from radedge.cli.options import BundlePath, Device, Engine
+from radedge.cli.options import BundlePath, Copy, Device, Engine, Images, Paths
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
 
@@ -36,8 +36,8 @@ def calibrate(
         Path | None,
         typer.Option(metavar="CSV", help="To report accuracy, and to keep to its splits and patients."),
     ] = None,
-    images: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the labels' paths start.")] = None,
-    paths: Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table, for IDs and views.")] = None,
+    images: Images = None,
+    paths: Paths = None,
     fallback: Annotated[
         bool, typer.Option(help="Raise layers' precision until the gate passes, or keep the first variant.")
     ] = True,
@@ -53,9 +53,7 @@ def calibrate(
     force: Annotated[
         bool, typer.Option("--force", help="With --gate-only, let a pass replace this device's failure.")
     ] = False,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
-    ] = None,
+    output: Copy = None,
     device: Device = "auto",
     engine: Engine = "auto",
 ) -> None:

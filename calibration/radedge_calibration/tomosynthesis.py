@@ -80,7 +80,7 @@ class Tomosynthesis:
                 places = sorted({0, len(volume) // 2, len(volume) - 1})
                 digest = digest_of(volume[place] for place in places)
             except InputError as error:
-                yield Unanswered(volume.source, None, "failed", str(error))
+                yield Unanswered.failure(volume.source, error)
             else:
                 yield Case(volume, digest, *labels.of(volume))
 

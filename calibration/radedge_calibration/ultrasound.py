@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from radedge import labels
 from radedge.bundle import Bundle
-from radedge.classify import suspicion
 from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.geometry import Box, overlaps
@@ -97,7 +96,7 @@ class Ultrasound:
                 results[place] = model(frame)
         if not results:
             raise BlankFrameError(f"{case.item[0].source}: it is blank, so it is left out. Check the export.")
-        place = max(results, key=lambda place: suspicion(results[place]))
+        place = max(results, key=lambda place: results[place].suspicion)
         return Outcome.of(results[place], place)
 
     def compare(

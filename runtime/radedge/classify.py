@@ -1,4 +1,4 @@
-"""Classifying files into their lines, pictures and arrays. One bad file costs only itself."""
+"""Classifying files into their lines and outputs. One bad file costs only itself."""
 
 from __future__ import annotations
 
@@ -6,37 +6,26 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import cache
 from itertools import chain, islice
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from radedge import classes
 from radedge.errors import InputError
 from radedge.frames import Frame
-from radedge.outputs.explanations import Explanations
-from radedge.outputs.picture import draw
+from radedge.outputs.writers import Writer
 from radedge.radformer.model import RadFormerModel
 from radedge.readers.files import read_frames
-from radedge.results import Classification, Unanswered
-
-if TYPE_CHECKING:
-    from radedge.outputs.dicom.writer import DicomWriter
+from radedge.results import Classification, Line, Unanswered
 
 Result = Classification | Unanswered
-Lines = list[dict[str, Any]]
+Lines = list[Line]
 
 _PICTURES_AHEAD = 8
 
 
 def classify_files(
-    model: RadFormerModel,
-    sources: Sequence[str],
-    folder: Explanations,
-    progress: Callable[[int], None],
-    dicom: DicomWriter | None = None,
+    model: RadFormerModel, sources: Sequence[str], writers: Sequence[Writer], progress: Callable[[int], None]
 ) -> Iterator[Lines]:
-    """Each file's lines, once its picture is on disk. All frames share one stream, so batches span files."""
+    """Each file's lines, once its outputs are on disk. All frames share one stream, so batches span files."""
     drawing: deque[Future[Lines]] = deque()
     with ThreadPoolExecutor(1, "radedge-draw") as painter:
         for frames, results in _by_file(model, map(_open, sources)):
@@ -45,28 +34,22 @@ def classify_files(
             for result in results:
                 lines.append(result.to_dict())
                 if isinstance(result, Classification):
-                    worst = max(worst or result, result, key=suspicion)
-                    if folder.arrays:
-                        lines[-1]["arrays"] = folder.add_arrays(result)
-                    if folder.pictures:
-                        lines[-1]["picture"] = folder.picture_name(result.source)
+                    worst = max(worst or result, result, key=lambda each: each.suspicion)
+                    for writer in writers:
+                        lines[-1] |= writer.add_frame(result)
                 progress(1)
-            drawing.append(painter.submit(_finish, folder, dicom, frames, lines, worst))
+            drawing.append(painter.submit(_finish, writers, frames, lines, worst))
             while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                 yield drawing.popleft().result()
         while drawing:
             yield drawing.popleft().result()
 
 
-def suspicion(result: Classification) -> float:
-    return classes.suspicion(result.logits["fusion"], result.classes)
-
-
 def _open(source: str) -> Sequence[Frame] | Unanswered:
     try:
         return read_frames(source)
     except InputError as error:
-        return Unanswered(source, None, "failed", str(error))
+        return Unanswered.failure(source, error)
 
 
 def _by_file(
@@ -92,28 +75,22 @@ def _by_file(
 
 
 def _finish(
-    folder: Explanations,
-    dicom: DicomWriter | None,
-    frames: Sequence[Frame],
-    lines: Lines,
-    worst: Classification | None,
+    writers: Sequence[Writer], frames: Sequence[Frame], lines: Lines, worst: Classification | None
 ) -> Lines:
     source, count = lines[0]["source"], len(frames)
     # A blank frame among others is skipped, but a file with nothing else has failed.
     if all(line["status"] == "skipped" for line in lines):
         reason = f"{source}: all {count} frames are blank, so it gets no verdict. Check the export."
         return [
-            lines[0] | {"status": "failed"}
-            if count == 1
-            else Unanswered(source, None, "failed", reason).to_dict()
+            lines[0] | {"status": "failed"} if count == 1 else Unanswered.failure(source, reason).to_dict()
         ]
-    if not worst or not (folder.pictures or dicom):
+    if not worst:
         return lines
+    pixels = cache(frames[worst.frame].decode)  # Decoded again, so that no cine is held in memory.
+    keys: Line = {}
     try:
-        pixels = np.asarray(frames[worst.frame])  # Decoded again, so that no cine is held in memory.
-        objects = dicom.add_classification(worst, pixels, lines) if dicom else {}
+        for writer in writers:
+            keys |= writer.add_file(worst, pixels, lines)
     except InputError as error:  # The file has changed meanwhile.
-        return [Unanswered(source, None, "failed", str(error)).to_dict()]
-    if folder.pictures:
-        folder.add_picture(folder.picture_name(source), draw(pixels, worst, count))
-    return [line | objects if line["status"] == "ok" else line for line in lines]
+        return [Unanswered.failure(source, error).to_dict()]
+    return [line | keys if line["status"] == "ok" else line for line in lines]

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from radedge.bundle import Bundle
 from radedge.errors import BundleError, UsageError
 
-# Each pipeline's images, and the command that runs it.
-_PIPELINES = {"radformer": ("ultrasound", "classify"), "dbt": ("tomosynthesis", "screen")}
+if TYPE_CHECKING:
+    from radedge.engines import Custom
+
+
+class PipelineKind(NamedTuple):
+    images: str
+    command: str
+    choices: Mapping[str, Any]
+    """The defaults of those options of ``load`` that are its own, and change a result."""
+
+
+PIPELINES = {
+    "radformer": PipelineKind("ultrasound", "classify", {"rank": "contribution", "words": 10}),
+    "dbt": PipelineKind("tomosynthesis", "screen", {"region": None, "stride": 1}),
+}
 
 
 def load(
-    bundle: str | os.PathLike[str],
+    bundle: str | os.PathLike[str] | Bundle,
     device: str = "auto",
     precision: str = "auto",
     *,
-    engine: str = "auto",
+    engine: str | Custom = "auto",
     rank: str = "contribution",
     words: int = 10,
     batch: int | None = None,
@@ -43,40 +57,25 @@ def load(
         stride: DBT searches every so many slices, and then the neighbours of any hit.
         pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
     """
-    opened = Bundle.open(bundle)
+    opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    common: dict[str, Any] = {"device": device, "precision": precision, "engine": engine}
     if check_pipeline(opened, pipeline) == "dbt":
         from radedge.dbt.model import DbtModel
 
-        return DbtModel(
-            opened,
-            device=device,
-            precision=precision,
-            engine=engine,
-            batch=batch,
-            region=region,
-            stride=stride,
-        )
+        return DbtModel(opened, **common, batch=batch, region=region, stride=stride)
     if region is not None or stride != 1:
         raise UsageError(f"{opened.path}: region and stride are for tomosynthesis. Leave them out.")
     from radedge.radformer.model import RadFormerModel
 
-    return RadFormerModel(
-        opened,
-        device=device,
-        precision=precision,
-        engine=engine,
-        rank=rank,
-        words=words,
-        batch=1 if batch is None else batch,
-    )
+    return RadFormerModel(opened, **common, rank=rank, words=words, batch=1 if batch is None else batch)
 
 
 def check_pipeline(bundle: Bundle, wanted: str | None) -> str:
     """The bundle's pipeline, if it is one that is known and wanted."""
     found = bundle.manifest.pipeline
-    if found not in _PIPELINES:
+    if found not in PIPELINES:
         raise BundleError(f"{bundle.path}: this radedge has no {found!r} pipeline. Upgrade radedge.")
     if wanted not in (None, found):
-        images, command = _PIPELINES[found]
+        images, command, _ = PIPELINES[found]
         raise UsageError(f"{bundle.path}: the bundle is for {images}. Run it with `radedge {command}`.")
     return found

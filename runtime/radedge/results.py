@@ -9,9 +9,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from radedge.classes import suspicion
 from radedge.geometry import Box
 
 Floats = NDArray[np.float32]
+
+Line = dict[str, Any]  # Of results.jsonl.
 
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
@@ -125,6 +128,11 @@ class Classification:
         return self.classes[int(self.logits["fusion"].argmax())]
 
     @property
+    def suspicion(self) -> float:
+        """What frames are ranked by: the log odds of malignancy."""
+        return suspicion(self.logits["fusion"], self.classes)
+
+    @property
     def words(self) -> tuple[Word, ...]:
         return self.rankings[self.rank].words
 
@@ -165,6 +173,11 @@ class Unanswered:
     frame: int | None
     status: Literal["skipped", "failed"]
     reason: str
+
+    @classmethod
+    def failure(cls, source: str | None, reason: object) -> Unanswered:
+        """Of a whole file."""
+        return cls(source, None, "failed", str(reason))
 
     def to_dict(self) -> dict[str, Any]:
         frame = {} if self.frame is None else {"frame": self.frame}

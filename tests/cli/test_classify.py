@@ -112,7 +112,9 @@ def test_blank_frames_are_skipped_unless_there_is_nothing_else(classify, tmp_pat
 
 def test_a_cine_gets_one_picture_of_its_most_suspicious_frame(classify, tmp_path, monkeypatch):
     drawn = []
-    monkeypatch.setattr("radedge.classify.draw", lambda *seen: drawn.append(seen) or Image.new("L", (1, 1)))
+    monkeypatch.setattr(
+        "radedge.outputs.writers.draw", lambda *seen: drawn.append(seen) or Image.new("L", (1, 1))
+    )
     _, lines, _ = classify(write_ultrasound(tmp_path / "cine", [scan(seed) for seed in range(6)]))
     worst = max(lines, key=lambda line: line["probabilities"]["malignant"])["frame"]
     ((pixels, result, frames),) = drawn

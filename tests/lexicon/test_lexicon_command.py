@@ -11,7 +11,6 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
-from radedge.classify import suspicion
 from radedge.errors import BundleError, UsageError
 from radedge.radformer.lexicon_images import read_annotated
 from radedge.radformer.model import RadFormerModel
@@ -112,7 +111,9 @@ def test_bad_images_cost_only_themselves_and_a_cine_counts_once(cli, bundle, tab
         assert text in messages
     assert "cyst (0 images): all its images failed" in report
     with radedge.load(bundle, rank="gradient") as model:
-        assert stored(bundle)["terms"] == {"mass": [max(map(model, frames[1:]), key=suspicion).words[0].id]}
+        assert stored(bundle)["terms"] == {
+            "mass": [max(map(model, frames[1:]), key=lambda r: r.suspicion).words[0].id]
+        }
 
 
 def test_a_lexicon_is_replaced_only_with_force_and_only_by_another(cli, bundle, table):

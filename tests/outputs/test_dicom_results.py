@@ -41,13 +41,13 @@ def objects(tmp_path):
 
     def write(files, *findings, origin=ORIGIN, digest="content", captures=1):
         files = list(map(str, files))
-        folder = Explanations(tmp_path, {files[0]: 1}, pictures=False)
+        folder = Explanations(tmp_path, {files[0]: 1})
 
         def model(volume, progress):
             return Screening(files[0], origin, len(volume), volume.decode(0).shape, False, findings)
 
         writer = DicomWriter(folder, {files[0]: (files, digest)}, {"stride": 1}, captures)
-        line = screen_volume(model, files[0], lambda: reopen(files), folder, lambda count: None, writer)
+        line = screen_volume(model, files[0], lambda: reopen(files), [writer], lambda count: None)
         return {name[:-4].rpartition("-")[2]: tmp_path / name for name in line["dicom"]}
 
     return write

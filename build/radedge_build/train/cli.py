@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from radedge.cli.app import new_app
-from radedge.cli.options import Device
+from radedge.cli.options import Device, Images, Paths
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
 from radedge_build.cli import class_names
@@ -20,9 +20,7 @@ app = new_app()
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new folder, or one to resume.")]
 Boxes = Annotated[Path, typer.Argument(help="BCS-DBT's boxes table, or one of slices' paths and boxes.")]
-Paths = Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table.")]
 Preset = Annotated[str, typer.Option(help="paper, or compact, which trains on two cores.")]
-Images = Annotated[Path | None, typer.Option(help="Where a table's paths start. Default: its own folder.")]
 Classes = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
 ImageNet = Annotated[
     str | None, typer.Option(help="The ResNet's first weights: a timm name, a file or none.")

@@ -14,6 +14,7 @@ from pathlib import Path
 from radedge.archive.jobs import Done, Job, Loaded, Recipe, Site, Worker, WorkerLeftError, WorkerLostError
 from radedge.errors import BundleError, DeviceError, RadedgeError
 from radedge.outputs.explanations import Explanations
+from radedge.results import Unanswered
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class Crew:
                 reason = (
                     f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
                 )
-                yield Done(job.id, [{"source": source, "status": "failed", "reason": reason}])
+                yield Done(job.id, [Unanswered.failure(source, reason).to_dict()])
         if any(self._strikes[job] < limit for job in jobs):
             log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
 

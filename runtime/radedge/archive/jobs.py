@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-Line = dict[str, Any]  # Of results.jsonl.
+from radedge.results import Line
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Recipe:
     """Where relative sources start."""
     device: str
     engine: str
-    batch: int | None
-    choices: Mapping[str, Any]
+    batch: int | None = None
+    choices: Mapping[str, Any] = field(default_factory=dict)
     """Those of ``load``'s options that change a result."""
-    pictures: bool
-    arrays: bool
-    timeout: float
+    pictures: bool = True
+    arrays: bool = False
+    timeout: float | None = None
     """Seconds without a finished frame, slice or picture, after which a worker is taken to hang."""
     dicom: bool = False
 

@@ -10,13 +10,13 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-from radedge.archive.jobs import Line
 from radedge.archive.ledger import VERSION, Ledger, Stamp
 from radedge.outputs.explanations import Explanations
 from radedge.outputs.files import create
 from radedge.outputs.folder import REPORT, RunFolder
 from radedge.outputs.tables import Tables, named_lines
 from radedge.outputs.worklist import write_worklist
+from radedge.results import Line
 from radedge.volumes import Identity
 
 # The tables and the worklist are made anew this often, unless that would take over 2% of the time.

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from radedge.archive.crew import Crew, chunk_of
 from radedge.archive.intake import Intake
-from radedge.archive.jobs import Line, Recipe, Site
+from radedge.archive.jobs import Recipe, Site
 from radedge.archive.ledger import Ledger
 from radedge.archive.promises import Promises
 from radedge.archive.records import Records
@@ -24,6 +24,7 @@ from radedge.archive.survey import Sighting, survey_files, survey_volumes, walk
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
 from radedge.readers import FilePaths
+from radedge.results import Line
 
 log = logging.getLogger(__name__)
 

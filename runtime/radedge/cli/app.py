@@ -11,14 +11,13 @@ from typing import Annotated
 import typer
 
 from radedge._version import __version__
-from radedge.cli.classify import classify
 from radedge.cli.compile import compile_bundle
 from radedge.cli.demo import demo
 from radedge.cli.doctor import doctor
 from radedge.cli.evaluate import evaluate
 from radedge.cli.lexicon import lexicon
 from radedge.cli.live import live
-from radedge.cli.screen import screen
+from radedge.cli.runs import classify, screen
 from radedge.cli.serve import serve
 from radedge.cli.terminal import say, show_logs
 from radedge.errors import RadedgeError
@@ -42,13 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits 0 if all went well, 1 if some input failed, and 2 if the command could not run."""
     app = new_app()
     app.callback()(_root)
-    app.command()(demo)
-    app.command()(classify)
-    app.command()(screen)
-    app.command()(live)
-    app.command()(serve)
-    app.command()(evaluate)
-    app.command()(lexicon)
+    for command in (demo, classify, screen, live, serve, evaluate, lexicon):
+        app.command()(command)
     app.command("compile")(compile_bundle)
     app.command()(doctor)
     for entry in entry_points(group="radedge.commands"):

@@ -8,14 +8,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from radedge.archive.jobs import Line
 from radedge.archive.run import Run
 from radedge.bundle.installed import DEMO_DBT, DEMO_ULTRASOUND
-from radedge.cli.options import TIMEOUT
 from radedge.cli.progress import Progress
 from radedge.cli.runs import recipe_of
 from radedge.cli.terminal import say, show
@@ -26,6 +23,7 @@ from radedge.outputs.explanations import PICTURES
 from radedge.outputs.folder import REPORT, RESULTS, RunFolder
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
+from radedge.results import Line
 
 _SWEEP = 12  # Frames over each scene.
 _LOOKS = {"normal": "no lesion", "benign": "smooth", "malignant": "spiculated", "cancer": "spiculated"}
@@ -45,10 +43,7 @@ class Demonstration:
         frames = [
             pixels for label in ultrasound.LABELS for pixels, _ in ultrasound.sweep(random, label, _SWEEP)
         ]
-        choices = {"rank": "contribution", "words": 10}
-        lines, ending = self._run(
-            "classify", DEMO_ULTRASOUND, choices, cine, lambda: write_cine(cine, frames)
-        )
+        lines, ending = self._run(DEMO_ULTRASOUND, cine, lambda: write_cine(cine, frames))
         if not lines:
             return False
         show(f"Ultrasound: {cine}")
@@ -67,8 +62,7 @@ class Demonstration:
         """Whether the volume got an answer."""
         file = self.output / "phantom-volume.dcm"
         slices, planted = breast.volume(np.random.default_rng(0), breast.LABELS, "L")
-        choices = {"region": None, "stride": 1}
-        lines, ending = self._run("screen", DEMO_DBT, choices, file, lambda: write_volume(file, slices, "L"))
+        lines, ending = self._run(DEMO_DBT, file, lambda: write_volume(file, slices, "L"))
         if not lines:
             return False
         show(f"Tomosynthesis: {file}")
@@ -87,20 +81,11 @@ class Demonstration:
             show(f"  {text}")
         return True
 
-    def _run(
-        self, command: str, bundle: str, choices: dict[str, Any], phantom: Path, write: Callable[[], object]
-    ) -> tuple[list[Line], list[str]]:
+    def _run(self, bundle: str, phantom: Path, write: Callable[[], object]) -> tuple[list[Line], list[str]]:
         """The lines, unless one has no answer, and what to say after them."""
-        screening = command == "screen"
+        screening = bundle == DEMO_DBT
         path, unit = self.output / ("dbt" if screening else "ultrasound"), "slice" if screening else "frame"
-        options = {
-            "device": self.device,
-            "engine": self.engine,
-            "choices": {"precision": self.precision, **choices},
-        }
-        recipe = recipe_of(
-            command, bundle, path, batch=None, pictures=True, arrays=False, timeout=TIMEOUT, **options
-        )
+        recipe = recipe_of(bundle, None, path, {"device": self.device, "engine": self.engine}, self.precision)
         self._make_room(path, phantom)
         write()
         lines: list[Line] = []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from radedge.cli.options import Device, Engine, Precision
+from radedge.cli.options import Device, Engine, Images, Precision
 from radedge.cli.terminal import counter, say, say_running, show
 from radedge.errors import UsageError
 
@@ -29,7 +29,7 @@ def evaluate(
     boxes: Annotated[
         Path | None, typer.Option(metavar="CSV", help="The DBTex table of true boxes, to measure findings.")
     ] = None,
-    images: Annotated[Path | None, typer.Option(metavar="DIR", help="Where the labels' paths start.")] = None,
+    images: Images = None,
     split: Annotated[str | None, typer.Option(help="train, val, test or all.")] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="CLASS", help="Set against the rest. Default: malignant or cancer.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from radedge.cli.options import BundlePath, Device, Engine, Precision
+from radedge.cli.options import BundlePath, Copy, Device, Engine, Images, Precision, Rank
 from radedge.cli.terminal import counter, printable, say, say_running, show
 from radedge.errors import InputError, UsageError
 
@@ -26,15 +26,9 @@ def lexicon(
     table: Annotated[
         Path | None, typer.Argument(metavar="TABLE", help="A CSV table with the columns path and terms.")
     ] = None,
-    images: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where the paths start. Default: the table's folder.")
-    ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
-    ] = None,
-    rank: Annotated[
-        str, typer.Option(help="contribution, gradient (the paper's) or local_contribution.")
-    ] = "contribution",
+    images: Images = None,
+    output: Copy = None,
+    rank: Rank = "contribution",
     epsilon: Annotated[
         float, typer.Option(help="A word counts if its weight is within this fraction of the image's best.")
     ] = 0.1,
@@ -47,10 +41,10 @@ def lexicon(
     """Name an ultrasound bundle's visual words, from images with radiological terms."""
     from radedge.bundle import Bundle
     from radedge.bundle.rewrite import check_rewritable, rewrite
+    from radedge.loading import load
     from radedge.radformer.lexicon import KEY, Lexicon, with_lexicon, word_count
     from radedge.radformer.lexicon_images import read_annotated
     from radedge.radformer.lexicon_mapping import map_terms
-    from radedge.radformer.model import RadFormerModel
     from radedge.radformer.settings import PIPELINE, Settings
 
     if remove == (table is not None):
@@ -71,9 +65,7 @@ def lexicon(
 
     # Without its old lexicon, which may be damaged; and with every word, so that none within epsilon is cut.
     bare, words = Bundle(opened.path, with_lexicon(opened.manifest, None)), word_count(opened)
-    with RadFormerModel(
-        bare, device=device, precision=precision, engine=engine, rank=rank, words=words, batch=1
-    ) as model:
+    with load(bare, device, precision, engine=engine, rank=rank, words=words) as model:
         sightings = list(_look(model, annotated, epsilon))
     solved = map_terms(sightings)
     made = Lexicon(rank, epsilon, {term: sorted(ids) for term, ids in solved.items() if ids})

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from radedge.cli.options import BundlePath, Device, Engine, Precision
+from radedge.cli.options import BundlePath, Device, Engine, Precision, Rank, Words
 from radedge.cli.terminal import say, say_running, show
 from radedge.errors import UsageError
 
@@ -44,8 +44,8 @@ def live(
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Precision = "auto",
-    rank: Annotated[str, typer.Option(help="contribution, gradient or local_contribution.")] = "contribution",
-    words: Annotated[int, typer.Option(help="Visual words in each result.")] = 10,
+    rank: Rank = "contribution",
+    words: Words = 10,
 ) -> None:
     """Classify and explain ultrasound video as it comes, on a page for a browser."""
     from radedge.live.access import TOKEN, Access

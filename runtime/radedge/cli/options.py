@@ -46,4 +46,15 @@ Timeout = Annotated[
         min=1, max=1e6, help="Seconds without a finished frame after which an input is taken to hang."
     ),
 ]
+Rank = Annotated[str, typer.Option(help="contribution, gradient (the paper's) or local_contribution.")]
+Words = Annotated[int, typer.Option(help="Visual words in each result.")]
+Images = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Where a table's paths start. Default: its own folder.")
+]
+Paths = Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table, for IDs and views.")]
+Copy = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
+]
+
+
 TIMEOUT = 300.0

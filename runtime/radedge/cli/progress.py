@@ -11,8 +11,8 @@ from typing import Any
 from rich import progress as bars
 from rich.console import Console
 
-from radedge.archive.jobs import Line
 from radedge.cli.terminal import say, say_running
+from radedge.results import Line
 
 _LOG_SECONDS = 30
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,14 +13,7 @@ from radedge.cli.runs import recipe_of, require
 from radedge.cli.terminal import say, say_running
 from radedge.errors import UsageError
 
-if TYPE_CHECKING:
-    from radedge.archive.jobs import Recipe
-
 _MIB = 1 << 20
-_DEFAULTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "radformer": ("classify", {"rank": "contribution", "words": 10}),
-    "dbt": ("screen", {"region": None, "stride": 1}),
-}
 
 
 class Way(str, Enum):
@@ -73,9 +66,9 @@ def serve(
     if not tls_cert and (tls or tls_key or tls_ca):
         raise UsageError("TLS needs this node's certificate. Give it with --tls-cert.")
     files = Tls(tls_cert, tls_key, tls_ca) if tls_cert else None
-    running = {"device": device, "engine": engine, "timeout": timeout}
+    how = {"device": device, "engine": engine, "timeout": timeout, "pictures": False, "dicom": True}
     service = Service(
-        recipes=[_recipe(bundle, spool, precision, running) for bundle in bundles],
+        recipes=[recipe_of(bundle, None, spool, how, precision) for bundle in bundles],
         spool=spool,
         title=check_title(title, "--title"),
         host=host,
@@ -94,14 +87,3 @@ def serve(
         service.run(say_running)
     except (KeyboardInterrupt, SystemExit):  # Ctrl-C and SIGTERM are how a node is meant to end.
         say("Stopped. Any work that is left waits in the spool.")
-
-
-def _recipe(bundle: Path, spool: Path, precision: str, running: dict[str, Any]) -> Recipe:
-    from radedge.bundle import Bundle
-    from radedge.loading import check_pipeline
-
-    command, choices = _DEFAULTS[check_pipeline(Bundle.open(bundle), None)]
-    outputs = {"pictures": False, "arrays": False, "dicom": True}
-    return recipe_of(
-        command, bundle, spool, batch=None, choices={"precision": precision, **choices}, **outputs, **running
-    )

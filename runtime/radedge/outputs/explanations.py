@@ -27,8 +27,6 @@ class Explanations:
     path: Path
     numbers: Mapping[str, int] = field(default_factory=dict)
     """By source, its number in the ledger. A path alone could later be another file's."""
-    pictures: bool = True
-    arrays: bool = False
 
     def add_arrays(self, result: Classification) -> str:
         name = f"{ARRAYS}/{self._stem(result.source)}-{result.frame:05d}.npz"

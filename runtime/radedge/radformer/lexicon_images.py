@@ -11,7 +11,6 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from radedge.classify import suspicion
 from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.labels import PATH, image_of
 from radedge.radformer.lexicon import is_term
@@ -37,7 +36,7 @@ class AnnotatedImage:
 
     def look(self, model: RadFormerModel, epsilon: float) -> Sighting:
         """A cine counts once, by the frame that ``classify`` draws. Raises ``InputError``."""
-        result = max(self._verdicts(model), key=suspicion, default=None)
+        result = max(self._verdicts(model), key=lambda each: each.suspicion, default=None)
         if result is None:
             raise BlankFrameError(f"{self.path}: it is blank, so it has no words. Check the export.")
         return Sighting.of(self.terms, result.label, result.rankings[result.rank], epsilon)

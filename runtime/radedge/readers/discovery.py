@@ -66,4 +66,4 @@ def empty_folders(
 ) -> Iterator[Unanswered]:
     for path in inputs:
         if next(walk([path]), None) is None:
-            yield Unanswered(str(path), None, "failed", f"{path}: the folder has no files. Check the path.")
+            yield Unanswered.failure(str(path), f"{path}: the folder has no files. Check the path.")

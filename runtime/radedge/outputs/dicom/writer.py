@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -18,9 +18,10 @@ from radedge.outputs.dicom.envelope import Envelope
 from radedge.outputs.dicom.presentation import build_presentation, other_slices
 from radedge.outputs.dicom.report import Entry, build_report
 from radedge.outputs.dicom.source import Source, UnfiledError
-from radedge.outputs.explanations import Explanations
 from radedge.outputs.files import create
+from radedge.outputs.finding_picture import draw_finding
 from radedge.outputs.picture import draw
+from radedge.outputs.writers import Keys, Writer
 from radedge.readers.dicom import placement
 from radedge.readers.faults import quiet
 from radedge.results import Classification
@@ -33,37 +34,35 @@ _PROTOTYPES = 3
 _SLICE_LIST = re.compile(r"(searched:|slices) \d")  # In a result's notes.
 
 
-@dataclass(frozen=True)
-class DicomWriter:
-    """Its methods give the keys to add to a result's lines."""
-
-    folder: Explanations
+@dataclass
+class DicomWriter(Writer):
     inputs: Mapping[str, tuple[Sequence[str], str | None]]
     """By source, its files in order, and their digest."""
     settings: Mapping[str, Any]
     captures: int = 10
     """Of a volume's best findings. Each is 3.7 MB, and a volume may have a thousand."""
+    _drawn: dict[int, Image.Image] = field(default_factory=dict, init=False)
 
-    def add_classification(
-        self, result: Classification, pixels: Pixels, lines: Sequence[Mapping[str, Any]]
-    ) -> dict[str, Any]:
-        """``result`` and ``pixels`` are of the file's most suspicious frame, and ``lines`` of all."""
-
+    def add_file(self, result: Classification, pixels: Callable[[], Pixels], lines: Sequence[Keys]) -> Keys:
         def objects(source: Source, digest: str | None) -> Objects:
             content = digest, result.frame, result.label, tuple(result.roi.box)
             series, side = placement.series(source.dataset), placement.laterality(source.dataset)
             envelope = Envelope(source, result.provenance, self.settings, content, series, side)
             number = min(max(placement.instance(source.dataset) or 1, 1), 2**31 - 1)
-            picture = draw(pixels, result, len(lines), first=1)
+            picture = draw(pixels(), result, len(lines), first=1)
             yield "sc01", build_capture(envelope, picture, result.frame, number)
             yield "sr", _classification_report(envelope, result, lines, number)
 
         return self._add(str(result.source), objects)
 
-    def add_screening(
-        self, result: Screening, volume: Volume, pictures: Sequence[Image.Image]
-    ) -> dict[str, Any]:
-        """``pictures`` are of the best findings, in order."""
+    def findings_wanted(self, result: Screening) -> int:
+        return min(len(result.findings), self.captures)
+
+    def add_finding(self, result: Screening, number: int, pixels: Pixels) -> None:
+        self._drawn[number] = draw_finding(pixels, result, number, first=1)
+
+    def add_volume(self, result: Screening, volume: Volume) -> Keys:
+        pictures = [self._drawn.pop(number) for number in range(self.findings_wanted(result))]
 
         def objects(source: Source, digest: str | None) -> Objects:
             found = [(each.slice, each.slice_range, tuple(each.box), each.label) for each in result.findings]
@@ -83,7 +82,7 @@ class DicomWriter:
 
         return self._add(str(result.source), objects)
 
-    def _add(self, source: str, objects: Callable[[Source, str | None], Objects]) -> dict[str, Any]:
+    def _add(self, source: str, objects: Callable[[Source, str | None], Objects]) -> Keys:
         files, digest = self.inputs[source]
         names = []
         try:
@@ -101,7 +100,7 @@ class DicomWriter:
 
 
 def _classification_report(
-    envelope: Envelope, result: Classification, lines: Sequence[Mapping[str, Any]], number: int
+    envelope: Envelope, result: Classification, lines: Sequence[Keys], number: int
 ) -> Dataset:
     summary = f"{_verdict(result)}."
     counts = Counter(line["status"] for line in lines)
