@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from radedge.errors import CheckpointError
+from radedge_build.backbones import Shapes
 from radedge_build.pickles import Record, RefusedClassError, read_pickle, unreadable
 
 M = TypeVar("M", bound=nn.Module)
@@ -67,8 +68,18 @@ def read_checkpoint(path: Path, classes: Iterable[str] = (), remedy: str | None 
     return Checkpoint(tensors, metadata, module)
 
 
-def filled(model: M, tensors: Mapping[str, Tensor], name: str) -> M:
-    """``model``, frozen, with these weights. Raises ``ValueError`` if they do not fit it."""
+def filled(make: Callable[[Shapes], M], tensors: Mapping[str, Tensor], name: str) -> M:
+    """A frozen model of whatever size the tensors have. Raises ``ValueError`` if they do not fit it.
+
+    ``make`` raises ``KeyError`` with a tensor that the model has and the shapes lack.
+    """
+    try:
+        with torch.device("meta"):  # Spares initialising weights that are then replaced.
+            model = make({key: tuple(value.shape) for key, value in tensors.items()})
+    except KeyError as error:
+        raise ValueError(f"it has no {error.args[0]} (its first tensor is {next(iter(tensors))})") from None
+    except IndexError:
+        raise ValueError("one of its weights is a scalar") from None
     state = model.state_dict()
     for key in sorted(filter(_matters, tensors.keys() - state.keys())):
         raise ValueError(f"it has {key}, which {name} has not")

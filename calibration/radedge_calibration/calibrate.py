@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,24 +105,12 @@ class Calibrator:
         gate = self._gate(judges, self._place)
         if fallback and (refusal := self._too_few(gate, ", or keep an unproven variant with --no-fallback")):
             return refusal
-        sampler = Sampler(bundle.manifest.graphs, subject.threshold)
-        rehearsal = self._gate(chosen, choose("cpu", "auto"), observe=sampler)
-        if not rehearsal.cases:
-            raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
-        stages = {
-            name: Stage(graph, precision, sampler.of(name)) for name, graph in bundle.graphs("fp32").items()
-        }
-        for stage in stages.values():
-            if not sampler.runs[stage.name]:
-                log.warning(
-                    "No input reached %s, so it stays in FP32. Give inputs with findings.", stage.name
-                )
-            stage.calibrate(method)
+        rehearsal, stages, runs = self._rehearse(chosen, method, data)
 
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
             drafts = Drafts(bundle, precision, stages, Path(scratch))
             raising = Fallback(
-                stages, sampler.runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
+                stages, runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
             )
             attempts = self._attempts(gate, drafts, stages, raising if fallback else None)
             # With nothing left to gain, the fastest that passed on whole slices is kept, or else the fastest.
@@ -134,12 +122,10 @@ class Calibrator:
                 "inputs": " ".join(case.digest for case in rehearsal.cases),
                 "split": any(case.trained_on for case in cases),
                 "share": raising.share(plan),
-                "stages": {name: _describe(stage, plan[name]) for name, stage in stages.items()},
+                "stages": {name: stage.describe(plan[name]) for name, stage in stages.items()},
                 "attempts": [{"share": raising.share(each.plan), "failed": each.failed} for each in attempts],
             }
-            draft = drafts.bundle(plan)
-            variant = replace(draft.manifest.variants[precision], calibration=calibration)
-            draft = replace(draft, manifest=draft.manifest.with_variant(precision, variant))
+            draft = drafts.bundle(plan, calibration)
             sheet = self._sheet(gate, draft, measures)
             if fallback and failures_of(measures) and self._has_passed():
                 log.warning("The bundle keeps the %s variant that passed before.", precision)
@@ -179,6 +165,22 @@ class Calibrator:
                 )
                 return Calibration([sheet], self._failures)
             return self._store(trial, sheet)
+
+    def _rehearse(
+        self, cases: Sequence[Case], method: str, data: Data
+    ) -> tuple[Gate, dict[str, Stage], Mapping[str, int]]:
+        """FP32's outcomes, each stage calibrated on what it was given meanwhile, and how often each ran."""
+        sampler = Sampler(self._bundle.manifest.graphs, self._subject.threshold)
+        rehearsal = self._gate(cases, choose("cpu", "auto"), observe=sampler)
+        if not rehearsal.cases:
+            raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
+        stages = {}
+        for name, graph in self._bundle.graphs("fp32").items():
+            if not sampler.runs[name]:
+                log.warning("No input reached %s, so it stays in FP32. Give inputs with findings.", name)
+            stages[name] = Stage(graph, self._precision, sampler.of(name))
+            stages[name].calibrate(method)
+        return rehearsal, stages, sampler.runs
 
     def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
         return judge(gate.compare(trial, precision, region=region).values, self._limits)
@@ -287,14 +289,3 @@ class Calibrator:
                 path.write_bytes(picture)
             folder, name = store(self._bundle, source, plots, self._copy)
         return Calibration(sheets, self._failures, folder, folder / name)
-
-
-def _describe(stage: Stage, lowered: Any) -> dict[str, Any]:
-    total = sum(stage.work.values()) or 1.0
-    return {
-        "method": stage.method,
-        "layers": len(stage.work),
-        "share": sum(stage.work[layer] for layer in lowered) / total,
-        "raised": [layer for layer in stage.layers if layer not in lowered],
-        "always_float": [layer for layer in stage.work if layer not in stage.layers],
-    }

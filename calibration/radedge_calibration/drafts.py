@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -32,7 +33,7 @@ class Drafts:
         self._written: dict[tuple[str, frozenset[str]], tuple[str, dict[str, str]]] = {}
         link_files(bundle, folder)
 
-    def bundle(self, plan: Plan) -> Bundle:
+    def bundle(self, plan: Plan, calibration: Mapping[str, Any] | None = None) -> Bundle:
         manifest = self._bundle.manifest
         graphs, answers = dict(manifest.variants["fp32"].graphs), dict[str, str]()
         for name, layers in plan.items():
@@ -41,7 +42,7 @@ class Drafts:
                     self._written[key] = self._write(name, self._stages[name].lowered(layers))
                 graphs[name], own = self._written[key]
                 answers |= own
-        variant = Variant("passed", graphs, answers)
+        variant = Variant("passed", graphs, answers, calibration or {})
         return Bundle(self._folder, manifest.with_variant(self._precision, variant, dict(self._files)))
 
     def _write(self, name: str, model: onnx.ModelProto) -> tuple[str, dict[str, str]]:

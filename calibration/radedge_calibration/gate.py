@@ -17,6 +17,7 @@ from radedge.engines import Custom
 from radedge.engines.choice import Place
 from radedge.engines.precision import accelerates
 from radedge.errors import InputError
+from radedge.loading import load
 from radedge_calibration.cases import Case
 from radedge_calibration.emulator import EMULATOR
 from radedge_calibration.measures import Comparison
@@ -98,10 +99,8 @@ class Gate:
         return subject_of(bundle, region=True) if region else self._subject
 
     def _load(self, bundle: Bundle, precision: str, region: bool = False) -> Any:
-        subject = self._subject_for(bundle, region)
-        return subject.load(
-            _presumed(bundle, precision), precision, self._place.device, self.engine_for(precision)
-        )
+        engine, options = self.engine_for(precision), self._subject_for(bundle, region).options
+        return load(_presumed(bundle, precision), self._place.device, precision, engine=engine, **options)
 
 
 def _presumed(bundle: Bundle, precision: str) -> Bundle:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from radedge.classes import MALIGNANT, class_index
 from radedge.errors import UsageError
+from radedge_calibration.cases import Case
 
 
 class Rule(NamedTuple):
@@ -120,17 +121,20 @@ def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[s
 
 
 def against_truth(
-    truth: Sequence[int], calls: Mapping[str, Sequence[int]], positive: Sequence[int]
+    cases: Sequence[Case],
+    expected: Sequence[Any],
+    found: Sequence[Any],
+    call: Callable[[Any], int],
+    positive: Sequence[int],
 ) -> Values:
-    """``calls`` has the predicted classes, or -1 for none, by the suffix of their measures' names."""
-    true, values = np.array(truth, int), Values(labelled=len(truth))
-    for suffix, called in calls.items():
-        right: NDArray[Any] = np.array(called, int) == true
-        values |= {
-            f"accuracy{suffix}": mean(right),
-            f"sensitivity{suffix}": mean(right[np.isin(true, positive)]),
-        }
-    return values if truth else {}
+    """Over the cases that have a label. ``call`` gives an outcome's class, or -1 for None."""
+    places = [place for place, case in enumerate(cases) if case.truth is not None]
+    true, values = np.array([cases[place].truth for place in places], int), Values(labelled=len(places))
+    for suffix, outcomes in (("_fp32", expected), ("", found)):
+        right = np.array([call(outcomes[place]) for place in places], int) == true
+        values[f"accuracy{suffix}"] = mean(right)
+        values[f"sensitivity{suffix}"] = mean(right[np.isin(true, positive)])
+    return values if places else {}
 
 
 def mean(values: ArrayLike) -> float | None:

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
@@ -80,6 +81,16 @@ class Stage:
         else:
             model = to_half(self._model, self._precision, layers)
         return stored_in_half(model) if self._was_half else model
+
+    def describe(self, lowered: Collection[str]) -> dict[str, Any]:
+        """For the manifest."""
+        return {
+            "method": self.method,
+            "layers": len(self.work),
+            "share": sum(self.work[layer] for layer in lowered) / (sum(self.work.values()) or 1.0),
+            "raised": [layer for layer in self.layers if layer not in lowered],
+            "always_float": [layer for layer in self.work if layer not in self.layers],
+        }
 
     @cached_property
     def sensitivity(self) -> dict[str, float]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from radedge.bundle import Bundle
-from radedge.engines import Custom
 from radedge.errors import UsageError
 from radedge.results import Unanswered
 from radedge_calibration.cases import Case
@@ -33,10 +32,10 @@ class Subject(Protocol):
     most: int
     """Cases worth calibrating on."""
     threshold: float
+    options: Mapping[str, Any]
+    """For ``load``."""
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]: ...
-
-    def load(self, bundle: Bundle, precision: str, device: str, engine: str | Custom) -> Any: ...
 
     def run(self, model: Any, case: Case, expected: Any = None) -> Any:
         """The case's outcome, given FP32's unless this is FP32. Raises ``InputError``."""

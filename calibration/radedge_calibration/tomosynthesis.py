@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +12,6 @@ from radedge.bundle import Bundle
 from radedge.dbt.model import DbtModel
 from radedge.dbt.region import regions_of
 from radedge.dbt.settings import Settings
-from radedge.engines import Custom
 from radedge.errors import InputError
 from radedge.findings import Finding
 from radedge.geometry import Box, overlaps
@@ -63,16 +61,12 @@ class Tomosynthesis:
         self._settings, self._region = Settings.of(bundle), region
         self._serious = malignant_classes(self._settings.classes)
         self.threshold = self._settings.confidence
+        self.options: Mapping[str, Any] = {"region": region}
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]:
         table = FilePaths.read(data.paths) if data.paths else None
         labels = VolumeLabels(data.labels, data.images, self._settings.classes)
-        tables = {path.resolve() for path in (data.labels, data.paths) if path}
-
-        def is_table(path: Path) -> bool:
-            return path.resolve() in tables
-
-        for volume in discover_volumes(data.inputs, table=table, ignore=is_table):
+        for volume in discover_volumes(data.inputs, table=table):
             if isinstance(volume, Unanswered):
                 yield volume
                 continue
@@ -83,11 +77,6 @@ class Tomosynthesis:
                 yield Unanswered.failure(volume.source, error)
             else:
                 yield Case(volume, digest, *labels.of(volume))
-
-    def load(self, bundle: Bundle, precision: str, device: str, engine: str | Custom) -> DbtModel:
-        return DbtModel(
-            bundle, device=device, precision=precision, engine=engine, batch=None, region=self._region
-        )
 
     def run(self, model: DbtModel, case: Case, expected: Outcome | None = None) -> Outcome:
         result = model(case.item)
@@ -112,8 +101,6 @@ class Tomosynthesis:
         scores = np.array([abs(new.score - old.score) for old, new in pairs])
         same = np.array([_top(old) == _top(new) for old, new in pairs], bool)
         boxes = np.array([_prototype_iou(old, new) for old, new in pairs])
-        labelled = {place: case.truth for place, case in enumerate(cases) if case.truth is not None}
-        calls = {"_fp32": expected, "": found}
         unanswered = sum(outcome is None for outcome in found)
         values: Values = {
             "findings": total,
@@ -126,11 +113,7 @@ class Tomosynthesis:
             **decisions.values,
             "same_prototype": mean(same),
             "prototype_iou": mean(boxes),
-            **against_truth(
-                list(labelled.values()),
-                {suffix: [self._call(each[place]) for place in labelled] for suffix, each in calls.items()},
-                [1],
-            ),
+            **against_truth(cases, expected, found, self._call, [1]),
         }
         if self._region:  # Breasts that fill their slices would pass it without trying it.
             values["in_region"] = sum(each.in_region for outcome in found for each in outcome or ())
@@ -178,4 +161,4 @@ def _top(finding: Found) -> int:
 def _prototype_iou(old: Found, new: Found) -> float:
     """Of FP32's top prototype, wherever the variant ranks it."""
     box = new.prototypes.get(_top(old))
-    return float(overlaps(np.array(old.prototypes[_top(old)]), np.array([box]))[0]) if box else 0.0
+    return old.prototypes[_top(old)].iou(box) if box else 0.0

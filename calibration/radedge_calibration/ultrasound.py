@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,9 +13,8 @@ from numpy.typing import NDArray
 
 from radedge import labels
 from radedge.bundle import Bundle
-from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, UsageError
-from radedge.geometry import Box, overlaps
+from radedge.geometry import Box
 from radedge.radformer.lexicon import word_count
 from radedge.radformer.model import RadFormerModel
 from radedge.radformer.settings import Settings
@@ -57,6 +56,7 @@ class Ultrasound:
 
     def __init__(self, bundle: Bundle) -> None:
         self._classes = Settings.of(bundle).classes
+        self.options: Mapping[str, Any] = {"words": min(_WORDS, word_count(bundle))}
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]:
         if data.paths:
@@ -80,12 +80,6 @@ class Ultrasound:
             yield case
         yield from empty_folders(data.inputs)
 
-    def load(self, bundle: Bundle, precision: str, device: str, engine: str | Custom) -> RadFormerModel:
-        words = min(_WORDS, word_count(bundle))
-        return RadFormerModel(
-            bundle, device=device, precision=precision, engine=engine, rank=RANKINGS[0], words=words, batch=1
-        )
-
     def run(self, model: RadFormerModel, case: Case, expected: Outcome | None = None) -> Outcome:
         """By the frame that FP32 finds the most suspicious, as ``classify`` would show."""
         if expected:
@@ -106,13 +100,12 @@ class Ultrasound:
         decisions = compare_decisions(
             [old.probabilities for old, _ in pairs], [new.probabilities for _, new in pairs], self._classes
         )
-        boxes = np.array([_iou(old.box, new.box) for old, new in pairs])
+        boxes = np.array([old.box.iou(new.box) for old, new in pairs])
         words = np.reshape(
             [np.isin(a, b).mean() for old, new in pairs for a, b in zip(old.words, new.words, strict=True)],
             (-1, len(RANKINGS)),
         )
-        serious, calls = malignant_classes(self._classes), {"_fp32": expected, "": found}
-        labelled = {place: case.truth for place, case in enumerate(cases) if case.truth is not None}
+        serious = malignant_classes(self._classes)
         values: Values = {
             "cases": len(cases),
             "malignant": sum(_call(outcome) in serious for outcome in expected),
@@ -122,14 +115,7 @@ class Ultrasound:
             "word_overlap": mean(words[:, 0]),
             "other_word_overlap": float(words[:, 1:].mean(axis=0).min()) if pairs else None,
             "word_map_correlation": mean([value for pair in pairs for value in _correlations(*pair)]),
-            **against_truth(
-                list(labelled.values()),
-                {
-                    suffix: [_call(outcomes[place]) for place in labelled]
-                    for suffix, outcomes in calls.items()
-                },
-                serious,
-            ),
+            **against_truth(cases, expected, found, _call, serious),
         }
         drift = {
             "roi": power(1 - boxes),
@@ -152,10 +138,6 @@ class Ultrasound:
 
 def _call(outcome: Outcome | None) -> int:
     return int(outcome.probabilities.argmax()) if outcome else -1
-
-
-def _iou(first: Box, second: Box) -> float:
-    return 1.0 if first == second else float(np.nan_to_num(overlaps(np.array(first), np.array([second]))[0]))
 
 
 def _correlations(old: Outcome, new: Outcome) -> Iterator[float]:

@@ -6,6 +6,7 @@ right and y down. Pixel (3, 5) is thus the box (3, 5, 4, 6).
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,11 @@ class Box(NamedTuple):
     x1: int
     y1: int
 
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> Box:
+        """All of an image of these rows and columns."""
+        return cls(0, 0, shape[1], shape[0])
+
     @property
     def width(self) -> int:
         return self.x1 - self.x0
@@ -30,6 +36,10 @@ class Box(NamedTuple):
     @property
     def height(self) -> int:
         return self.y1 - self.y0
+
+    @property
+    def area(self) -> int:
+        return self.width * self.height
 
     @property
     def slices(self) -> tuple[slice, slice]:
@@ -42,6 +52,14 @@ class Box(NamedTuple):
     def joined(self, other: Box) -> Box:
         """The least box around both."""
         return Box(*map(min, self[:2], other[:2]), *map(max, self[2:], other[2:]))
+
+    def shared_area(self, other: Box) -> int:
+        common = Box(*map(max, self[:2], other[:2]), *map(min, self[2:], other[2:]))
+        return max(common.width, 0) * max(common.height, 0)
+
+    def iou(self, other: Box) -> float:
+        shared = self.shared_area(other)
+        return 1.0 if self == other else shared / max(self.area + other.area - shared, 1)
 
     def within(self, shape: Size) -> Box:
         """The part that lies in an image of these rows and columns."""
@@ -79,7 +97,7 @@ class Window:
     @classmethod
     def whole(cls, shape: Size, side: int) -> Window:
         """All of an image of these rows and columns, stretched to the square."""
-        return cls(Box(0, 0, shape[1], shape[0]), side, side, 0, 0, side)
+        return cls(Box.whole(shape), side, side, 0, 0, side)
 
     def to_frame(self, x: float, y: float) -> tuple[float, float]:
         return (

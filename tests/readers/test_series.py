@@ -162,7 +162,6 @@ def test_statuses(tmp_path):
     (tmp_path / "empty").mkdir()
     assert summary(tmp_path) == [6, 1, "skipped"]
     assert summary(scan, tmp_path / "missing", tmp_path / "empty") == ["failed"] * 3
-    assert summary(tmp_path, tmp_path / "b.png", ignore=lambda path: path.stem != "c") == [1, "skipped"]
     with pytest.raises(WrongKindError, match="no tomosynthesis series"):
         read_volume(tmp_path)
 

@@ -44,16 +44,7 @@ class ProtoPNet(nn.Module):
         """A frozen model. Raises ``ValueError`` if the tensors are not a ProtoPNet's."""
         if activation not in ACTIVATIONS:
             raise ValueError(f"its activation is not one of {', '.join(ACTIVATIONS)}")
-        try:
-            with torch.device("meta"):
-                model = cls({key: tuple(value.shape) for key, value in tensors.items()}, activation, epsilon)
-        except KeyError as error:
-            raise ValueError(
-                f"it has no {error.args[0]} (its first tensor is {next(iter(tensors))})"
-            ) from None
-        except IndexError:
-            raise ValueError("one of its weights is a scalar") from None
-        return filled(model, tensors, "a ProtoPNet on a ResNet")
+        return filled(lambda shapes: cls(shapes, activation, epsilon), tensors, "a ProtoPNet on a ResNet")
 
     def patches(self, crops: Tensor, dropout: float = 0) -> Tensor:
         """What prototypes are compared with, at each position. ``crops`` has three channels, from −1 to 1."""

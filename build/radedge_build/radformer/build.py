@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -23,19 +23,14 @@ def build_radformer(
     checkpoint: Path,
     output: Path,
     *,
-    crop: str | None = None,
-    binarisation: str | None = None,
-    classes: Sequence[str] | None = None,
-    heads: int | None = None,
     licence: str = "not stated",
     notice: str = "",
     half: bool = False,
     force: bool = False,
+    **trained_with: Any,
 ) -> Bundle:
-    """What ``radedge build radformer`` does."""
-    model, settings = load_radformer(
-        checkpoint, crop=crop, binarisation=binarisation, classes=classes, heads=heads
-    )
+    """What ``radedge build radformer`` does. ``trained_with`` is as for ``load_radformer``."""
+    model, settings = load_radformer(checkpoint, **trained_with)
     with staged(output, replace=force) as folder:
         pictures = probe_pictures(settings)
         whole, part = model.global_stage(pictures), model.local_stage(pictures)

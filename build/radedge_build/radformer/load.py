@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from radedge.errors import CheckpointError, UsageError
@@ -28,7 +27,7 @@ def load_radformer(
     """Options fill in what the checkpoint does not record. They cannot contradict what it does."""
     checkpoint = read_checkpoint(path)
     given = {"crop": crop, "binarisation": binarisation, "classes": classes and list(classes), "heads": heads}
-    chosen = {key: value for key, value in given.items() if value is not None}
+    chosen: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     try:
         recorded: dict[str, Any] = {
             key: json.loads(value) if key in ("classes", "heads") else value
@@ -45,37 +44,23 @@ def load_radformer(
                 f"{path}: the weights were trained with {key} {value}, not {chosen[key]}. Leave out --{key}."
             )
     try:
-        model = from_tensors(checkpoint.tensors, recorded.get("heads", heads or RELEASE_HEADS))
+        model = from_tensors(checkpoint.tensors, chosen.pop("heads", RELEASE_HEADS))
     except ValueError as error:
         raise CheckpointError(
             f"{path}: not a usable RadFormer checkpoint: {error}. "
             "Give the whole trained model, with its global, local and fusion branches."
         ) from None
-    names = tuple(recorded.get("classes", classes or Settings.classes))
+    names = tuple(chosen.pop("classes", None) or Settings.classes)
     if len(names) != model.architecture.classes:
         raise UsageError(
             f"{path}: the model has {model.architecture.classes} classes, not the {len(names)} of "
             f"{list(names)}. Name them in order with --classes."
         )
     try:
-        return model, Settings(
-            names,
-            recorded.get("crop", crop or Settings.crop),
-            recorded.get("binarisation", binarisation or Settings.binarisation),
-        )
+        return model, Settings(names, **chosen)
     except ValueError as error:
         raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
 
 
 def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:
-    """A frozen model of whatever size the tensors have. Raises ``ValueError`` if they are not RadFormer's."""
-    shapes = {key: tuple(value.shape) for key, value in tensors.items()}
-    try:
-        architecture = Architecture.from_shapes(shapes, heads)
-    except KeyError as error:
-        raise ValueError(f"it has no {error.args[0]} (its first tensor is {next(iter(tensors))})") from None
-    except IndexError:
-        raise ValueError("one of its weights is a scalar") from None
-    with torch.device("meta"):  # Spares initialising 109 million weights that are then replaced.
-        model = RadFormer(architecture)
-    return filled(model, tensors, "RadFormer")
+    return filled(lambda shapes: RadFormer(Architecture.from_shapes(shapes, heads)), tensors, "RadFormer")

@@ -62,12 +62,13 @@ def radformer(
     from radedge.labels import read_cases, with_classes
     from radedge.radformer.settings import Settings
     from radedge_build.train import presets, splits
-    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.machine import Setup
     from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer
     from radedge_build.train.ultrasound import samples_of
 
     changes = {"imagenet": imagenet, "bagnet_weights": bagnet and str(bagnet), "batch": batch, "rate": rate}
-    recipe, place = presets.recipe(presets.RADFORMER, preset, epochs, **changes), training_device(device)
+    recipe = presets.recipe(presets.RADFORMER, preset, epochs, **changes)
+    setup = Setup.of(output, device, seed, force)
     cases = [case for source in data for case in read_cases(source, images)]
     cases += [replace(case, split="val") for case in (read_cases(val, images) if val else ())]
     cases, names = with_classes(cases, class_names(classes))
@@ -76,17 +77,15 @@ def radformer(
     except ValueError as error:
         raise UsageError(f"{data[0]}: {error}. See `radedge train radformer --help`.") from None
     samples = samples_of(cases)
-    how: dict[str, Any] = {"device": place, "seed": seed, "force": force}
-    keep_freed_memory()
     if folds:
         results = []
-        for folder, result in cross_validate(samples, folds, output, recipe, settings, **how):
+        for folder, result in cross_validate(samples, folds, recipe, settings, setup):
             _show(f"{folder / CHECKPOINT}, on val", [result])
             results.append(result)
         _show(f"Mean ± SD of {folds} folds", results)
         return
     plan = splits.split(samples, {"train": 0.8, "val": 0.2}, seed)
-    _show(f"{output / CHECKPOINT}, on val", [train_radformer(samples, plan, output, recipe, settings, **how)])
+    _show(f"{output / CHECKPOINT}, on val", [train_radformer(samples, plan, recipe, settings, setup)])
     say(f"Next: radedge build radformer {output / CHECKPOINT} -o BUNDLE")
 
 
@@ -113,21 +112,14 @@ def detector(
     """Train a YOLO to find lesions in tomosynthesis slices. Its weights are AGPL-3.0."""
     from radedge_build.train import presets
     from radedge_build.train.detector import checkpoint_name, train_detector
-    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.machine import Setup
     from radedge_build.train.marks import read_marks
 
-    changes = {
-        "weights": weights and str(weights),
-        "scale": scale,
-        "size": size,
-        "negatives": negatives,
-        "batch": batch,
-        "rate": rate,
-    }
-    recipe, place = presets.recipe(presets.DETECTOR, preset, epochs, **changes), training_device(device)
+    changes = {"weights": weights and str(weights), "scale": scale, "size": size, "negatives": negatives}
+    recipe = presets.recipe(presets.DETECTOR, preset, epochs, batch=batch, rate=rate, **changes)
+    setup = Setup.of(output, device, seed, force)
     marks, _ = read_marks(boxes, paths, images, class_names(classes))
-    keep_freed_memory()
-    results = train_detector(marks, output, recipe, family, device=place, seed=seed, force=force)
+    results = train_detector(marks, recipe, family, setup)
     for split, result in results.items():
         _show(f"{output / checkpoint_name(family)}, on {split} slices", [result], ("recall", "precision"))
 
@@ -151,15 +143,15 @@ def protopnet(
 ) -> None:
     """Train ProtoPNet on boxed lesions: warm-up, joint training, projection, last layer and pruning."""
     from radedge_build.train import presets
-    from radedge_build.train.machine import keep_freed_memory, training_device
+    from radedge_build.train.machine import Setup
     from radedge_build.train.marks import read_marks
     from radedge_build.train.protopnet import CHECKPOINT, PICTURES, train_protopnet
 
     changes = {"imagenet": imagenet, "prototypes": prototypes, "batch": batch, "rate": rate}
-    recipe, place = presets.recipe(presets.PROTOPNET, preset, epochs, **changes), training_device(device)
+    recipe = presets.recipe(presets.PROTOPNET, preset, epochs, **changes)
+    setup = Setup.of(output, device, seed, force)
     marks, names = read_marks(boxes, paths, images, class_names(classes))
-    keep_freed_memory()
-    results = train_protopnet(marks, output, recipe, names, device=place, seed=seed, force=force)
+    results = train_protopnet(marks, recipe, names, setup)
     for split, result in results.items():
         _show(f"{output / CHECKPOINT}, on {split} crops", [result])
     say(

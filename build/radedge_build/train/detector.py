@@ -33,6 +33,7 @@ from radedge_build.train.canvases import STRIDE, Canvas, augmented, canvases_of
 from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_pickle
 from radedge_build.train.imagenet import NONE
 from radedge_build.train.loop import Loop, cosine, shown
+from radedge_build.train.machine import Setup
 from radedge_build.train.marks import Mark, facts_of, split_marks
 from radedge_build.train.presets import DetectorRecipe
 
@@ -48,14 +49,7 @@ def checkpoint_name(family: str) -> str:
 
 
 def train_detector(
-    marks: Sequence[Mark],
-    output: Path,
-    recipe: DetectorRecipe,
-    family: str,
-    *,
-    device: torch.device,
-    seed: int = 0,
-    force: bool = False,
+    marks: Sequence[Mark], recipe: DetectorRecipe, family: str, setup: Setup
 ) -> dict[str, Any]:
     """Gives the paper's recall and precision, on the slices of each split that was held out."""
     if family not in _LAYOUTS or recipe.scale not in list("nsmlx"):
@@ -66,9 +60,10 @@ def train_detector(
         raise UsageError(
             f"A size of {recipe.size} cannot be used. Give a multiple of 32, 64 to {MAX_INPUT_SIDE}."
         )
+    output, seed = setup.output, setup.seed
     marks, name = split_marks(marks, seed), checkpoint_name(family)
     options = {"model": family, "seed": seed, "data": fingerprint(facts_of(marks)), **asdict(recipe)}
-    with training_folder(output, options, [name], force=force) as folder:
+    with training_folder(output, options, [name], force=setup.force) as folder:
         if folder.result is None:
             model = _new_model(family, recipe, seed)
             if not folder.resuming:
@@ -76,7 +71,7 @@ def train_detector(
             with tempfile.TemporaryFile(dir=output) as store:
                 canvases = canvases_of(marks, recipe.size, recipe.negatives, store)
                 folder.begin([mark.to_row() for mark in marks])
-                result = _fit(model.to(device), canvases, folder, recipe, seed)
+                result = _fit(model.to(setup.device), canvases, folder, recipe, seed)
             saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}
             write_pickle(output / name, {"model": model.cpu().eval(), **saved})
             folder.record(result)

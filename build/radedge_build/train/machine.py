@@ -1,9 +1,11 @@
-"""Where training runs."""
+"""Where and how a training runs, whatever its model."""
 
 from __future__ import annotations
 
 import ctypes
 import platform
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -13,7 +15,21 @@ from radedge.errors import DeviceError
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def training_device(name: str) -> torch.device:
+@dataclass(frozen=True)
+class Setup:
+    output: Path
+    device: torch.device
+    seed: int
+    force: bool
+
+    @classmethod
+    def of(cls, output: Path, device: str, seed: int, force: bool) -> Setup:
+        """Also readies this process for training."""
+        keep_freed_memory()
+        return cls(output, _device(device), seed, force)
+
+
+def _device(name: str) -> torch.device:
     ordinal = ordinal_of(name)
     if name != "cpu" and ordinal < torch.cuda.device_count():
         # With TF32, a prototype would not be the patch that the runtime computes.

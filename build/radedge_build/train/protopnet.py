@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from radedge_build.train.crops import Crop, as_input, augmented, crops_of
 from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_table
 from radedge_build.train.imagenet import start_from
 from radedge_build.train.loop import Loop, cosine
+from radedge_build.train.machine import Setup
 from radedge_build.train.marks import UNLABELLED, Mark, facts_of, split_marks
 from radedge_build.train.presets import ProtoPNetRecipe
 from radedge_build.train.prototypes import least_distances, project, save_pictures, worth_keeping
@@ -34,14 +34,7 @@ _CLUSTER, _SEPARATION, _L1 = 0.8, 0.08, 1e-4  # Chen's weights of the loss's ter
 
 
 def train_protopnet(
-    marks: Sequence[Mark],
-    output: Path,
-    recipe: ProtoPNetRecipe,
-    names: Sequence[str],
-    *,
-    device: torch.device,
-    seed: int = 0,
-    force: bool = False,
+    marks: Sequence[Mark], recipe: ProtoPNetRecipe, names: Sequence[str], setup: Setup
 ) -> dict[str, Any]:
     """Gives the pruned model's measures, on the crops of each split that was held out."""
     for mark in marks:
@@ -49,6 +42,7 @@ def train_protopnet(
             raise UsageError(
                 f"{mark.where}: the lesion has no label. Give each one, in a column named label."
             )
+    output, seed, force = setup.output, setup.seed, setup.force
     lesions = [mark for mark in split_marks(marks, seed) if mark.box]
     try:
         check_classes(names)
@@ -64,7 +58,7 @@ def train_protopnet(
             if not folder.resuming:
                 start_from(training.net.features, recipe.imagenet)
             folder.begin([mark.to_row() for mark in lesions])
-            training.to(device).run(Loop(folder, training, seed))
+            training.to(setup.device).run(Loop(folder, training, seed))
             training.save(folder)
         assert folder.result is not None
         return folder.result
@@ -163,10 +157,8 @@ class _Training(nn.Module):
     def _tune_last_layer(self, distances: Tensor) -> dict[str, float]:
         """All else is fixed, so the similarities are worked out once."""
         weight, kept = self.net.last_layer.weight.requires_grad_(), self.identity.any(dim=1)
-        similarities, truth = (
-            self.net.similarity(distances.to(weight.device)),
-            self._truth(self.crops["train"]),
-        )
+        similarities = self.net.similarity(distances.to(weight.device))
+        truth = self._truth(self.crops["train"])
         optimiser = torch.optim.Adam([weight], self.recipe.rate / 3)
         for _ in range(self.recipe.epochs[2]):
             for rows in torch.split(torch.randperm(len(truth)), self.recipe.batch):

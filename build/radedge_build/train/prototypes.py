@@ -28,10 +28,8 @@ NEIGHBOURS, STRANGERS = 6, 1  # A prototype is pruned if more of its neighbours 
 def least_distances(model: ProtoPNet, crops: Sequence[Crop], batch: int) -> Tensor:
     """Crops×prototypes, on the CPU."""
     model.eval()
-    device, parts = (
-        model.prototype_vectors.device,
-        batches(crops, lambda crop: crop.pixels, batch, "measuring"),
-    )
+    device = model.prototype_vectors.device
+    parts = batches(crops, lambda crop: crop.pixels, batch, "measuring")
     return torch.cat([model.distances(as_input(part, device)).amin(dim=(2, 3)) for part in parts]).cpu()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from radedge_build.radformer.model import RadFormer
 from radedge_build.train.folder import FOLD, RECORD, TrainingFolder, fingerprint, training_folder
 from radedge_build.train.imagenet import NONE, start_from
 from radedge_build.train.loop import Loop, batches, cosine, stepped
+from radedge_build.train.machine import Setup
 from radedge_build.train.presets import RadFormerRecipe
 from radedge_build.train.splits import announce, folds
 from radedge_build.train.ultrasound import Sample, Shown, augmented
@@ -37,22 +38,18 @@ STAGES = ("global", "local", "joint")
 def train_radformer(
     samples: Sequence[Sample],
     splits: Sequence[str],
-    output: Path,
     recipe: RadFormerRecipe,
     settings: Settings,
-    *,
-    device: torch.device,
-    seed: int = 0,
-    force: bool = False,
+    setup: Setup,
 ) -> dict[str, Any]:
     """Gives the last epoch's measures on ``val``. No epoch is picked by them, so they stay honest."""
-    placed = list(zip(samples, splits, strict=True))
+    placed, seed = list(zip(samples, splits, strict=True)), setup.seed
     options = _options("radformer", samples, splits, recipe, settings, seed)
-    with training_folder(output, options, [CHECKPOINT], force=force) as folder:
+    with training_folder(setup.output, options, [CHECKPOINT], force=setup.force) as folder:
         if folder.result is None:
             announce(samples, splits, "frames")
             torch.manual_seed(seed)
-            training = _Training(recipe, settings, device)
+            training = _Training(recipe, settings, setup.device)
             if not folder.resuming:
                 training.start()
             folder.begin(_rows(samples, splits))
@@ -63,33 +60,25 @@ def train_radformer(
 
 
 def cross_validate(
-    samples: Sequence[Sample],
-    count: int,
-    output: Path,
-    recipe: RadFormerRecipe,
-    settings: Settings,
-    *,
-    device: torch.device,
-    seed: int = 0,
-    force: bool = False,
+    samples: Sequence[Sample], count: int, recipe: RadFormerRecipe, settings: Settings, setup: Setup
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Each fold's folder and measures, as it ends."""
+    output, seed = setup.output, setup.seed
     plans = {FOLD.format(number): plan for number, plan in enumerate(folds(samples, count, seed), 1)}
     held = [
         next((n for n, plan in plans.items() if plan[row] == "val"), "test") for row in range(len(samples))
     ]
     options = _options("cross-validation", samples, held, recipe, settings, seed) | {"folds": count}
     earlier = [path.name for path in output.glob(FOLD.format("*")) if (path / RECORD).exists()]
-    with training_folder(output, options, [*plans, *earlier], force=force) as folder:
+    with training_folder(output, options, [*plans, *earlier], force=setup.force) as folder:
         if not folder.resuming:
-            _Training(recipe, settings, device).start()  # Before any fold is discarded.
+            _Training(recipe, settings, setup.device).start()  # Before any fold is discarded.
         folder.begin(_rows(samples, held))
         results = {}
         for name, plan in plans.items():
-            results[name] = train_radformer(
-                samples, plan, output / name, recipe, settings, device=device, seed=seed
-            )
-            yield output / name, results[name]
+            own = replace(setup, output=output / name, force=False)
+            results[name] = train_radformer(samples, plan, recipe, settings, own)
+            yield own.output, results[name]
         folder.record(results)
 
 
@@ -97,16 +86,8 @@ class _Training:
     def __init__(self, recipe: RadFormerRecipe, settings: Settings, device: torch.device) -> None:
         self.recipe, self.settings, self.device = recipe, settings, device
         self.steps = HostSteps(settings)
-        self.model = RadFormer(
-            Architecture(
-                recipe.resnet,
-                recipe.bagnet,
-                recipe.layers,
-                recipe.hidden,
-                len(settings.classes),
-                recipe.heads,
-            )
-        )
+        sizes = recipe.resnet, recipe.bagnet, recipe.layers, recipe.hidden
+        self.model = RadFormer(Architecture(*sizes, len(settings.classes), recipe.heads))
 
     def start(self) -> None:
         start_from(self.model.resnet, self.recipe.imagenet)

@@ -47,7 +47,7 @@ def _from_file(marks: Sequence[Mark], chosen: set[int], make: Maker[T]) -> Itera
             values = volume.decode(index)
             blank = is_blank(span_of(values))
             for mark in (mark for mark in marks if mark.slice == index):
-                _check(mark, Box(0, 0, values.shape[1], values.shape[0]), blank=blank)
+                _check(mark, Box.whole(values.shape), blank=blank)
             if not blank:
                 yield make(stretch(values[::-1, ::-1] if turned else values), index, marks)
     except InputError as error:

@@ -71,11 +71,9 @@ def survey_volumes(
         if outcome is None:
             yield None
             continue
-        found, volume, files = outcome.found, outcome.result, outcome.members or [outcome.found.path]
+        found, files = outcome.found, outcome.members or [outcome.found.path]
         try:
-            if isinstance(volume, InputError):
-                raise volume
-            volume = table.apply(volume) if table else volume
+            volume = outcome.volume(table)
             sighting = Sighting(files, found.named, None, volume.identity, volume.laterality, volume.notes)
         except InputError as error:
             sighting = replace(_declined(found, files, error, table), disputed=bool(outcome.members))

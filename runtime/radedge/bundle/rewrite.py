@@ -14,6 +14,7 @@ from radedge.bundle.folder import Bundle
 from radedge.bundle.installed import installed
 from radedge.bundle.manifest import FILE_NAME, Manifest
 from radedge.errors import UsageError
+from radedge.outputs.files import sync
 
 _COPY = "Add -o DIR to change a copy."
 
@@ -82,8 +83,7 @@ def _copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     with source.open("rb") as old, target.open("xb") as new:
         shutil.copyfileobj(old, new)
-        new.flush()
-        os.fsync(new.fileno())  # Or a power cut could leave a manifest that names an empty file.
+    sync(target)  # Or a power cut could leave a manifest that names an empty file.
 
 
 def _as_copy(bundle: Bundle, manifest: Manifest, target: Path, added: Mapping[str, Path]) -> None:
@@ -97,10 +97,8 @@ def _as_copy(bundle: Bundle, manifest: Manifest, target: Path, added: Mapping[st
 
 
 def _write(manifest: Manifest, folder: Path) -> Path:
-    with (path := folder / FILE_NAME).open("wb") as file:
-        file.write(manifest.to_json().encode())
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut after the rename could leave it empty.
+    (path := folder / FILE_NAME).write_bytes(manifest.to_json().encode())
+    sync(path)  # Or a power cut after the rename could leave it empty.
     return path
 
 

@@ -54,8 +54,9 @@ class Regions:
             if fits and (rows, columns) != canvas:
                 left = start(across, columns, canvas[1]) - place.left
                 top = start(down, rows, canvas[0]) - place.top
-                whole = Box(0, 0, shape[1], shape[0])
-                return Region((rows, columns), Window(whole, place.width, place.height, left, top, rows))
+                return Region(
+                    (rows, columns), Window(Box.whole(shape), place.width, place.height, left, top, rows)
+                )
         return None
 
 
@@ -69,7 +70,7 @@ class Region:
     @property
     def area(self) -> Box:
         """The slice's pixels that it covers."""
-        box, whole = self.window.box_to_frame(Box(0, 0, self.size[1], self.size[0])), self.window.region
+        box, whole = self.window.box_to_frame(Box.whole(self.size)), self.window.region
         return box.within((whole.height, whole.width))
 
 

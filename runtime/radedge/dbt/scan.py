@@ -151,7 +151,7 @@ class Scan:
             raise NonFiniteError(f"a detector's output for frame {index} is not finite")
         else:
             self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
-            area = job.region.area if job.region else Box(0, 0, self.shape[1], self.shape[0])
+            area = job.region.area if job.region else Box.whole(self.shape)
             self._area = area.joined(self._area or area)
             if FULL in flags:
                 self.full.append(index)

@@ -16,6 +16,7 @@ from radedge.contrast import Span
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.geometry import Box, Window
 from radedge.running.contract import BufferSpec, Picture, Runner
+from radedge.running.stream import run_one
 from radedge.volumes import Stored
 
 if TYPE_CHECKING:
@@ -39,10 +40,8 @@ def survey(values: Stored) -> tuple[Span, Box]:
 
 def tissue_on_gpu(runner: Runner, image: GpuImage) -> Box:
     """``runner`` runs a ``TissuePipeline``. Only the box comes to the host."""
-    with runner.slot(streaming=False) as slot:
-        slot.add(Picture(image, Window.whole((image.shape[0], image.shape[1]), 1)))
-        slot.launch()
-        x0, x1, y0, y1 = slot.collect()[0]["tissue"].tolist()
+    picture = Picture(image, Window.whole((image.shape[0], image.shape[1]), 1))
+    x0, x1, y0, y1 = run_one(runner, picture)["tissue"].tolist()
     return Box(x0, y0, x1 + 1, y1 + 1) if x0 <= x1 else Box(0, 0, 0, 0)
 
 

@@ -15,7 +15,6 @@ from radedge.evaluation.cases import about, about_missing, in_classes, in_split,
 from radedge.evaluation.dbtex import Floats
 from radedge.evaluation.measures import positive_index
 from radedge.evaluation.results import ClassifierEvaluation
-from radedge.evaluation.roi import shared_area
 from radedge.geometry import Box
 from radedge.labels import Case, read_cases
 from radedge.readers import read_volume
@@ -85,7 +84,7 @@ def _classify(model: DbtModel, case: Case) -> Floats:
         raise InputError(f"{case.path}: it has {len(volume)} slices. Give the box's slice as an image.")
     values = volume.decode(0)
     height, width = values.shape[:2]
-    if 2 * shared_area(case.box, Box(0, 0, width, height)) < case.box.width * case.box.height:
+    if 2 * case.box.shared_area(Box.whole(values.shape)) < case.box.area:
         raise InputError(f"{case.path}: the box lies outside its {width}×{height} pixels. Mend the row.")
     turned = needs_turning(values, volume.laterality)
     box = case.box.turned((height, width)) if turned else case.box

@@ -10,7 +10,7 @@ import numpy as np
 
 from radedge.classes import class_index
 from radedge.errors import UsageError
-from radedge.evaluation.dbtex import Floats
+from radedge.evaluation.dbtex import Floats, Volume
 from radedge.evaluation.measures import Measures, measure
 from radedge.labels import Case, with_classes
 
@@ -63,10 +63,11 @@ def about_missing(missing: Collection[Path], unit: str, *, left_out: bool) -> li
     return about(missing, what, "They count as wrong. Get their results, or pass --screened-only.")
 
 
-def about(paths: Collection[Path | str], what: str, effect: str = "") -> list[str]:
-    """A warning if there are any such files."""
-    return [f"{what}: {len(paths):,} ({some(paths)}). {effect}".rstrip()] if paths else []
+def about(items: Collection[Path | str | Volume], what: str, effect: str = "") -> list[str]:
+    """A warning if there are any such files or volumes."""
+    return [f"{what}: {len(items):,} ({some(items)}). {effect}".rstrip()] if items else []
 
 
-def some(paths: Collection[Path | str]) -> str:
-    return ", ".join(sorted(map(str, paths))[:2] + ["..."] * (len(paths) > 2))
+def some(items: Collection[Path | str | Volume]) -> str:
+    names = ("/".join(p or "?" for p in each) if isinstance(each, tuple) else str(each) for each in items)
+    return ", ".join(sorted(names)[:2] + ["..."] * (len(items) > 2))

@@ -15,7 +15,7 @@ from radedge.evaluation.cases import about, about_missing, in_classes, in_split,
 from radedge.evaluation.dbtex import Floats
 from radedge.evaluation.measures import positive_index
 from radedge.evaluation.results import ClassifierEvaluation
-from radedge.evaluation.roi import Placed, enclosing, measure_roi, shared_area
+from radedge.evaluation.roi import Placed, measure_roi
 from radedge.evaluation.run import CUT_SHORT, checked_logits, read_run
 from radedge.evaluation.sources import match_sources
 from radedge.geometry import Box
@@ -78,7 +78,7 @@ def evaluate_classifications(
     partial = [case.path for case, frame in answers if frame and frame.source in failed]
     boxed = [(case.box, frame.placed if frame else None) for case, frame in answers if case.box]
     astray = [
-        c.path for c, frame in answers if c.box and frame and not shared_area(c.box, frame.placed.region)
+        c.path for c, frame in answers if c.box and frame and not c.box.shared_area(frame.placed.region)
     ]
     warnings += [
         *([] if record.complete else [CUT_SHORT]),
@@ -138,6 +138,6 @@ def _one_per_image(cases: Sequence[Case]) -> list[Case]:
                 f"{case.where}: {case.path.name} has another label or split at {first.where}. "
                 "Remove one of the two."
             )
-        if boxes := [box for box in (first.box, case.box) if box]:
-            kept[real] = replace(first, box=enclosing(boxes))
+        if case.box:
+            kept[real] = replace(first, box=case.box.joined(first.box or case.box))
     return list(kept.values())

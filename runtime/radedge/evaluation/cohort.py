@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from radedge.errors import UsageError
+from radedge.evaluation.cases import about, some
 from radedge.evaluation.dbtex import Floats, Volume, read_boxes, read_labels, read_predictions
 from radedge.evaluation.run import CUT_SHORT, Run, Screened, notice_beside, read_screened
 from radedge.outputs.folder import PREDICTIONS
@@ -41,12 +42,12 @@ def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, scr
     if met and not met & volumes:
         remedy = "Check the split, and run `radedge screen` with --paths FILE-PATHS.csv, which gives the IDs."
         raise UsageError(
-            f"{source}: none of its volumes ({_some(met)}) is in {labels_path or boxes_path} "
-            f"({_some(volumes)}). {'Their letter case differs: make it the same.' if twins else remedy}"
+            f"{source}: none of its volumes ({some(met)}) is in {labels_path or boxes_path} "
+            f"({some(volumes)}). {'Their letter case differs: make it the same.' if twins else remedy}"
         )
-    warnings += _about(twins, "IDs that differ only in letter case, and so are different volumes")
+    warnings += about(twins, "IDs that differ only in letter case, and so are different volumes")
     if labels_path:
-        warnings += _about(met - volumes, "Volumes that are not in the labels, and are left out")
+        warnings += about(met - volumes, "Volumes that are not in the labels, and are left out")
 
     complete = True
     if run:
@@ -54,20 +55,20 @@ def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, scr
         missing = volumes - screened
         complete = run.complete and (screened_only or not missing)
         if screened_only:
-            warnings += _about(missing, "Volumes that were not screened, or failed, and are left out")
+            warnings += about(missing, "Volumes that were not screened, or failed, and are left out")
             volumes -= missing
             boxes = {volume: rows for volume, rows in boxes.items() if volume in volumes}
             if not boxes:
                 raise UsageError(f"{source}: no volume in {boxes_path} was screened. Screen some of those.")
         else:
-            warnings += _about(
+            warnings += about(
                 missing,
                 "Volumes that were not screened, or failed",
                 f"Their boxes ({sum(len(boxes.get(volume, ())) for volume in missing)}) count as missed, and "
                 "they dilute the false positives per volume. Screen them, or pass --screened-only.",
             )
     else:
-        warnings += _about(
+        warnings += about(
             boxes.keys() - met,
             "Volumes with boxes but no predictions",
             "Their boxes count as missed. Only a run folder can tell whether they were screened.",
@@ -82,7 +83,7 @@ def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, scr
     if not predictions:
         warnings.append("There are no predictions for these volumes.")
     repeats = [volume for volume, rows in predictions.items() if len(_distinct(rows)) < len(rows)]
-    warnings += _about(repeats, "Volumes with a repeated prediction, which counts each time")
+    warnings += about(repeats, "Volumes with a repeated prediction, which counts each time")
     notice = run.notice if run else notice_beside(source)
     return Cohort(volumes, boxes, predictions, complete, tuple(warnings), run, notice)
 
@@ -94,7 +95,7 @@ def _read_truth(
     # No prediction could hit the second of two equal boxes.
     boxes = {volume: np.array(_distinct(rows)) for volume, rows in written.items()}
     repeats = [volume for volume in boxes if len(boxes[volume]) < len(written[volume])]
-    warnings = _about(repeats, "Volumes with a repeated box, which counts once")
+    warnings = about(repeats, "Volumes with a repeated box, which counts once")
     if not labels_path:
         return set(boxes), boxes, warnings
 
@@ -102,11 +103,11 @@ def _read_truth(
     counts = Counter(volume for volume, _ in labels)
     if strays := boxes.keys() - counts.keys():
         raise UsageError(
-            f"{boxes_path}: it has volumes that {labels_path} lacks ({_some(strays)}). "
+            f"{boxes_path}: it has volumes that {labels_path} lacks ({some(strays)}). "
             "Give tables of the same split, with IDs in the same letter case."
         )
-    warnings += _about([v for v in counts if counts[v] > 1], "Volumes labelled twice, which count once")
-    warnings += _about(
+    warnings += about([v for v in counts if counts[v] > 1], "Volumes labelled twice, which count once")
+    warnings += about(
         {volume for volume, biopsied in labels if biopsied} - boxes.keys(),
         "Volumes labelled Benign or Cancer that have no box",
         "Every prediction there counts as a false positive.",
@@ -129,13 +130,13 @@ def _run_warnings(
         findings[volume] += count
         if volume in boxes and (boxes[volume][:, -1] != slices).any():
             other_depth.add(volume)
-    yield from _about(
+    yield from about(
         [volume for volume in volumes if times[volume] > 1],
         "Volumes that several scans claim to be, whose findings are pooled",
         "Run `radedge screen` with --paths FILE-PATHS.csv, on one copy of each.",
     )
-    yield from _about(other_depth, "Volumes whose number of slices is not their VolumeSlices")
-    yield from _about(
+    yield from about(other_depth, "Volumes whose number of slices is not their VolumeSlices")
+    yield from about(
         [volume for volume in volumes if findings[volume] != len(predictions.get(volume, ()))],
         f"Volumes whose findings are not the rows of {PREDICTIONS}, which are what counts",
     )
@@ -148,13 +149,3 @@ def _distinct(rows: Floats) -> list[tuple[float, ...]]:
 def _case_twins(volumes: set[Volume]) -> list[Volume]:
     spellings = Counter((study.casefold(), view.casefold()) for study, view in volumes)
     return [(study, view) for study, view in volumes if spellings[study.casefold(), view.casefold()] > 1]
-
-
-def _about(volumes: Collection[Volume], what: str, effect: str = "") -> list[str]:
-    """A warning if there are any such volumes."""
-    return [f"{what}: {len(volumes):,} ({_some(volumes)}). {effect}".rstrip()] if volumes else []
-
-
-def _some(volumes: Collection[Volume]) -> str:
-    names = [f"{study or '?'}/{view or '?'}" for study, view in sorted(volumes)[:2]]
-    return ", ".join(names + ["..."] * (len(volumes) > 2))

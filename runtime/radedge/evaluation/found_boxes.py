@@ -15,8 +15,8 @@ from radedge.evaluation.dbtex import Floats, Volume, read_box_classes
 from radedge.evaluation.matching import nearest_hits
 from radedge.evaluation.measures import Measures, measure
 from radedge.evaluation.run import DAMAGE, checked_logits
-from radedge.geometry import Box
 from radedge.outputs.folder import RESULTS
+from radedge.outputs.predictions import box_of
 
 
 def measure_found(cohort: Cohort, table: Path, positive: str | None) -> tuple[Measures | None, list[str]]:
@@ -64,7 +64,5 @@ def measure_found(cohort: Cohort, table: Path, positive: str | None) -> tuple[Me
 
 
 def _as_prediction(finding: Any, line: Any) -> Floats:
-    """Its row of ``predictions.csv``, which is in the turned image, as the true boxes are."""
-    box = Box(*finding["box"])
-    box = box.turned(line["shape"]) if line["turned"] else box
+    box = box_of(finding, line)
     return np.array([box.x0, box.y0, box.width, box.height, finding["slice"], 1, finding["score"]], float)

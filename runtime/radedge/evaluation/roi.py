@@ -34,27 +34,14 @@ class RoiMeasures:
 
 def measure_roi(images: Sequence[tuple[Box, Placed | None]]) -> RoiMeasures:
     """An image with no result overlaps nothing."""
-    answered = [(true, found, shared_area(true, found.roi)) for true, found in images if found]
-    iou = sum(shared / (_area(true) + _area(found.roi) - shared) for true, found, shared in answered)
-    of_image = [_area(found.roi) / _area(found.region) for _, found, _ in answered]
-    of_input = [_area(found.roi) / _area(found.analysed_area) for _, found, _ in answered]
+    answered = [(true, found) for true, found in images if found]
+    of_image = [found.roi.area / found.region.area for _, found in answered]
+    of_input = [found.roi.area / found.analysed_area.area for _, found in answered]
     return RoiMeasures(
         images=len(images),
-        mean_iou=iou / len(images),
-        mean_intersection=sum(shared / _area(true) for true, _, shared in answered) / len(images),
+        mean_iou=sum(true.iou(found.roi) for true, found in answered) / len(images),
+        mean_intersection=sum(true.shared_area(found.roi) / true.area for true, found in answered)
+        / len(images),
         area_of_image=fmean(of_image) if answered else None,
         area_of_input=fmean(of_input) if answered else None,
     )
-
-
-def enclosing(boxes: Sequence[Box]) -> Box:
-    x0, y0, x1, y1 = zip(*boxes, strict=True)
-    return Box(min(x0), min(y0), max(x1), max(y1))
-
-
-def shared_area(a: Box, b: Box) -> int:
-    return max(min(a.x1, b.x1) - max(a.x0, b.x0), 0) * max(min(a.y1, b.y1) - max(a.y0, b.y0), 0)
-
-
-def _area(box: Box) -> int:
-    return box.width * box.height

@@ -13,7 +13,7 @@ from PIL import Image
 from radedge.errors import UsageError
 from radedge.live.session import Analysis
 from radedge.outputs.explanations import Explanations
-from radedge.outputs.files import create
+from radedge.outputs.files import create, sync
 from radedge.outputs.folder import RESULTS
 from radedge.outputs.picture import draw
 
@@ -37,11 +37,7 @@ def save(analysis: Analysis, output: Path) -> Path:
     try:
         _write(analysis, folder)
         for path in (*folder.rglob("*"), folder, output):  # A cart is switched off at the wall.
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync(path)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

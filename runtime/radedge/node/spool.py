@@ -21,7 +21,7 @@ from typing import Literal
 
 from radedge.errors import InputError, UsageError
 from radedge.node.instances import SERIES, Instance, kind_of
-from radedge.outputs.files import create
+from radedge.outputs.files import create, sync
 
 FORMAT = 1
 RESULTS, REASON = "results", "reason.txt"
@@ -55,7 +55,7 @@ class Spool:
 
     def admit(self, file: Path, instance: Instance) -> Literal["new", "same", "different"]:
         """A new instance is moved in, and is on the disk when this returns."""
-        _sync(file)
+        sync(file)
         with self._lock:
             job = self._waiting / instance.job
             image = job / f"{instance.key}.dcm"
@@ -98,14 +98,14 @@ class Spool:
                 file.write(os.fsencode(reason.replace(str(job), str(failed)) + "\n"))
             for image in images:
                 (self._seen / image.stem).unlink(missing_ok=True)
-            _sync(self._seen)
+            sync(self._seen)
             _move(((image, image.name) for image in images), failed)
         return failed
 
     def post(self, job: Path, results: Sequence[Path]) -> None:
         """From here on the job is never analysed again, so every attempt sends the same objects."""
         for result in results:
-            _sync(result)
+            sync(result)
         _move(((result, f"{order:03d}.dcm") for order, result in enumerate(results)), job / RESULTS)
         _rename(job, self._outbox / _stamped(job))
         if results and kind_of(job) == SERIES:
@@ -120,7 +120,7 @@ class Spool:
 
     def delivered(self, result: Path) -> None:
         result.unlink()
-        _sync(result.parent)
+        sync(result.parent)
 
     def release(self, job: Path) -> None:
         """Deletes its images, and the job too if no result is left to deliver."""
@@ -154,7 +154,7 @@ class Spool:
         if not {each.name for each in self.path.iterdir()} - {"lost+found", f".{_DESCRIPTION}.partial"}:
             with create(description) as file:
                 file.write(json.dumps({"radedge_spool": FORMAT}).encode() + b"\n")
-            _sync(description)
+            sync(description)
         try:
             version = int(json.loads(description.read_bytes())["radedge_spool"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -169,8 +169,8 @@ class Spool:
         shutil.rmtree(self.scratch, ignore_errors=True)
         for folder in (self.scratch, self._seen, self._waiting, self._working, self._outbox, self._failed):
             folder.mkdir(mode=0o700, exist_ok=True)
-        _sync(self.path)
-        _sync(self.path.parent)
+        sync(self.path)
+        sync(self.path.parent)
         for job in list(self._working.iterdir()):
             self.give_back(job)
         for image in self._waiting.glob("*/*.dcm"):
@@ -202,7 +202,7 @@ class Spool:
             file.write(value.encode())
             file.flush()
             os.fsync(file.fileno())
-        _sync(self._seen)
+        sync(self._seen)
 
 
 def images_of(job: Path) -> list[Path]:
@@ -219,22 +219,14 @@ def _stamped(job: Path) -> str:
 
 def _move(files: Iterable[tuple[Path, str]], folder: Path) -> None:
     folder.mkdir(mode=0o700, exist_ok=True)
-    _sync(folder.parent)
+    sync(folder.parent)
     for file, name in files:
         file.rename(folder / name)
-    _sync(folder)
+    sync(folder)
 
 
 def _rename(folder: Path, target: Path) -> Path:
     folder.rename(target)
-    _sync(target.parent)
-    _sync(folder.parent)
+    sync(target.parent)
+    sync(folder.parent)
     return target
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -27,3 +27,12 @@ def create(path: Path) -> Iterator[IO[bytes]]:
 def private(path: str, flags: int) -> int:
     """An ``opener`` for ``open``."""
     return os.open(path, flags, 0o600)
+
+
+def sync(path: Path) -> None:
+    """Of a file, or of the names in a folder, so that they outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

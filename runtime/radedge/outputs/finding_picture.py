@@ -41,10 +41,9 @@ def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int =
     rank = f"Finding {number + 1} of {len(result.findings)}, detection score {finding.score:.2f}"
     pen.text((MARGIN, 96), rank, MUTED, font(16), "lm")
 
-    height, width = result.shape
     box = result.as_seen(finding.box)
     panel = Panel(
-        Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels), Box(0, 0, width, height), _SLICE
+        Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels), Box.whole(result.shape), _SLICE
     )
     room = max(result.shape) // 140  # So that the line does not hide a small lesion.
     panel.outline((box.x0 - room, box.y0 - room, box.x1 + room, box.y1 + room), ANALYSED, 2)

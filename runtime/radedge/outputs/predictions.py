@@ -21,12 +21,16 @@ def rows(patient: str, line: Mapping[str, Any], notice: str) -> bytes:
     """One for each finding in a line of ``results.jsonl``."""
     names, end = list(map(as_text, (patient, line["study"], line["view"]))), [as_text(notice)] * bool(notice)
 
-    def row(finding: Mapping[str, Any]) -> list[Any]:
-        # BCS-DBT's boxes are in the turned image. The metric takes only the middle of Z and Depth.
-        box = Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
-        return [*names, box.x0, box.width, box.y0, box.height, finding["slice"], 1, finding["score"], *end]
+    boxes = ((finding, box_of(finding, line)) for finding in line["findings"])
+    # The metric takes only the middle of Z and Depth.
+    return _encoded(
+        [*names, b.x0, b.width, b.y0, b.height, f["slice"], 1, f["score"], *end] for f, b in boxes
+    )
 
-    return _encoded(map(row, line["findings"]))
+
+def box_of(finding: Mapping[str, Any], line: Mapping[str, Any]) -> Box:
+    """In the turned image, as BCS-DBT's boxes are."""
+    return Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
 
 
 def _encoded(table: Iterable[Iterable[object]]) -> bytes:

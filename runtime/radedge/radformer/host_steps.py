@@ -45,8 +45,7 @@ class HostSteps:
             middle = planes.reshape(SIDE, SIDE, 3)[_RELEASE_MIDDLE, _RELEASE_MIDDLE]
             values = enlarge(middle, Box(*found[:4]))
             wrapped = (values * np.float32(256)).astype(np.int32).astype(np.uint8)
-            whole = Box(0, 0, wrapped.shape[1], wrapped.shape[0])
-            self._resample(wrapped, release_cut(whole), target)
+            self._resample(wrapped, release_cut(Box.whole(wrapped.shape)), target)
 
     def crop_paper(self, frames: HostFrames, roi: Array, crop: Array) -> None:
         for (pixels, window), found, target in zip(frames, roi, crop, strict=True):

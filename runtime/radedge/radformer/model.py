@@ -20,7 +20,7 @@ from radedge.running.contract import Outputs, Picture, Runner
 from radedge.running.feed import feed
 from radedge.running.intake import check_stream, picture_of, single
 from radedge.running.model import Model
-from radedge.running.stream import run_stream
+from radedge.running.stream import run_one, run_stream
 
 
 @dataclass(frozen=True)
@@ -79,11 +79,7 @@ class RadFormerModel(Model):
         try:
             if isinstance(picture, InputError):
                 raise picture
-            with self._runner(1).slot(streaming=False) as slot:
-                slot.add(picture)
-                slot.launch()
-                (outputs,) = slot.collect()
-            return self._result(origin, outputs)
+            return self._result(origin, run_one(self._runner(1), picture))
         except InputError as error:
             raise origin.named(error) from None
 

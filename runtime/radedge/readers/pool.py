@@ -21,6 +21,7 @@ from radedge.volumes import Volume
 
 if TYPE_CHECKING:
     from radedge.readers.dicom.header import Header
+    from radedge.readers.file_paths import FilePaths
 
 # Two positions could be a mammogram and its retake.
 _FEWEST_UNMARKED = 3
@@ -31,6 +32,12 @@ class Outcome(NamedTuple):
     result: Volume | InputError
     members: tuple[Path, ...] = ()
     """The files of a series, in order."""
+
+    def volume(self, table: FilePaths | None = None) -> Volume:
+        """Raises the ``InputError`` if it is none."""
+        if isinstance(self.result, InputError):
+            raise self.result
+        return table.apply(self.result) if table else self.result
 
 
 class Pool:

@@ -41,7 +41,7 @@ def read_volume(path_or_paths: Location | Iterable[Location]) -> Volume:
         )
     pool = Pool()
     outcomes = [each for path in given for each in pool.add(Found(Path(path), True))]
-    volumes = [_volume(outcome) for outcome in (*outcomes, *pool.close())]
+    volumes = [outcome.volume() for outcome in (*outcomes, *pool.close())]
     if len(volumes) > 1:
         raise WrongKindError(f"{source}: these files hold {len(volumes)} volumes. Give the files of one.")
     return volumes[0]
@@ -60,7 +60,7 @@ def series_in_folder(source: str) -> Volume | None:
             f"{source}: this is a folder of {len(series)} tomosynthesis series. Give the files of one to "
             "radedge.readers.read_volume(), or the folder to `radedge screen`."
         )
-    return _volume(series[0]) if series else None
+    return series[0].volume() if series else None
 
 
 def reopen(files: Sequence[str]) -> Volume:
@@ -78,22 +78,17 @@ def reopen(files: Sequence[str]) -> Volume:
 
 
 def discover_volumes(
-    inputs: Iterable[Location],
-    *,
-    table: FilePaths | None = None,
-    ignore: Callable[[Path], bool] = lambda path: False,
+    inputs: Iterable[Location], *, table: FilePaths | None = None
 ) -> Iterator[Volume | Unanswered]:
     """Each volume under ``inputs``, and each file or series that is none. Only headers are read.
 
     A series stored slice by slice comes after the rest of its folder, with its first slice as
-    ``source``. Files met in folders are passed over if ``ignore`` is true of them.
+    ``source``.
     """
     paths = [Path(each) for each in inputs]
-    files = (found for found in discover(paths) if found.named or not ignore(found.path))
-    for outcome in filter(None, pooled(paths, files, Pool)):
+    for outcome in filter(None, pooled(paths, discover(paths), Pool)):
         try:
-            volume = _volume(outcome)
-            volume = table.apply(volume) if table else volume
+            volume = outcome.volume(table)
         except InputError as error:
             yield outcome.found.unanswered(error)
         else:
@@ -117,9 +112,3 @@ def pooled(
         yield None
     for pool in (*reversed(walking.values()), named):
         yield from pool.close()
-
-
-def _volume(outcome: Outcome) -> Volume:
-    if isinstance(outcome.result, InputError):
-        raise outcome.result
-    return outcome.result

@@ -49,7 +49,7 @@ def picture_of(item: object, side: int) -> Picture:
             f"the frame is {pixels.dtype} of shape {shape}, not uint8 H×W or H×W×3. "
             "Convert it to grey or RGB."
         )
-    whole = Box(0, 0, shape[1], shape[0])
+    whole = Box.whole(shape)
     if past_limits(whole.width, whole.height):
         raise InputError(
             f"the frame is {whole.width}×{whole.height}, past the limit of {MAX_SIDE} a side "

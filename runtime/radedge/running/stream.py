@@ -14,6 +14,14 @@ from radedge.running.contract import Outputs, Picture, Runner, Slot
 T = TypeVar("T")
 
 
+def run_one(runner: Runner, picture: Picture) -> Outputs:
+    """With the least delay: the picture is read in place."""
+    with runner.slot(streaming=False) as slot:
+        slot.add(picture)
+        slot.launch()
+        return slot.collect()[0]
+
+
 def run_stream(
     runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
 ) -> Generator[tuple[T, Outputs | InputError], None, None]:

@@ -23,9 +23,9 @@ def tissue_region(dataset: Dataset, width: int, height: int) -> tuple[Box | None
     boxes = [box for item in items if (box := _tissue_box(item))]
     if not boxes:
         return None, ("The header has no 2D tissue region; the whole frame is used.",)
-    box = max(boxes, key=lambda each: each.width * each.height)
+    box = max(boxes, key=lambda each: each.area)
     # Many machines write the frame's size for its last pixel, which overruns by one.
-    inside = Box(max(box.x0, 0), max(box.y0, 0), min(box.x1, width), min(box.y1, height))
+    inside = box.within((height, width))
     if max(abs(a - b) for a, b in zip(box, inside, strict=True)) > 1 or min(inside.width, inside.height) < 1:
         return None, (
             f"The header's tissue region {tuple(box)} overruns the {width}×{height} frame; "
