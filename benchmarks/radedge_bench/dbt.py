@@ -4,38 +4,66 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from radedge.bundle import Bundle
+from radedge.contrast import is_blank, span_of
 from radedge.dbt import decoding
 from radedge.dbt.model import DbtModel
-from radedge.engines.torch.engine import true_precision
-from radedge.errors import InputError
+from radedge.errors import BlankFrameError, InputError
+from radedge.geometry import Box
 from radedge.readers import discover_volumes
+from radedge.results import Floats
 from radedge.volumes import Volume
-from radedge_bench.machine import machine
-from radedge_bench.researcher import Found, Researcher
-from radedge_bench.summary import OURS, summary
-from radedge_calibration.timing import interleave
+from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.seat import Job, Seat
 
 log = logging.getLogger(__name__)
 
-BASELINE = "researcher"
+
+class Found(NamedTuple):
+    """What two contenders are compared on."""
+
+    box: Box
+    slice: int
+    score: float
+    logits: Floats
+    top_prototype: int
 
 
-def usable_volumes(model: DbtModel, inputs: Sequence[Path], count: int) -> tuple[list[Volume], int]:
-    """The first volumes that get an answer, and how many inputs failed on the way. It is our warm-up."""
-    volumes: list[Volume] = []
+class Chosen(NamedTuple):
+    """A volume, in a form that can be sent to another process."""
+
+    inputs: Sequence[Path]
+    position: int
+    slices: int
+    shown: int
+    """The slice nearest the middle that is not blank."""
+
+    def open(self) -> Volume:
+        found = next(islice(discover_volumes(self.inputs), self.position, None))
+        assert isinstance(found, Volume)
+        return found
+
+
+def usable_volumes(inputs: Sequence[Path], count: int) -> tuple[list[Chosen], int]:
+    """The first volumes that can be read and show something, and how many inputs failed on the way."""
+    volumes: list[Chosen] = []
     failures = 0
-    for found in discover_volumes(inputs):
+    for position, found in enumerate(discover_volumes(inputs)):
         try:
             if isinstance(found, Volume):
-                model(found)
-                volumes.append(found)
+                slices = decoding.on_cpu(found, range(len(found)))
+                shown = [index for index, values in slices if not is_blank(span_of(np.asarray(values)))]
+                if not shown:
+                    raise BlankFrameError(f"{found.source}: it is blank. Check the export.")
+                volumes.append(Chosen(inputs, position, len(found), shown[len(shown) // 2]))
             elif found.status == "failed":
                 raise InputError(found.reason)
         except InputError as error:
@@ -46,52 +74,73 @@ def usable_volumes(model: DbtModel, inputs: Sequence[Path], count: int) -> tuple
     return volumes, failures
 
 
-def benchmark(model: DbtModel, volumes: Sequence[Volume], *, runs: int) -> dict[str, Any]:
-    researcher, on_gpu = Researcher(model.bundle, model.provenance.device), model.place.gpu is not None
+class DbtSeat(Seat):
+    def __init__(self, job: Job, entry: Entry) -> None:
+        super().__init__(job, entry)
+        self.inputs, bundle = [chosen.open() for chosen in job.inputs], Bundle.open(job.bundle)
+        self._program: Any = None
+        if entry.kind in (EAGER, "ultralytics"):
+            from radedge_bench.exported import Exported
+            from radedge_bench.researcher import Researcher
 
-    def ours(volume: Volume) -> list[Found]:
-        findings = model(volume).findings
-        return [Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in findings]
+            self.answer = self._program = (
+                Researcher(bundle, job.device)
+                if entry.kind == EAGER
+                else Exported(bundle, job.device, entry.precision)
+            )
+            return
+        if entry.kind in (OURS, "onnxruntime"):
+            placement = self.placement()
+        else:
+            from radedge_bench.tuned_dbt import tuned_dbt
 
-    for volume in volumes:
-        researcher.warm_up(volume)
-    log.info("Timing %d runs on %d volumes", runs, len(volumes))
-    contenders: dict[str, Callable[[Volume], list[Found]]] = {BASELINE: researcher, OURS: ours}
-    laps = interleave(contenders, volumes, runs=runs, warm_up=0, pause=0.02)
-    expected = laps[BASELINE].answers[: len(volumes)]
-    if on_gpu:  # The baseline is timed with PyTorch's default of TF32, which is no reference.
-        with true_precision():
-            expected = [researcher(volume) for volume in volumes]
-    return {
-        **model.provenance.to_dict(),
-        "region": model.region,
-        "stride": model.stride,
-        "machine": machine(model),
-        "volumes": len(volumes),
-        "slices": sum(map(len, volumes)),
-        **summary(laps, BASELINE),
-        "volumes_an_hour": {name: 3600 / float(np.mean(lap.seconds)) for name, lap in laps.items()},
-        "seconds_alone": seconds_alone(model, volumes[0]),
-        "agreement": agreement(laps[OURS].answers[: len(volumes)], expected),
-    }
+            engine = tuned_dbt(job.device, entry.precision, compiled=entry.kind == "compiled")
+            placement = {"device": "cpu", "precision": "fp32", "engine": engine}
+        batch = 8 if job.on_gpu and entry.kind != OURS else None
+        model = DbtModel(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
+        self.answer = lambda volume: [
+            Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
+        ]
+
+    def first_result(self) -> None:
+        self.answer(_one_slice(self.inputs[0], self.job.inputs[0].shown))
+
+    def warm_up(self) -> None:
+        """A slice of each volume brings out its shape. Only the whole of one starts a GPU's decoder."""
+        for volume, chosen in zip(self.inputs, self.job.inputs, strict=True):
+            if self._program:
+                self._program.warm_up(volume)
+            else:
+                whole = self.job.on_gpu and self.entry.kind == OURS
+                self.answer(volume if whole else _one_slice(volume, chosen.shown))
+
+    def reference(self, count: int) -> list[Any]:
+        from radedge_bench.researcher import read_in_parallel
+
+        self._program.read = read_in_parallel  # The timing is over.
+        return super().reference(count)
+
+    def seconds_alone(self) -> dict[str, float]:
+        """Each part of the work with the CPU to itself. In a real run they overlap."""
+        volume, marks = self.inputs[0], [time.perf_counter()]
+        with Path(str(volume.source)).open("rb") as file:
+            while file.read(1 << 24):
+                pass
+        marks.append(time.perf_counter())
+        slices = dict(decoding.on_cpu(volume, range(len(volume))))
+        marks.append(time.perf_counter())
+        self.answer(replace(volume, decode=lambda index: np.asarray(slices[index]), codestreams=None))
+        marks.append(time.perf_counter())
+        return dict(zip(("reading", "decoding", "inferring"), np.diff(marks).tolist(), strict=True))
 
 
-def seconds_alone(model: DbtModel, volume: Volume) -> dict[str, float]:
-    """Each part of the work with the CPU to itself. In a real run they overlap."""
-    marks = [time.perf_counter()]
-    with Path(str(volume.source)).open("rb") as file:
-        while file.read(1 << 24):
-            pass
-    marks.append(time.perf_counter())
-    slices = dict(decoding.on_cpu(volume, range(len(volume))))
-    marks.append(time.perf_counter())
-    model(replace(volume, decode=lambda index: np.asarray(slices[index]), codestreams=None))
-    marks.append(time.perf_counter())
-    return dict(zip(("reading", "decoding", "inferring"), np.diff(marks).tolist(), strict=True))
+def _one_slice(volume: Volume, index: int) -> Volume:
+    return replace(volume, depths=(0,), decode=lambda _: volume.decode(index), codestreams=None)
 
 
 def agreement(found: Sequence[Sequence[Found]], expected: Sequence[Sequence[Found]]) -> dict[str, float]:
     """Two findings are the same if they are on one slice, with every side within a pixel."""
+    found, expected = found[: len(expected)], expected[: len(found)]
     pairs = [
         (a, b)
         for ours, theirs in zip(found, expected, strict=True)
@@ -111,19 +160,3 @@ def agreement(found: Sequence[Sequence[Found]], expected: Sequence[Sequence[Foun
             (float(np.abs(a.logits - b.logits).max()) for a, b in same_crop), default=0.0
         ),
     }
-
-
-def lines(report: dict[str, Any]) -> list[str]:
-    agreed = report["agreement"]
-    return [
-        f"Searched: {'the breast' if report['region'] else 'whole slices'}, stride {report['stride']}",
-        "Volumes an hour: "
-        + ", ".join(f"{name} {rate:,.1f}" for name, rate in report["volumes_an_hour"].items()),
-        "Seconds for the first volume, each part alone: "
-        + ", ".join(f"{name} {s:.2f}" for name, s in report["seconds_alone"].items()),
-        f"Agreement: {agreed['same_findings']} of the baseline's {agreed['baseline_findings']} findings "
-        f"(radedge has {agreed['findings']}); the same class for {agreed['same_class']} "
-        f"and top prototype for {agreed['same_top_prototype']}",
-        f"Scores within {agreed['largest_score_difference']:.1e}, "
-        f"logits within {agreed['largest_logit_difference']:.1e}",
-    ]

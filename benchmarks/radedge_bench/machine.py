@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -12,16 +13,29 @@ from radedge._version import __version__
 from radedge.engines.choice import cpu_name, describe
 from radedge.running.model import Model
 
+_LIBRARIES = (
+    "torch",
+    "triton",
+    "onnx",
+    "openvino",
+    "ultralytics",
+    "tensorrt",
+    "nvidia-cudnn",
+    "nvidia-nvimg",
+)
 
-def machine(model: Model) -> dict[str, Any]:
+
+def machine(model: Model, threads: int) -> dict[str, Any]:
     gpu, engine = model.place
+    installed = {str(each.name): each.version for each in distributions()}
     return {
         "cpu": cpu_name(),
         "cpu_threads": os.cpu_count(),
+        "threads": threads,
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,
         "engine": describe(engine, gpu),
-        "baseline": f"PyTorch {torch.__version__}, "
-        + ("TF32 convolutions" if gpu else f"{torch.get_num_threads()} threads"),
+        "baseline": f"PyTorch {torch.__version__}, " + ("TF32 convolutions" if gpu else f"{threads} threads"),
         "python": platform.python_version(),
+        "versions": {name: installed[name] for name in sorted(installed) if name.startswith(_LIBRARIES)},
     }

@@ -8,24 +8,32 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from radedge.engines.torch.engine import true_precision
-from radedge.errors import InputError
+from radedge.bundle import Bundle
+from radedge.errors import BlankFrameError, InputError
 from radedge.frames import Frame
+from radedge.geometry import Box
 from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover
-from radedge_bench.eager import Answer, EagerRadFormer
-from radedge_bench.machine import machine
-from radedge_bench.summary import OURS, summary
-from radedge_calibration.timing import interleave
+from radedge.results import Floats
+from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.seat import Job, Seat
 
 log = logging.getLogger(__name__)
 
-BASELINE = "eager PyTorch"
+WORDS = 10
 MAX_FRAMES = 64  # Held in memory, decoded.
+
+
+class Answer(NamedTuple):
+    """What two contenders are compared on."""
+
+    logits: Floats
+    input_box: Box
+    word_ids: list[int]
 
 
 def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) -> tuple[list[Frame], int]:
@@ -38,8 +46,12 @@ def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) ->
             try:
                 for lazy in found.read():
                     frame = replace(lazy, decode=np.asarray(lazy).view)
-                    model(frame)
-                    yield frame
+                    try:
+                        model(frame)
+                    except BlankFrameError as error:
+                        log.info("skipped: %s", error)
+                    else:
+                        yield frame
             except InputError as error:
                 if not found.excuses(error):
                     failures += 1
@@ -49,59 +61,49 @@ def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) ->
     return frames, failures
 
 
-def benchmark(model: RadFormerModel, frames: Sequence[Frame], *, runs: int, batch: int) -> dict[str, Any]:
-    origin, on_gpu = model.provenance, model.place.gpu is not None
+class RadFormerSeat(Seat):
+    def __init__(self, job: Job, entry: Entry) -> None:
+        super().__init__(job, entry)
+        self.inputs, bundle = job.inputs, Bundle.open(job.bundle)
+        self._stream: Callable[[list[Frame], int], list[Any]]
+        if entry.kind in (OURS, "onnxruntime"):
+            model = RadFormerModel(bundle, **self.placement(), rank="contribution", words=WORDS, batch=1)
+            self.answer = lambda frame: _answer(model, frame)
+            self._stream = lambda frames, batch: [None for _ in model.stream(frames, batch)]
+            return
+        from radedge_bench.eager import EagerRadFormer, TunedRadFormer
 
-    def ours(frame: Frame) -> Answer:
-        result = model(frame)
-        return Answer(
-            result.logits["fusion"], result.roi.input_box, result.rankings["contribution"].ids.tolist()
+        self.answer = peer = (
+            EagerRadFormer(bundle, job.device)
+            if entry.kind == EAGER
+            else TunedRadFormer(bundle, job.device, entry.precision, compiled=entry.kind == "compiled")
         )
+        self._stream = lambda frames, n: [peer.batch(frames[i : i + n]) for i in range(0, len(frames), n)]
 
-    contenders: dict[str, Callable[[Frame], Answer]] = {
-        BASELINE: EagerRadFormer(model.bundle, origin.device),
-        OURS: ours,
-    }
-    list(model.stream(frames[:1], batch))  # Builds this batch size's engines, or refuses it, at once.
-    log.info("Timing %d runs on %d frames", runs, len(frames))
-    laps = interleave(contenders, frames, runs=runs, warm_up=10 if on_gpu else 3, pause=0 if on_gpu else 0.02)
-    expected = laps[BASELINE].answers[: len(frames)]
-    if on_gpu:  # The baseline is timed with PyTorch's default of TF32, which is no reference.
-        with true_precision():
-            expected = [contenders[BASELINE](frame) for frame in frames]
-    return {
-        **origin.to_dict(),
-        "machine": machine(model),
-        "frames": len(frames),
-        **summary(laps, BASELINE),
-        "agreement": agreement(laps[OURS].answers[: len(frames)], expected),
-        "stream": {"batch": batch, "frames_per_second": _throughput(model, frames, runs, batch)},
-    }
+    def first_result(self) -> None:
+        self.answer(self.inputs[0])
+
+    def warm_up(self) -> None:
+        self.turn(range(10 if self.job.on_gpu else 3), 0, traced=False)
+
+    def stream(self, batch: int, count: int) -> float:
+        """The seconds that so many frames take."""
+        frames, start = list(islice(cycle(self.inputs), count)), time.perf_counter()
+        self._stream(frames, batch)
+        return time.perf_counter() - start
+
+
+def _answer(model: RadFormerModel, frame: Frame) -> Answer:
+    result = model(frame)
+    return Answer(result.logits["fusion"], result.roi.input_box, result.rankings["contribution"].ids.tolist())
 
 
 def agreement(found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, float]:
-    pairs = list(zip(found, expected, strict=True))
+    pairs = list(zip(found, expected, strict=False))
     shared = [len(set(a.word_ids) & set(b.word_ids)) / len(b.word_ids) for a, b in pairs]
     return {
         "same_class": float(np.mean([a.logits.argmax() == b.logits.argmax() for a, b in pairs])),
         "same_box": float(np.mean([a.input_box == b.input_box for a, b in pairs])),
         "shared_words": float(np.mean(shared)),
-        "largest_logit_difference": max(float(np.abs(a.logits - b.logits).max()) for a, b in pairs),
+        "largest_logit_difference": float(np.max([np.abs(a.logits - b.logits) for a, b in pairs])),
     }
-
-
-def lines(report: dict[str, Any]) -> list[str]:
-    agreed, stream = report["agreement"], report["stream"]
-    return [
-        f"Agreement: class {agreed['same_class']:.0%}, box {agreed['same_box']:.0%}, "
-        f"top words {agreed['shared_words']:.0%}, logits within {agreed['largest_logit_difference']:.1e}",
-        f"stream(), batch {stream['batch']}: {stream['frames_per_second']:.1f} frames a second",
-    ]
-
-
-def _throughput(model: RadFormerModel, frames: Sequence[Frame], runs: int, batch: int) -> float:
-    count = -(-runs // batch) * batch
-    start = time.perf_counter()
-    for _ in model.stream(islice(cycle(frames), count), batch):
-        pass
-    return count / (time.perf_counter() - start)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -17,30 +17,22 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
+from radedge.dbt import decoding
 from radedge.dbt.crops import square_around
 from radedge.dbt.host_detection import HostDetection
 from radedge.dbt.merge import in_pixels, merge
 from radedge.dbt.model import MAX_FINDINGS
 from radedge.dbt.scan import needs_turning
 from radedge.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
-from radedge.geometry import Box, Letterbox
+from radedge.geometry import Letterbox, Size
 from radedge.results import Floats
 from radedge.volumes import Volume
+from radedge_bench.dbt import Found
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo
 from radedge_calibration.reference import ReferenceRunner
 
 Array = NDArray[Any]
-
-
-class Found(NamedTuple):
-    """What two contenders are compared on."""
-
-    box: Box
-    slice: int
-    score: float
-    logits: Floats
-    top_prototype: int
 
 
 class Researcher:
@@ -54,9 +46,10 @@ class Researcher:
         ]
         self._classifier = restore_protopnet(graphs[CLASSIFIER]).to(device)
         self._clahe = cv2.createCLAHE(2.0, (8, 8))
+        self.read: Callable[[Volume], Array] = read_pixels
 
     def __call__(self, volume: Volume) -> list[Found]:
-        settings, stored = self._settings, read_pixels(volume)
+        settings, stored = self._settings, self.read(volume)
         shape, turned = stored.shape[1:], needs_turning(stored[0], volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
         boxes = [in_pixels(self._detect(self._equalise(values)), shape) for values in slices]
@@ -119,15 +112,25 @@ class Researcher:
         if model is None:
             return _onnx_detector(graph, detector, settings)
         with tempfile.TemporaryDirectory() as folder:
-            torch.save({"model": model, "train_args": {}}, path := Path(folder, "detector.pt"))
-            yolo = import_ultralytics().YOLO(path)
-        options = {"imgsz": detector.limit[0], "device": self._device, "verbose": False}
+            return self._predictor(open_yolo(model, Path(folder)), detector.limit[0])
+
+    def _predictor(self, yolo: Any, size: int | Size) -> Callable[[Array], Array]:
+        settings, options = self._settings, {"imgsz": size, "device": self._device, "verbose": False}
 
         def detect(image: Array) -> Array:
             boxes = yolo.predict(image, conf=settings.confidence, iou=settings.nms_iou, **options)[0].boxes
             return torch.column_stack([boxes.xyxyn, boxes.conf]).cpu().numpy()
 
         return detect
+
+
+def open_yolo(model: Any, folder: Path) -> Any:
+    torch.save({"model": model, "train_args": {}}, path := folder / "detector.pt")
+    return import_ultralytics().YOLO(path)
+
+
+def read_in_parallel(volume: Volume) -> Array:
+    return np.stack([np.asarray(values) for _, values in decoding.on_cpu(volume, range(len(volume)))])
 
 
 def read_pixels(volume: Volume) -> Array:

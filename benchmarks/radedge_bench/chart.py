@@ -1,0 +1,94 @@
+"""Draws reports, a panel each: python -m radedge_bench.chart CHART REPORT.json..."""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from radedge.errors import UsageError
+from radedge.frames import PICTURE_MARK
+from radedge_bench.table import Json, agreement_of, number
+
+_OURS, _PEER, _INK = "#0072b2", "0.72", "0.25"
+_STYLE = {"text.parse_math": False, "font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "radedge"}
+_LABELS = {
+    "eager": "Eager PyTorch",
+    "graphs": "PyTorch, CUDA graphs",
+    "compiled": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "ultralytics": "Ultralytics export",
+}
+
+
+def check_format(path: Path) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise UsageError(f"{path}: a chart is PNG or SVG. End its name with .png or .svg.")
+
+
+def draw(reports: Sequence[Json], path: Path) -> None:
+    heights = [0.24 * len(_timed(report)) + 0.75 for report in reports]
+    with style.context(["default", _STYLE]):
+        figure = Figure(figsize=(9, sum(heights) + 0.3), dpi=110, layout="constrained")
+        panels = figure.subplots(len(reports), squeeze=False, height_ratios=[h - 0.5 for h in heights])
+        for axes, report in zip(panels[:, 0], reports, strict=True):
+            _panel(axes, report)
+        notices = dict.fromkeys(report["notice"] for report in reports if "notice" in report)
+        legend = "Bars are medians, and lines reach p99. Ratios are to eager PyTorch in the same run."
+        figure.supxlabel("\n".join([legend, *textwrap.wrap(" ".join(notices), 140)]), size=8, color=_INK)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, metadata={"Software": PICTURE_MARK} if path.suffix.lower() == ".png" else None)
+
+
+def _timed(report: Json) -> list[tuple[str, Json]]:
+    rows = [(name, row) for name, row in report["contenders"].items() if "milliseconds" in row]
+    return sorted(rows, key=lambda pair: -pair[1]["milliseconds"]["p50"])
+
+
+def _panel(axes: Axes, report: Json) -> None:
+    rows, machine, volumes = _timed(report), report["machine"], report["unit"] == "volume"
+    scale, unit = (1e-3, "s") if volumes else (1, "ms")
+    longest = scale * max((row["milliseconds"]["p50"] for _, row in rows), default=1)
+    for place, (_, row) in enumerate(rows):
+        median, ours = scale * row["milliseconds"]["p50"], row["kind"] == "radedge"
+        tail = min(scale * row["milliseconds"]["p99"], 1.15 * longest)
+        axes.barh(place, median, 0.7, color=_OURS if ours else _PEER)
+        axes.plot([median, tail], [place, place], color=_INK, linewidth=0.7)
+        agreed = list(agreement_of(row).items())[: 1 if volumes else 3]
+        cells = (
+            (1.10, "right", f"{number(median)} {unit}"),
+            (1.21, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
+            (1.25, "left", " · ".join(value for _, value in agreed)),
+        )
+        for x, side, text in cells:
+            look = {"ha": side, "va": "center", "weight": "bold" if ours and side == "right" else "normal"}
+            axes.text(x, place, text, look, transform=axes.get_yaxis_transform())
+    heading = "Same findings\nas FP32" if volumes else "Same as FP32:\nclass · box · words"
+    axes.text(1.25, 1, heading, size=8, color=_INK, va="bottom", transform=axes.transAxes)
+    axes.set_yticks(range(len(rows)), [_label(name, row) for name, row in rows])
+    axes.set(xlim=(0, 1.15 * longest), ylim=(len(rows) - 0.4, -0.6), xticks=[])
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    what = "Tomosynthesis, file to findings" if volumes else "Ultrasound, frame to explanation"
+    where = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu'].partition(' (')[0]}"
+    axes.set_title(f"{what}: {where}", loc="left", size=10, weight="bold")
+
+
+def _label(name: str, row: Json) -> str:
+    who = _LABELS.get(row["kind"]) or f"radedge ({name.split('-')[1]})"
+    return f"{who}, {row['precision'].upper()}"
+
+
+def main(chart: Path, reports: list[typer.FileText]) -> None:
+    """Draw the JSON reports of `radedge bench` in one chart."""
+    draw([json.load(report) for report in reports], chart)
+
+
+if __name__ == "__main__":
+    typer.run(main)

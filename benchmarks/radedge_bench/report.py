@@ -1,0 +1,126 @@
+"""From a contest, however far it has come, to the figures and the trace."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from radedge.bundle import Bundle
+from radedge.running.tracing import Stage
+from radedge_bench import dbt, radformer
+from radedge_bench.contest import Contender, Contest
+from radedge_bench.floor import cost_of
+from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_calibration.timing import Laps
+
+Json = dict[str, Any]
+
+
+def figures(contest: Contest, bundle: Bundle, chosen: Entry, peaks: Mapping[str, float]) -> Json:
+    """``chosen`` is the radedge that the summary is about."""
+    is_dbt = bundle.manifest.pipeline == "dbt"
+    rows = {each.entry: _row(each, bundle, peaks) for each in contest.contenders}
+    timed = {each.entry: each for each in contest.contenders if each.laps}
+    medians = {entry: rows[entry]["milliseconds"]["p50"] for entry in timed}
+    baseline = next((entry for entry in timed if entry.kind == EAGER), None)
+    for entry, each in timed.items():
+        row = rows[entry]
+        if contest.reference:
+            agreement = dbt.agreement if is_dbt else radformer.agreement
+            agreed = agreement([lap.answer for lap in each.laps], contest.reference[1])
+            row["agreement"] = {key: value if math.isfinite(value) else None for key, value in agreed.items()}
+        if is_dbt:
+            row["volumes_an_hour"] = 3600 / float(np.mean([lap.seconds for lap in each.laps]))
+        if baseline:
+            row["speed_up"] = medians[baseline] / medians[entry]
+        peers = [other for other in timed if other.kind != OURS and other.precision == entry.precision]
+        if entry.kind == OURS and peers:
+            best = min(peers, key=medians.__getitem__)
+            row["best_peer"] = {"name": best.name, "speed_up": medians[best] / medians[entry]}
+    pair = {"researcher" if is_dbt else "eager PyTorch": baseline, OURS: chosen}
+    summed_up = {name: rows[entry] for name, entry in pair.items() if entry in timed and entry}
+    return {
+        **{
+            key: {name: row[key] for name, row in summed_up.items()}
+            for key in ("milliseconds", *["volumes_an_hour"] * is_dbt)
+        },
+        **{
+            k: v
+            for k, v in summed_up.get(OURS, {}).items()
+            if k in ("speed_up", "agreement", "seconds_alone")
+        },
+        "reference": contest.reference and contest.reference[0],
+        "peak_rates": dict(peaks),
+        "contenders": {entry.name: row for entry, row in rows.items()},
+    }
+
+
+def _row(each: Contender, bundle: Bundle, peaks: Mapping[str, float]) -> Json:
+    entry = each.entry
+    status = "missing" if entry.missing else "failed" if each.failure else "ok"
+    row: Json = {"kind": entry.kind, "precision": entry.precision, "status": status}
+    if status != "ok":
+        row["reason"] = entry.missing or each.failure
+    if each.laps:
+        times = Laps[None]([lap.seconds for lap in each.laps]).milliseconds()
+        row |= {"runs": len(each.laps), "milliseconds": times}
+    if any(lap.spans for lap in each.traced):
+        seconds: dict[Stage, list[float]] = defaultdict(lambda: [0.0] * len(each.traced))
+        calls: dict[Stage, float] = defaultdict(float)
+        for number, lap in enumerate(each.traced):
+            for stage, _, taken in lap.spans:
+                seconds[stage][number] += taken
+                calls[stage] += 1 / len(each.traced)
+        names = dict.fromkeys(stage.name for stage in seconds)
+        by_name = {name: np.sum([v for s, v in seconds.items() if s.name == name], axis=0) for name in names}
+        row["stages"] = {name: {"ms": 1e3 * float(np.median(values))} for name, values in by_name.items()}
+        inside = np.sum([values for stage, values in seconds.items() if stage.inputs is not None], axis=0)
+        row["engines_ms"] = 1e3 * float(np.median(inside))
+        # Against the same runs where there are such, so that drift cancels.
+        wholes = np.array([lap.seconds for lap in each.laps[: len(inside)]] if each.laps else np.nan)
+        same = len(wholes) == len(inside) and each.laps[0] is each.traced[0]
+        share = np.median(inside / wholes) if same else row["engines_ms"] / row["milliseconds"]["p50"]
+        row["outside_engines"] = 1 - float(share)
+        if entry.kind == OURS and entry.precision in peaks:
+            _add_floor(row["stages"], calls, bundle, entry.precision, peaks)
+    return row | each.figures
+
+
+def _add_floor(
+    stages: Json, calls: Mapping[Stage, float], bundle: Bundle, precision: str, peaks: Mapping[str, float]
+) -> None:
+    for stage, count in calls.items():
+        if stage.inputs:
+            cost = cost_of(bundle.path / bundle.manifest.variants["fp32"].graphs[stage.name], stage)
+            size = cost.bytes_in(precision)
+            least = 1e3 * max(cost.operations / peaks[precision], size / peaks["bytes"])
+            for key, value in (("operations", cost.operations), ("bytes", size), ("floor_ms", least)):
+                stages[stage.name][key] = stages[stage.name].get(key, 0) + count * value
+
+
+def chrome_trace(contest: Contest) -> Json:
+    """A row for each contender. Their processes share a clock."""
+    events: list[Json] = []
+    for row, each in enumerate(contest.contenders, 1):
+        events.append({"ph": "M", "pid": row, "name": "process_name", "args": {"name": each.entry.name}})
+        for lap in {id(lap): lap for lap in (*each.laps, *each.traced)}.values():
+            spans = [(each.entry.name, *lap[:2]), *((stage.name, *times) for stage, *times in lap.spans)]
+            events += [
+                {"ph": "X", "pid": row, "tid": 0, "name": name, "ts": 1e6 * start, "dur": 1e6 * seconds}
+                for name, start, seconds in spans
+            ]
+    return {"traceEvents": events}
+
+
+def save(content: Json, path: Path) -> None:
+    """Whole or not at all, so that a time-out leaves the last figures."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    partial.replace(path)
