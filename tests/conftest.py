@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -135,3 +136,18 @@ def cli(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def quick_bench(monkeypatch):
+    """Contenders are threads, which import nothing anew and see the simulator. Peak rates are given."""
+    from radedge_bench import benchmark, worker
+
+    def start(*arguments):
+        thread = threading.Thread(target=worker.serve, args=arguments)
+        thread.kill = lambda: None
+        thread.start()
+        return thread
+
+    monkeypatch.setattr(worker, "_start", start)
+    monkeypatch.setattr(benchmark, "peak_rates", lambda _, names: dict.fromkeys(["bytes", *names], 1e10))

@@ -72,10 +72,20 @@ def test_pictures_show_the_whole_notice_and_lose_nothing_to_it(result, kind):
     assert ink[1] > 8 * ink[0] > 0
 
 
-def test_bench_reports_the_notice(cli, bundle, tmp_path):
+def test_bench_reports_the_notice(cli, bundle, tmp_path, quick_bench):
     Image.fromarray(scan()).save(image := tmp_path / "scan.png")
     status, table, _ = cli(
-        "bench", bundle, image, "--runs", 1, "--device", "cpu", "--json", tmp_path / "b.json"
+        "bench",
+        bundle,
+        image,
+        "--runs",
+        1,
+        "--only",
+        "openvino",
+        "--device",
+        "cpu",
+        "--json",
+        tmp_path / "b.json",
     )
     assert status == 0
     assert table.splitlines()[0] == json.loads((tmp_path / "b.json").read_text())["notice"] == SHORT

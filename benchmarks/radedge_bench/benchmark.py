@@ -110,9 +110,8 @@ class Benchmark:
             done()
             log.info("Measuring throughput, peak rates and start-up")
             if self._facts["unit"] == "frame":
-                contest.stream(
-                    sorted({1, *(options.batches or [8])}), min(self._runs, 256 if job.on_gpu else 16)
-                )
+                frames = min(self._runs, 512 if job.on_gpu else 16)
+                contest.stream(sorted({1, *(options.batches or [8])}), frames, options.patience)
             for each in contest.present:
                 if each.entry == self._chosen and self._facts["unit"] == "volume":
                     each.figures["seconds_alone"] = each.ask("seconds_alone")

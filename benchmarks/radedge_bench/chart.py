@@ -24,6 +24,10 @@ _LABELS = {
     "compiled": "torch.compile",
     "onnxruntime": "ONNX Runtime",
     "ultralytics": "Ultralytics export",
+    "openvino": "OpenVINO",
+    "tensorrt": "TensorRT",
+    "native": "its own kernels",
+    "torch": "PyTorch",
 }
 
 
@@ -36,9 +40,11 @@ def draw(reports: Sequence[Json], path: Path) -> None:
     heights = [0.24 * len(_timed(report)) + 0.75 for report in reports]
     with style.context(["default", _STYLE]):
         figure = Figure(figsize=(9, sum(heights) + 0.3), dpi=110, layout="constrained")
-        panels = figure.subplots(len(reports), squeeze=False, height_ratios=[h - 0.5 for h in heights])
-        for axes, report in zip(panels[:, 0], reports, strict=True):
-            _panel(axes, report)
+        ratios = {"height_ratios": [height - 0.5 for height in heights], "width_ratios": [5, 3.4]}
+        for panel, report in zip(
+            figure.subplots(len(reports), 2, squeeze=False, gridspec_kw=ratios), reports, strict=True
+        ):
+            _panel(report, *panel)
         notices = dict.fromkeys(report["notice"] for report in reports if "notice" in report)
         legend = "Bars are medians, and lines reach p99. Ratios are to eager PyTorch in the same run."
         figure.supxlabel("\n".join([legend, *textwrap.wrap(" ".join(notices), 140)]), size=8, color=_INK)
@@ -51,7 +57,7 @@ def _timed(report: Json) -> list[tuple[str, Json]]:
     return sorted(rows, key=lambda pair: -pair[1]["milliseconds"]["p50"])
 
 
-def _panel(axes: Axes, report: Json) -> None:
+def _panel(report: Json, axes: Axes, beside: Axes) -> None:
     rows, machine, volumes = _timed(report), report["machine"], report["unit"] == "volume"
     scale, unit = (1e-3, "s") if volumes else (1, "ms")
     longest = scale * max((row["milliseconds"]["p50"] for _, row in rows), default=1)
@@ -62,17 +68,19 @@ def _panel(axes: Axes, report: Json) -> None:
         axes.plot([median, tail], [place, place], color=_INK, linewidth=0.7)
         agreed = list(agreement_of(row).items())[: 1 if volumes else 3]
         cells = (
-            (1.10, "right", f"{number(median)} {unit}"),
-            (1.21, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
-            (1.25, "left", " · ".join(value for _, value in agreed)),
+            (0.2, "right", f"{number(median)} {unit}"),
+            (0.39, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
+            (0.46, "left", " · ".join(value for _, value in agreed)),
         )
         for x, side, text in cells:
             look = {"ha": side, "va": "center", "weight": "bold" if ours and side == "right" else "normal"}
-            axes.text(x, place, text, look, transform=axes.get_yaxis_transform())
+            beside.text(x, place, text, look)
     heading = "Same findings\nas FP32" if volumes else "Same as FP32:\nclass · box · words"
-    axes.text(1.25, 1, heading, size=8, color=_INK, va="bottom", transform=axes.transAxes)
+    beside.text(0.46, -0.6, heading, size=8, color=_INK, va="bottom")
     axes.set_yticks(range(len(rows)), [_label(name, row) for name, row in rows])
     axes.set(xlim=(0, 1.15 * longest), ylim=(len(rows) - 0.4, -0.6), xticks=[])
+    beside.set_ylim(axes.get_ylim())
+    beside.set_axis_off()
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
     what = "Tomosynthesis, file to findings" if volumes else "Ultrasound, frame to explanation"
@@ -81,7 +89,7 @@ def _panel(axes: Axes, report: Json) -> None:
 
 
 def _label(name: str, row: Json) -> str:
-    who = _LABELS.get(row["kind"]) or f"radedge ({name.split('-')[1]})"
+    who = _LABELS.get(row["kind"]) or f"radedge on {_LABELS[name.split('-')[1]]}"
     return f"{who}, {row['precision'].upper()}"
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
 from typing import Any
 
 from radedge.cuda.driver import Device
@@ -18,6 +19,7 @@ from radedge_bench.worker import FailedError, Worker
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.02  # Lets the last contender's threads stop spinning.
+_GRACE = 5.0
 
 
 @dataclass
@@ -52,15 +54,12 @@ class Contest:
         self.contenders = [Contender(entry) for entry in entries]
         self.reference: tuple[str, list[Any]] | None = None
         """Whose answers are taken for FP32's, and those."""
-        self._grown: dict[Entry, float] = {}
 
     @property
     def present(self) -> list[Contender]:
         return [each for each in self.contenders if each.worker]
 
     def get_ready(self, patience: float | None) -> None:
-        """Several at once, since compiling takes minutes and few cores."""
-
         def prepare(each: Contender) -> None:
             start, each.worker = time.perf_counter(), Worker(self._seat, self._job, each.entry)
             each.ask("get_ready", patience=patience)
@@ -69,11 +68,7 @@ class Contest:
 
         able = [each for each in self.contenders if not each.entry.missing]
         log.info("Preparing %s", ", ".join(each.entry.name for each in able))
-        pool = ThreadPoolExecutor(max(usable_cores() - 1, 1))
-        try:
-            list(pool.map(prepare, able))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        _side_by_side(prepare, able)
 
     def race(self, runs: int, block: int, budget: float | None, done: Callable[[], None]) -> None:
         """Turns of ``block`` runs. A longer turn starts with two more, which wake the GPU and the core."""
@@ -105,15 +100,12 @@ class Contest:
                 self.reference = each.entry.name, answers
                 return
 
-    def stream(self, batches: Sequence[int], frames: int) -> None:
+    def stream(self, batches: Sequence[int], frames: int, patience: float | None) -> None:
         """Each size is prepared, and then timed in two turns."""
         for batch in batches:
             # torch.compile would start again for each size.
             able = [each for each in self.present if batch == 1 or each.entry.kind != "compiled"]
-            for each in able:
-                free = self._free_mib()
-                each.ask("stream", batch, batch)
-                self._grown[each.entry] = self._grown.get(each.entry, 0) + free - self._free_mib()
+            _side_by_side(methodcaller("ask", "stream", batch, batch, patience=patience), able)
             count, seconds = batch * -(-frames // (2 * batch)), {each.entry: 0.0 for each in able}
             for each in (*able, *reversed(able)):
                 time.sleep(_PAUSE)
@@ -127,10 +119,10 @@ class Contest:
         """What a process gives back is its peak on the GPU, since no contender frees memory as it goes."""
         for each in self.present:
             free = self._free_mib()
-            each.leave(10 if self._job.nvtx else 0)
+            each.leave(_GRACE)
             if self._gpu:
                 time.sleep(0.1)  # The driver may free it just after the process has gone.
-                each.figures["peak_gpu_mib"] = self._free_mib() - free - self._grown.get(each.entry, 0)
+                each.figures["peak_gpu_mib"] = self._free_mib() - free
 
     def start_afresh(self, each: Contender, patience: float | None) -> None:
         job, start = replace(self._job, inputs=self._job.inputs[:1], nvtx=False), time.perf_counter()
@@ -138,7 +130,7 @@ class Contest:
         each.ask("first_result", patience=patience)
         if each.worker:
             each.figures["start_up_seconds"] = time.perf_counter() - start
-        each.leave()
+        each.leave(_GRACE)
 
     def close(self) -> None:
         for each in self.contenders:
@@ -153,3 +145,12 @@ class Contest:
             return 0
         with self._gpu.current():
             return self._gpu.free_memory() / 2**20
+
+
+def _side_by_side(prepare: Callable[[Contender], object], contenders: Sequence[Contender]) -> None:
+    """Compiling takes minutes and few cores."""
+    pool = ThreadPoolExecutor(max(usable_cores() - 1, 1))
+    try:
+        list(pool.map(prepare, contenders))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, the workers must be ended first.

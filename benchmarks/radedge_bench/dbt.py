@@ -98,6 +98,7 @@ class DbtSeat(Seat):
             placement = {"device": "cpu", "precision": "fp32", "engine": engine}
         batch = 8 if job.on_gpu and entry.kind != OURS else None
         model = DbtModel(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
+        self.resources.enter_context(model)
         self.answer = lambda volume: [
             Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
         ]

@@ -68,6 +68,7 @@ class RadFormerSeat(Seat):
         self._stream: Callable[[list[Frame], int], list[Any]]
         if entry.kind in (OURS, "onnxruntime"):
             model = RadFormerModel(bundle, **self.placement(), rank="contribution", words=WORDS, batch=1)
+            self.resources.enter_context(model)
             self.answer = lambda frame: _answer(model, frame)
             self._stream = lambda frames, batch: [None for _ in model.stream(frames, batch)]
             return

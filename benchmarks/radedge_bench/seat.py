@@ -6,7 +6,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Seat(ABC):
     answer: Callable[[Any], Any]
 
     def __init__(self, job: Job, entry: Entry) -> None:
-        self.job, self.entry = job, entry
+        self.job, self.entry, self.resources = job, entry, ExitStack()
         self._mark: Callable[[str], AbstractContextManager[object]] = nullcontext
         if entry.kind not in (OURS, "onnxruntime") or entry.engine == "torch" or job.nvtx:
             import torch
@@ -88,9 +88,12 @@ class Seat(ABC):
 
     def reference(self, count: int) -> list[Any]:
         """The first answers again, with no TF32."""
+        import torch
+
         from radedge.engines.torch.engine import true_precision
 
         with true_precision():
+            torch.backends.cudnn.benchmark = False  # Trying algorithms would take longer than the runs.
             return [self.answer(item) for item in self.inputs[:count]]
 
     def peak_mib(self) -> float | None:

@@ -12,6 +12,7 @@ from radedge.bundle import GraphFile
 from radedge.dbt.settings import CLASSIFIER
 from radedge.engines import Custom, Engine
 from radedge_bench.networks import TYPES, Array, Function, Tuned, channels_last, convert, fold_norms
+from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo
 
 
@@ -60,11 +61,9 @@ def _detector(graph: GraphFile, device: str, dtype: torch.dtype, shape: tuple[in
     convert(model, device, dtype)
     head = model.model[-1]
     # The anchors are made here, once, and stay in FP32: 16 bits would move boxes by pixels.
-    from ultralytics.utils.tal import make_anchors
-
     strides = head.stride.tolist()
     grids = [torch.empty(1, 1, shape[2] // int(s), shape[3] // int(s), device=device) for s in strides]
-    anchors, scales = (each.T for each in make_anchors(grids, strides))
+    anchors, scales = (each.T for each in import_ultralytics().utils.tal.make_anchors(grids, strides))
     head._get_decode_boxes = lambda x: head.decode_bboxes(head.dfl(x["boxes"]), anchors[None]) * scales
 
     def detect(image: Tensor) -> Sequence[Tensor]:

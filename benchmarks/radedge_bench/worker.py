@@ -37,7 +37,7 @@ class Worker:
         return answer
 
     def close(self, grace: float = 0) -> None:
-        """Given some ``grace``, an idle process ends by itself, as a profiler needs."""
+        """Given some ``grace``, an idle process ends by itself, so that libraries and profilers clean up."""
         with suppress(OSError):
             self._pipe.send(None)
         self._process.join(grace)
@@ -69,3 +69,5 @@ def serve(pipe: Connection, kind: type[Seat], job: Job, entry: Entry) -> None:
             except Exception as error:
                 answer = FailedError(" ".join(f"{type(error).__name__}: {error}".split())[:400])
             pipe.send(answer)
+    if seat:
+        seat.resources.close()

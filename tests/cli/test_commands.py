@@ -57,7 +57,8 @@ def test_build_classify_and_bench_need_neither_openvino_nor_pydicom(small_checkp
     without, bundle = "openvino pydicom imagecodecs", tmp_path / "bundle"
     assert radedge(without, "build", "radformer", small_checkpoint, "-o", bundle).returncode == 0
     assert radedge(without, "classify", bundle, image, "-o", tmp_path / "out").returncode == 0
-    assert radedge(without, "bench", bundle, image, "--runs", 1).returncode == 0
+    few = "--runs", 1, "--batch", 1, "--only", "eager", "--start-up", "none"
+    assert radedge(without, "bench", bundle, image, *few).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -106,17 +107,6 @@ def test_wrong_files_exit_2_with_one_line(cli, image, tmp_path):
         status, _, messages = cli(*command)
         assert (status, messages.count("\n")) == (2, 1)
         assert messages.startswith(f"error: {tmp_path}")
-
-
-def test_bench_reports_timings_with_agreement(cli, small_bundle, image, tmp_path):
-    options = "--runs", 3, "--device", "cpu", "--batch", 2, "--json", tmp_path / "bench.json"
-    status, table, _ = cli("bench", small_bundle, image, *options)
-    report = json.loads((tmp_path / "bench.json").read_text())
-    times = report["milliseconds"]
-    assert status == 0
-    assert report["speed_up"] == times["eager PyTorch"]["p50"] / times["radedge"]["p50"]
-    assert f"{report['speed_up']:.2f}x" in table
-    assert [report["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
 
 
 def test_contenders_take_turns_and_warm_up_is_not_counted():

@@ -157,7 +157,7 @@ def test_screening_needs_no_part_of_the_build_or_network_and_names_nobody(dbt_bu
 
 
 @pytest.mark.parametrize("kind", ["checkpoints", "onnx"])
-def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_path, kind):
+def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_path, kind, quick_bench):
     def alone(*arguments):
         """Ultralytics must reach for no network, and this process has told it not to already."""
         done = bare.radedge("", *arguments)
@@ -172,9 +172,8 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
     assert status == 0
     assert "AGPL-3.0" in stderr
     volume = write_volume(tmp_path / "a.dcm", SLICES, laterality="R")
-    status, stdout, _ = cli(
-        "bench", tmp_path / "b", volume, "--runs", 1, "--json", tmp_path / "a.json", "--device", "cpu"
-    )
+    options = "--runs", 1, "--only", "eager,radedge-openvino", "--start-up", "none", "--device", "cpu"
+    status, stdout, _ = cli("bench", tmp_path / "b", volume, "--json", tmp_path / "a.json", *options)
     report = json.loads((tmp_path / "a.json").read_text())
     agreed = report["agreement"]
     assert (status, report["slices"]) == (0, 3)

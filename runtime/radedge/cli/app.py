@@ -27,7 +27,7 @@ _SUMMARIES = {
     "build": "Turn checkpoints into a bundle.",
     "calibrate": "Add an INT8, FP16 or BF16 variant, and check it against FP32.",
     "train": "Train the checkpoints that `build` takes.",
-    "bench": "Time a bundle beside eager PyTorch.",
+    "bench": "Time a bundle beside PyTorch and other runtimes.",
 }
 
 

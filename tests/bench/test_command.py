@@ -1,0 +1,117 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from radedge.frames import Frame
+from radedge_bench import benchmark, chart, eager, lineup, radformer
+from radedge_bench.contest import Contest
+from radedge_bench.lineup import Entry
+from radedge_bench.seat import Job
+from support.models import scan
+
+
+@pytest.fixture
+def bench(cli, small_bundle, tmp_path, quick_bench):
+    """On a cine loop whose first frame is blank."""
+    blank, *frames = (Image.fromarray(pixels) for pixels in (0 * scan(), scan(0), scan(1)))
+    blank.save(tmp_path / "cine.tif", save_all=True, append_images=frames)
+
+    def run(*options):
+        common = "--runs", 2, "--json", tmp_path / "bench.json"
+        status, table, messages = cli("bench", small_bundle, tmp_path / "cine.tif", *common, *options)
+        return status, table + messages, status < 2 and json.loads((tmp_path / "bench.json").read_text())
+
+    return run
+
+
+def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tmp_path, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("no compiler\nwas found")
+
+    monkeypatch.setattr(eager, "TunedRadFormer", broken)
+    files = "--chart", tmp_path / "a.png", "--trace", tmp_path / "trace.json"
+    status, text, report = bench("--device", "cpu", "--batch", 2, "--skip", "torch", *files)
+    rows, times = report["contenders"], report["milliseconds"]
+    ours, peers = rows["radedge-openvino-fp32"], [rows["eager-fp32"], rows["onnxruntime-fp32"]]
+    assert (status, report["frames"], report["complete"], report["stream"]["batch"]) == (0, 2, True, 2)
+    assert "Failed: compiled-fp32: RuntimeError: no compiler was found" in text
+    assert report["speed_up"] == times["eager PyTorch"]["p50"] / times["radedge"]["p50"]
+    assert f"{report['speed_up']:.2f}x" in text
+    assert (
+        ours["best_peer"]["speed_up"]
+        == min(p["milliseconds"]["p50"] for p in peers) / times["radedge"]["p50"]
+    )
+    for row in (ours, *peers):
+        assert [row["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
+        assert list(row["frames_per_second"]) == ["1", "2"]
+        assert 0 < row["outside_engines"] < 1
+    assert report["agreement"] == ours["agreement"]
+    assert [name for name, row in rows.items() if "start_up_seconds" in row] == ["radedge-openvino-fp32"]
+    assert [name for name, stage in ours["stages"].items() if "floor_ms" in stage] == [
+        "global",
+        "local",
+        "fusion",
+    ]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    turns = [e["name"] for e in sorted(events, key=lambda e: e.get("ts", 0)) if e["name"] in rows]
+    assert sorted(turns[:3]) == sorted(turns[3:])
+    assert turns[0] != turns[3]
+    chart.draw([report], tmp_path / "b.png")
+    assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
+
+
+def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(bench, simulator, monkeypatch):
+    monkeypatch.setattr(benchmark, "describe", lambda *_: "")
+    monkeypatch.setattr(lineup, "_without_cuda_provider", lambda: "No provider.")
+    options = "--only", "tensorrt-fp32,onnxruntime", "--batch", 1, "--start-up", "none"
+    status, text, report = bench("--device", "cuda", *options)
+    ours = report["contenders"]["radedge-tensorrt-fp32"]
+    assert (status, ours["runs"], report["reference"]) == (0, 2, "radedge-tensorrt-fp32")
+    assert "Missing: onnxruntime-fp32: No provider." in text
+    assert (next(iter(ours["stages"])), simulator.calls["stamp"]) == ("upload", len(ours["stages"]) + 1)
+    assert "peak_gpu_mib" in ours
+
+
+def test_a_contender_stops_at_its_budget(bench):
+    _, _, report = bench("--device", "cpu", "--only", "onnxruntime", "--budget", 0, "--batch", 1)
+    assert report["contenders"]["onnxruntime-fp32"]["runs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--only", "egaer"), "eager-fp32, compiled-fp32"),
+        (("--skip", "all"), "No contender is left"),
+        (("--batch", 0), "Choose from 1 to"),
+        (("--chart", "a.gif"), "PNG or SVG"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_any_timing(bench, options, message):
+    status, text, _ = bench("--device", "cpu", *options)
+    assert status == 2
+    assert message in text
+
+
+def test_a_slow_or_dead_process_puts_out_only_its_contender(small_bundle):
+    job = Job(small_bundle, "cpu", 1, [Frame("a", 0, scan().view)])
+    contest = Contest(radformer.RadFormerSeat, job, [Entry("radedge", "fp32", "openvino")] * 2, None)
+    try:
+        contest.get_ready(0)
+        assert all("--patience" in each.failure for each in contest.contenders)
+        contest.get_ready(None)
+        dead, alive = contest.contenders
+        dead.worker._process.kill()
+        contest.race(2, 1, None, lambda: None)
+    finally:
+        contest.close()
+    assert ("died" in dead.failure, len(dead.laps), len(alive.laps)) == (True, 0, 2)
+    assert alive.figures["peak_host_mib"] > 20
+
+
+def test_radedges_own_process_pays_for_no_peer():
+    code = "import sys, radedge_bench.worker, radedge_bench.radformer, radedge_bench.dbt; print(*sys.modules)"
+    imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"torch", "onnx", "onnxruntime", "openvino"} & set(imported.stdout.split())

@@ -1,0 +1,78 @@
+"""A peer must give the baseline's answers, or its timing means nothing."""
+
+import sys
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from radedge.bundle import Bundle
+from radedge.frames import Frame
+from radedge.running.tracing import Stage
+from radedge_bench import dbt, radformer
+from radedge_bench.eager import EagerRadFormer, TunedRadFormer
+from radedge_bench.floor import cost_of
+from radedge_bench.lineup import Entry
+from radedge_bench.seat import Job
+from radedge_build.radformer.restore import restore_radformer
+from support.detectors import phantom
+from support.models import scan
+from support.places import real_gpu
+from support.volumes import write_volume
+
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tuned_radformer_agrees_with_eager(small_bundle, device):
+    if device != "cpu":
+        real_gpu("torch")
+    bundle, frames = Bundle.open(small_bundle), [Frame("a", 0, scan(seed).view) for seed in range(3)]
+    expected = list(map(EagerRadFormer(bundle, "cpu"), frames))
+    tuned = TunedRadFormer(bundle, device, "fp32", compiled=False)
+    for found in (tuned.batch(frames), list(map(tuned, frames))):
+        *shares, apart = radformer.agreement(found, expected).values()
+        assert (shares, apart < 1e-3) == ([1, 1, 1], True)
+
+
+@pytest.fixture(scope="module")
+def screened(dbt_bundle, tmp_path_factory):
+    path = tmp_path_factory.mktemp("volume") / "a.dcm"
+    volumes, _ = dbt.usable_volumes([write_volume(path, phantom(0)[None], laterality="L")], 1)
+
+    def screen(kind, device="cpu"):
+        seat = dbt.DbtSeat(Job(dbt_bundle, device, torch.get_num_threads(), volumes), Entry(kind, "fp32"))
+        seat.warm_up()
+        return [seat.answer(seat.inputs[0])]
+
+    return screen, screen("eager")
+
+
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [
+        *((kind, "cpu") for kind in ("graphs", "onnxruntime", "ultralytics")),
+        pytest.param("graphs", "cuda:0", marks=pytest.mark.gpu),
+    ],
+)
+def test_dbt_peers_find_what_the_researcher_finds_with_no_network(screened, kind, device, monkeypatch):
+    if device != "cpu":
+        real_gpu("torch")
+    calls = []
+    for name in ("socket.socket.connect", "socket.getaddrinfo"):
+        monkeypatch.setattr(name, lambda *arguments: calls.append(arguments) or 1 / 0)
+    screen, expected = screened
+    agreed = dbt.agreement(screen(kind, device), expected)
+    assert agreed["findings"] == agreed["baseline_findings"] == agreed["same_top_prototype"] > 0
+    assert max(agreed["largest_score_difference"], agreed["largest_logit_difference"]) < 1e-3
+    assert not calls
+    assert not sys.modules.get("openvino_telemetry")
+
+
+def test_operations_are_those_that_pytorch_counts(small_bundle):
+    bundle, shape = Bundle.open(small_bundle), (2, 3, 224, 224)
+    with FlopCounterMode(display=False) as counter:
+        restore_radformer(bundle).global_stage(torch.zeros(shape))
+    cost = cost_of(bundle.graphs("fp32")["global"].path, Stage("global", (("image", shape),)))
+    assert cost.operations == counter.get_total_flops()
+    assert cost.bytes_in("fp32") - cost.bytes_in("fp16") == 2 * cost.weights > 0
