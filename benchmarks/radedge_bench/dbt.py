@@ -98,7 +98,7 @@ class DbtSeat(Seat):
             placement = {"device": "cpu", "precision": "fp32", "engine": engine}
         batch = 8 if job.on_gpu and entry.kind != OURS else None
         model = DbtModel(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
-        self.resources.enter_context(model)
+        self._model = self.resources.enter_context(model)
         self.answer = lambda volume: [
             Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
         ]
@@ -108,6 +108,8 @@ class DbtSeat(Seat):
 
     def warm_up(self) -> None:
         """A slice of each volume brings out its shape. Only the whole of one starts a GPU's decoder."""
+        if self.entry.kind == OURS and self.job.region:
+            self._model.prepare()  # Another slice may need another window.
         for volume, chosen in zip(self.inputs, self.job.inputs, strict=True):
             if self._program:
                 self._program.warm_up(volume)
