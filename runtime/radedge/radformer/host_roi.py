@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import cv2
 import numpy as np
@@ -50,11 +51,16 @@ def enlarge(values: Floats, box: Box = WHOLE) -> Floats:
 
 def otsu(levels: Pixels) -> int:
     """The lowest level with the greatest between-class variance; 0 if there is only one level."""
-    histogram = np.bincount(levels.ravel(), minlength=256)
+    histogram = _counts(levels, 256)
     below, below_sum = histogram.cumsum(), (histogram * np.arange(256)).cumsum()
     # Exact integers up to the last two operations, so that ties fall the same way in the kernel.
     gap = (below_sum[-1] * below - levels.size * below_sum).astype(np.float64)
     return int((gap * gap / np.maximum(below * (levels.size - below), 1)).argmax())
+
+
+def _counts(values: NDArray[Any], size: int) -> NDArray[np.int64]:
+    """``np.bincount``, without first widening every value."""
+    return np.asarray(cv2.calcHist([values], [0], None, [size], [0, size]), np.int64).ravel()
 
 
 @cache
@@ -65,13 +71,15 @@ def _neighbours(size: int) -> tuple[NDArray[np.intp], NDArray[np.intp], NDArray[
 
 
 def _release_box(mask: NDArray[np.bool_]) -> Box:
-    count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8), connectivity=8)
+    count, labels = cv2.connectedComponents(mask.view(np.uint8), connectivity=8, ltype=cv2.CV_16U)
     if count == 1:
         return WHOLE
-    areas = stats[1:, cv2.CC_STAT_AREA]
-    # OpenCV's labels are not in row-major order, which is what breaks a tie.
-    largest = min(np.flatnonzero(areas == areas.max()) + 1, key=lambda label: int((labels == label).argmax()))
-    x, y, width, height = stats[largest, :4].tolist()
+    if count > 2:
+        areas = _counts(labels, count)[1:]
+        largest = (labels == label for label in (np.flatnonzero(areas == areas.max()) + 1).tolist())
+        # OpenCV's labels are not in row-major order, which is what breaks a tie.
+        mask = min(largest, key=lambda each: int(each.argmax()))
+    x, y, width, height = cv2.boundingRect(mask.view(np.uint8))
     # The release loses the last row and column, and gives up on an axis that is then empty.
     x0, x1 = (x, x + width - 1) if width > 1 else (0, SIDE)
     y0, y1 = (y, y + height - 1) if height > 1 else (0, SIDE)

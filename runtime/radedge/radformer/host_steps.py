@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -53,20 +54,21 @@ class HostSteps:
 
     def top_words(self, word_scores: Array, features: Array, ids: Array, weights: Array, maps: Array) -> None:
         # NaN goes to the top, where the caller will see it.
-        order = np.argsort(np.where(np.isnan(word_scores), -np.inf, -word_scores), axis=2, kind="stable")
-        ids[...] = order[:, :, : ids.shape[2]]
-        weights[...] = np.take_along_axis(word_scores, ids, axis=2)
+        costs, count = np.where(np.isnan(word_scores), -np.inf, -word_scores), ids.shape[2]
+        limits = np.partition(costs, count - 1)[:, :, count - 1]
+        for row in np.ndindex(limits.shape):
+            (best,) = (costs[row] <= limits[row]).nonzero()
+            ids[row] = best[costs[row][best].argsort(kind="stable")[:count]]
+            weights[row] = word_scores[row][ids[row]]
         maps[...] = features[np.arange(len(ids))[:, None, None], ids]
 
     def _resample(self, pixels: Pixels, window: Window, target: Array) -> None:
         square = resample(pixels, window)
-        for channel, levels in enumerate(self._settings.levels):
-            # "clip" only spares a bounds check, and with it a copy.
-            levels.take(
-                square if square.ndim == 2 else square[:, :, channel], out=target[channel], mode="clip"
-            )
+        planes = [square] * 3 if square.ndim == 2 else cv2.split(square)
+        for plane, levels, normalised in zip(planes, self._settings.levels, target, strict=True):
+            cv2.LUT(plane, levels, normalised)
 
 
 def _is_flat(pixels: Pixels) -> bool:
-    grey = np.asarray(as_image(pixels).convert("L"))
+    grey = pixels if pixels.ndim == 2 else np.asarray(as_image(pixels).convert("L"))
     return int(grey.max()) - int(grey.min()) < 2
