@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Decoded = Generator[tuple[int, Stored | GpuImage], None, None]
 
-_GPU_BATCH = 8
+_GPU_BATCH = 16  # A slice takes an H100 over 20 ms, but fills little of it.
 
 
 def on_cpu(volume: Volume, indices: Sequence[int]) -> Decoded:

@@ -13,7 +13,7 @@ from radedge.cuda import nvrtc
 from radedge.engines.native.loops import Kernel, Loop, kernel_of
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan
 from radedge.engines.native.planner import Planner
-from radedge.engines.native.values import SIZES, Buffer, ceiling
+from radedge.engines.native.values import Buffer, ceiling
 from radedge.engines.static import StaticGraph
 from radedge.volumes import usable_cores
 
@@ -84,4 +84,4 @@ def _share_scratch(kernels: Sequence[Kernel]) -> tuple[dict[Buffer, tuple[str, i
 def _size(buffer: Buffer) -> int:
     if buffer.elements >= 1 << 31:  # Kernels index with 32 bits.
         raise MemoryError(f"a tensor has {buffer.elements:,} elements")
-    return ceiling(buffer.elements * SIZES[buffer.type], _ALIGNMENT) * _ALIGNMENT
+    return ceiling(buffer.bytes, _ALIGNMENT) * _ALIGNMENT

@@ -111,6 +111,12 @@ def kernel_of(loops: Sequence[Loop]) -> Kernel:
     statements, blocks = zip(*(loop.write(Code(pointers)) for loop in loops), strict=True)
     parameters = ", ".join(f"{buffer.type}* {name}" for buffer, name in pointers.items())
     body = "\n__syncthreads();\n".join(statements)
-    definition = f"({parameters}) {{\nawait_previous();\n{body}\n}}"
+    # One block cannot hide a trip to memory, so its constants are sent for while it waits its turn.
+    constants = [buffer for buffer in pointers if buffer.content is not None and loops[0].small]
+    early = "".join(
+        f"if (threadIdx.x == {32 * number}) prefetch({pointers[buffer]}, {ceiling(buffer.bytes, 16) * 16});\n"
+        for number, buffer in enumerate(constants)
+    )
+    definition = f"({parameters}) {{\n{early}await_previous();\n{body}\n}}"
     threads = _ONE_BLOCK if loops[0].small else _MANY_BLOCKS
     return Kernel("loops", definition, [*pointers], max(blocks), threads, shared=4 * threads)

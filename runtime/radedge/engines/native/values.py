@@ -27,6 +27,10 @@ class Buffer:
     tensor: str | None = None
     content: NDArray[Any] | None = None
 
+    @property
+    def bytes(self) -> int:
+        return self.elements * SIZES[self.type]
+
 
 @dataclass(frozen=True)
 class Place:
