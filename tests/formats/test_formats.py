@@ -11,7 +11,7 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle
-from radedge.errors import RadedgeError
+from radedge.errors import BundleError, RadedgeError
 from radedge.evaluation import evaluate_classifications, evaluate_detections
 from support.manifests import mangled
 
@@ -105,3 +105,14 @@ def test_a_mangled_manifest_gives_a_named_error_or_a_whole_result(name):
         except RadedgeError:
             refused += 1
     assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("last_layer", [[np.nan] * 6] * 2), ("prototype_classes", [np.inf])]
+)
+def test_a_manifests_numbers_must_be_finite(key, value):
+    manifest = json.loads((path := Path("dbt/manifest.json")).read_text())
+    manifest["settings"]["classifier"][key] = value
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(BundleError, match="infinity"):
+        radedge.load("dbt", "cpu")

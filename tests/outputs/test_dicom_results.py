@@ -187,6 +187,12 @@ def test_names_keep_their_bytes_and_radedges_text_fits_itself_in(objects, tmp_pa
     assert groups(written["sr"])[0].finding_type.meaning == label
 
 
+def test_an_attribute_that_cannot_be_parsed_counts_as_absent(objects, tmp_path):
+    data = write_volume(path := tmp_path / "a.dcm", breast(), PatientSex="").read_bytes()
+    path.write_bytes(data.replace(b"\x10\0\x40\0CS", b"\x10\0\x40\0CZ"))
+    assert dcmread(objects([path])["sr"]).PatientName == PATIENT_NAME
+
+
 def test_a_volume_with_no_findings_gets_a_report_that_says_so(objects, tmp_path):
     bare = dict.fromkeys(["PatientName", "PatientID", "PatientBirthDate"])
     written = objects([write_volume(tmp_path / "in.dcm", breast(), laterality=None, **bare)])

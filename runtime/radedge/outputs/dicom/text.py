@@ -27,8 +27,8 @@ def verbatim(source: Dataset, wanted: Iterable[str | BaseTag]) -> Dataset:
     """Text and sequences of it, undecoded. Call it before anything else reads them from ``source``."""
     copy = Dataset()
     for tag in (tag for tag in map(Tag, wanted) if tag in source and dictionary_has_tag(tag)):
-        element, kind = source.get_item(tag), dictionary_VR(tag)
         with suppress(Exception):  # pydicom has no one error for a bad value, which then counts as absent.
+            element, kind = source.get_item(tag), dictionary_VR(tag)
             if kind == "SQ":
                 copy.add_new(tag, kind, [verbatim(item, list(item.keys())) for item in source[tag].value])
             elif kind in CUSTOMIZABLE_CHARSET_VR and isinstance(element, RawDataElement):
