@@ -11,6 +11,8 @@ from radedge.errors import InputError
 from radedge.readers.faults import reading
 from radedge.readers.kinds import identify
 
+_SOP_INSTANCE_UID = 0x00080018
+
 
 def likeness(files: Sequence[Path], *facts: object) -> str | None:
     """Equal for any two copies, from headers alone. None for an input that has no UID."""
@@ -47,6 +49,6 @@ def _header(path: Path) -> tuple[str, str, int, int]:
             return "", "", 0, 0
         from radedge.readers.dicom.header import read_header
 
-        header = read_header(path)
+        header = read_header(path, last=_SOP_INSTANCE_UID)
         uid = str(header.dataset.get("SOPInstanceUID") or "")
         return uid, str(header.syntax), header.start, os.path.getsize(path) - header.start  # noqa: PTH202

@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
@@ -18,6 +18,7 @@ from radedge.bundle import GraphFile
 from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.checksums import sha256_of
 from radedge.cache import Entry
+from radedge.engines.table import ENGINES, function, kind_of
 from radedge.errors import DeviceError, RadedgeError
 from radedge.volumes import usable_cores
 
@@ -26,6 +27,22 @@ if TYPE_CHECKING:
     from radedge.cuda.gpu import Gpu
 
 Engine = Callable[[], None]
+
+
+class HostEngine:
+    """An engine on the CPU."""
+
+    identity: str | None = None
+    """Names its compilation, if that is cached."""
+
+    def __init__(self, run: Engine) -> None:
+        self._run = run
+
+    def __call__(self) -> None:
+        self._run()
+
+    def complete(self) -> None:
+        """Work out what the graph's floor let the last run leave out, as the known answers need."""
 
 
 class Custom(NamedTuple):
@@ -40,25 +57,18 @@ class Custom(NamedTuple):
         return self.name
 
 
-def host_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+def host_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> HostEngine:
     with blame(f"{graph.path}: {name} cannot load it"):
         if isinstance(name, Custom):
-            return name.make(graph, buffers)
-        if name == "openvino":
-            from radedge.engines.openvino.engine import OpenVinoEngine
-
-            return OpenVinoEngine(graph, buffers)
-        from radedge.engines.torch.engine import HostTorchEngine
-
-        return HostTorchEngine(graph, buffers)
+            return HostEngine(name.make(graph, buffers))
+        return cast(HostEngine, function(ENGINES[name].host)(graph, buffers))
 
 
 def host_engines(
     name: str | Custom, graphs: Mapping[str, GraphFile], buffers: Mapping[str, NDArray[Any]]
-) -> dict[str, Engine]:
-    """OpenVINO prepares a graph mostly on one core, so it is given all of them at once."""
+) -> dict[str, HostEngine]:
     with ThreadPoolExecutor(usable_cores()) as pool:
-        each = pool.map if name == "openvino" else map
+        each = pool.map if kind_of(name).side_by_side else map
         return dict(
             zip(graphs, each(lambda graph: host_engine(name, graph, buffers), graphs.values()), strict=True)
         )
@@ -66,17 +76,7 @@ def host_engines(
 
 def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
-        if name == "tensorrt":
-            from radedge.engines.tensorrt.engine import TensorRtEngine
-
-            return TensorRtEngine(graph, buffers, gpu)
-        if name == "native":
-            from radedge.engines.native.engine import native_engine
-
-            return native_engine(graph, buffers, gpu)
-        from radedge.engines.torch.engine import CudaTorchEngine
-
-        return CudaTorchEngine(graph, buffers, gpu)
+        return cast(Engine, function(ENGINES[name].cuda)(graph, buffers, gpu))
 
 
 def prove(
@@ -106,11 +106,8 @@ def prove(
 
 def receipt_for(engine: str | Custom, *subject: str) -> Entry | None:
     """Where to note that an engine, as installed here, has passed. None if it must pass on every load."""
-    if engine != "openvino":
-        return None
-    from radedge.engines.openvino.plans import recipe
-
-    return _receipt(recipe(), *subject)
+    recipe = kind_of(engine).recipe
+    return _receipt(function(recipe)(), *subject) if recipe else None
 
 
 def _receipt(*subject: object) -> Entry:

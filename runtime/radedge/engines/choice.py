@@ -6,17 +6,17 @@ import logging
 import platform
 import re
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 from radedge.cuda import driver, nvrtc
+from radedge.engines.table import ENGINES, function
 from radedge.errors import DeviceError, UsageError
 
 log = logging.getLogger(__name__)
 
-GPU_ENGINES = ("tensorrt", "native", "torch")  # Best first.
-CPU_ENGINES = ("openvino", "torch")
+GPU_ENGINES = tuple(name for name, kind in ENGINES.items() if kind.cuda)
+CPU_ENGINES = tuple(name for name, kind in ENGINES.items() if kind.host)
 
 _INSTRUCTIONS = {
     "AVX2": {"avx2"},
@@ -72,9 +72,7 @@ def choose(device: str, engine: str) -> Place:
     ordinal = ordinal_of(device)
     on_gpu, on_cpu = ([e for e in names if engine in ("auto", e)] for names in (GPU_ENGINES, CPU_ENGINES))
     if not on_gpu and not on_cpu:
-        raise UsageError(
-            f"There is no engine {engine!r}. Choose from auto, tensorrt, native, torch and openvino."
-        )
+        raise UsageError(f"There is no engine {engine!r}. Choose from auto, {', '.join(ENGINES)}.")
     if (device == "cpu" and not on_cpu) or (device.startswith("cuda") and not on_gpu):
         raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
     if device != "cpu" and on_gpu:
@@ -92,30 +90,13 @@ def choose(device: str, engine: str) -> Place:
 
 def describe(engine: str, gpu: driver.Device | None) -> str:
     """The library behind an engine, with its version. Raises ``DeviceError`` with what to install."""
+    kind = ENGINES[engine]
     try:
-        if engine == "tensorrt":
-            from radedge.engines.tensorrt.library import import_tensorrt
-
-            assert gpu is not None
-            trt = import_tensorrt(gpu)
-            return f"{trt.__name__} {trt.__version__}"
-        if engine == "native":
-            from radedge.engines.native.engine import describe_native
-
-            assert gpu is not None
-            return describe_native(gpu)
-        if engine == "openvino":
-            from radedge.engines.openvino.compiling import import_openvino
-
-            return f"OpenVINO {import_openvino().__version__.split('-')[0]}"
-        if not (find_spec("torch") and find_spec("onnx")):
-            raise DeviceError("PyTorch or onnx is not installed. Run: pip install 'radedge[torch]'.")
-        from radedge.engines.torch.engine import describe_torch
-
-        return describe_torch(cuda=gpu is not None)
+        return str(function(kind.describe)(gpu))
     except (ImportError, OSError) as error:
-        package = "openvino" if engine == "openvino" else f"'radedge[{engine}]'"
-        raise DeviceError(f"{engine} cannot be imported ({error}). Run: pip install {package}.") from None
+        raise DeviceError(
+            f"{engine} cannot be imported ({error}). Run: pip install '{kind.install}'."
+        ) from None
 
 
 def _first_working(gpu: driver.Device | None, engines: list[str]) -> Place:
@@ -126,7 +107,7 @@ def _first_working(gpu: driver.Device | None, engines: list[str]) -> Place:
         except DeviceError as error:
             faults.append(str(error))
         else:
-            if faults and engine != "native":  # That is no second best.
+            if faults and ENGINES[engine].second_best:
                 log.warning("Using the %s engine: %s", engine, " ".join(faults))
             return Place(gpu, engine)
     raise DeviceError(" ".join(faults))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import logging
-import platform
 
 from radedge.bundle import Bundle
 from radedge.bundle.manifest import LOWER, PRECISIONS, Variant
 from radedge.engines.choice import Place
+from radedge.engines.table import ENGINES, function, kind_of
 from radedge.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-WITHOUT_INT8 = ("native", "torch")
+WITHOUT_INT8 = tuple(name for name, kind in ENGINES.items() if not kind.int8)
 
 
 def candidates(bundle: Bundle, wanted: str, place: Place, *, region: bool = False) -> list[str]:
@@ -54,7 +54,9 @@ def _is_mixed(variant: Variant) -> bool:
 
 def check_engine(place: Place, precision: str) -> None:
     if precision == "int8" and place.engine in WITHOUT_INT8:
-        other = "tensorrt" if place.gpu else "openvino"
+        other = next(
+            name for name, kind in ENGINES.items() if kind.int8 and (kind.cuda if place.gpu else kind.host)
+        )
         raise UsageError(
             f"The {place.engine} engine does not run INT8. Use --engine {other}, or another --precision."
         )
@@ -62,14 +64,7 @@ def check_engine(place: Place, precision: str) -> None:
 
 def accelerates(place: Place, precision: str) -> bool:
     """Whether the engine has faster arithmetic here for a lower precision."""
-    if place.gpu is not None:
-        if precision == "int8":
-            return place.engine == "tensorrt"
-        return precision == "fp16" or place.gpu.capability >= (8, 0)
-    if place.engine != "openvino" or precision == "fp16":
-        return False
-    if precision == "int8":
-        return platform.machine().lower() in ("x86_64", "amd64")
-    from radedge.engines.openvino.compiling import core
-
-    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    kind = kind_of(place.engine)
+    if place.gpu is None:
+        return bool(kind.host_gains and function(kind.host_gains)(precision))
+    return kind.int8 if precision == "int8" else precision == "fp16" or place.gpu.capability >= (8, 0)

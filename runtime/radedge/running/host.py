@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import GpuImage
 from radedge.engines import Custom, host_engines, prove
+from radedge.engines.table import kind_of
 from radedge.errors import InputError, UsageError
 from radedge.running.contract import BufferSpec, Outputs, Picture, Pipeline, answerable
 from radedge.running.tracing import TRACE, staged
@@ -33,7 +34,7 @@ class HostRunner:
         self._buffers = {name: _buffer(spec, batch, engine) for name, spec in pipeline.buffers.items()}
         self._engines = host_engines(engine, pipeline.graphs, self._buffers)
         for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
-            identity = getattr(self._engines[graph.name], "identity", None)
+            identity = self._engines[graph.name].identity
             prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)
 
     @contextmanager
@@ -66,13 +67,12 @@ class HostRunner:
             self._buffers[key][...] = value
         engine = self._engines[name]
         engine()
-        if hasattr(engine, "complete"):  # It used the graph's floor.
-            engine.complete()
+        engine.complete()
         return self._buffers
 
 
 def _buffer(spec: BufferSpec, batch: int, engine: str | Custom) -> NDArray[Any]:
-    if spec.any_strides and engine == "openvino":  # It writes channels last, and would have to reorder them.
+    if spec.any_strides and kind_of(engine).channels_last:
         channels, *sides = spec.shape
         return np.zeros((batch, *sides, channels), spec.dtype).transpose(0, 3, 1, 2)
     return np.zeros((batch, *spec.shape), spec.dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -33,6 +34,16 @@ def import_openvino() -> Any:
 @cache
 def core() -> Any:
     return import_openvino().Core()
+
+
+def describe_openvino(gpu: None) -> str:
+    return f"OpenVINO {import_openvino().__version__.split('-')[0]}"
+
+
+def gains_from(precision: str) -> bool:
+    if precision == "int8":
+        return platform.machine().lower() in ("x86_64", "amd64")
+    return precision == "bf16" and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def options() -> dict[str, str]:

@@ -10,13 +10,14 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
+from radedge.engines import HostEngine
 from radedge.engines.openvino.compiling import Request, channels_last, compile_model, core, import_openvino
 from radedge.engines.openvino.int8 import lower_int8
 from radedge.engines.openvino.plans import Plan, cached_plan
 from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, split_detector
 
 
-class OpenVinoEngine:
+class OpenVinoEngine(HostEngine):
     """Buffers are contiguous, but that an N×C×H×W output may have its channels last in memory."""
 
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
@@ -31,18 +32,13 @@ class OpenVinoEngine:
         def bound(ports: Any) -> list[NDArray[Any]]:
             return [buffers[next(iter(port.get_names() & signature.tensors.keys()))] for port in ports]
 
-        self._run: Request | SparseBoxes
         if graph.floor is not None and plan.reaches:
             image, boxes, confidence = (buffers[name] for name in (*shapes, *sorted(signature.outputs)))
             self._run = SparseBoxes(plan, image, boxes, confidence, graph.floor)
         else:
             self._run = Request(self.compiled, bound(self.compiled.inputs), bound(self.compiled.outputs))
 
-    def __call__(self) -> None:
-        self._run()
-
     def complete(self) -> None:
-        """Work out what the graph's floor let the last run leave out, as the known answers need."""
         if isinstance(self._run, SparseBoxes):
             self._run.complete()
 

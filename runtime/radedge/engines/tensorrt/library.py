@@ -32,6 +32,11 @@ def import_tensorrt(gpu: Device) -> Any:
     )
 
 
+def describe_tensorrt(gpu: Device) -> str:
+    trt = import_tensorrt(gpu)
+    return f"{trt.__name__} {trt.__version__}"
+
+
 def is_rtx(trt: Any) -> bool:
     return "rtx" in trt.__name__
 

@@ -11,24 +11,24 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
+from radedge.engines import HostEngine
 from radedge.engines.torch.program import Program
 from radedge.errors import DeviceError
 
 
-def describe_torch(*, cuda: bool) -> str:
-    if cuda and not torch.cuda.is_available():
+def describe_torch(gpu: Device | None) -> str:
+    if gpu and not torch.cuda.is_available():
         raise DeviceError(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build of PyTorch.")
     return f"PyTorch {torch.__version__}"
 
 
-class HostTorchEngine:
+class HostTorchEngine(HostEngine):
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
-        self._program = _program(graph, buffers, torch.device("cpu"))
-        self._buffers = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
-
-    def __call__(self) -> None:
-        self._program.run(self._buffers)
+        program = _program(graph, buffers, torch.device("cpu"))
+        tensors = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
+        super().__init__(lambda: program.run(tensors))
 
 
 class CudaTorchEngine:

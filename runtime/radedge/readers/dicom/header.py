@@ -45,8 +45,11 @@ class Header:
     """Where the data set starts in the file."""
 
 
-def read_header(path: Path) -> Header:
-    """Unlike ``dcmread``, this inflates only as much of a deflated file as the header takes."""
+def read_header(path: Path, *, last: int = 0xFFFFFFFF) -> Header:
+    """Unlike ``dcmread``, this inflates only as much of a deflated file as the header takes.
+
+    It stops after the tag ``last``, if the rest is not wanted.
+    """
     with path.open("rb") as file:
         head = file.read(132)
         file.seek(132 if head[128:] == b"DICM" else 4 if head.startswith(b"DICM") else 0)
@@ -71,7 +74,7 @@ def read_header(path: Path) -> Header:
             raise damaged("the DICOM header is corrupt")
         if tag == _PIXEL_DATA:
             pixel_data = PixelData(opener, body.tell(), length, vr)
-        return tag == _PIXEL_DATA or tag in _FLOAT_PIXEL_DATA
+        return tag > last or tag == _PIXEL_DATA or tag in _FLOAT_PIXEL_DATA
 
     with opener() as body:
         body.seek(start)
