@@ -128,7 +128,7 @@ class Benchmark:
         return self.report()
 
     def report(self) -> Json:
-        report = self._facts | figures(self.contest, self._bundle, self._chosen, self._peaks)
+        report: Json = self._facts | figures(self.contest, self._bundle, self._chosen, self._peaks)
         batch = self._options.batches[-1] if self._options.batches else 1
         rates = report["contenders"].get(self._chosen.name, {}).get("frames_per_second", {})
         if str(batch) in rates:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 
 from radedge.errors import UsageError
 from radedge.frames import PICTURE_MARK
-from radedge_bench.table import Json, agreement_of, number
+from radedge_bench.table import Json, agreement_of, is_ungated, number
 
 _OURS, _PEER, _INK = "#0072b2", "0.72", "0.25"
 _STYLE = {"text.parse_math": False, "font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "radedge"}
@@ -47,6 +47,8 @@ def draw(reports: Sequence[Json], path: Path) -> None:
             _panel(report, *panel)
         notices = dict.fromkeys(report["notice"] for report in reports if "notice" in report)
         legend = "Bars are medians, and lines reach p99. Ratios are to eager PyTorch in the same run."
+        if any(is_ungated(row) for report in reports for _, row in _timed(report)):
+            legend += " † Has not passed its gate here."
         figure.supxlabel("\n".join([legend, *textwrap.wrap(" ".join(notices), 140)]), size=8, color=_INK)
         path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, metadata={"Software": PICTURE_MARK} if path.suffix.lower() == ".png" else None)
@@ -63,9 +65,11 @@ def _panel(report: Json, axes: Axes, beside: Axes) -> None:
     longest = scale * max((row["milliseconds"]["p50"] for _, row in rows), default=1)
     for place, (_, row) in enumerate(rows):
         median, ours = scale * row["milliseconds"]["p50"], row["kind"] == "radedge"
-        tail = min(scale * row["milliseconds"]["p99"], 1.15 * longest)
+        tail = scale * row["milliseconds"]["p99"]
         axes.barh(place, median, 0.7, color=_OURS if ours else _PEER)
         axes.plot([median, tail], [place, place], color=_INK, linewidth=0.7)
+        if tail > 1.15 * longest:
+            axes.plot(1.15 * longest, place, ">", color=_INK, markersize=3, clip_on=False)
         agreed = list(agreement_of(row).items())[: 1 if volumes else 3]
         cells = (
             (0.2, "right", f"{number(median)} {unit}"),
@@ -90,7 +94,7 @@ def _panel(report: Json, axes: Axes, beside: Axes) -> None:
 
 def _label(name: str, row: Json) -> str:
     who = _LABELS.get(row["kind"]) or f"radedge on {_LABELS[name.split('-')[1]]}"
-    return f"{who}, {row['precision'].upper()}"
+    return f"{who}, {row['precision'].upper()}" + "†" * is_ungated(row)
 
 
 def main(chart: Path, reports: list[typer.FileText]) -> None:

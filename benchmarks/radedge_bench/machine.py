@@ -32,6 +32,7 @@ def machine(model: Model, threads: int) -> dict[str, Any]:
         "cpu": cpu_name(),
         "cpu_threads": os.cpu_count(),
         "threads": threads,
+        "load_before": os.getloadavg()[0],  # On a busy machine, threads that spin suffer most.
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,
         "engine": describe(engine, gpu),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -71,37 +71,36 @@ def _row(each: Contender, bundle: Bundle, peaks: Mapping[str, float]) -> Json:
         times = Laps[None]([lap.seconds for lap in each.laps]).milliseconds()
         row |= {"runs": len(each.laps), "milliseconds": times}
     if any(lap.spans for lap in each.traced):
-        seconds: dict[Stage, list[float]] = defaultdict(lambda: [0.0] * len(each.traced))
-        calls: dict[Stage, float] = defaultdict(float)
-        for number, lap in enumerate(each.traced):
-            for stage, _, taken in lap.spans:
-                seconds[stage][number] += taken
-                calls[stage] += 1 / len(each.traced)
-        names = dict.fromkeys(stage.name for stage in seconds)
-        by_name = {name: np.sum([v for s, v in seconds.items() if s.name == name], axis=0) for name in names}
-        row["stages"] = {name: {"ms": 1e3 * float(np.median(values))} for name, values in by_name.items()}
-        inside = np.sum([values for stage, values in seconds.items() if stage.inputs is not None], axis=0)
-        row["engines_ms"] = 1e3 * float(np.median(inside))
-        # Against the same runs where there are such, so that drift cancels.
-        wholes = np.array([lap.seconds for lap in each.laps[: len(inside)]] if each.laps else np.nan)
-        same = len(wholes) == len(inside) and each.laps[0] is each.traced[0]
-        share = np.median(inside / wholes) if same else row["engines_ms"] / row["milliseconds"]["p50"]
-        row["outside_engines"] = 1 - float(share)
+        stages = dict.fromkeys(span.stage for lap in each.traced for span in lap.spans)
+        row["stages"] = {
+            name: {"ms": float(np.median(_spent(each, {stage for stage in stages if stage.name == name})))}
+            for name in dict.fromkeys(stage.name for stage in stages)
+        }
+        inside = _spent(each, {stage for stage in stages if stage.inputs is not None})
+        row["engines_ms"] = float(np.median(inside))
+        # Run by run where the timed runs were traced, so that drift cancels.
+        same_runs = each.traced[0] is each.laps[0]
+        whole = [1e3 * lap.seconds for lap in each.laps] if same_runs else row["milliseconds"]["p50"]
+        row["outside_engines"] = 1 - float(np.median(np.divide(inside, whole)))
         if entry.kind == OURS and entry.precision in peaks:
-            _add_floor(row["stages"], calls, bundle, entry.precision, peaks)
+            _add_floors(row["stages"], each, bundle, peaks)
     return row | each.figures
 
 
-def _add_floor(
-    stages: Json, calls: Mapping[Stage, float], bundle: Bundle, precision: str, peaks: Mapping[str, float]
-) -> None:
-    for stage, count in calls.items():
-        if stage.inputs:
-            cost = cost_of(bundle.path / bundle.manifest.variants["fp32"].graphs[stage.name], stage)
-            size = cost.bytes_in(precision)
-            least = 1e3 * max(cost.operations / peaks[precision], size / peaks["bytes"])
-            for key, value in (("operations", cost.operations), ("bytes", size), ("floor_ms", least)):
-                stages[stage.name][key] = stages[stage.name].get(key, 0) + count * value
+def _spent(each: Contender, stages: set[Stage]) -> list[float]:
+    """Milliseconds in each traced run."""
+    return [1e3 * sum(span.seconds for span in lap.spans if span.stage in stages) for lap in each.traced]
+
+
+def _add_floors(stages: Json, each: Contender, bundle: Bundle, peaks: Mapping[str, float]) -> None:
+    """For a whole run, in which an engine may be called many times and at several shapes."""
+    precision, files = each.entry.precision, bundle.manifest.variants["fp32"].graphs
+    engines = Counter(span.stage for lap in each.traced for span in lap.spans if span.stage.inputs)
+    for stage, calls in engines.items():
+        cost, row = cost_of(bundle.path / files[stage.name], stage), stages[stage.name]
+        parts: dict[str, float] = {"operations": cost.operations, "bytes": cost.bytes_in(precision)}
+        parts["floor_ms"] = 1e3 * max(cost.operations / peaks[precision], parts["bytes"] / peaks["bytes"])
+        row |= {key: row.get(key, 0) + value * calls / len(each.traced) for key, value in parts.items()}
 
 
 def chrome_trace(contest: Contest) -> Json:

@@ -32,6 +32,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.1 else f"{value:.3f}"
 
 
+def is_ungated(row: Json) -> bool:
+    return row.get("gate", "passed") not in ("passed", "reference")
+
+
 def agreement_of(row: Json) -> dict[str, str]:
     if not (agreed := row.get("agreement")):
         return {}
@@ -93,7 +97,7 @@ def _notes(report: Json, ours: str) -> Iterator[str]:
     for name, row in report["contenders"].items():
         if row["status"] != "ok":
             yield f"{row['status'].capitalize()}: {name}: {row['reason']}"
-        elif row.get("gate", "passed") not in ("passed", "reference"):
+        elif is_ungated(row):
             yield f"A timing only: {name} has not passed its gate ({row['gate']})."
     if "speed_up" in report:
         peer = report["contenders"][ours].get("best_peer")
