@@ -54,7 +54,8 @@ class Bundle:
         except (FileNotFoundError, NotADirectoryError):
             cause = f"it has no {FILE_NAME}" if folder.exists() else "there is no such folder"
             raise BundleError(
-                f"{folder}: not a bundle: {cause}. Give a folder that `radedge build` made."
+                f"{folder}: not a bundle: {cause}. Give a folder that `radedge build` made, "
+                f"or {' or '.join(REMEDIES)}."
             ) from None
         except OSError as error:
             raise BundleError(f"{folder}: {error.strerror}. Check the bundle's permissions.") from None

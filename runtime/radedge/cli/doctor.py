@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def doctor() -> None:
-    """Say which devices and engines work here, and what to install for the rest."""
+    """Say which devices and engines work here. It names what to install for the rest."""
     from radedge import cache
     from radedge.cuda import driver
     from radedge.engines.choice import CPU_ENGINES, GPU_ENGINES, choose, cpu_name, describe

@@ -50,7 +50,7 @@ def evaluate(
     engine: Engine = "auto",
     precision: Precision = "auto",
 ) -> None:
-    """Measure a classifier against labels, or DBT findings against true boxes."""
+    """Measure results against labels, or against true boxes."""
     from radedge.evaluation import evaluate_classifications, evaluate_crops, evaluate_detections
     from radedge.loading import load
     from radedge.outputs.folder import RESULTS, RUN

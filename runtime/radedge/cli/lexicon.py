@@ -38,7 +38,7 @@ def lexicon(
     engine: Engine = "auto",
     precision: Precision = "auto",
 ) -> None:
-    """Name an ultrasound bundle's visual words, from images with radiological terms."""
+    """Name an ultrasound bundle's visual words. It takes images with radiological terms."""
     from radedge.bundle import Bundle
     from radedge.bundle.rewrite import check_rewritable, rewrite
     from radedge.loading import load

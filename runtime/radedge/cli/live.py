@@ -47,7 +47,7 @@ def live(
     rank: Rank = "contribution",
     words: Words = 10,
 ) -> None:
-    """Classify and explain ultrasound video as it comes, on a page for a browser."""
+    """Classify and explain ultrasound video as it comes. It serves a page for a browser."""
     from radedge.live.access import TOKEN, Access
     from radedge.live.framing import parse_region, parse_size
     from radedge.live.saving import check_output

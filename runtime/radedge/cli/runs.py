@@ -89,7 +89,7 @@ def screen(
     retry_failed: RetryFailed = False,
     force: Force = False,
 ) -> None:
-    """Find, classify and explain lesions in breast tomosynthesis volumes. Run it again to resume."""
+    """Find, classify and explain lesions in breast tomosynthesis. Run it again to resume."""
     from radedge.archive.run import Run
     from radedge.readers import FilePaths
 

@@ -39,7 +39,8 @@ def in_split(
     split = split.casefold()
     chosen = [case for case in cases if split in (ALL, case.split)]
     if not chosen:
-        raise UsageError(f"{labels}: it has no split {split!r}. Give --split with one of {choices}.")
+        remedy = "Leave out --split" if choices == ALL else f"Give --split with one of {choices}"
+        raise UsageError(f"{labels}: it has no split {split!r}. {remedy}.")
     trained = {case.path for case in chosen if case.split == "train"}
     return chosen, split, about(trained, "Training images", "They flatter a model that learnt from them.")
 
