@@ -54,7 +54,7 @@ def serve(
     timeout: Timeout = TIMEOUT,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again what has failed.")] = False,
 ) -> None:
-    """Be a DICOM node. It takes images from a scanner or a PACS, and stores their results to a destination."""
+    """Be a DICOM node. It takes images from a scanner or a PACS, and stores results to a destination."""
     require("pynetdicom", "`radedge serve`")
     from radedge.node.courier import CLASSES
     from radedge.node.peers import Caller, Destination, Tls, check_title
