@@ -38,8 +38,8 @@ class _Square(NamedTuple):
 class Cutter:
     """Which boxes become findings is known only after the last slice, and by then the slices are gone.
 
-    So squares are held, in bounded memory: the best findings' so far, and then those of the boxes which these
-    absorb, since a later slice can set one free. Any other is decoded again.
+    So squares are held, in bounded memory: the best findings' so far, and then those of boxes that once were,
+    since a later slice can absorb the box that absorbed them. Any other is decoded again.
     """
 
     def __init__(self, volume: Volume, settings: Settings) -> None:
@@ -47,30 +47,24 @@ class Cutter:
         self._held: dict[tuple[int, Box], _Square] = {}
 
     def offer(self, index: int, values: Stored, span: Span, boxes: NDArray[np.float64]) -> None:
-        if self._settings.crop_clahe:  # After CLAHE, a crop depends on its whole slice.
+        settings, depths, shape = self._settings, self._volume.depths, values.shape[:2]
+        if settings.crop_clahe:  # After CLAHE, a crop depends on its whole slice.
             return
-        shape, offered = values.shape[:2], {}
-        for row in placed(boxes, index, self._volume.depths):
-            box = whole_pixels(row, shape)
-            offered[index, box] = _Square(row, values[square_around(box, shape).slices], span)
-        self._held |= offered
-        if sum(square.values.nbytes for square in self._held.values()) > HELD_BYTES:
-            self._make_room()
-        for key in offered.keys() & self._held.keys():
-            self._held[key] = offered[key]._replace(values=offered[key].values.copy())
-
-    def _make_room(self) -> None:
-        settings, squares = self._settings, list(self._held.items())
-        rows = np.array([(*square.row, number) for number, (_, square) in enumerate(squares)])
-        reach = settings.merge_reach * len(self._volume)
-        best = [int(row[-1]) for row, _ in leaders(rows, settings.merge_iou, reach)]
-        others = sorted({*range(len(rows))} - {*best}, key=lambda number: -rows[number, 4])
-        self._held, used = {}, 0
-        # The others leave some room, or this would be done again for every slice.
-        for numbers, limit in ((best, HELD_BYTES), (others, HELD_BYTES * 3 // 4)):
-            for key, square in (squares[number] for number in numbers):
-                if used + square.values.nbytes <= limit:
-                    self._held[key], used = square, used + square.values.nbytes
+        former = sorted(self._held.items(), key=lambda item: -item[1].row[4])
+        rivals = np.vstack([*(square.row for _, square in former), placed(boxes, index, depths)])
+        best = {
+            (int(row[5]), whole_pixels(row, shape)): row
+            for row, _ in leaders(rivals, settings.merge_iou, settings.merge_reach * len(depths))
+        }
+        held, room = {}, HELD_BYTES
+        for key in best | dict(former):
+            square = self._held.get(key) or _Square(
+                best[key], values[square_around(key[1], shape).slices].copy(), span
+            )
+            if (room := room - square.values.nbytes) < 0:
+                break
+            held[key] = square
+        self._held = held
 
     def crops(self, findings: Sequence[Merged], *, turned: bool) -> Iterator[tuple[int, Pixels]]:
         """Each finding's number and its stretched square. No slice is decoded twice for them."""
