@@ -3,10 +3,10 @@
 import csv
 import json
 import shutil
+from functools import partial
 
 import imagecodecs
 import numpy as np
-import pydicom
 import pytest
 from PIL import Image
 
@@ -26,6 +26,13 @@ def lines(folder):
 
 def rows(folder):
     return list(csv.DictReader((folder / "predictions.csv").read_text().splitlines()))
+
+
+@pytest.fixture
+def screen(cli, dbt_bundle, monkeypatch):
+    """In this process and with empty pictures, since random detectors find dozens of things to draw."""
+    monkeypatch.setattr("radedge.outputs.writers.draw_finding", lambda *_: Image.new("RGB", (8, 8)))
+    return partial(cli, "screen", dbt_bundle, "--workers", 0)
 
 
 def test_a_volume_gives_a_line_rows_and_a_picture_for_each_finding(cli, authors_bundle, tmp_path):
@@ -55,15 +62,15 @@ def test_a_volume_gives_a_line_rows_and_a_picture_for_each_finding(cli, authors_
         assert not any(secret in path.read_bytes() + stderr.encode() for secret in (b"Private", b"19510203"))
 
 
-def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt_bundle, tmp_path):
+def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, screen, tmp_path):
     slices = np.stack([phantom(seed, (1228, 998)) for seed in range(2)])
     (tmp_path / "in/P1").mkdir(parents=True)
     write_volume(tmp_path / "upright.dcm", slices)
     # The header is wrong about the side, as some are. The table is right.
     write_volume(tmp_path / "in/P1/1-1.dcm", slices[:, ::-1, ::-1], laterality="R")
     (tmp_path / "paths.csv").write_text("PatientID,StudyUID,View,descriptive_path\nP1,S1,lcc,P1/1-1.dcm\n")
-    cli("screen", dbt_bundle, tmp_path / "upright.dcm", "-o", tmp_path / "a", "--no-pictures")
-    cli("screen", dbt_bundle, tmp_path / "in", "--paths", tmp_path / "paths.csv", "-o", tmp_path / "b")
+    screen(tmp_path / "upright.dcm", "-o", tmp_path / "a", "--no-pictures")
+    screen(tmp_path / "in", "--paths", tmp_path / "paths.csv", "-o", tmp_path / "b")
     best, (line,) = lines(tmp_path / "a")[0]["findings"][0], lines(tmp_path / "b")
     x0, y0, x1, y1 = best["box"]
     assert (line["turned"], line["findings"][0]["box"]) == (True, [998 - x1, 1228 - y1, 998 - x0, 1228 - y0])
@@ -82,7 +89,7 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt
     assert (status, figures["mean_sensitivity_positive"], figures["recall"]) == (0, 1, 1)
     assert "1 of 1 boxes" in stdout
 
-    cli("screen", dbt_bundle, tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
+    screen(tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
     assert {path.name for path in (tmp_path / "b").rglob("*.*")} == {
         "ledger.sqlite",
         "predictions.csv",
@@ -92,15 +99,11 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, dbt
     }
 
 
-def test_a_bad_volume_costs_only_itself_and_is_never_free_of_findings(cli, dbt_bundle, tmp_path):
+def test_a_bad_volume_costs_only_itself_and_is_never_free_of_findings(screen, tmp_path):
     folder = tmp_path / "in"
     folder.mkdir()
     whole = write_volume(folder / "good.dcm", SLICES).read_bytes()
-    write_volume(
-        folder / "again.dcm",
-        SLICES[::-1],
-        StudyInstanceUID=pydicom.dcmread(folder / "good.dcm").StudyInstanceUID,
-    )
+    write_volume(folder / "again.dcm", SLICES[::-1])  # The same study and view.
     (folder / "cut.dcm").write_bytes(whole[: len(whole) * 5 // 6])
     encoded = [imagecodecs.jpeg2k_encode(values, codecformat="j2k", reversible=True) for values in SLICES]
     encoded[1] = encoded[1][:2000] + bytes(4096) + encoded[1][6096:]
@@ -109,7 +112,7 @@ def test_a_bad_volume_costs_only_itself_and_is_never_free_of_findings(cli, dbt_b
     Image.fromarray(SLICES[0]).save(folder / "slice.png")
     shutil.copy(shared("data/dicom/mg_ge_sigmoid_voi_lut_stub.dcm"), folder / "mammogram.dcm")
     for extra in ([], ["--force"]):  # The second time, the first run's outputs lie among the inputs.
-        assert cli("screen", dbt_bundle, folder, "-o", folder / "out", *extra)[0] == 1
+        assert screen(folder, "-o", folder / "out", *extra)[0] == 1
         found = {line["source"].rpartition("/")[2].split(".")[0]: line for line in lines(folder / "out")}
         assert {name: line["status"] for name, line in found.items()} == {
             **dict.fromkeys(["good", "again", "slice"], "ok"),
@@ -145,7 +148,7 @@ def test_each_command_names_the_other_for_the_wrong_bundle_or_file(cli, dbt_bund
 
 def test_screening_needs_no_part_of_the_build_or_network_and_names_nobody(dbt_bundle, tmp_path):
     volume = write_volume(tmp_path / "a.dcm", SLICES)
-    options = "-o", tmp_path / "out", "--workers", 0, "--device", "cpu", "--dicom"
+    options = "-o", tmp_path / "out", "--workers", 0, "--device", "cpu", "--dicom", "--no-pictures"
     done = bare.radedge(
         "torch ultralytics onnx onnxruntime matplotlib", "screen", dbt_bundle, volume, *options
     )
@@ -165,7 +168,9 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
 
     cli = alone if kind == "checkpoints" else cli
     first = dbt_parts[0][0] if kind == "checkpoints" else export_onnx(ClassicYolo(), tmp_path / "v5.onnx")
-    options = "--classifier", dbt_parts[1], "--size", 320, *["--crop-clahe"] * (kind == "onnx")
+    # At the usual confidence, the classic detector would find a thousand things in the air.
+    own = ("--crop-clahe", "--confidence", 0.168) if kind == "onnx" else ()
+    options = "--classifier", dbt_parts[1], "--size", 320, *own
     status, _, stderr = cli(
         "build", "dbt", "--detector", first, "--detector", dbt_parts[0][1], *options, "-o", tmp_path / "b"
     )
