@@ -63,9 +63,9 @@ def _products(side: int, precision: str, device: str) -> list[Callable[[], objec
     a, b = (4 * torch.randn(2, side, side, device=device)).to(TYPES.get(precision, torch.int8))
     if precision == "int8":
         return [lambda: torch._int_mm(a, b.T)]
-    # Which library is the faster depends on the CPU's maker.
-    with_numpy = precision == "fp32" and device == "cpu"
-    return [lambda: a @ b.T, *[lambda: a.numpy() @ b.numpy()] * with_numpy]
+    # The same product as a convolution goes to another library, which on AMD's CPUs is far faster.
+    image, kernels = a.view(1, 32, -1, side).permute(0, 3, 1, 2), b[:, :, None, None]
+    return [lambda: a @ b.T, *[lambda: torch.conv2d(image, kernels)] * (device == "cpu")]
 
 
 def _quickest(work: Callable[[], object], device: str) -> float:
