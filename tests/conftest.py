@@ -125,6 +125,14 @@ def authors_bundle(dbt_parts, authors_protopnet):
 
 
 @pytest.fixture
+def empty_pictures(monkeypatch):
+    """For ``screen --workers 0``. Random detectors find dozens of things, and drawing them takes seconds."""
+    from PIL import Image
+
+    monkeypatch.setattr("radedge.outputs.writers.draw_finding", lambda *_: Image.new("RGB", (8, 8)))
+
+
+@pytest.fixture
 def cli(capsys):
     """Runs ``radedge`` in this process. Gives its exit status, stdout and stderr."""
     from radedge.cli.app import main

@@ -189,6 +189,7 @@ def test_real_files_that_reuse_uids_are_no_duplicates_and_their_copies_are(class
     assert [status for _, status in classify.statuses] == ["ok"] * len(files) + ["skipped"]
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_a_series_is_done_again_when_it_gains_a_slice_and_not_otherwise(screen, tmp_path, monkeypatch):
     slices = np.stack([phantom(seed) for seed in range(4)])
     write_series(folder := tmp_path / "in", slices)
@@ -292,6 +293,7 @@ def test_the_runs_own_files_are_never_opened_even_when_named(classify, scans):
     assert (classify(*scans.iterdir()), len(classify.lines)) == (0, 4)
 
 
+@pytest.mark.usefixtures("empty_pictures")
 def test_one_slice_does_not_replace_its_series_and_a_remedy_takes_effect(screen, tmp_path):
     write_series(folder := tmp_path / "in", np.stack([phantom(seed) for seed in range(3)]))
     first = min(folder.iterdir())

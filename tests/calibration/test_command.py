@@ -154,7 +154,10 @@ def test_an_installed_bundle_needs_a_copy(cli, few):
     assert "-o DIR" in cli("calibrate", "demo-ultrasound", few)[2]
 
 
-def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(cli, demo, scans, simulator):
+def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(
+    cli, demo, scans, simulator, monkeypatch
+):
+    monkeypatch.setattr("radedge_calibration.gate._RUNS", {"frame": 2})  # A simulator's times mean nothing.
     graphs = manifest_of(demo)["variants"]["int8"]["graphs"]
     arguments = "calibrate", demo, scans, "--gate-only", "--device", "cuda", "--limit", "word_overlap=1"
     assert cli(*arguments)[0] == 1

@@ -29,9 +29,7 @@ def rows(folder):
 
 
 @pytest.fixture
-def screen(cli, dbt_bundle, monkeypatch):
-    """In this process and with empty pictures, since random detectors find dozens of things to draw."""
-    monkeypatch.setattr("radedge.outputs.writers.draw_finding", lambda *_: Image.new("RGB", (8, 8)))
+def screen(cli, dbt_bundle, empty_pictures):
     return partial(cli, "screen", dbt_bundle, "--workers", 0)
 
 
