@@ -98,7 +98,7 @@ class DbtSeat(Seat):
             placement = {"device": "cpu", "precision": "fp32", "engine": engine}
         batch = 8 if job.on_gpu and entry.kind != OURS else None
         model = DbtModel(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
-        self._model = self.resources.enter_context(model)
+        self.resources.enter_context(model)
         self.answer = lambda volume: [
             Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
         ]
@@ -107,14 +107,12 @@ class DbtSeat(Seat):
         self.answer(_one_slice(self.inputs[0], self.job.inputs[0].shown))
 
     def warm_up(self) -> None:
-        """A slice of each volume brings out its shape. Only the whole of one starts a GPU's decoder."""
-        if self.entry.kind == OURS and self.job.region:
-            self._model.prepare()  # Another slice may need another window.
+        """A slice of each volume brings out its shape. Its windows, and a GPU's decoder, take all of it."""
         for volume, chosen in zip(self.inputs, self.job.inputs, strict=True):
             if self._program:
                 self._program.warm_up(volume)
             else:
-                whole = self.job.on_gpu and self.entry.kind == OURS
+                whole = self.job.region or (self.job.on_gpu and self.entry.kind == OURS)
                 self.answer(volume if whole else _one_slice(volume, chosen.shown))
 
     def reference(self, count: int) -> list[Any]:

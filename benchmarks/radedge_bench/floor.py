@@ -70,7 +70,7 @@ def _products(side: int, precision: str, device: str) -> list[Callable[[], objec
 
 def _quickest(work: Callable[[], object], device: str) -> float:
     repeats, times = 1 if device == "cpu" else 10, list[float]()
-    while len(times) < 2 or (len(times) < 10 and sum(times) < 0.3):
+    while len(times) < 3 or (len(times) < 50 and sum(times[1:]) < 0.5):
         start = time.perf_counter()
         for _ in range(repeats):
             work()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.running.tracing import Stage
+from radedge.running.tracing import Span, Stage
 from radedge_bench import dbt, radformer
 from radedge_bench.contest import Contender, Contest
 from radedge_bench.floor import cost_of
@@ -109,10 +109,10 @@ def chrome_trace(contest: Contest) -> Json:
     for row, each in enumerate(contest.contenders, 1):
         events.append({"ph": "M", "pid": row, "name": "process_name", "args": {"name": each.entry.name}})
         for lap in {id(lap): lap for lap in (*each.laps, *each.traced)}.values():
-            spans = [(each.entry.name, *lap[:2]), *((stage.name, *times) for stage, *times in lap.spans)]
+            spans = [Span(Stage(each.entry.name), lap.start, lap.seconds), *lap.spans]
             events += [
-                {"ph": "X", "pid": row, "tid": 0, "name": name, "ts": 1e6 * start, "dur": 1e6 * seconds}
-                for name, start, seconds in spans
+                {"ph": "X", "pid": row, "tid": 0, "name": stage.name, "ts": 1e6 * start, "dur": 1e6 * seconds}
+                for stage, start, seconds in spans
             ]
     return {"traceEvents": events}
 
