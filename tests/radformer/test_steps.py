@@ -144,6 +144,17 @@ def test_paper_roi_spans_the_whole_mask(step, method):
         assert roi[:4] == [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
 
 
+def test_a_row_that_rounding_frays_into_many_runs_gives_the_same_roi(step):
+    # Two opposite slopes cancel on one row, which lies on the threshold.
+    sums, slope = np.zeros((2, 7, 7), "f4"), np.linspace(-70, 70, 7, dtype="f4")
+    sums[:, 2], sums[:, 3], sums[:, 5, 5] = 120 + slope * 31 / 64, 120 - slope * 33 / 64, 255
+    sums[:, 2:4] *= np.float32(1 - 1e-7) ** np.arange(2)[:, None, None]
+    expected = host("find_roi", sums, crop="paper", binarisation="fixed")
+    starts = [np.diff((enlarge(heat) >= 120).astype(int)).clip(0).sum(axis=1).max() for heat in expected[0]]
+    assert max(starts) > 5
+    assert np.array_equal(step("find_roi", sums, crop="paper", binarisation="fixed")[1], expected[1])
+
+
 def test_an_overflowed_heat_map_still_gives_a_box_inside_the_input(step):
     sums = channel_sums()[:3]
     sums[0, 3, 3], sums[1, 0, 0], sums[2] = np.inf, np.nan, np.nan

@@ -15,7 +15,8 @@ from radedge.radformer.settings import SIDE, Settings
 SOURCE = Path(__file__).parent / "kernels" / "radformer.cu"
 
 _PIXEL_BLOCKS = SIDE * SIDE // THREADS
-_RUNS = (4, SIDE, SIDE // 2)  # struct Runs in roi.cuh.
+_RUNS = (SIDE, SIDE // 2, 4)  # Of struct Run in roi.cuh.
+_WORDS = 32  # In a block of rank_words.
 
 
 class CudaSteps:
@@ -57,6 +58,6 @@ class CudaSteps:
     ) -> None:
         (batch, rankings, count), width = ids.shape, word_scores.shape[2]
         self._launch(
-            "rank_words", (-(-width // THREADS), rankings, batch), word_scores, width, count, ids, weights
+            "rank_words", (-(-width // _WORDS), rankings, batch), word_scores, width, count, ids, weights
         )
         self._launch("gather_maps", (rankings * count, batch, 1), features, width, ids, maps)

@@ -4,41 +4,41 @@
 
 constexpr int HEAT = 7;
 constexpr int RUNS = SIDE / 2;  // The most that a row can have.
+constexpr int FEW = 5;          // Six straight pieces give a row no more, unless rounding frays a flat one.
 
-// The mask as horizontal runs. Run k of row y is number y * RUNS + k, so lower means met first.
-struct Runs {
-    int parent[SIDE * RUNS];
-    int weight[SIDE * RUNS];
-    int first[SIDE * RUNS], last[SIDE * RUNS];
+// The mask as horizontal runs. Run k of row y is number y * pitch + k, so lower means met first.
+struct Run {
+    int parent, weight, first, last;
 };
 
 // Halving the path as it goes keeps a chain through all 224 rows short.
-__device__ inline int root_of(volatile int* parent, int run) {
-    int next = parent[run];
+__device__ inline int root_of(volatile Run* runs, int run) {
+    int next = runs[run].parent;
     while (next != run) {
-        const int beyond = parent[next];
-        if (beyond != next) parent[run] = beyond;
+        const int beyond = runs[next].parent;
+        if (beyond != next) runs[run].parent = beyond;
         run = next, next = beyond;
     }
     return run;
 }
 
 // The lower root always wins, so a component is named after its first run whatever the timing.
-__device__ inline void join(int* parent, int a, int b) {
+__device__ inline void join(Run* runs, int a, int b) {
     while (true) {
-        a = root_of(parent, a), b = root_of(parent, b);
-        if (a == b || atomicCAS(&parent[max(a, b)], max(a, b), min(a, b)) == max(a, b)) return;
+        a = root_of(runs, a), b = root_of(runs, b);
+        if (a == b || atomicCAS(&runs[max(a, b)].parent, max(a, b), min(a, b)) == max(a, b)) return;
     }
 }
 
 // The lowest level with the greatest between-class variance. Every thread takes one level.
 __device__ inline int otsu(const int* histogram) {
-    __shared__ unsigned long long best;
+    __shared__ unsigned best[2];  // In halves, since 64-bit atomics on shared memory take turns.
     __shared__ int threshold;
     const int level = threadIdx.x;
-    if (level == 0) best = 0, threshold = 255;
+    if (level == 0) best[0] = best[1] = 0, threshold = 255;
     __syncthreads();
     int below = 0, below_sum = 0, sum = 0;
+#pragma unroll 16
     for (int i = 0; i < 256; ++i) {
         sum += i * histogram[i];
         if (i <= level) below += histogram[i], below_sum = sum;
@@ -46,27 +46,43 @@ __device__ inline int otsu(const int* histogram) {
     const double gap = double(i64(sum) * below - i64(AREA) * below_sum), sizes = double(i64(below) * (AREA - below));
     // Doubles that are not negative sort as their bits do.
     const unsigned long long variance = sizes > 0 ? __double_as_longlong(gap * gap / sizes) : 0;
-    atomicMax(&best, variance);
+    const unsigned high = variance >> 32, low = variance;
+    atomicMax(&best[0], high);
     __syncthreads();
-    if (variance == best) atomicMin(&threshold, level);
+    if (high == best[0]) atomicMax(&best[1], low);
+    __syncthreads();
+    if (high == best[0] && low == best[1]) atomicMin(&threshold, level);
     __syncthreads();
     return threshold;
 }
 
+// This thread's row of the enlarged heat map. Sixteen at a time, so that their loads overlap.
+template <class Take> __device__ inline void each_level(const float (*wide)[SIDE], Blend blend, Take take) {
+    for (int from = 0; from < SIDE && threadIdx.x < SIDE; from += 16) {
+        float levels[16];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) levels[i] = mix(wide[blend.low][from + i], wide[blend.high][from + i], blend.fraction);
+        // Clamped, so that an overflowed network cannot index outside the histogram.
+#pragma unroll
+        for (int i = 0; i < 16; ++i) take(from + i, int(fminf(fmaxf(levels[i], 0.0f), 255.0f)));
+    }
+}
+
 // Grid: frames. The mask is what reaches `weak` and is connected to a pixel that reaches `strong`;
 // a negative `strong` asks for Otsu's level instead.
-extern "C" __global__ void find_roi(const float* channel_sums, int paper, int weak, int strong, Runs* scratch,
+extern "C" __global__ void find_roi(const float* channel_sums, int paper, int weak, int strong, Run* scratch,
                                     float* heat_maps, Roi* rois) {
     static_assert(THREADS == 256 && THREADS >= SIDE, "a thread for each level and each row");
     __shared__ float heat[HEAT * HEAT], wide[HEAT][SIDE];
-    __shared__ int histogram[256], counts[SIDE];
+    __shared__ int histogram[256], counts[SIDE], most_runs;
+    __shared__ Run few_runs[SIDE * FEW];
     __shared__ unsigned largest;
     __shared__ Box box;
     const int y = threadIdx.x;
     const float* sums = channel_sums + blockIdx.x * HEAT * HEAT;
 
     histogram[y] = 0;
-    if (y == 0) largest = 0, box = {SIDE, SIDE, -1, -1};
+    if (y == 0) largest = most_runs = 0, box = {SIDE, SIDE, -1, -1};
     if (y < HEAT * HEAT) {
         float least = sums[0], most = sums[0];
         for (int i = 1; i < HEAT * HEAT; ++i) least = fminf(least, sums[i]), most = fmaxf(most, sums[i]);
@@ -81,61 +97,56 @@ extern "C" __global__ void find_roi(const float* channel_sums, int paper, int we
             wide[row][y] = mix(heat[row * HEAT + blend.low], heat[row * HEAT + blend.high], blend.fraction);
     }
     __syncthreads();
-    // Clamped, so that an overflowed network cannot index outside the histogram.
-    auto level_at = [&](int x) {
-        return int(fminf(fmaxf(mix(wide[blend.low][x], wide[blend.high][x], blend.fraction), 0.0f), 255.0f));
-    };
 
     int threshold = strong;
     if (strong < 0) {
-        if (y < SIDE) {
-            for (int x = 0; x < SIDE; ++x) atomicAdd(&histogram[level_at(x)], 1);
-        }
+        each_level(wide, blend, [&](int, int level) { atomicAdd(&histogram[level], 1); });
         __syncthreads();
         threshold = otsu(histogram);
         weak = strong = threshold + 1;
     }
 
-    Runs& runs = scratch[blockIdx.x];
-    const int begin = y * RUNS;
-    int end = begin;
-    if (y < SIDE) {
-        for (int x = 0, start = 0, weight = 0; x <= SIDE; ++x) {
-            const int level = x < SIDE ? level_at(x) : -1;
+    // Following parents is all waiting, so the runs stay in shared memory if they fit.
+    Run* runs = few_runs;
+    int pitch = FEW, count;
+    while (true) {
+        int start = count = 0, weight = 0;
+        auto extend = [&](int x, int level) {
             weight += level >= strong;
-            if (level >= weak) continue;
-            if (x > start) {
-                runs.parent[end] = end, runs.weight[end] = weight, runs.first[end] = start, runs.last[end] = x - 1;
-                ++end;
-            }
-            start = x + 1, weight = 0;
-        }
-        counts[y] = end - begin;
+            if (level >= weak) return;
+            if (x > start && count < pitch) runs[y * pitch + count] = {y * pitch + count, weight, start, x - 1};
+            count += x > start, start = x + 1, weight = 0;
+        };
+        each_level(wide, blend, extend);
+        if (y < SIDE) extend(SIDE, -1), counts[y] = count;
+        if (count > pitch) atomicMax(&most_runs, count);
+        __syncthreads();
+        if (most_runs <= pitch) break;
+        runs = scratch + blockIdx.x * SIDE * RUNS, pitch = RUNS;
     }
-    __syncthreads();
+    const int begin = y * pitch, end = begin + count;
     for (int run = begin; run < end && y > 0; ++run) {
-        for (int above = begin - RUNS; above < begin - RUNS + counts[y - 1]; ++above) {
-            if (runs.first[above] <= runs.last[run] + 1 && runs.first[run] <= runs.last[above] + 1)
-                join(runs.parent, run, above);
+        for (int above = begin - pitch; above < begin - pitch + counts[y - 1]; ++above) {
+            if (runs[above].first <= runs[run].last + 1 && runs[run].first <= runs[above].last + 1) join(runs, run, above);
         }
     }
     __syncthreads();
     for (int run = begin; run < end; ++run) {
-        const int root = root_of(runs.parent, run);
-        if (root != run) atomicAdd(&runs.weight[root], runs.weight[run]);
+        const int root = root_of(runs, run);
+        if (root != run) atomicAdd(&runs[root].weight, runs[run].weight);
     }
     __syncthreads();
     // A size and a run's number each fit 16 bits: the greatest key is the largest component met first.
-    const volatile int* weights = runs.weight;
-    auto key_of = [&](int root) { return unsigned(weights[root]) << 16 | (0xFFFF - root); };
+    const volatile Run* summed = runs;
+    auto key_of = [&](int root) { return unsigned(summed[root].weight) << 16 | (0xFFFF - root); };
     for (int run = begin; run < end; ++run) {
-        if (root_of(runs.parent, run) == run) atomicMax(&largest, key_of(run));
+        if (root_of(runs, run) == run) atomicMax(&largest, key_of(run));
     }
     __syncthreads();
     for (int run = begin; run < end; ++run) {
-        const int root = root_of(runs.parent, run);
-        if (paper ? weights[root] > 0 : key_of(root) == largest) {
-            atomicMin(&box.x0, runs.first[run]), atomicMax(&box.x1, runs.last[run]);
+        const int root = root_of(runs, run);
+        if (paper ? summed[root].weight > 0 : key_of(root) == largest) {
+            atomicMin(&box.x0, runs[run].first), atomicMax(&box.x1, runs[run].last);
             atomicMin(&box.y0, y), atomicMax(&box.y1, y);
         }
     }

@@ -8,24 +8,31 @@ constexpr int CELLS = 24 * 24;
 // NaN goes to the top, where the host will see it.
 __device__ inline float sortable(float score) { return score == score ? score : __int_as_float(0x7F800000); }
 
-// Grid: words / THREADS rounded up, RANKINGS, frames. A word's rank is the number of words that
-// beat it, which needs no sort and no barrier. Most words are out after the first stretch.
+// Grid: words / WORDS rounded up, RANKINGS, frames. A word's rank is the number of words that beat it,
+// which needs no sort. A team of threads counts them, and most words are out after the first stretch.
 extern "C" __global__ void rank_words(const float* word_scores, int width, int count, int* ids, float* weights) {
-    constexpr int STRETCH = 128;
-    const int word = blockIdx.x * THREADS + threadIdx.x, ranking = blockIdx.z * RANKINGS + blockIdx.y;
-    if (word >= width) return;
+    constexpr int WORDS = 32, STRETCH = 32;
+    __shared__ int ranks[WORDS];
+    const int own = threadIdx.x % WORDS, member = threadIdx.x / WORDS;
+    const int word = blockIdx.x * WORDS + own, ranking = blockIdx.z * RANKINGS + blockIdx.y;
     const float* scores = word_scores + i64(ranking) * width;
-    const float mine = sortable(scores[word]);
+    const float mine = sortable(scores[min(word, width - 1)]);
+    if (member == 0) ranks[own] = 0;
+    __syncthreads();
     int rank = 0;
-    for (int from = 0; from < width && rank < count; from += STRETCH) {
-        const int to = min(from + STRETCH, width);
-#pragma unroll 16
-        for (int other = from; other < to; ++other) {
-            const float theirs = sortable(scores[other]);
-            rank += theirs > mine || (theirs == mine && other < word);
+    for (int from = member * STRETCH; from < width && rank < count; from += THREADS / WORDS * STRETCH) {
+#pragma unroll
+        for (int other = from; other < from + STRETCH; ++other) {
+            const float theirs = sortable(scores[min(other, width - 1)]);
+            rank += other < width && (theirs > mine || (theirs == mine && other < word));
         }
     }
-    if (rank < count) ids[ranking * count + rank] = word, weights[ranking * count + rank] = scores[word];
+    atomicAdd(&ranks[own], rank);
+    __syncthreads();
+    if (member == 0 && word < width && ranks[own] < count) {
+        const int slot = ranking * count + ranks[own];
+        ids[slot] = word, weights[slot] = scores[word];
+    }
 }
 
 // Grid: RANKINGS * count, frames.
