@@ -32,28 +32,24 @@ export PYTHONPATH="$PWD/runtime:$PWD/build:$PWD/calibration:$PWD/benchmarks:$wor
 export RADEDGE_SHARED="$PWD/.gpu-kit/shared" RADEDGE_FULL_BUNDLE="$work/gbc"
 vectors=$RADEDGE_SHARED/vectors
 
-step 30 -m radedge doctor
-tests=(-m pytest -m gpu --tb=short -p no:cacheprovider --junitxml "$out/tests.xml")
+step 20 -m radedge doctor
+tests=(-m pytest -m gpu -n "$((($(nproc) + 1) / 2))" --tb=short -p no:cacheprovider --junitxml "$out/tests.xml")
 if [ "${2:-radformer}" = dbt ]; then
     slice=$(echo "$RADEDGE_SHARED"/data/mammography/malignant/*)
-    bundle=$work/dbt input=$work/volume.dcm options=(--runs "${RUNS:-1}")
+    bundle=$work/dbt input=$work/volume.dcm options=(--runs "${RUNS:-5}" --budget 10)
     gunzip -c "$vectors/protopnet_upstream.pth.gz" > "$work/protopnet.pth"
-    step 45 "$RADEDGE_SHARED/tools/make_dbt_volume.py" "$slice" "$input" --slices "${SLICES:-73}"
-    step 35 tests/support/detectors.py "$work" "$slice"
-    step 50 -m radedge build dbt --detector "$work/v5s.pt" --detector "$work/v8s.pt" \
+    step 30 "$RADEDGE_SHARED/tools/make_dbt_volume.py" "$slice" "$input" --slices "${SLICES:-73}"
+    step 30 tests/support/detectors.py "$work" "$slice"
+    step 40 -m radedge build dbt --detector "$work/v5s.pt" --detector "$work/v8s.pt" \
         --classifier "$work/protopnet.pth" --prototypes "$vectors/protopnet_img/epoch-10" -o "$bundle"
-    step 170 "${tests[@]}" tests/dbt
-    limit=120
+    step 100 "${tests[@]}" tests/dbt
 else
-    bundle=$work/gbc input=$RADEDGE_SHARED/data/ultrasound options=(--runs "${RUNS:-300}" --batch 8)
+    bundle=$work/gbc input=$RADEDGE_SHARED/data/ultrasound options=(--runs "${RUNS:-500}")
     step 20 "$RADEDGE_SHARED/tools/seeded_weights.py" "$vectors/radformer_state_dict.tsv" "$work/weights" \
         --overrides "$vectors/radformer_overrides.npz"
-    step 90 -m radedge build radformer "$work/weights" -o "$bundle"
-    step 260 "${tests[@]}" tests/cuda tests/radformer tests/calibration/test_variants.py
-    limit=85
+    step 50 -m radedge build radformer "$work/weights" -o "$bundle"
+    step 130 "${tests[@]}" tests/{cuda,radformer,bench} tests/engines/test_native.py tests/calibration/test_variants.py
 fi
-for precision in fp32 fp16; do
-    step $limit -m radedge bench "$bundle" "$input" --device "$device" --precision $precision \
-        "${options[@]}" --json "$out/bench-$precision.json"
-done
+step 350 -m radedge bench "$bundle" "$input" --device "$device" --patience $((180 * ${PATIENCE:-1})) \
+    "${options[@]}" --json "$out/bench.json" --chart "$out/bench.svg"
 exit $status
