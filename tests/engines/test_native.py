@@ -156,13 +156,17 @@ def test_an_unknown_operator_is_named(device, tmp_path):
         check(device, s.model(s.op("Erf", "x")), s.x, tmp_path)
 
 
-def test_a_bundle_gives_the_cpus_answers_and_is_compiled_once(device, small_bundle, monkeypatch):
-    with radedge.load(small_bundle, "cpu") as cpu:
-        expected = cpu(scan())
+def test_a_graph_is_compiled_once(device, monkeypatch, tmp_path):
+    s = Sketch(1, 8, 2, 2)
+    model = s.model(s.conv("x", 8, 8))
     for _ in range(2):
-        with radedge.load(small_bundle, "cuda", engine="native") as model:
-            assert_same(model(scan()), expected, 1e-4)
+        check(device, model, s.x, tmp_path)
         monkeypatch.setattr(compiler, "build_plan", None)
+
+
+def test_a_bundle_gives_the_cpus_answers(device, small_bundle):
+    with radedge.load(small_bundle, "cpu") as cpu, radedge.load(small_bundle, "cuda", engine="native") as gpu:
+        assert_same(gpu(scan()), cpu(scan()), 1e-4)
 
 
 def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle):
