@@ -161,3 +161,23 @@ def test_a_product_by_digits_equals_that_in_floats(batch):
     model = openvino.Model([by_digits(openvino.opset13, parameter.output(0), whole, scale)], [parameter])
     found, expected = compile_model(model)(x)[0], x.astype("f8") @ whole * scale
     assert (np.abs(found - expected).max(2) <= 1e-5 * np.abs(expected).max(2) + 1e-25).all()
+
+
+def test_threads_may_be_the_first_to_use_openvino():
+    """A model's graphs load side by side, so a first load could fail in the import, or hang."""
+    code = """
+import sys, threading, numpy
+from radedge.engines.openvino.compiling import import_openvino
+sys.setswitchinterval(1e-6)
+together = threading.Barrier(4, timeout=60)
+def use():
+    together.wait()
+    openvino = import_openvino()
+    constant = openvino.op.Constant(openvino.Type.f32, openvino.Shape([1]), [1.0])
+    together.wait()
+    constant.get_data()
+for _ in range(4):
+    threading.Thread(target=use).start()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")

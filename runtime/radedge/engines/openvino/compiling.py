@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
@@ -19,8 +20,17 @@ from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.volumes import usable_cores
 
 
+_IMPORTING = threading.Lock()
+
+
 def import_openvino() -> Any:
     """``import openvino`` reports usage over the network, through its converter, so that is kept out."""
+    with _IMPORTING:
+        return _imported()
+
+
+@cache
+def _imported() -> Any:
     converter = "openvino.tools.ovc"
     if "openvino" not in sys.modules:
         sys.modules[converter] = None  # type: ignore[assignment]
@@ -28,7 +38,10 @@ def import_openvino() -> Any:
             import_module("openvino")
         finally:
             del sys.modules[converter]
-    return import_module("openvino")
+    openvino = import_module("openvino")
+    # Its tables of NumPy's types are filled on first use, and two threads that do so at once deadlock.
+    openvino.opset13.constant(openvino.Tensor(np.zeros(1, np.float32), shared_memory=True).data).get_data()
+    return openvino
 
 
 @cache
