@@ -19,7 +19,6 @@ from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.volumes import usable_cores
 
-
 _IMPORTING = threading.Lock()
 
 
