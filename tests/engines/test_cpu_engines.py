@@ -70,18 +70,28 @@ assert "medium" not in {setting!r} or torch.get_float32_matmul_precision() == "m
 
 
 @pytest.mark.parametrize(
-    ("batch", "side", "stride", "rewritten"), [(1, 26, 1, 1), (3, 22, 1, 1), (1, 26, 2, 0), (1, 25, 1, 0)]
+    ("batch", "side", "stride", "pad", "rewritten"),
+    [
+        (1, 26, 1, 0, 1),
+        (3, 14, 1, 1, 1),
+        (1, 25, 1, 0, 1),
+        (1, 28, 1, 1, 1),
+        (1, 26, 2, 0, 0),
+        (1, 7, 1, 1, 0),
+    ],
 )
-def test_winograd_equals_the_direct_convolution(batch, side, stride, rewritten):
+def test_winograd_equals_the_direct_convolution(batch, side, stride, pad, rewritten):
     openvino, random = import_openvino(), np.random.default_rng(0)
     x, weight = random.random((batch, 384, side, side), "f4"), random.standard_normal((5, 384, 3, 3), "f4")
     opset = openvino.opset13
     parameter = opset.parameter(x.shape, np.float32)
-    conv = opset.convolution(parameter, opset.constant(weight), [stride] * 2, [0, 0], [0, 0], [1, 1])
+    conv = opset.convolution(parameter, opset.constant(weight), [stride] * 2, [pad] * 2, [pad] * 2, [1, 1])
     model = openvino.Model([opset.negative(conv)], [parameter])
     assert apply_winograd(model, opset) == rewritten
     found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(x)[0]
-    expected = -torch.conv2d(torch.tensor(x).double(), torch.tensor(weight).double(), stride=stride).numpy()
+    expected = -torch.conv2d(
+        torch.tensor(x).double(), torch.tensor(weight).double(), None, stride, pad
+    ).numpy()
     assert np.linalg.norm(found - expected) < 1e-5 * np.linalg.norm(expected)
 
 
@@ -138,7 +148,7 @@ def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bund
     np.testing.assert_allclose(boxes, expected["detector1_boxes"], atol=1e-2)
 
 
-@pytest.mark.parametrize(("batch", "width", "rewritten"), [(1, 1024, 1), (3, 1152, 1), (1, 1088, 0)])
+@pytest.mark.parametrize(("batch", "width", "rewritten"), [(1, 1024, 1), (3, 1152, 1), (1, 1056, 0)])
 def test_a_product_in_tiles_equals_the_plain_one(batch, width, rewritten):
     openvino, random = import_openvino(), np.random.default_rng(0)
     x, weight = random.standard_normal((batch, 2, 1030), "f4"), random.standard_normal((1030, width), "f4")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_COLUMNS = 64  # What one pass of oneDNN's kernel keeps in registers.
+_COLUMNS = 32  # Measured: the quickest to read, with AVX2 and with AVX-512.
 LEAST_WEIGHTS = 1 << 20
 _BASE, _DIGITS = 128, 3  # With 8 bits each, a float could not hold the half that rounds them.
 

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 TILE, PATCH = 4, 6
 _POINTS = (0, 1, -1, 2, -0.5)  # With infinity. They round less than the usual ±2.
 
-# Measured: with fewer channels the transforms cost what is saved, and on a smaller map reading
-# four times the weights does. Of RadFormer's layers this leaves the largest, in BagNet's last stage.
-_LEAST_CHANNELS, _LEAST_SIDE = 384, 20
+# Measured: with fewer channels, or a wider map for them, the transforms cost what is saved. On a smaller map,
+# reading four times the weights does. This leaves BagNet's largest layer and a ResNet's two middle stages.
+_LEAST_CHANNELS, _CHANNELS_PER_SIDE, _LEAST_SIDE = 128, 4, 12
 
 
 def transforms() -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
@@ -33,7 +33,9 @@ def apply_winograd(model: Any, opset: Any) -> int:
     suitable = [node for node in model.get_ops() if node.get_type_name() == "Convolution" and _gains(node)]
     for node in suitable:
         weight = node.input_value(1).get_node().get_data()
-        node.output(0).replace(_convolve(opset, node.input_value(0), weight).output(0))
+        node.output(0).replace(
+            _convolve(opset, node.input_value(0), weight, node.get_pads_begin()[0]).output(0)
+        )
     return len(suitable)
 
 
@@ -44,18 +46,17 @@ def _gains(node: Any) -> bool:
         and weight.get_data().dtype == np.float32
         and weight.get_data().shape[2:] == (3, 3)
         and [*node.get_strides(), *node.get_dilations()] == [1] * 4
-        and [*node.get_pads_begin(), *node.get_pads_end()] == [0] * 4
-        and channels >= _LEAST_CHANNELS
+        and [*node.get_pads_begin(), *node.get_pads_end()] in ([0] * 4, [1] * 4)
         and height == width >= _LEAST_SIDE
-        and (width - 2) % TILE == 0
+        and channels >= max(_LEAST_CHANNELS, _CHANNELS_PER_SIDE * width)
     )
 
 
-def _convolve(opset: Any, x: Any, weight: NDArray[np.float32]) -> Any:
+def _convolve(opset: Any, x: Any, weight: NDArray[np.float32], pad: int) -> Any:
     """Tiling and transforming an axis is one product with a banded matrix, so nothing is gathered."""
     batch, channels, side, _ = x.get_shape()
-    filters, out = len(weight), side - 2
-    tiles = out // TILE
+    filters, out = len(weight), side + 2 * pad - 2
+    tiles = -(-out // TILE)
     spread = PATCH * tiles
 
     spreading, kernel, gathering = transforms()
@@ -69,10 +70,11 @@ def _convolve(opset: Any, x: Any, weight: NDArray[np.float32]) -> Any:
     def product(a: Any, b: Any) -> Any:
         return opset.matmul(a, b, False, False)
 
-    into, back = np.zeros((PATCH, tiles, side)), np.zeros((out, PATCH, tiles))
+    into, back = np.zeros((PATCH, tiles, TILE * tiles + 2)), np.zeros((TILE * tiles, PATCH, tiles))
     for tile, start in enumerate(range(0, out, TILE)):
         into[:, tile, start : start + PATCH] = spreading
         back[start : start + TILE, :, tile] = gathering
+    into, back = into[:, :, pad : pad + side], back[:out]  # Padding, and a last tile that is cut short.
     kernels = np.kron(kernel, kernel).astype(np.float32) @ weight.transpose(2, 3, 1, 0).reshape(9, -1)
 
     y = reshape(opset.transpose(x, [0, 2, 3, 1]), batch, side, side * channels)
