@@ -1,4 +1,4 @@
-"""The sizes and recipes of each model. docs/training.md says which values are the papers'."""
+"""The sizes and recipes of each model. docs/building.md says which values are the papers'."""
 
 from __future__ import annotations
 
