@@ -3,6 +3,7 @@
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import radedge
@@ -51,7 +52,10 @@ def test_a_prototypes_own_picture_is_at_distance_zero(authors_bundle, precision)
 
 
 def assert_ultralytics_agrees(model, yolo, values, size):
-    boxes = yolo.predict(as_detected(values), imgsz=size, conf=0.1, iou=0.1, verbose=False)[0].boxes
+    cpu = torch.device("cpu")  # On a GPU, Ultralytics would convolve in TF32.
+    boxes = yolo.predict(as_detected(values), imgsz=size, conf=0.1, iou=0.1, verbose=False, device=cpu)[
+        0
+    ].boxes
     expected = boxes.data[(boxes.xywh[:, 2:] > 0).all(1)].cpu().numpy()
     # Once clipped to the slice, two boxes may overlap enough to be one finding.
     merged = [np.nanmax(overlaps(box, expected[:n]), initial=0) >= 0.3 for n, box in enumerate(expected)]

@@ -151,7 +151,11 @@ def small_protopnet(seed=0, prototypes=6, classes=2, norms=True, activation="log
 
 def assert_same_findings(found, expected):
     assert len(found.findings) == len(expected.findings) > 0
-    for a, b in zip(found.findings, expected.findings, strict=True):
+    scores = [finding.score for finding in found.findings]
+    assert scores == sorted(scores, reverse=True)
+    # By place, since two scores may tie to within rounding.
+    placed = (sorted(each.findings, key=lambda f: (f.slice, f.box)) for each in (found, expected))
+    for a, b in zip(*placed, strict=True):
         assert (a.slice, a.slice_range, a.label) == (b.slice, b.slice_range, b.label)
         assert (a.box, a.crop_area) == (b.box, b.crop_area)
         assert np.array_equal(a.crop, b.crop)

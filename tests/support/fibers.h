@@ -12,6 +12,7 @@
 
 #define __global__
 #define __device__
+#define __popc __builtin_popcount
 #define __shared__ static
 #define __syncthreads() fibers::barrier(__LINE__)
 

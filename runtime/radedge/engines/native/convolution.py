@@ -15,6 +15,7 @@ from radedge.engines.static import Sliding
 
 _CHUNK = 16  # Bytes.
 _SHARED = 96 << 10  # Every GPU since Ampere gives a block this much, and an H100 has room for two.
+_LONG = 1 << 20  # Multiplications for each processor.
 
 
 class Tile(NamedTuple):
@@ -52,13 +53,16 @@ TILES = [
 
 def choose_tile(pixels: int, filters: int, depth: int, kind: str, processors: int) -> Tile:
     """By a model and not by timing, so that the order of the sums, and so the answer, never varies."""
+    # In a long layer, two blocks on a processor hide each other's waits. In a short one, the second place
+    # is better left to the next layer, which fetches its weights there.
+    places = processors * (2 if pixels * filters * depth > _LONG * processors else 1)
 
     def cycles(tile: Tile) -> float:
         blocks = ceiling(pixels, tile.pixels) * ceiling(filters, tile.filters)
         steps = ceiling(depth * SIZES[kind], tile.chunks * _CHUNK)
         loading = (min(tile.pixels, pixels) + tile.filters) * depth * SIZES[kind] / 40
         multiplying = tile.pixels * tile.filters * steps * tile.chunks / (8 * 4 if kind == "float" else 128)
-        return ceiling(blocks, processors) * (loading + multiplying + 40 * steps + tile.sum_bytes / 64 + 300)
+        return ceiling(blocks, places) * (loading + multiplying + 40 * steps + tile.sum_bytes / 64 + 300)
 
     return min(TILES, key=cycles)
 

@@ -12,7 +12,7 @@ from radedge.bundle.manifest import Shape
 from radedge.engines.native.values import LANES, Buffer, Code, Index, Place, Value, ceiling
 
 # Loops of up to so many elements or terms take one block, so that a run of them needs only one launch.
-_SMALL_ELEMENTS, _SMALL_TERMS = 4096, 8192
+_SMALL_ELEMENTS, _SMALL_TERMS = 1024, 8192
 _ONE_BLOCK, _MANY_BLOCKS = 1024, 256  # Threads in a block.
 _BUSY = 1 << 16  # A reduction is shared out until it has about this many threads.
 

@@ -56,15 +56,17 @@ __device__ inline int otsu(const int* histogram) {
     return threshold;
 }
 
-// This thread's row of the enlarged heat map. Sixteen at a time, so that their loads overlap.
-template <class Take> __device__ inline void each_level(const float (*wide)[SIDE], Blend blend, Take take) {
-    for (int from = 0; from < SIDE && threadIdx.x < SIDE; from += 16) {
-        float levels[16];
-#pragma unroll
-        for (int i = 0; i < 16; ++i) levels[i] = mix(wide[blend.low][from + i], wide[blend.high][from + i], blend.fraction);
+// This thread's row of the enlarged heat map, in strips, so that their loads overlap.
+constexpr int STRIP = 16;
+template <class Take> __device__ inline void each_strip(const float (*wide)[SIDE], Blend blend, Take take) {
+#pragma unroll 1
+    for (int from = 0; from < SIDE && threadIdx.x < SIDE; from += STRIP) {
+        int levels[STRIP];
         // Clamped, so that an overflowed network cannot index outside the histogram.
 #pragma unroll
-        for (int i = 0; i < 16; ++i) take(from + i, int(fminf(fmaxf(levels[i], 0.0f), 255.0f)));
+        for (int i = 0; i < STRIP; ++i)
+            levels[i] = fminf(fmaxf(mix(wide[blend.low][from + i], wide[blend.high][from + i], blend.fraction), 0.0f), 255.0f);
+        take(from, levels);
     }
 }
 
@@ -100,7 +102,9 @@ extern "C" __global__ void find_roi(const float* channel_sums, int paper, int we
 
     int threshold = strong;
     if (strong < 0) {
-        each_level(wide, blend, [&](int, int level) { atomicAdd(&histogram[level], 1); });
+        each_strip(wide, blend, [&](int, const int (&levels)[STRIP]) {
+            for (const int level : levels) atomicAdd(&histogram[level], 1);
+        });
         __syncthreads();
         threshold = otsu(histogram);
         weak = strong = threshold + 1;
@@ -110,15 +114,24 @@ extern "C" __global__ void find_roi(const float* channel_sums, int paper, int we
     Run* runs = few_runs;
     int pitch = FEW, count;
     while (true) {
-        int start = count = 0, weight = 0;
-        auto extend = [&](int x, int level) {
-            weight += level >= strong;
-            if (level >= weak) return;
-            if (x > start && count < pitch) runs[y * pitch + count] = {y * pitch + count, weight, start, x - 1};
-            count += x > start, start = x + 1, weight = 0;
+        // A bit for each pixel, so that only a run's ends take a branch. Weights count the strong pixels.
+        int start = count = 0, weight = 0, weight_at_start = 0;
+        unsigned open = 0;
+        auto extend = [&](int from, const int (&levels)[STRIP]) {
+            unsigned weaks = 0, strongs = 0;
+#pragma unroll
+            for (int i = 0; i < STRIP; ++i) weaks |= unsigned(levels[i] >= weak) << i, strongs |= unsigned(levels[i] >= strong) << i;
+            const unsigned within = (1u << (from + STRIP < SIDE ? STRIP : STRIP + 1)) - 1;
+            for (unsigned ends = (weaks ^ (weaks << 1 | open)) & within; ends; ends &= ends - 1) {
+                const unsigned before = ~ends & (ends - 1);
+                const int x = from + __popc(before), so_far = weight + __popc(strongs & before);
+                if ((open ^= 1)) start = x, weight_at_start = so_far;
+                else if (const int run = y * pitch + count; count++ < pitch) runs[run] = {run, so_far - weight_at_start, start, x - 1};
+            }
+            weight += __popc(strongs);
         };
-        each_level(wide, blend, extend);
-        if (y < SIDE) extend(SIDE, -1), counts[y] = count;
+        each_strip(wide, blend, extend);
+        if (y < SIDE) counts[y] = count;
         if (count > pitch) atomicMax(&most_runs, count);
         __syncthreads();
         if (most_runs <= pitch) break;

@@ -22,9 +22,11 @@ extern "C" __global__ void rank_words(const float* word_scores, int width, int c
     int rank = 0;
     for (int from = member * STRETCH; from < width && rank < count; from += THREADS / WORDS * STRETCH) {
 #pragma unroll
-        for (int other = from; other < from + STRETCH; ++other) {
+        for (int i = 0; i < STRETCH; ++i) {
+            const int other = from + i;
             const float theirs = sortable(scores[min(other, width - 1)]);
-            rank += other < width && (theirs > mine || (theirs == mine && other < word));
+            // With no branch, or each load would wait for the last.
+            rank += (other < width) & ((theirs > mine) | ((theirs == mine) & (other < word)));
         }
     }
     atomicAdd(&ranks[own], rank);
