@@ -11,8 +11,8 @@ from typing import NamedTuple
 from radedge.bundle.manifest import Shape
 from radedge.engines.native.values import LANES, Buffer, Code, Index, Place, Value, ceiling
 
-# Loops of up to so many elements or terms take one block, so that a run of them needs only one launch.
-_SMALL_ELEMENTS, _SMALL_TERMS = 1024, 8192
+# A loop whose results fit one block, with up to so many terms, shares a launch with others like it.
+_SMALL_TERMS = 8192
 _ONE_BLOCK, _MANY_BLOCKS = 1024, 256  # Threads in a block.
 _BUSY = 1 << 16  # A reduction is shared out until it has about this many threads.
 
@@ -54,9 +54,8 @@ class Loop:
     @property
     def small(self) -> bool:
         count = math.prod(self.source.shape)
-        if isinstance(self.source, Value):
-            return count <= _SMALL_ELEMENTS
-        return count <= _ONE_BLOCK and count * self.source.length <= _SMALL_TERMS
+        length = 1 if isinstance(self.source, Value) else self.source.length
+        return count <= _ONE_BLOCK and count * length <= _SMALL_TERMS
 
     def write(self, code: Code) -> tuple[str, int]:
         """Its statement, and how many blocks that needs."""
@@ -64,11 +63,10 @@ class Loop:
         count, lanes = math.prod(source.shape), self._lanes()
         store = "[&](unsigned i, const float* values, unsigned lane = 0) " + code.block(self._store)
         if isinstance(source, Value):
-            rounds = ceiling(count, threads) if self.small else 1
             load = code.block(lambda inner: f"return {inner.read(source, self._index(inner))}")
-            outline = f"each<{threads}, {count // lanes}, {rounds}, {lanes}>"
+            outline = f"each<{threads}, {count // lanes}, {lanes}>"
             statement = f"{outline}([&](unsigned i, unsigned lane) {load}, {store});"
-            return statement, ceiling(count // lanes, rounds * threads)
+            return statement, ceiling(count // lanes, threads)
         most = threads // count if self.small else min(_BUSY // count, threads if source.along else 32)
         team = 1 << max(min(most, source.length // 4), 1).bit_length() - 1
         term = code.block(lambda inner: f"return {source.term(inner, self._index(inner), 'step')}")

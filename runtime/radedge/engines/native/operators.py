@@ -189,10 +189,18 @@ def _reshape(use: Use, x: Value, *shape: object) -> Value:
     return x.reshaped(use.shape)
 
 
+def _concat(use: Use, *parts: Value) -> Value:
+    return joined(parts, use.attributes["axis"] % len(use.shape))
+
+
+def _transpose(use: Use, x: Value) -> Value:
+    return x.transposed(use.attributes["perm"])
+
+
 OPERATORS: dict[str, Callable[..., Value]] = {
     "Add": _formula("{} + {}"),
     "Cast": _cast,
-    "Concat": lambda use, *parts: joined(parts, use.attributes["axis"] % len(use.shape)),
+    "Concat": _concat,
     "Conv": _conv,
     "Div": _formula("{} / {}"),
     "Flatten": _reshape,
@@ -218,6 +226,6 @@ OPERATORS: dict[str, Callable[..., Value]] = {
     "Sqrt": _formula("sqrtf({})"),
     "Squeeze": _reshape,
     "Sub": _formula("{} - {}"),
-    "Transpose": lambda use, x: x.transposed(use.attributes["perm"]),
+    "Transpose": _transpose,
     "Unsqueeze": _reshape,
 }

@@ -58,7 +58,7 @@ class Planner:
     def _argument(self, name: str) -> Value | list[int] | None:
         array = self._graph.constants.get(name)
         if array is not None and array.dtype.kind == "i":
-            return array.ravel().tolist()
+            return [int(number) for number in array.ravel()]
         return self._value(name) if name else None
 
     def _value(self, name: str) -> Value:

@@ -20,16 +20,14 @@ template <unsigned LANES, unsigned APART, bool WHOLE, class T> __device__ inline
 }
 
 // A thread loads all its elements before it stores any, so that the loads overlap and join up.
-template <unsigned THREADS, unsigned COUNT, unsigned ROUNDS, unsigned LANES, class Load, class Store>
+template <unsigned THREADS, unsigned COUNT, unsigned LANES, class Load, class Store>
 __device__ inline void each(Load load, Store store) {
-    const unsigned first = blockIdx.x * ROUNDS * THREADS + threadIdx.x;
-    if (first >= COUNT) return;
-    float values[ROUNDS * LANES];
+    const unsigned i = blockIdx.x * THREADS + threadIdx.x;
+    if (i >= COUNT) return;
+    float values[LANES];
 #pragma unroll
-    for (unsigned n = 0; n < ROUNDS * LANES; ++n) values[n] = load(min(first + n / LANES * THREADS, COUNT - 1), n % LANES);
-#pragma unroll
-    for (unsigned n = 0; n < ROUNDS; ++n)
-        if (first + n * THREADS < COUNT) store(first + n * THREADS, values + n * LANES);
+    for (unsigned lane = 0; lane < LANES; ++lane) values[lane] = load(i, lane);
+    store(i, values);
 }
 
 // A team of threads makes each result, always in the same order. ALONG puts its members side by side.
