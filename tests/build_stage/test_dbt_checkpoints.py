@@ -311,7 +311,7 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
 
 def assert_rtx_builds(bundle):
     from radedge import cache
-    from radedge.dbt.detection import DetectionPipeline
+    from radedge.dbt.pipeline import DetectionPipeline
     from radedge.engines.tensorrt.builder import build_plan
 
     graph = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]

@@ -12,7 +12,7 @@ from radedge import cache
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
 from radedge.bundle.checksums import sha256_of
-from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.engines import host_engine
 from radedge.engines.choice import Place

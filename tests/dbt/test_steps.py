@@ -12,9 +12,9 @@ from PIL import Image
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
 from radedge.dbt.cuda_steps import CudaClassification, CudaDetection
-from radedge.dbt.detection import FULL, NOT_FINITE
 from radedge.dbt.host_classification import HostClassification
 from radedge.dbt.host_detection import HostDetection
+from radedge.dbt.pipeline import FULL, NOT_FINITE
 from radedge.dbt.scan import needs_turning
 from radedge.dbt.settings import MAX_BOXES
 from radedge.geometry import Letterbox, Window, overlaps

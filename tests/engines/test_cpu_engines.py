@@ -9,7 +9,7 @@ import torch
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
-from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
 from radedge.engines.openvino.compiling import compile_model, import_openvino

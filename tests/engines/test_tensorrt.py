@@ -9,7 +9,7 @@ import pytest
 import radedge
 from radedge import cache
 from radedge.bundle import Bundle
-from radedge.dbt.detection import DetectionPipeline
+from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import USUAL_SLICE, Settings
 from radedge.engines.tensorrt.builder import build_plan, progress_monitor
 from radedge.errors import DeviceError

@@ -18,7 +18,7 @@ from PIL import Image
 from radedge.bundle import Bundle
 from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import Weights
-from radedge.dbt.classification import LEVELS
+from radedge.dbt.pipeline import LEVELS
 from radedge.dbt.settings import (
     CLASSIFIER,
     FAMILIES,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from radedge.dbt.classification import LEVELS
+from radedge.dbt.pipeline import LEVELS
 from radedge.dbt.settings import SIDE
 from radedge.errors import CheckpointError
 from radedge.findings import Example

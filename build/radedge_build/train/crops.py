@@ -12,8 +12,8 @@ from numpy.random import Generator
 from torch import Tensor
 
 from radedge.contrast import stretch
-from radedge.dbt.classification import LEVELS
 from radedge.dbt.crops import square_around
+from radedge.dbt.pipeline import LEVELS
 from radedge.dbt.settings import SIDE
 from radedge.frames import Pixels
 from radedge.geometry import Window

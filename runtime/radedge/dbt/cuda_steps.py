@@ -9,7 +9,7 @@ import numpy as np
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.gpu import THREADS, Gpu
 from radedge.cuda.resample import Resampler
-from radedge.dbt.classification import LEVELS
+from radedge.dbt.pipeline import LEVELS
 from radedge.dbt.settings import Settings
 from radedge.geometry import Size
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from radedge.dbt.classification import LEVELS
 from radedge.dbt.host_detection import Array, HostSlices
+from radedge.dbt.pipeline import LEVELS
 from radedge.dbt.settings import MAP_SIDE, SIDE
 from radedge.running.resample import resample
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge import contrast
-from radedge.dbt.detection import FULL, NOT_FINITE
+from radedge.dbt.pipeline import FULL, NOT_FINITE
 from radedge.dbt.settings import MAX_BOXES, Settings
 from radedge.dbt.tissue import survey
 from radedge.geometry import Letterbox, Size, Window, overlaps

@@ -15,11 +15,10 @@ from radedge.bundle import Bundle, GraphFile
 from radedge.contrast import is_blank, span_of
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import open_decoder
-from radedge.dbt.classification import ClassificationPipeline
 from radedge.dbt.crops import Cutter, square_around
-from radedge.dbt.detection import DetectionPipeline
 from radedge.dbt.explain import Explainer
 from radedge.dbt.merge import Merged, merge
+from radedge.dbt.pipeline import ClassificationPipeline, DetectionPipeline
 from radedge.dbt.region import Region, regions_of
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings

@@ -15,8 +15,8 @@ from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder
 from radedge.dbt import decoding
 from radedge.dbt.crops import Cutter
-from radedge.dbt.detection import FULL, NOT_FINITE, DetectionPipeline
 from radedge.dbt.merge import in_pixels
+from radedge.dbt.pipeline import FULL, NOT_FINITE, DetectionPipeline
 from radedge.dbt.region import Region
 from radedge.dbt.stride import waves
 from radedge.errors import InputError, NonFiniteError
