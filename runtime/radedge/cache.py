@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +27,11 @@ _READERS = 8
 
 
 def folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    try:
+        home = Path.home()
+    except RuntimeError:  # A user with no home. Nothing can be written here, and the warning has the remedy.
+        home = Path(os.devnull)
+    base = os.environ.get("XDG_CACHE_HOME") or home / ".cache"
     return Path(os.environ.get("RADEDGE_CACHE") or Path(base, "radedge"))
 
 
@@ -40,13 +45,16 @@ def fingerprint(file: BinaryIO, size: int) -> bytes:
         return hashlib.sha256(repr((size, *pool.map(crc, range(0, size, _PIECE)))).encode()).digest()
 
 
-def trim(kind: str, budget: int) -> None:
-    """Deletes the files of a kind that have gone unused for longest, until the rest fit in so many bytes."""
+def trim(kind: str, pattern: str, budget: int) -> None:
+    """Deletes the entries that have gone unused for longest, until the rest fit in so many bytes.
+
+    Only those whose names match: the user chooses the folder, and may have other files in it.
+    """
     files = []
-    for parent, _, names in os.walk(folder() / kind):  # With what a killed writer has left.
-        for path in (Path(parent, name) for name in names):
+    for names in (pattern, "tmp*/partial"):  # With what a killed writer has left.
+        for name in glob(names, root_dir=folder() / kind):  # noqa: PTH207 (it never raises)
             with suppress(OSError):  # Another process is trimming too.
-                status = path.stat()
+                status = (path := folder() / kind / name).stat()
                 files.append((status.st_mtime_ns, status.st_size, path))
     for _, size, path in sorted(files, reverse=True):
         if (budget := budget - size) < 0:

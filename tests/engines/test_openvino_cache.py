@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import radedge
@@ -11,7 +12,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.engines import host_engine, prove
 from radedge.engines.openvino import engine, plans
-from radedge.errors import DeviceError
+from radedge.errors import BundleError, DeviceError
 from support.models import scan
 
 
@@ -104,5 +105,35 @@ def test_trimming_keeps_what_was_used_last(work):
         entry.write(bytes(1000))
         os.utime(entry.path, (age, age))
     entries[0].touch()
-    cache.trim("kind", 2500)
+    cache.trim("kind", "?", 2500)
     assert [entry.path.exists() for entry in entries] == [True, False, True]
+
+
+def test_trimming_spares_files_that_are_not_plans(fusion, work, monkeypatch):
+    theirs = [cache.folder() / "openvino" / name for name in ("model.bin", "my.plan", "models/partial")]
+    leftover = cache.folder() / "openvino" / "tmpkilled" / "partial"
+    for path in (*theirs, leftover):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("content")
+    monkeypatch.setattr(plans, "_BUDGET", 0)
+    start(fusion)
+    assert {path for path in cache.folder().glob("openvino/**/*") if path.is_file()} == set(theirs)
+
+
+def test_a_graph_replaced_after_the_load_is_refused_and_not_cached(dbt_bundle, work, tmp_path):
+    graphs = Bundle.open(shutil.copytree(dbt_bundle, tmp_path / "bundle")).graphs("fp32")
+    graph = graphs["classifier"]
+    model = onnx.load(graph.path)
+    model.doc_string = "another model"
+    onnx.save(model, graph.path)
+    with pytest.raises(BundleError, match="changed since it was loaded"):
+        start(graph)
+    assert not list(cache.folder().glob("openvino/*"))
+
+
+def test_a_user_with_no_home_can_still_load(fusion, work, monkeypatch, caplog):
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    for name in ("RADEDGE_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    start(fusion)
+    assert "Set RADEDGE_CACHE" in caplog.text

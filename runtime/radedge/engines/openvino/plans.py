@@ -45,7 +45,7 @@ def cached_plan(name: str, key: object, build: Callable[[], Plan]) -> Plan:
     plan = build()
     if not entry.write(*_exported(plan)) or (content := entry.view()) is None:
         return plan
-    trim(_KIND, _BUDGET)
+    trim(_KIND, f"*-{'[0-9a-f]' * 32}.plan", _BUDGET)
     del plan
     return _imported(content)
 
