@@ -15,6 +15,7 @@ from radedge.volumes import usable_cores
 from radedge_bench.lineup import EAGER, OURS, Entry
 from radedge_bench.seat import Job, Lap, Seat
 from radedge_bench.worker import FailedError, Worker
+from radedge_calibration.timing import Laps
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,16 @@ class Contest:
             if self._replays(each):
                 # The first run records the graph that has events in it.
                 each.traced = (each.ask("turn", range(-1, min(runs, block)), 0, True) or [])[1:]
+
+    def speed_up(self, each: Contender, other: Contender) -> float:
+        """At the median. Inputs differ in size, so those that a budget kept from either are left out."""
+        inputs, shared = len(self._job.inputs), min(len(each.laps), len(other.laps))
+
+        def median(laps: list[Lap]) -> float:
+            seconds = [lap.seconds for run, lap in enumerate(laps) if run % inputs < shared]
+            return Laps[None](seconds).milliseconds()["p50"]
+
+        return median(other.laps) / median(each.laps)
 
     def settle_reference(self, count: int) -> None:
         """The baseline's answers, or failing that those of the first contender in FP32."""

@@ -27,7 +27,6 @@ def figures(contest: Contest, bundle: Bundle, chosen: Entry, peaks: Mapping[str,
     is_dbt = bundle.manifest.pipeline == "dbt"
     rows = {each.entry: _row(each, bundle, peaks) for each in contest.contenders}
     timed = {each.entry: each for each in contest.contenders if each.laps}
-    medians = {entry: rows[entry]["milliseconds"]["p50"] for entry in timed}
     baseline = next((entry for entry in timed if entry.kind == EAGER), None)
     for entry, each in timed.items():
         row = rows[entry]
@@ -38,11 +37,11 @@ def figures(contest: Contest, bundle: Bundle, chosen: Entry, peaks: Mapping[str,
         if is_dbt:
             row["volumes_an_hour"] = 3600 / float(np.mean([lap.seconds for lap in each.laps]))
         if baseline:
-            row["speed_up"] = medians[baseline] / medians[entry]
+            row["speed_up"] = contest.speed_up(each, timed[baseline])
         peers = [other for other in timed if other.kind != OURS and other.precision == entry.precision]
         if entry.kind == OURS and peers:
-            best = min(peers, key=medians.__getitem__)
-            row["best_peer"] = {"name": best.name, "speed_up": medians[best] / medians[entry]}
+            leads = {peer.name: contest.speed_up(each, timed[peer]) for peer in peers}
+            row["best_peer"] = {"name": min(leads, key=leads.__getitem__), "speed_up": min(leads.values())}
     pair = {"researcher" if is_dbt else "eager PyTorch": baseline, OURS: chosen}
     summed_up = {name: rows[entry] for name, entry in pair.items() if entry in timed and entry}
     return {

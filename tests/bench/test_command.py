@@ -9,7 +9,7 @@ from radedge.frames import Frame
 from radedge_bench import benchmark, chart, eager, lineup, radformer
 from radedge_bench.contest import Contest
 from radedge_bench.lineup import Entry
-from radedge_bench.seat import Job
+from radedge_bench.seat import Job, Lap, Seat
 from support.models import scan
 
 
@@ -73,6 +73,13 @@ def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(benc
     assert "Missing: onnxruntime-fp32: No provider." in text
     assert (next(iter(ours["stages"])), simulator.calls["stamp"]) == ("upload", len(ours["stages"]) + 1)
     assert "peak_gpu_mib" in ours
+
+
+def test_a_speed_up_is_over_the_inputs_that_both_reached():
+    contest = Contest(Seat, Job(None, "cpu", 1, ["large", "small", "small"]), [Entry("a", "fp32")] * 2, None)
+    ours, stopped = contest.contenders
+    ours.laps, stopped.laps = ([Lap(0, s, None, []) for s in times] for times in ([10, 1, 1, 10], [20]))
+    assert contest.speed_up(ours, stopped) == 2
 
 
 def test_a_contender_stops_at_its_budget(bench):
