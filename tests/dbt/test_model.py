@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import radedge
+from radedge.bundle import Bundle
 from radedge.dbt import model as dbt_model
 from radedge.errors import BlankFrameError, BundleError, DeviceError, InputError, NonFiniteError, UsageError
 from radedge.volumes import Volume
@@ -76,6 +78,19 @@ def test_every_place_gives_the_same_findings(dbt_bundle, model, tmp_path, place)
         results = [other(volume) for volume in volumes]
     for result, volume in zip(results, volumes, strict=True):
         assert_same_findings(result, model(volume))
+
+
+@pytest.mark.parametrize("place", ["torch", "simulator", "simulator-native"])
+def test_no_engine_takes_a_graph_that_was_replaced_after_its_check(dbt_bundle, place, tmp_path, monkeypatch):
+    monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
+    bundle = Bundle.open(shutil.copytree(dbt_bundle, tmp_path / "bundle"))
+    graphs = bundle.graphs("fp32")
+    monkeypatch.setattr(Bundle, "graphs", lambda self, precision: graphs)
+    changed = onnx.load(graphs["classifier"].path)
+    changed.doc_string = "another model"
+    onnx.save(changed, graphs["classifier"].path)
+    with options_for(place) as options, pytest.raises(BundleError, match="changed since it was loaded"):
+        radedge.load(bundle.path, **options)
 
 
 def test_on_a_gpu_a_slice_is_one_replay_and_a_new_size_builds_no_plan(dbt_bundle, simulator):

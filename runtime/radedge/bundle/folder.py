@@ -33,6 +33,11 @@ class GraphFile:
     floor: float | None = None
     """For a detector: boxes whose confidence is not above it are never read, so need not be right."""
 
+    def confirm(self) -> None:
+        """After reading it: a detector is read long after the load, and is cached under ``sha256``."""
+        if not has_sha256(self.path, self.sha256):
+            raise BundleError(f"{self.path}: the bundle has changed since it was loaded. Load it again.")
+
 
 @dataclass(frozen=True)
 class Bundle:

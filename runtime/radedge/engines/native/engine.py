@@ -72,6 +72,7 @@ def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tupl
         "Compiling the %s graph (%s) for %s. This is done once.", graph.name, graph.precision, device.name
     )
     plan, weights = build_plan(graph.path, shapes, *target)
+    graph.confirm()
     _weights_entry(plan).write(weights)
     entry.write(plan.to_bytes())
     return plan, weights

@@ -9,14 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
-from radedge.bundle.checksums import has_sha256
 from radedge.bundle.manifest import Shape
 from radedge.engines import HostEngine
 from radedge.engines.openvino.compiling import Request, channels_last, compile_model, core, import_openvino
 from radedge.engines.openvino.int8 import lower_int8
 from radedge.engines.openvino.plans import Plan, cached_plan
 from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, split_detector
-from radedge.errors import BundleError
 
 
 class OpenVinoEngine(HostEngine):
@@ -47,9 +45,7 @@ class OpenVinoEngine(HostEngine):
 
 def _compile(graph: GraphFile, shapes: Mapping[str, Shape], turned: Sequence[str]) -> Plan:
     model = core().read_model(graph.path)
-    # Detectors are compiled long after the load, and a plan is kept under the checksum verified then.
-    if not has_sha256(graph.path, graph.sha256):
-        raise BundleError(f"{graph.path}: the bundle has changed since it was loaded. Load it again.")
+    graph.confirm()
     _widen_weights(model)
     model.reshape(shapes)
     if graph.precision == "int8":

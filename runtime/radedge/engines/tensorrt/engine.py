@@ -73,6 +73,7 @@ def _load(trt: Any, runtime: Any, graph: GraphFile, batch: int, device: Device) 
         device.name,
     )
     plan = build_plan(trt, graph, batch, Entry(folder, "timings.cache"))
+    graph.confirm()
     engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:
         cause = logger_of(trt).last_error

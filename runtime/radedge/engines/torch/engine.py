@@ -86,7 +86,9 @@ def true_precision() -> Iterator[None]:
 def _program(
     graph: GraphFile, buffers: Mapping[str, NDArray[Any] | DeviceArray], device: torch.device
 ) -> Program:
-    return Program(graph.path, {name: buffers[name].shape for name in graph.signature.inputs}, device)
+    program = Program(graph.path, {name: buffers[name].shape for name in graph.signature.inputs}, device)
+    graph.confirm()
+    return program
 
 
 def _release(held: dict[str, Any]) -> None:
