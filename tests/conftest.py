@@ -2,6 +2,7 @@ import gzip
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +12,9 @@ import pytest
 from support.models import save, small_radformer
 from support.places import simulated
 from support.shared import shared
+
+# A background job ignores Ctrl-C, and so would the commands that tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -96,7 +96,10 @@ def _add_floors(stages: Json, each: Contender, bundle: Bundle, peaks: Mapping[st
     precision, files = each.entry.precision, bundle.manifest.variants["fp32"].graphs
     engines = Counter(span.stage for lap in each.traced for span in lap.spans if span.stage.inputs)
     for stage, calls in engines.items():
-        cost, row = cost_of(bundle.path / files[stage.name], stage), stages[stage.name]
+        try:
+            cost, row = cost_of(bundle.path / files[stage.name], stage), stages[stage.name]
+        except ValueError:  # An imported detector whose shapes cannot be followed has no floor.
+            continue
         parts: dict[str, float] = {"operations": cost.operations, "bytes": cost.bytes_in(precision)}
         parts["floor_ms"] = 1e3 * max(cost.operations / peaks[precision], parts["bytes"] / peaks["bytes"])
         row |= {key: row.get(key, 0) + value * calls / len(each.traced) for key, value in parts.items()}

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.serialization import config
 
 from radedge.errors import CheckpointError, UsageError
 from radedge_build.radformer.load import load_radformer
@@ -96,9 +97,9 @@ def test_a_corrupt_checkpoint_is_refused_or_has_lost_nothing(model, tmp_path, fo
     assert refused > len(reaches) / 2
 
 
-def test_a_checkpoint_saved_without_checksums_loads(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
-    torch.save(model.state_dict(), tmp_path / "quick.pkl")
+def test_a_checkpoint_saved_without_checksums_loads(model, tmp_path):
+    with config.patch({"save.compute_crc32": False}):
+        torch.save(model.state_dict(), tmp_path / "quick.pkl")
     assert load_radformer(tmp_path / "quick.pkl")[0].architecture == model.architecture
 
 

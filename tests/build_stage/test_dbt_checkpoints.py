@@ -229,7 +229,7 @@ def test_an_export_that_the_torch_engine_cannot_run_is_announced(build, tmp_path
             return rows
 
     build([export_onnx(InPlace(), tmp_path / "a.onnx", (320, 288))])
-    assert "not on the torch engine" in caplog.text
+    assert "not on the torch or native engine" in caplog.text
 
 
 def test_other_yolos_are_refused_by_name(build, tmp_path, monkeypatch):

@@ -140,7 +140,7 @@ def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Impor
         )
     except ValueError as error:
         log.warning(
-            "%s will run on OpenVINO and TensorRT, but not on the torch engine: %s. "
+            "%s will run on OpenVINO and TensorRT, but not on the torch or native engine: %s. "
             "Export it without --inplace.",
             detector.path,
             error,

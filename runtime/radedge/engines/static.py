@@ -99,12 +99,16 @@ class StaticGraph:
             for name, value in known.items()
             if value.size <= 64
         }
-        types = {
-            name: helper.make_tensor_type_proto(
-                small[name].data_type if name in small else onnx.TensorProto.FLOAT, self.shapes[name]
-            )
-            for name in names
+        kinds = dict.fromkeys(names, int(onnx.TensorProto.FLOAT)) | {
+            name: helper.np_dtype_to_tensor_dtype(value.dtype)
+            for name, value in known.items()
+            if value.dtype.kind in "ib"
         }
+        types = {name: helper.make_tensor_type_proto(kinds[name], self.shapes[name]) for name in names}
         schema = onnx.defs.get_schema(node.op_type, self._opsets[""])
-        for name, found in shape_inference.infer_node_outputs(schema, node, types, small).items():
+        try:
+            inferred = shape_inference.infer_node_outputs(schema, node, types, small)
+        except (onnx.checker.ValidationError, shape_inference.InferenceError) as error:
+            raise ValueError(f"the operator {node.op_type} is not supported here ({error})") from None
+        for name, found in inferred.items():
             self.shapes[name] = tuple(axis.dim_value for axis in found.tensor_type.shape.dim)
