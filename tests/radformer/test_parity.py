@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import radedge
-from support.places import PLACES, on_gpu, options_for
+from support.places import CUDA_PLACES, PLACES, options_for
 from support.shared import shared, shared_json
 
 
@@ -40,7 +40,7 @@ def test_fp32_gives_the_authors_answers(full_bundle, place):
             assert list(np.unravel_index(top.argmax(), top.shape)) == expected["argmax_yx"]
 
 
-@pytest.mark.parametrize("place", ["openvino", "simulator", *on_gpu("gpu-tensorrt", "gpu-torch")])
+@pytest.mark.parametrize("place", ["openvino", *CUDA_PLACES])
 def test_fp16_stays_close_wherever_the_box_holds(full_bundle, place):
     pairs = run(full_bundle, place, "fp16", count=24 if place.startswith("gpu") else 4)
     held = [(case, result) for case, result in pairs if list(result.roi.input_box) == case["box"]]
