@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -77,23 +77,19 @@ class CudaRunner:
         device, stream = self.gpu.device, self.gpu.stream
         device.upload(self._views.address, views, self._views.nbytes, stream)
         if trace := TRACE.get():
-            self._timed = self._timed or TimedGraph(self.gpu, self._staged_sequence, trace)
+            self._timed = self._timed or TimedGraph(self.gpu, self._sequence, trace)
             self._timed.replay(trace)
         else:
             device.replay(self._graph, stream)
         device.download(results, self.results.address, self.results.nbytes, stream)
 
     def _record(self) -> int:
-        def sequence() -> None:
-            self._uploader.run(self._views)
-            self._pipeline.run(self._steps, self._engines, self._views, self._buffers)
-
         # Capturing starts with a real run, which needs some frame: one pixel will do.
         pixel = self.gpu.array((1,), np.uint16)
         self.gpu.write(self._views, np.array([pixel_view(pixel.address)] * self.batch, VIEW))
-        return self.gpu.capture(sequence)
+        return self.gpu.capture(partial(self._sequence, nullcontext))
 
-    def _staged_sequence(self, around: Around) -> None:
+    def _sequence(self, around: Around) -> None:
         with around(Stage("upload")):
             self._uploader.run(self._views)
         parts = staged(self._pipeline, self._steps, self._engines, self.batch, around)
