@@ -10,9 +10,12 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cache
 from glob import glob
 from pathlib import Path
 from typing import BinaryIO
+
+from radedge._version import __version__
 
 try:
     from imagecodecs import deflate_crc32 as crc32  # The same sums, four times as fast.
@@ -33,6 +36,18 @@ def folder() -> Path:
         home = Path(os.devnull)
     base = os.environ.get("XDG_CACHE_HOME") or home / ".cache"
     return Path(os.environ.get("RADEDGE_CACHE") or Path(base, "radedge"))
+
+
+def key_of(*subject: object) -> str:
+    """For an entry's name: 32 hex digits that follow from all that decides its content."""
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:32]
+
+
+@cache
+def key_of_code(package: Path) -> str:
+    """Any change to an engine's code or kernels makes new plans."""
+    files = sorted([*package.glob("*.py"), *package.glob("kernels/*.cuh")])
+    return key_of(__version__, *map(Path.read_bytes, files))
 
 
 def fingerprint(file: BinaryIO, size: int) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -30,8 +29,8 @@ def version() -> tuple[int, int]:
 def cubin_of(source: Path, capability: tuple[int, int]) -> bytes:
     """Machine code for a ``.cu`` file, which may include the headers beside it and the shared ones."""
     text = source.read_bytes()
-    key = hashlib.sha256(repr((text, _headers(source), _OPTIONS, capability, version())).encode()).hexdigest()
-    entry = cache.Entry("kernels", f"{source.stem}-{key[:32]}.cubin")
+    key = cache.key_of(text, _headers(source), _OPTIONS, capability, version())
+    entry = cache.Entry("kernels", f"{source.stem}-{key}.cubin")
     cubin = entry.read()
     if cubin is None:
         cubin = compiled(source, text, capability)

@@ -6,7 +6,6 @@ its graph's tensors. On the CPU it returns when done; on a GPU it only queues wo
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from numpy.typing import NDArray
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.checksums import sha256_of
-from radedge.cache import Entry
+from radedge.cache import Entry, key_of
 from radedge.engines.table import ENGINES, function, kind_of
 from radedge.errors import DeviceError, RadedgeError
 from radedge.volumes import usable_cores
@@ -111,7 +110,7 @@ def receipt_for(engine: str | Custom, *subject: str) -> Entry | None:
 
 
 def _receipt(*subject: object) -> Entry:
-    return Entry("proved", hashlib.sha256(repr(subject).encode()).hexdigest()[:32])
+    return Entry("proved", key_of(*subject))
 
 
 @contextmanager

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 from collections.abc import Mapping
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
-from radedge._version import __version__
 from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
-from radedge.cache import Entry
+from radedge.cache import Entry, key_of, key_of_code
 from radedge.cuda import nvrtc
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
@@ -60,8 +57,8 @@ def bind(plan: Plan, addresses: Mapping[str, int], gpu: Gpu) -> Engine:
 
 def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes]:
     target = device.capability, device.processors
-    key = hashlib.sha256(repr((graph.sha256, shapes, target, nvrtc.version(), _recipe())).encode())
-    entry = Entry("native", f"{graph.name}-{key.hexdigest()[:32]}.plan")
+    key = key_of(graph.sha256, shapes, target, nvrtc.version(), key_of_code(Path(__file__).parent))
+    entry = Entry("native", f"{graph.name}-{key}.plan")
     if content := entry.read():
         plan = Plan.from_bytes(content)
         if (weights := _weights_entry(plan).read()) is not None:
@@ -80,11 +77,3 @@ def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tupl
 
 def _weights_entry(plan: Plan) -> Entry:
     return Entry("native", f"{plan.weights[:32]}.weights")
-
-
-@cache
-def _recipe() -> str:
-    """Any change to the compiler or its kernels makes new plans."""
-    folder = Path(__file__).parent
-    files = sorted([*folder.glob("*.py"), *folder.glob("kernels/*.cuh")])
-    return __version__ + hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import json
 import mmap
 import os
 import secrets
 from collections.abc import Callable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from radedge._version import __version__
-from radedge.cache import Entry, trim
+from radedge.cache import Entry, key_of, key_of_code, trim
 from radedge.engines.choice import cpu_info
 from radedge.engines.openvino.compiling import core, import_openvino, options
 
@@ -37,8 +34,7 @@ class Plan(NamedTuple):
 
 def cached_plan(name: str, key: object, build: Callable[[], Plan]) -> Plan:
     """A new plan is loaded back too, so that the one which is proved is the one which later loads get."""
-    digest = hashlib.sha256(repr((key, recipe())).encode()).hexdigest()
-    entry = Entry(_KIND, f"{name}-{digest[:32]}.plan")
+    entry = Entry(_KIND, f"{name}-{key_of(key, recipe())}.plan")
     if (content := entry.view()) is not None:
         entry.touch()
         return _imported(content)
@@ -78,15 +74,8 @@ def _imported(content: memoryview) -> Plan:
 def recipe() -> tuple[object, ...]:
     """Another OpenVINO, another CPU, or any change to the rewrites and their settings makes new plans."""
     return (
-        __version__,
-        _sources(),
+        key_of_code(Path(__file__).parent),
         import_openvino().__version__,
         cpu_info(),
         *map(os.environ.get, _ISA_LIMITS),
     )
-
-
-@cache
-def _sources() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
