@@ -15,9 +15,9 @@ import numpy as np
 from radedge.bundle import Bundle
 from radedge.contrast import is_blank, span_of
 from radedge.dbt import decoding
-from radedge.dbt.model import DbtModel
 from radedge.errors import BlankFrameError, InputError
 from radedge.geometry import Box
+from radedge.loading import load
 from radedge.readers import discover_volumes
 from radedge.results import Floats
 from radedge.volumes import Volume
@@ -97,7 +97,7 @@ class DbtSeat(Seat):
             engine = tuned_dbt(job.device, entry.precision, compiled=entry.kind == "compiled")
             placement = {"device": "cpu", "precision": "fp32", "engine": engine}
         batch = 8 if job.on_gpu and entry.kind != OURS else None
-        model = DbtModel(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
+        model = load(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
         self.resources.enter_context(model)
         self.answer = lambda volume: [
             Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings

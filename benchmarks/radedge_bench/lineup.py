@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from radedge.engines.choice import CPU_ENGINES, GPU_ENGINES, Place, cpu_name, describe
-from radedge.engines.precision import WITHOUT_INT8, accelerates
+from radedge.engines.precision import accelerates
 from radedge.errors import DeviceError, UsageError
 from radedge.running.model import Model
 
@@ -62,8 +62,7 @@ def _ours(model: Model) -> Iterator[Entry]:
             yield Entry(OURS, headline(model).precision, engine, str(error))
             continue
         for precision in model.bundle.manifest.variants:
-            runs = precision != "int8" or engine not in WITHOUT_INT8
-            if precision == "fp32" or (runs and accelerates(Place(gpu, engine), precision)):
+            if precision == "fp32" or accelerates(Place(gpu, engine), precision):
                 yield Entry(OURS, precision, engine)
 
 

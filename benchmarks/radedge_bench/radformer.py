@@ -16,6 +16,7 @@ from radedge.bundle import Bundle
 from radedge.errors import BlankFrameError, InputError
 from radedge.frames import Frame
 from radedge.geometry import Box
+from radedge.loading import load
 from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover
 from radedge.results import Floats
@@ -67,7 +68,7 @@ class RadFormerSeat(Seat):
         self.inputs, bundle = job.inputs, Bundle.open(job.bundle)
         self._stream: Callable[[list[Frame], int], list[Any]]
         if entry.kind in (OURS, "onnxruntime"):
-            model = RadFormerModel(bundle, **self.placement(), rank="contribution", words=WORDS, batch=1)
+            model = load(bundle, **self.placement(), words=WORDS)
             self.resources.enter_context(model)
             self.answer = lambda frame: _answer(model, frame)
             self._stream = lambda frames, batch: [None for _ in model.stream(frames, batch)]
