@@ -43,6 +43,7 @@ def _not_while_capturing(method):
 
 class SimulatedDevice:
     ordinal, name, capability, processors, integrated = 0, "Simulated GPU", (8, 7), 8, False
+    shared_bytes = 164 << 10
 
     def __init__(self, backwards=False):
         self.backwards = backwards
@@ -172,7 +173,7 @@ class SimulatedDevice:
 
     @_not_while_capturing
     def function(self, module, name, shared=0):
-        assert shared <= 99 << 10
+        assert shared <= self.shared_bytes - 1024  # The driver keeps that much for each block.
         function = getattr(self.handles[module], f"launch_{name}")
         function.library, function.shared = self.handles[module], shared
         return function
@@ -187,7 +188,8 @@ class SimulatedDevice:
 
         def run():
             for value in arguments:
-                assert abs(value) < 1 << 20 or _within(self.memory, value, 1), "not a device address"
+                known = any(_within(table, value, 1) for table in (self.memory, self.pinned))
+                assert abs(value) < 1 << 20 or known, "not a device address"
             run_kernel(function, grid, threads, arguments, self.backwards, shared)
 
         self.enqueue(stream, run)

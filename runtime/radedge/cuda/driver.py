@@ -50,6 +50,7 @@ class Device:
             self._attribute("COMPUTE_CAPABILITY_MINOR"),
         )
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.integrated = bool(self._attribute("INTEGRATED"))
 
     @contextmanager

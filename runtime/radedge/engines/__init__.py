@@ -45,12 +45,14 @@ class HostEngine:
 
 
 class Custom(NamedTuple):
-    """A CPU engine from outside the runtime, such as the one that emulates a precision for the gate."""
+    """An engine from outside the runtime, such as the one that emulates a precision for the gate."""
 
     name: str
-    make: Callable[[GraphFile, Mapping[str, NDArray[Any]]], Engine]
+    make: Callable[..., Engine]
+    """Takes a graph and its buffers, and on a GPU the ``Gpu`` too."""
     proved: bool = True
     """Whether it is held to the known answers. A benchmark's peer is not: its agreement is reported."""
+    on_gpu: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -73,9 +75,10 @@ def host_engines(
         )
 
 
-def cuda_engine(name: str, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
+def cuda_engine(name: str | Custom, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> Engine:
     with blame(f"{graph.path}: {name} cannot load it"):
-        return cast(Engine, function(ENGINES[name].cuda)(graph, buffers, gpu))
+        make = name.make if isinstance(name, Custom) else function(ENGINES[name].cuda)
+        return cast(Engine, make(graph, buffers, gpu))
 
 
 def prove(

@@ -18,7 +18,7 @@ from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
-from radedge.engines import blame, cuda_engine, prove
+from radedge.engines import Custom, blame, cuda_engine, prove
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 from radedge.running.cuda_tracing import TimedGraph
 from radedge.running.tracing import TRACE, Around, Stage, staged
@@ -29,7 +29,7 @@ _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 class CudaRunner:
     depth = 2
 
-    def __init__(self, pipeline: Pipeline, engine: str, batch: int, device: Device) -> None:
+    def __init__(self, pipeline: Pipeline, engine: str | Custom, batch: int, device: Device) -> None:
         self.batch = batch
         self.gpu = Gpu(device)
         self._pipeline = pipeline
@@ -45,7 +45,7 @@ class CudaRunner:
                     name: cuda_engine(engine, graph, self._buffers, self.gpu)
                     for name, graph in pipeline.graphs.items()
                 }
-                for graph in answerable(pipeline):
+                for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
                     prove(graph, partial(self._run_engine, graph.name), f"{engine} on {device.name}", batch)
                 with blame(f"{engine} cannot be recorded into a CUDA graph"):
                     self._graph = self._record()

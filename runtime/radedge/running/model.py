@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import Tensors
+from radedge.cuda import driver
 from radedge.engines import Custom
-from radedge.engines.choice import Place, choose
+from radedge.engines.choice import Place, choose, ordinal_of
 from radedge.engines.precision import candidates
 from radedge.errors import DeviceError, UsageError
 from radedge.results import Provenance
@@ -31,7 +32,10 @@ class Model:
 
     def __init__(self, bundle: Bundle, device: str, engine: str | Custom) -> None:
         self.bundle = bundle
-        self.place = Place(None, engine.name) if isinstance(engine, Custom) else choose(device, engine)
+        if isinstance(engine, Custom):
+            self.place = Place(driver.open_device(ordinal_of(device)) if engine.on_gpu else None, engine.name)
+        else:
+            self.place = choose(device, engine)
         self.observe: Callable[[Tensors], None] = lambda buffers: None
         """On the CPU, is lent the pipeline's buffers after each batch. Calibration reads stages' inputs."""
         self._host_engine = engine if isinstance(engine, Custom) else self.place.engine
@@ -79,11 +83,11 @@ class Model:
             if self._closed:
                 raise UsageError("The model is closed. Load it again.")
             if key not in self._runners:
-                gpu, engine = self.place
+                gpu, engine = self.place.gpu, self._host_engine
                 self._runners[key] = (
                     CudaRunner(pipeline, engine, batch, gpu)
                     if gpu
-                    else HostRunner(pipeline, self._host_engine, batch, lambda buffers: self.observe(buffers))
+                    else HostRunner(pipeline, engine, batch, lambda buffers: self.observe(buffers))
                 )
             return self._runners[key]
 
