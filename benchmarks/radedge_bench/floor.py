@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx
 import torch
 
 from radedge.engines.static import StaticGraph
@@ -33,7 +34,7 @@ class Cost(NamedTuple):
 
 @cache
 def cost_of(path: Path, stage: Stage) -> Cost:
-    graph, operations, weights = StaticGraph(path, dict(stage.inputs or ())), 0, set()
+    graph, operations, weights = StaticGraph(onnx.load(path), dict(stage.inputs or ())), 0, set()
     for node in graph.nodes:
         if node.kind in ("Conv", "Gemm", "MatMul"):
             first, second = (graph.shapes[name] for name in node.inputs[:2])

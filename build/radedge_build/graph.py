@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from radedge._version import __version__
-from radedge_calibration.graphs import KEEP_FP32
+from radedge.engines.graphs import KEEP_FP32
 from radedge_calibration.lint import OPSET
 
 Axes = Sequence[int | str]  # A name is a free axis.

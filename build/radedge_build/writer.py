@@ -19,8 +19,9 @@ from radedge.bundle import Bundle, Manifest
 from radedge.bundle.answers import KnownAnswers, Tensors, compare
 from radedge.bundle.checksums import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
+from radedge.engines.graphs import to_half
 from radedge.errors import BundleError, CheckpointError, UsageError
-from radedge_calibration.half import stored_in_half, to_half
+from radedge_calibration.graphs import stored_in_half
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import onnx
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.engines import Custom, Engine
+from radedge.engines.graphs import gpu_model
 from radedge_calibration.reference import ReferenceRunner
 
 
 def _emulate(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
-    runner = ReferenceRunner.of(onnx.load(graph.path, load_external_data=False))
+    runner = ReferenceRunner.of(gpu_model(graph))
 
     def run() -> None:
         for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():

@@ -11,7 +11,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
-from radedge_calibration.graphs import TRANSPOSED, Index, emptied
+from radedge.engines.graphs import TRANSPOSED, Index, emptied
 from radedge_calibration.placement import SIGNED_TOP, Placement, is_unsigned
 
 _TOP = 127

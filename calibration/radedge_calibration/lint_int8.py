@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto
 
-from radedge_calibration.graphs import KEEP_FP32, Index, attribute
+from radedge.engines.graphs import KEEP_FP32, Index
+from radedge_calibration.graphs import attribute
 from radedge_calibration.placement import SIGNED_TOP, is_unsigned, residual
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from onnx import NodeProto
 
-from radedge_calibration.graphs import KEEP_FP32, Index, attribute, layer_of
+from radedge.engines.graphs import KEEP_FP32, Index, layer_of
+from radedge_calibration.graphs import attribute
 
 # A CPU without VNNI sums two products in 16 bits, which a signed activation leaves room for only so far.
 SIGNED_TOP = 64

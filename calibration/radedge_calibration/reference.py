@@ -35,7 +35,7 @@ class ReferenceRunner:
     @classmethod
     def of(cls, model: onnx.ModelProto) -> ReferenceRunner:
         """For a graph of any precision, which it really rounds to."""
-        from radedge_calibration.half import with_rounding  # Running a file needs no onnx.
+        from radedge_calibration.graphs import with_rounding  # Running a file needs no onnx.
 
         return cls(with_rounding(model).SerializeToString())
 

@@ -14,8 +14,8 @@ import onnx
 
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors
-from radedge_calibration.graphs import Index, layer_of, widened, with_outputs
-from radedge_calibration.half import halvable, stored_in_half, to_half
+from radedge.engines.graphs import Index, halvable, layer_of, to_half, widened
+from radedge_calibration.graphs import stored_in_half, with_outputs
 from radedge_calibration.int8 import Activations, to_int8
 from radedge_calibration.placement import Placement, quantisable
 from radedge_calibration.ranges import METHODS, Statistics

@@ -47,13 +47,13 @@ def store(
         reports[sheet.region] = (*others, replace(report, figures={**report.figures, "plot": picture}))
     if reports[False]:
         gate = "passed" if all(each.gate == "passed" for each in reports[False]) else "failed"
-    new = Variant(
-        gate,
-        {name: take(file) for name, file in variant.graphs.items()},
-        {original: take(file) for original, file in variant.answers.items()},
-        variant.calibration,
-        reports[False],
-        reports[True],
+    new = replace(
+        variant,
+        gate=gate,
+        graphs={name: take(file) for name, file in variant.graphs.items()},
+        answers={original: take(file) for original, file in variant.answers.items()},
+        reports=reports[False],
+        region=reports[True],
     )
     variants = {**old.variants, precision: new}
     used = {name for each in variants.values() for name in _files(each)}

@@ -6,13 +6,14 @@ import torch
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import compare
+from radedge.engines.graphs import to_half
 from radedge.errors import CheckpointError, UsageError
 from radedge.radformer.settings import Settings
 from radedge_build.radformer import build, export_branches
 from radedge_build.radformer.build import build_radformer, export
 from radedge_build.radformer.probes import probe_pictures, probe_tokens
 from radedge_build.radformer.restore import restore_radformer
-from radedge_calibration.half import to_half, with_rounding
+from radedge_calibration.graphs import with_rounding
 from radedge_calibration.lint import lint
 from radedge_calibration.reference import ReferenceRunner
 from support.models import save, scan, small_radformer

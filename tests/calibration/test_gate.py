@@ -6,9 +6,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import radedge
+from radedge.engines.graphs import layer_of
 from radedge.geometry import Box
 from radedge_calibration.cases import Case, distinct, split, unseen
-from radedge_calibration.graphs import layer_of
 from radedge_calibration.measures import compare_decisions, judge, malignant_classes
 from radedge_calibration.report import failures_of
 from radedge_calibration.samples import MAX_SAMPLES, Sampler

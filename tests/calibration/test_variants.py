@@ -16,10 +16,10 @@ from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.engines import host_engine
 from radedge.engines.choice import Place
+from radedge.engines.graphs import Index, layer_of
 from radedge.engines.precision import accelerates
 from radedge.engines.tensorrt.builder import build_plan
 from radedge.errors import UsageError
-from radedge_calibration.graphs import Index, layer_of
 from radedge_calibration.lint import lint
 from radedge_calibration.ranges import Statistics
 from radedge_calibration.reference import ReferenceRunner

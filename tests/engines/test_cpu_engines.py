@@ -12,6 +12,7 @@ from radedge.bundle.answers import KnownAnswers, compare
 from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
+from radedge.engines.graphs import gpu_model
 from radedge.engines.openvino.compiling import compile_model, import_openvino
 from radedge.engines.openvino.products import by_digits, tile_products
 from radedge.engines.openvino.winograd import apply_winograd
@@ -38,7 +39,7 @@ def test_the_torch_engine_fuses_every_relu_and_residual(small_bundle, precision)
     for name in ("global", "local"):
         graph = Bundle.open(small_bundle).graphs(precision)[name]
         shapes = {key: (1, *shape) for key, shape in graph.signature.inputs.items()}
-        program = Program(graph.path, shapes, torch.device("cpu"))
+        program = Program(gpu_model(graph), shapes, torch.device("cpu"))
         assert not {torch.relu, torch.add} & {call.operation for call in program.calls}
 
 

@@ -14,10 +14,10 @@ from radedge.bundle.answers import error_of
 from radedge.bundle.manifest import Signature
 from radedge.cuda.gpu import Gpu
 from radedge.engines import cuda_engine
+from radedge.engines.graphs import gpu_model, to_half
 from radedge.engines.native import compiler, convolution
 from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
-from radedge_calibration.half import to_half
 from radedge_calibration.reference import ReferenceRunner
 from support.models import assert_same, scan
 from support.places import on_gpu, real_gpu, simulated
@@ -171,7 +171,7 @@ def test_a_bundle_gives_the_cpus_answers(device, small_bundle):
 
 def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle):
     graph = Bundle.open(small_bundle).graphs("fp16")["global"]
-    kernels = compiler.kernels_of(StaticGraph(graph.path, {"image": (1, 3, 224, 224)}), 132)
+    kernels = compiler.kernels_of(StaticGraph(gpu_model(graph), {"image": (1, 3, 224, 224)}), 132)
     assert [kernel.label for kernel in kernels].count("loops") == 3
 
 
@@ -180,6 +180,7 @@ def test_nvrtc_compiles_it_for_every_generation(capability, tmp_path):
     pytest.importorskip("cuda.bindings")
     s = Sketch(1, 3, 9, 9)
     model = s.model(s.op("ReduceMean", s.conv(s.silu(s.conv("x", 512, 3)), 8, 512, 3), [2, 3]))
-    onnx.save(to_half(model, "fp16", ["constant0"]), tmp_path / "graph.onnx")
-    plan, _ = compiler.build_plan(tmp_path / "graph.onnx", {"x": s.x.shape}, capability, 16)
+    onnx.save(to_half(model, "fp16", ["constant0"]), path := tmp_path / "graph.onnx")
+    graph = GraphFile("sketch", "fp16", path, "", Signature({}, {}, ""), path)
+    plan, _ = compiler.build_plan(graph, {"x": s.x.shape}, capability, 16)
     assert all(cubin.startswith(b"\x7fELF") for cubin in plan.cubins)

@@ -134,7 +134,7 @@ def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Impor
         writer.add_answers(name, answers_file(name, narrow), *known(narrow))
     try:
         Program(
-            folder / "fp32" / f"{name}.onnx",
+            graph,
             {key: x.shape for key, x in inputs.items()},
             torch.device("meta"),
         )

@@ -32,6 +32,13 @@ class GraphFile:
     """The least, usual and largest shape of each input that need not have its signature's."""
     floor: float | None = None
     """For a detector: boxes whose confidence is not above it are never read, so need not be right."""
+    narrowed: bool = False
+    """Whether a GPU runs the file's float layers in FP16. ``engines.graphs.gpu_model`` converts them."""
+
+    @property
+    def arithmetic(self) -> str:
+        """The precision whose limits its known answers are held to."""
+        return "fp16" if self.narrowed else self.precision
 
     def confirm(self) -> None:
         """After reading it: a detector is read long after the load, and is cached under ``sha256``."""
@@ -82,13 +89,14 @@ class Bundle:
         return {
             name: GraphFile(
                 name,
-                # A stage that had to stay in float is the FP32 variant's file.
+                # A stage that had to stay in float, or is narrowed on loading, is the FP32 variant's file.
                 "fp32" if files[name] == reference[name] else precision,
                 self.path / files[name],
                 manifest.files[files[name]],
                 signature,
                 self.path / signature.answers,
                 self.own_answers(precision, signature.answers),
+                narrowed=manifest.narrows(precision, name),
             )
             for name, signature in manifest.graphs.items()
         }

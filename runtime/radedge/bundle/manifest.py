@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-FORMAT = 2  # A bundle with no calibrated variant or report is still written as format 1.
+FORMAT = 3  # A bundle is written in the earliest format that holds all it has.
 FILE_NAME = "manifest.json"
 MAX_BYTES = 64 << 20
 LOWER = ("int8", "fp16", "bf16")  # Fastest first.
 PRECISIONS = (*LOWER, "fp32")
 GATES = ("reference", "passed", "failed", "not run")
+FP16_MAX = 65504.0
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -72,15 +73,29 @@ class Variant:
     reports: tuple[Report, ...] = ()
     region: tuple[Report, ...] = ()
     """The gate's reports on it with DBT's breast region, against FP32 on whole slices."""
+    narrowed: tuple[str, ...] = ()
+    """The stages of an FP16 variant that have no file of their own: FP32's is converted on loading."""
 
     @classmethod
     def from_json(cls, data: object) -> Variant:
         gate = field(data, "gate", str)
         assert isinstance(data, dict)
-        data = {"answers": {}, "calibration": {}, "reports": [], "region": [], **data}
+        data = {"answers": {}, "calibration": {}, "reports": [], "region": [], "narrowed": [], **data}
         reports, region = (tuple(map(Report.from_json, field(data, k, list))) for k in ("reports", "region"))
         graphs, answers = _strings(data, "graphs"), _strings(data, "answers")
-        return cls(gate, graphs, answers, field(data, "calibration", dict), reports, region)
+        narrowed = tuple(map(str, field(data, "narrowed", list)))
+        return cls(gate, graphs, answers, field(data, "calibration", dict), reports, region, narrowed)
+
+    @property
+    def format(self) -> int:
+        """The earliest that describes it. A release that reads only earlier ones would run it wrongly."""
+        return 3 if self.narrowed else 2 if self.answers or self.reports or self.region else 1
+
+    def record_of(self, stage: str) -> Mapping[str, Any]:
+        """What calibration noted of a stage, if anything."""
+        stages = self.calibration.get("stages")
+        record = stages.get(stage) if isinstance(stages, dict) else None
+        return record if isinstance(record, dict) else {}
 
     def gate_on(self, engine: str, device: str) -> str:
         if all(report.gate == "passed" for report in self.reports):  # Or there are none.
@@ -140,12 +155,35 @@ class Manifest:
                 raise ValueError(f"the gate of {precision} cannot be {variant.gate!r}")
             if set(variant.graphs) != set(self.graphs):
                 raise ValueError(f"variant {precision} does not have the graphs {sorted(self.graphs)}")
+            shared = [
+                name
+                for name, file in self.variants["fp32"].graphs.items()
+                if variant.graphs.get(name) == file
+            ]
+            if not set(variant.narrowed) <= set(shared if precision == "fp16" else ()):
+                raise ValueError(f"variant {precision} cannot narrow the graphs {list(variant.narrowed)}")
             needed += [*variant.graphs.values(), *variant.answers.values()]
         for path in (*needed, *self.files):
             if not _RELATIVE_PATH.fullmatch(path):
                 raise ValueError(f"{path!r} is not a path inside the bundle")
             if path not in self.files:
                 raise ValueError(f"{path!r} has no checksum")
+
+    def narrows(self, precision: str, stage: str) -> bool:
+        """Whether a GPU runs the float layers of this stage's file in FP16.
+
+        INT8 goes by the FP16 variant, which `radedge build` leaves out if the weights do not suit it.
+        """
+        variant, half = self.variants[precision], self.variants.get("fp16")
+        if precision != "int8" or half is None:
+            return stage in variant.narrowed
+        if half.gate == "failed" or half.record_of(stage).get("raised"):
+            return False
+        reference = self.variants["fp32"].graphs[stage]
+        if variant.graphs[stage] != reference:
+            return True
+        # This stage could bear no INT8 at all, so FP16 must have been shown to suit it.
+        return half.gate == "passed" and (stage in half.narrowed or half.graphs[stage] != reference)
 
     def with_variant(
         self, precision: str, variant: Variant, files: Mapping[str, str] | None = None
@@ -162,7 +200,7 @@ class Manifest:
         return data
 
     def to_json(self) -> str:
-        version = FORMAT if any(v.answers or v.reports or v.region for v in self.variants.values()) else 1
+        version = max(variant.format for variant in self.variants.values())
         return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod

@@ -33,6 +33,8 @@ class HostEngine:
 
     identity: str | None = None
     """Names its compilation, if that is cached."""
+    narrows = True
+    """Whether it runs a ``narrowed`` graph as a GPU does, and not as the file is written."""
 
     def __init__(self, run: Engine) -> None:
         self._run = run
@@ -96,7 +98,7 @@ def prove(
         if receipt.read() is not None:
             return
     with blame(f"{graph.path}: {engine} cannot run it"):
-        cause = KnownAnswers.load(graph).disagreement(run, graph.precision, batch)
+        cause = KnownAnswers.load(graph).disagreement(run, graph.arithmetic, batch)
     if cause:
         raise DeviceError(
             f"{graph.path}: {engine} does not reproduce the bundle's known answers: {cause}. "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,8 +57,7 @@ def check_supported(node: Node, operators: Mapping[str, object]) -> None:
 class StaticGraph:
     """``nodes`` holds only those that depend on the inputs' values: a grid of anchors is a constant."""
 
-    def __init__(self, path: Path, inputs: Mapping[str, Shape]) -> None:
-        model = onnx.load(path, load_external_data=False)
+    def __init__(self, model: onnx.ModelProto, inputs: Mapping[str, Shape]) -> None:
         self._opsets = {entry.domain: entry.version for entry in model.opset_import}
         self.constants: dict[str, NDArray[Any]] = {
             stored.name: numpy_helper.to_array(stored) for stored in model.graph.initializer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,8 @@ class HostRunner:
         self._buffers = {name: _buffer(spec, batch, engine) for name, spec in pipeline.buffers.items()}
         self._engines = host_engines(engine, pipeline.graphs, self._buffers)
         for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
-            identity = self._engines[graph.name].identity
+            made = self._engines[graph.name]
+            graph, identity = replace(graph, narrowed=graph.narrowed and made.narrows), made.identity
             prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)
 
     @contextmanager

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
+from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
 from radedge.cuda import nvrtc
+from radedge.engines.graphs import gpu_model
 from radedge.engines.native.loops import Kernel, Loop, kernel_of
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan
 from radedge.engines.native.planner import Planner
@@ -23,10 +25,10 @@ _HEADERS = '#include "convolution.cuh"\n#include "loops.cuh"\n'
 
 
 def build_plan(
-    path: Path, shapes: Mapping[str, Shape], capability: tuple[int, int], processors: int
+    graph: GraphFile, shapes: Mapping[str, Shape], capability: tuple[int, int], processors: int
 ) -> tuple[Plan, bytes]:
     """The plan, and its packed weights."""
-    kernels = list(kernels_of(StaticGraph(path, shapes), processors))
+    kernels = list(kernels_of(StaticGraph(gpu_model(graph), shapes), processors))
     distinct = list({kernel.definition: kernel for kernel in kernels}.values())
     modules = min(usable_cores(), len(distinct))
     names = {each.definition: (n % modules, f"{each.label}_{n}") for n, each in enumerate(distinct)}

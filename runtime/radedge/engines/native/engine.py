@@ -57,7 +57,8 @@ def bind(plan: Plan, addresses: Mapping[str, int], gpu: Gpu) -> Engine:
 
 def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes]:
     target = device.capability, device.processors
-    key = key_of(graph.sha256, shapes, target, nvrtc.version(), key_of_code(Path(__file__).parent))
+    code = map(key_of_code, Path(__file__).parents[:2])  # The folder above converts the graph.
+    key = key_of(graph.sha256, graph.narrowed, shapes, target, nvrtc.version(), *code)
     entry = Entry("native", f"{graph.name}-{key}.plan")
     if content := entry.read():
         plan = Plan.from_bytes(content)
@@ -68,7 +69,7 @@ def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tupl
     log.info(
         "Compiling the %s graph (%s) for %s. This is done once.", graph.name, graph.precision, device.name
     )
-    plan, weights = build_plan(graph.path, shapes, *target)
+    plan, weights = build_plan(graph, shapes, *target)
     graph.confirm()
     _weights_entry(plan).write(weights)
     entry.write(plan.to_bytes())

@@ -20,6 +20,8 @@ from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, sp
 class OpenVinoEngine(HostEngine):
     """Buffers are contiguous, but that an N×C×H×W output may have its channels last in memory."""
 
+    narrows = False
+
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
         signature = graph.signature
         shapes = {name: buffers[name].shape for name in signature.inputs}

@@ -14,6 +14,7 @@ from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.engines import HostEngine
+from radedge.engines.graphs import gpu_model
 from radedge.engines.torch.program import Program
 from radedge.errors import DeviceError
 
@@ -86,7 +87,9 @@ def true_precision() -> Iterator[None]:
 def _program(
     graph: GraphFile, buffers: Mapping[str, NDArray[Any] | DeviceArray], device: torch.device
 ) -> Program:
-    program = Program(graph.path, {name: buffers[name].shape for name in graph.signature.inputs}, device)
+    program = Program(
+        gpu_model(graph), {name: buffers[name].shape for name in graph.signature.inputs}, device
+    )
     graph.confirm()
     return program
 

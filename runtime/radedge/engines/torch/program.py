@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -32,8 +32,8 @@ class Call:
 
 
 class Program:
-    def __init__(self, path: Path, shapes: Mapping[str, Shape], device: torch.device) -> None:
-        graph = StaticGraph(path, shapes)
+    def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, Shape], device: torch.device) -> None:
+        graph = StaticGraph(model, shapes)
         self._outputs = graph.outputs
         self.calls = _calls(graph)
         last_reader = {name: call for call in self.calls for name in call.inputs if name}
