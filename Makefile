@@ -23,9 +23,11 @@ lint: $(VENV)/.ready
 gpu-kit: $(VENV)/.ready
 	rm -rf .gpu-kit
 	$(BIN)/hatchling build --target wheel --directory .gpu-kit
+	cd engines/demo-dbt && $(abspath $(BIN))/hatchling build --target wheel --directory $(CURDIR)/.gpu-kit
 	$(PIP) download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-kit \
 		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml nvidia-nvimgcodec-cu13 nvidia-nvjpeg2k-cu13
-	$(BIN)/python tests/support/gpu_kit.py $(SHARED) .gpu-kit $(GPU_PYTHON)
+	$(BIN)/python tests/support/gpu_kit.py pack $(SHARED) .gpu-kit $(GPU_PYTHON)
+	rm .gpu-kit/*.whl
 
 # The bundles are installed as copies, so a change to one installs it again.
 $(VENV)/.runtime: pyproject.toml $(wildcard engines/demo-*/manifest.json)
