@@ -1,104 +1,113 @@
 """The native engine's compiler and kernels, on the simulator and on a GPU."""
 
-import hashlib
-from contextlib import closing, contextmanager
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
-from onnx import helper, numpy_helper
 
 import radedge
 from radedge.bundle import Bundle, GraphFile
-from radedge.bundle.answers import error_of
 from radedge.bundle.manifest import Signature
-from radedge.cuda.gpu import Gpu
-from radedge.engines import cuda_engine
 from radedge.engines.graphs import gpu_model, to_half
 from radedge.engines.native import compiler, convolution
+from radedge.engines.native.convolution import Layer
 from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
-from radedge_calibration.reference import ReferenceRunner
 from support.models import assert_same, scan
-from support.places import on_gpu, real_gpu, simulated
+from support.places import on_gpu
+from support.sketches import H100, ORIN, Sketch, check, engine_of, native_device, target_of
+from support.variants import lowered
 
 
-@pytest.fixture(params=["simulator", *on_gpu("gpu")])
+@pytest.fixture(params=["orin", *on_gpu("gpu")])
 def device(request):
-    if request.param == "gpu":
-        yield real_gpu("native")
-    else:
-        with simulated(backwards=True) as device:
-            yield device
+    with native_device(request.param) as device:
+        yield device
 
 
-class Sketch:
-    """A graph of one input, ``x``."""
-
-    def __init__(self, *shape):
-        self.random = np.random.default_rng(0)
-        self.x = self.random.standard_normal(shape, "f4")
-        self.nodes, self.stored = [], []
-
-    def op(self, kind, *inputs, outputs=1, **attributes):
-        names = [each if isinstance(each, str) else self._constant(each) for each in inputs]
-        results = [f"{kind}{len(self.nodes)}_{n}" for n in range(outputs)]
-        self.nodes.append(helper.make_node(kind, names, results, results[0], **attributes))
-        return results[0] if outputs == 1 else results
-
-    def weights(self, *shape):
-        return self.random.standard_normal(shape, "f4") / np.float32(np.prod(shape[1:]) ** 0.5)
-
-    def conv(self, x, filters, channels, side=1, **attributes):
-        weights = self.weights(filters, channels, side, side), self.weights(filters)
-        return self.op("Conv", x, *weights, **{"pads": [side // 2] * 4, **attributes})
-
-    def silu(self, x):
-        return self.op("Mul", x, self.op("Sigmoid", x))
-
-    def model(self, *outputs):
-        ends = [[helper.make_tensor_value_info(n, 1, None) for n in names] for names in (["x"], outputs)]
-        graph = helper.make_graph(self.nodes, "sketch", *ends, self.stored)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
-
-    def _constant(self, value):
-        self.stored.append(numpy_helper.from_array(np.asarray(value), f"constant{len(self.stored)}"))
-        return self.stored[-1].name
+def every_tile(device, size, monkeypatch):
+    """Convolutions take these in turn."""
+    tiles = convolution.tiles_for(Layer(0, 0, 0, size), target_of(device))
+    turns = iter(tiles)
+    monkeypatch.setattr(convolution, "choose_tile", lambda *problem: next(turns))
+    return tiles
 
 
-@contextmanager
-def engine_of(device, model, x, tmp_path):
-    """Gives a function from an input to the outputs, and ONNX Runtime's outputs for ``x``."""
-    expected, path = ReferenceRunner.of(model)({"x": x}), tmp_path / "graph.onnx"
-    onnx.save(model, path)
-    signature = Signature({"x": x.shape[1:]}, {name: y.shape[1:] for name, y in expected.items()}, "")
-    graph = GraphFile("sketch", "any", path, hashlib.sha256(path.read_bytes()).hexdigest(), signature, path)
-    with closing(Gpu(device)) as gpu, gpu.in_use():
-        buffers = {name: gpu.array(value.shape, "f4") for name, value in {"x": x, **expected}.items()}
-        engine = cuda_engine("native", graph, buffers, gpu)
-
-        def run(value):
-            gpu.write(buffers["x"], value)
-            engine()
-            return {name: gpu.read(buffers[name]) for name in expected}
-
-        yield run, expected
+def labels_of(graph, batch=1):
+    shapes = {name: (batch, *shape) for name, shape in graph.signature.inputs.items()}
+    return [kernel.label for kernel in compiler.kernels_of(StaticGraph(gpu_model(graph), shapes), H100)]
 
 
-def check(device, model, x, tmp_path, limit=2e-6):
-    with engine_of(device, model, x, tmp_path) as (run, expected):
-        for name, found in run(x).items():
-            assert error_of(name, found, expected[name]) < limit, name
-
-
+@pytest.mark.parametrize("device", ["h100", *on_gpu("gpu")], indirect=True)
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-6), ("fp16", 2e-3)])
 def test_every_tile_convolves_past_its_edges(device, precision, limit, monkeypatch, tmp_path):
-    tiles = iter(convolution.TILES)
-    monkeypatch.setattr(convolution, "choose_tile", lambda *problem: next(tiles))
-    sketch = Sketch(2, 72, 15, 17)
-    layers = [sketch.conv("x", tile.filters + 8, 72, 3, strides=[2, 2]) for tile in convolution.TILES]
+    sketch, tiles = Sketch(2, 72, 15, 17), every_tile(device, 4 if precision == "fp32" else 2, monkeypatch)
+    layers = [sketch.conv("x", tile.filters + 8, 72, 3, strides=[2, 2]) for tile in tiles]
     model = sketch.model(*layers)
     check(device, to_half(model, precision) if precision != "fp32" else model, sketch.x, tmp_path, limit)
+
+
+def integer_convolution(x, weights):
+    """3×3, with padding."""
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0)] * 2 + [(1, 1)] * 2), (3, 3), (2, 3))
+    return np.einsum("nchwyx,fcyx->nfhw", windows.astype("i8"), weights.astype("i8"), optimize=True)
+
+
+def fused_multiply_add(a, b, c):
+    return (np.longdouble(a) * b + c).astype("f4")
+
+
+def steps_of(values, step):
+    return np.clip(np.rint(values * (1 / step)), -128, 127)
+
+
+@pytest.mark.parametrize("device", ["h100", *on_gpu("gpu")], indirect=True)
+def test_int8_equals_an_integer_reference_exactly_in_every_tile(device, monkeypatch, tmp_path):
+    s, expected = Sketch(2, 48, 9, 8), {}
+    step, skip_step, result_step = np.array([0.021, 0.037, 0.043], "f4")
+    x = s.rounded("x", step)
+    for tile in every_tile(device, 1, monkeypatch):
+        filters = 48 * (tile.filters // 48 + 1)
+        weights = s.random.integers(-127, 128, (filters, 48, 3, 3), "i1")
+        steps, bias = s.random.uniform(1e-3, 2e-3, filters).astype("f4"), s.weights(filters)
+        skip = s.rounded(s.op("Concat", *["x"] * (filters // 48), axis=1), skip_step)
+        y = s.op("Add", s.op("Conv", x, s.whole(weights, steps, 0), bias, pads=[1] * 4), skip)
+
+        sums = integer_convolution(steps_of(s.x, step), weights).astype("f4")
+        values = fused_multiply_add(sums, (steps * step)[:, None, None], bias[:, None, None])
+        values = fused_multiply_add(np.tile(steps_of(s.x, skip_step), (filters // 48, 1, 1)), skip_step, values)
+        expected[s.rounded(s.op("Relu", y), result_step)] = steps_of(values.clip(0), result_step) * result_step
+    with engine_of(device, s.model(*expected), s.x, tmp_path) as (run, by_onnxruntime):
+        for name, found in run(s.x).items():
+            np.testing.assert_array_equal(found, expected[name])
+            np.testing.assert_allclose(found, by_onnxruntime[name], atol=1.01 * result_step)
+
+
+@pytest.mark.parametrize("rows", [2, 70])
+@pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-6), ("fp16", 2e-3), ("bf16", 2e-2)])
+def test_a_product_and_its_gradient_share_their_weights(device, rows, precision, limit, tmp_path):
+    s = Sketch(rows, 1168)
+    weights = s.weights(48, 1168)
+    hidden = s.op("Relu", s.op("MatMul", "x", weights.T))
+    model = s.model(s.op("MatMul", hidden, weights))
+    check(device, to_half(model, precision) if precision != "fp32" else model, s.x, tmp_path, limit)
+    kernels = compiler.kernels_of(StaticGraph(model, {"x": s.x.shape}), H100)
+    constants = {buffer for kernel in kernels for buffer in kernel.buffers if buffer.content is not None}
+    assert sum(buffer.bytes for buffer in constants) == weights.nbytes
+
+
+@pytest.mark.parametrize(("narrowed", "limit"), [(False, 2e-6), (True, 2e-3)])
+def test_a_product_and_its_gradient_read_int8_weights(device, narrowed, limit, tmp_path):
+    s = Sketch(3, 2, 304)
+    weights = s.whole(s.random.integers(-128, 128, (304, 32), "i1"), s.random.random(32, "f4") / 900, 1)
+    hidden = s.op("MatMul", "x", weights)
+    model = s.model(hidden, s.op("MatMul", hidden, s.op("Transpose", weights, perm=[1, 0])))
+    model = to_half(model, "fp16") if narrowed else model
+    check(device, model, s.x, tmp_path, limit)
+    kernels = compiler.kernels_of(StaticGraph(model, {"x": s.x.shape}), H100)
+    large = {each for kernel in kernels for each in kernel.buffers if each.elements == 304 * 32}
+    assert [buffer.type.name for buffer in large] == ["Int8"]
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("fp32", 2e-6), ("bf16", 2e-2)])
@@ -169,18 +178,46 @@ def test_a_bundle_gives_the_cpus_answers(device, small_bundle):
         assert_same(gpu(scan()), cpu(scan()), 1e-4)
 
 
-def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle):
-    graph = Bundle.open(small_bundle).graphs("fp16")["global"]
-    kernels = compiler.kernels_of(StaticGraph(gpu_model(graph), {"image": (1, 3, 224, 224)}), 132)
-    assert [kernel.label for kernel in kernels].count("loops") == 3
+@pytest.fixture(scope="module")
+def int8_bundles(small_bundle, dbt_bundle, tmp_path_factory):
+    return [lowered(path, "int8", tmp_path_factory.mktemp("int8")) for path in (small_bundle, dbt_bundle)]
+
+
+def test_int8_bundles_reproduce_their_known_answers(device, int8_bundles):
+    for path in int8_bundles:
+        with radedge.load(path, "cuda", engine="native", batch=1) as model:
+            assert model.provenance.precision == "int8"
+
+
+def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle, int8_bundles):
+    for path, precision in ((small_bundle, "fp16"), (int8_bundles[0], "int8")):
+        assert labels_of(Bundle.open(path).graphs(precision)["global"]).count("loops") == 3
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_the_full_fusion_keeps_to_its_budget_of_launches(full_bundle, batch):
+    assert len(labels_of(Bundle.open(full_bundle).graphs("fp16")["fusion"], batch)) <= 60
+
+
+@pytest.mark.parametrize("target", [ORIN, H100])
+def test_two_blocks_of_every_tile_fit_a_processor(target):
+    layer = Layer(1 << 16, 512, 4608, 2)
+    for tile in convolution.tiles_for(layer, target):
+        assert 2 * (tile.shared_bytes(layer, target) + 1024) <= target.shared_bytes, tile
 
 
 @pytest.mark.parametrize("capability", [(8, 7), (9, 0), (11, 0), (12, 0)])
 def test_nvrtc_compiles_it_for_every_generation(capability, tmp_path):
     pytest.importorskip("cuda.bindings")
-    s = Sketch(1, 3, 9, 9)
-    model = s.model(s.op("ReduceMean", s.conv(s.silu(s.conv("x", 512, 3)), 8, 512, 3), [2, 3]))
-    onnx.save(to_half(model, "fp16", ["constant0"]), path := tmp_path / "graph.onnx")
-    graph = GraphFile("sketch", "fp16", path, "", Signature({}, {}, ""), path)
-    plan, _ = compiler.build_plan(graph, {"x": s.x.shape}, capability, 16)
-    assert all(cubin.startswith(b"\x7fELF") for cubin in plan.cubins)
+    s = Sketch(1, 3, 90, 90)
+    whole = s.whole(np.ones((512, 512, 1, 1), "i1"), np.ones(512, "f4"), 0)
+    x = s.op("Conv", s.rounded(s.silu(s.conv("x", 512, 3)), 1), whole)
+    x = s.op("ReduceMean", s.conv(x, 16, 512, 3), [2, 3], keepdims=0)
+    matrix = s.whole(np.ones((16, 16), "i1"), np.ones(16, "f4"), 1)
+    model = s.model(s.op("MatMul", s.op("MatMul", x, matrix), s.op("Transpose", matrix, perm=[1, 0])))
+    onnx.save(model, path := tmp_path / "graph.onnx")
+    graph = GraphFile("sketch", "int8", path, "", Signature({}, {}, ""), path)
+    for narrowed in (False, True):
+        target = H100._replace(capability=capability, processors=16)
+        plan, _ = compiler.build_plan(replace(graph, narrowed=narrowed), {"x": s.x.shape}, target)
+        assert all(cubin.startswith(b"\x7fELF") for cubin in plan.cubins)

@@ -63,7 +63,8 @@ def library_of(source):
 def run_kernel(function, grid, threads, arguments, backwards=False, shared=0):
     values = np.array(arguments, np.int64)
     pointers = (ctypes.c_void_p * len(values))(*(values.ctypes.data + 8 * i for i in range(len(values))))
-    memory = np.full(shared + 256, 0xFF, np.uint8)
+    memory = np.full(shared + 2048, 0xFF, np.uint8)
+    memory = memory[-memory.ctypes.data % 1024 :]
     with _one_at_a_time:
         if shared:
             ctypes.c_void_p.in_dll(function.library, "dynamic_shared").value = memory.ctypes.data

@@ -51,7 +51,8 @@ def compiled(source: Path, text: bytes, capability: tuple[int, int]) -> bytes:
     from cuda.bindings import nvrtc
 
     name, headers = source.name, _headers(source)
-    options = [*_OPTIONS, "--gpu-architecture=sm_{}{}".format(*capability)]
+    suffix = "a" if capability == (9, 0) else ""  # With the instructions that only Hopper has.
+    options = [*_OPTIONS, "--gpu-architecture=sm_{}{}{}".format(*capability, suffix)]
 
     def call(function: Any, *arguments: object) -> Any:
         status, *values = function(*arguments)

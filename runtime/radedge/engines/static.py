@@ -15,6 +15,8 @@ from radedge.bundle.manifest import Shape
 
 Attributes = Mapping[str, Any]
 
+CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+
 
 class Node(NamedTuple):
     kind: str
@@ -65,6 +67,8 @@ class StaticGraph:
         self.inputs, self.outputs = list(inputs), [output.name for output in model.graph.output]
         self.shapes = {**inputs, **{name: value.shape for name, value in self.constants.items()}}
         self.nodes: list[Node] = []
+        self.folded: dict[str, Node] = {}
+        """The node that made each constant which is not stored."""
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in model.graph.node:
             self._add(node)
@@ -75,7 +79,20 @@ class StaticGraph:
         alone = len(readers) == 1 and readers[0].kind == kind and name not in self.outputs
         return readers[0] if alone else None
 
+    def bypass(self, node: Node) -> None:
+        """Drops a node. Whatever read its result reads its first input."""
+        source, (result,) = node.inputs[0], node.outputs
+        self.nodes.remove(node)
+        self.readers[source].remove(node)
+        for reader in self.readers.pop(result, ()):
+            reader.inputs[:] = [source if name == result else name for name in reader.inputs]
+            if reader not in self.readers[source]:
+                self.readers[source].append(reader)
+        self.outputs = [source if name == result else name for name in self.outputs]
+
     def _add(self, node: onnx.NodeProto) -> None:
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        own = Node(node.op_type, list(node.input), list(node.output), attributes)
         names = set(filter(None, node.input))
         known = {name: self.constants[name] for name in names & self.constants.keys()}
         if node.op_type == "Shape":
@@ -85,12 +102,14 @@ class StaticGraph:
 
             results = ReferenceEvaluator(node, self._opsets).run(None, known)
             for name, value in zip(node.output, map(np.asarray, results), strict=True):
-                self.constants[name], self.shapes[name] = value, value.shape
+                self.constants[name], self.shapes[name], self.folded[name] = value, value.shape, own
             return
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        self.nodes.append(Node(node.op_type, list(node.input), list(node.output), attributes))
+        self.nodes.append(own)
         for name in names:
-            self.readers[name].append(self.nodes[-1])
+            self.readers[name].append(own)
+        if node.op_type in CONVERSIONS:
+            self.shapes[node.output[0]] = self.shapes[node.input[0]]
+            return
         # Shapes are inferred as if in FP32, since opset 19 does not list BF16 for convolutions.
         small = {
             name: numpy_helper.from_array(value if value.dtype.kind == "i" else value.astype("f4"), name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 
 from radedge.bundle import GraphFile
@@ -13,32 +13,35 @@ from radedge.bundle.manifest import Shape
 from radedge.cuda import nvrtc
 from radedge.engines.graphs import gpu_model
 from radedge.engines.native.loops import Kernel, Loop, kernel_of
-from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan
+from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan, Target
 from radedge.engines.native.planner import Planner
+from radedge.engines.native.product import Product
 from radedge.engines.native.values import Buffer, ceiling
 from radedge.engines.static import StaticGraph
 from radedge.volumes import usable_cores
 
 _ALIGNMENT = 256
 _SOURCE = Path(__file__).parent / "kernels" / "graph.cu"  # Written here, and never saved.
-_HEADERS = '#include "convolution.cuh"\n#include "loops.cuh"\n'
+_HEADERS = '#include "convolution.cuh"\n#include "loops.cuh"\n#include "product.cuh"\n'
+_LARGE = 2 << 20  # Bytes of weights that take longer to read than a launch does.
 
 
-def build_plan(
-    graph: GraphFile, shapes: Mapping[str, Shape], capability: tuple[int, int], processors: int
-) -> tuple[Plan, bytes]:
+def build_plan(graph: GraphFile, shapes: Mapping[str, Shape], target: Target) -> tuple[Plan, bytes]:
     """The plan, and its packed weights."""
-    kernels = list(kernels_of(StaticGraph(gpu_model(graph), shapes), processors))
+    return plan_of(list(kernels_of(StaticGraph(gpu_model(graph), shapes), target)), target)
+
+
+def plan_of(kernels: Sequence[Kernel], target: Target) -> tuple[Plan, bytes]:
     distinct = list({kernel.definition: kernel for kernel in kernels}.values())
     modules = min(usable_cores(), len(distinct))
     names = {each.definition: (n % modules, f"{each.label}_{n}") for n, each in enumerate(distinct)}
     sources = [_HEADERS] * modules
     for kernel in distinct:
         module, name = names[kernel.definition]
-        bounds = f"__launch_bounds__({kernel.threads}, {max(512 // kernel.threads, 1)})"
+        bounds = f"__launch_bounds__({kernel.threads}, {kernel.resident})"
         sources[module] += f'extern "C" __global__ void {bounds} {name}{kernel.definition}\n'
     with ThreadPoolExecutor(modules) as pool:
-        cubins = list(pool.map(lambda text: nvrtc.compiled(_SOURCE, text.encode(), capability), sources))
+        cubins = list(pool.map(lambda text: nvrtc.compiled(_SOURCE, text.encode(), target.capability), sources))
 
     addresses, scratch = _share_scratch(kernels)
     weights = bytearray()
@@ -55,12 +58,33 @@ def build_plan(
     return Plan(cubins, launches, scratch, hashlib.sha256(weights).hexdigest()), bytes(weights)
 
 
-def kernels_of(graph: StaticGraph, processors: int) -> Iterator[Kernel]:
-    for small, steps in groupby(Planner(graph).steps, lambda step: isinstance(step, Loop) and step.small):
+def kernels_of(graph: StaticGraph, target: Target) -> Iterator[Kernel]:
+    frames, steps = _frames(graph), Planner(graph).steps
+    coming = _weights_to_send_for([step.matrix.tiles for step in steps if isinstance(step, Product)])
+    for small, group in groupby(steps, lambda step: isinstance(step, Loop) and step.is_small(frames)):
         if small:
-            yield kernel_of([step for step in steps if isinstance(step, Loop)])
-        else:
-            yield from (kernel_of([s]) if isinstance(s, Loop) else s.kernel(processors) for s in steps)
+            yield kernel_of([step for step in group if isinstance(step, Loop)], frames)
+            continue
+        for step in group:
+            if isinstance(step, Loop):
+                yield kernel_of([step], frames)
+            else:
+                yield step.kernel(next(coming)) if isinstance(step, Product) else step.kernel(target)
+
+
+def _frames(graph: StaticGraph) -> int:
+    """The batch, if every value keeps it as its first axis. Otherwise all is taken for one frame."""
+    first = {graph.shapes[name][:1] for node in graph.nodes for name in node.outputs}
+    moved = any(node.attributes.get("perm", [0])[0] for node in graph.nodes)
+    batch = graph.shapes[graph.inputs[0]][0]
+    return batch if first == {(batch,)} and not moved else 1
+
+
+def _weights_to_send_for(weights: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
+    """For each product. A large one sends for all up to the next large one, as small ones leave memory idle."""
+    large = [number for number, each in enumerate(weights) if each.bytes >= _LARGE]
+    ends = dict(pairwise(large))
+    return (weights[number + 1 : ends.get(number, number) + 1] for number in range(len(weights)))
 
 
 def _share_scratch(kernels: Sequence[Kernel]) -> tuple[dict[Buffer, tuple[str, int]], int]:

@@ -1,4 +1,4 @@
-"""A convolution, or a product with weights, as a launch of convolution.cuh."""
+"""A convolution as a launch of convolution.cuh."""
 
 from __future__ import annotations
 
@@ -10,12 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.engines.native.loops import Kernel
-from radedge.engines.native.values import SIZES, Buffer, Place, Value, ceiling
+from radedge.engines.native.plan import Target
+from radedge.engines.native.values import Buffer, Value, ceiling
 from radedge.engines.static import Sliding
 
 _CHUNK = 16  # Bytes.
-_SHARED = 96 << 10  # Every GPU since Ampere gives a block this much, and an H100 has room for two.
+_RESERVED = 1024  # Of shared memory, by the driver, for each block.
 _LONG = 1 << 20  # Multiplications for each processor.
+
+
+class Layer(NamedTuple):
+    """A convolution as a product, with the size of an element of its input."""
+
+    pixels: int
+    filters: int
+    depth: int
+    size: int
 
 
 class Tile(NamedTuple):
@@ -27,6 +37,8 @@ class Tile(NamedTuple):
     filter_warps: int
     chunks: int
     """The depth of one stage."""
+    warpgroups: bool = False
+    """Whether it uses Hopper's instructions for four warps at once."""
 
     @property
     def stage_bytes(self) -> int:
@@ -34,10 +46,41 @@ class Tile(NamedTuple):
 
     @property
     def sum_bytes(self) -> int:
-        return 8 // (self.pixel_warps * self.filter_warps) * self.pixels * (self.filters + 8) * 4
+        """Warps that divide the depth meet in shared memory."""
+        parts = 8 // (self.pixel_warps * self.filter_warps)
+        return parts * self.pixels * self.filters * 4 * (parts > 1)
+
+    @property
+    def term_bytes(self) -> int:
+        return 8 * self.filters + _CHUNK
+
+    @property
+    def resident(self) -> int:
+        return 1 if self.pixels * self.filters > 128 * 128 else RESIDENT.get(self, 2)
+
+    def blocks(self, layer: Layer) -> int:
+        return ceiling(layer.pixels, self.pixels) * ceiling(layer.filters, self.filters)
+
+    def steps(self, layer: Layer) -> int:
+        return ceiling(layer.depth * layer.size, self.chunks * _CHUNK)
+
+    def stages(self, layer: Layer, target: Target) -> int:
+        """As many as leave a processor room for two blocks, but two at least."""
+        room = target.shared_bytes // self.resident - _RESERVED - self.term_bytes
+        return min(max(room // self.stage_bytes, 2), 1 + self.steps(layer))
+
+    def shared_bytes(self, layer: Layer, target: Target) -> int:
+        used = min(self.stages(layer, target), self.steps(layer))
+        return max(used * self.stage_bytes, self.sum_bytes) + self.term_bytes
 
 
+RESIDENT: dict = {}
 TILES = [
+    Tile(128, 128, 8, 1, 8, warpgroups=True),
+    Tile(256, 64, 8, 1, 8, warpgroups=True),
+    Tile(128, 64, 8, 1, 8, warpgroups=True),
+    Tile(64, 128, 4, 2, 8, warpgroups=True),
+    Tile(64, 64, 4, 1, 8, warpgroups=True),
     Tile(128, 128, 2, 4, 8),
     Tile(128, 64, 4, 2, 8),
     Tile(64, 128, 2, 4, 8),
@@ -51,20 +94,28 @@ TILES = [
 ]
 
 
-def choose_tile(pixels: int, filters: int, depth: int, kind: str, processors: int) -> Tile:
+def tiles_for(layer: Layer, target: Target) -> list[Tile]:
+    hopper = target.capability == (9, 0) and layer.size < 4
+    return [tile for tile in TILES if hopper or not tile.warpgroups]
+
+
+def choose_tile(layer: Layer, target: Target) -> Tile:
     """By a model and not by timing, so that the order of the sums, and so the answer, never varies."""
+    pixels, filters, depth, size = layer
     # In a long layer, two blocks on a processor hide each other's waits. In a short one, the second place
     # is better left to the next layer, which fetches its weights there.
-    places = processors * (2 if pixels * filters * depth > _LONG * processors else 1)
+    long = pixels * filters * depth > _LONG * target.processors
 
     def cycles(tile: Tile) -> float:
-        blocks = ceiling(pixels, tile.pixels) * ceiling(filters, tile.filters)
-        steps = ceiling(depth * SIZES[kind], tile.chunks * _CHUNK)
-        loading = (min(tile.pixels, pixels) + tile.filters) * depth * SIZES[kind] / 40
-        multiplying = tile.pixels * tile.filters * steps * tile.chunks / (8 * 4 if kind == "float" else 128)
-        return ceiling(blocks, places) * (loading + multiplying + 40 * steps + tile.sum_bytes / 64 + 300)
+        fit = target.shared_bytes // (tile.shared_bytes(layer, target) + _RESERVED)
+        places, steps = target.processors * (min(fit, 2) if long else 1), tile.steps(layer)
+        loading = (min(tile.pixels, pixels) + tile.filters) * depth * size / 40
+        rate = 32 if size == 4 else 256 if tile.warpgroups else 128
+        multiplying = tile.pixels * tile.filters * steps * tile.chunks / rate
+        ending = tile.sum_bytes / 64 + tile.pixels * tile.filters / 32
+        return ceiling(tile.blocks(layer), places) * (loading + multiplying + 40 * steps + ending + 300)
 
-    return min(TILES, key=cycles)
+    return min(tiles_for(layer, target), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -73,6 +124,8 @@ class Convolution:
 
     source: Value
     weight: NDArray[Any]
+    weight_steps: NDArray[np.float32] | None
+    """For INT8, by filter."""
     bias: NDArray[Any]
     sliding: Sliding
     target: Value
@@ -81,45 +134,48 @@ class Convolution:
     residual_last: bool = False
     """Whether it is added after the activation, as in YOLO."""
 
-    def kernel(self, processors: int) -> Kernel:
-        kind, (_, channels, height, width) = self.source.type, self.source.shape
+    @property
+    def layer(self) -> Layer:
         images, filters, rows, columns = self.target.shape
-        source, target, residual = map(_place_of, (self.source, self.target, self.residual or self.target))
+        depth = self.source.shape[1] * math.prod(self.weight.shape[2:])
+        return Layer(images * rows * columns, filters, depth, self.weight.itemsize)
+
+    def kernel(self, gpu: Target) -> Kernel:
+        layer, (_, channels, height, width) = self.layer, self.source.shape
+        images, filters, rows, columns = self.target.shape
+        source, target = self.source.stored_at, self.target.stored_at
+        residual = (self.residual or self.target).stored_at
         own_filters, own_channels, *window = self.weight.shape
-        pixels, depth = images * rows * columns, channels * math.prod(window)
-        tile = choose_tile(pixels, filters, depth, kind, processors)
-        stages = min(
-            _SHARED // tile.stage_bytes, 1 + (steps := ceiling(depth * SIZES[kind], tile.chunks * _CHUNK))
-        )
+        tile = choose_tile(layer, gpu)
+        shared = tile.shared_bytes(layer, gpu)
 
         weight = np.zeros((filters, *window, channels), self.weight.dtype)
         weight[:own_filters, :, :, :own_channels] = self.weight.transpose(0, 2, 3, 1)
-        bias = np.pad(self.bias.astype(np.float32), (0, filters - own_filters))
-        constants = Buffer(kind, weight.size, content=weight), Buffer("float", filters, content=bias)
+        terms = np.zeros((2, filters), np.float32)  # struct Terms.
+        terms[0, :own_filters] = self.bias
+        if self.weight_steps is not None:
+            terms[1, :own_filters] = self.weight_steps.ravel() * np.float32(source.buffer.type.step)
+        steps = np.array([residual.buffer.type.step, target.buffer.type.per_step], np.float32)
+        buffers = {
+            "x": source.buffer,
+            "weights": Buffer.of(weight),
+            "terms": Buffer.of(np.append(terms, steps)),
+            "residual": residual.buffer,
+            "y": target.buffer,
+        }
 
         numbers = {
             "Input": (height, width, channels, source.strides[0], *source.strides[2:]),
             "Output": (images, rows, columns, filters, target.strides[3], residual.strides[3]),
             "Window": (*window, *self.sliding.strides, *self.sliding.pads, *self.sliding.dilations),
-            "Tile": (*tile, stages),
+            "Tile": (*map(int, tile), tile.stages(layer, gpu), shared - tile.term_bytes),
         }
         types = ", ".join(f"{name}<{', '.join(map(str, values))}>" for name, values in numbers.items())
         when = "NEVER" if self.residual is None else "AFTER" if self.residual_last else "BEFORE"
+        parameters = ", ".join(f"{buffer.type.name}* {name}" for name, buffer in buffers.items())
         definition = (
-            f"({kind}* x, {kind}* weights, float* bias, {kind}* residual, {kind}* y) {{\n"
-            f"convolve<{kind}, {types}, {self.activation}, {when}>"
-            f"(x + {source.offset}, weights, bias, residual + {residual.offset}, y + {target.offset});\n}}"
+            f"({parameters}) {{\nconvolve<{types}, {self.activation}, {when}>"
+            f"(x + {source.offset}, weights, terms, residual + {residual.offset}, y + {target.offset});\n}}"
         )
-        return Kernel(
-            f"convolve_{pixels}x{filters}x{depth}_in_{tile.pixels}x{tile.filters}",
-            definition,
-            [source.buffer, *constants, residual.buffer, target.buffer],
-            ceiling(pixels, tile.pixels) * ceiling(filters, tile.filters),
-            256,
-            max(min(stages, steps) * tile.stage_bytes, tile.sum_bytes),
-        )
-
-
-def _place_of(value: Value) -> Place:
-    assert value.place is not None
-    return value.place
+        label = f"convolve_{layer.pixels}x{filters}x{layer.depth}_in_{tile.pixels}x{tile.filters}"
+        return Kernel(label, definition, [*buffers.values()], tile.blocks(layer), 256, shared, tile.resident)

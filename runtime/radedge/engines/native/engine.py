@@ -17,7 +17,7 @@ from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.engines import Engine
-from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan
+from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan, Target
 from radedge.errors import DeviceError
 
 log = logging.getLogger(__name__)
@@ -55,21 +55,21 @@ def bind(plan: Plan, addresses: Mapping[str, int], gpu: Gpu) -> Engine:
     return enqueue
 
 
-def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes]:
-    target = device.capability, device.processors
+def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes | memoryview]:
+    target = Target(device.capability, device.processors, device.shared_bytes)
     code = map(key_of_code, Path(__file__).parents[:2])  # The folder above converts the graph.
     key = key_of(graph.sha256, graph.narrowed, shapes, target, nvrtc.version(), *code)
     entry = Entry("native", f"{graph.name}-{key}.plan")
     if content := entry.read():
         plan = Plan.from_bytes(content)
-        if (weights := _weights_entry(plan).read()) is not None:
+        if (weights := _weights_entry(plan).view()) is not None:
             return plan, weights
     from radedge.engines.native.compiler import build_plan  # Only this imports onnx.
 
     log.info(
         "Compiling the %s graph (%s) for %s. This is done once.", graph.name, graph.precision, device.name
     )
-    plan, weights = build_plan(graph, shapes, *target)
+    plan, weights = build_plan(graph, shapes, target)
     graph.confirm()
     _weights_entry(plan).write(weights)
     entry.write(plan.to_bytes())

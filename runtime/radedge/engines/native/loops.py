@@ -9,10 +9,10 @@ from functools import reduce
 from typing import NamedTuple
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.native.values import LANES, Buffer, Code, Index, Place, Value, ceiling
+from radedge.engines.native.values import FLOAT, LANES, Buffer, Code, Index, Place, Value, ceiling
 
-# A loop whose results fit one block, with up to so many terms, shares a launch with others like it.
-_SMALL_TERMS = 8192
+# Small loops in a row share a launch, with one block for each frame. These limits are for a frame.
+_SMALL_RESULTS, _SMALL_TERMS = 4096, 16384
 _ONE_BLOCK, _MANY_BLOCKS = 1024, 256  # Threads in a block.
 _BUSY = 1 << 16  # A reduction is shared out until it has about this many threads.
 
@@ -25,11 +25,12 @@ class Kernel(NamedTuple):
     blocks: int
     threads: int
     shared: int
+    resident: int
+    """How many of its blocks a processor must have the registers for."""
 
 
 class Reduction(NamedTuple):
     shape: Shape
-    type: str
     length: int
     term: Callable[[Code, Index, str], str]
     cost: int
@@ -43,7 +44,7 @@ class Reduction(NamedTuple):
             terms = (self.term(code, index, str(step)) for step in range(self.length))
             return self.finish.format(reduce(f"{self.combine}::of({{}}, {{}})".format, terms))
 
-        return Value(self.shape, self.type, formula, self.length * self.cost)
+        return Value(self.shape, FLOAT, formula, self.length * self.cost)
 
 
 @dataclass(frozen=True)
@@ -51,40 +52,46 @@ class Loop:
     source: Value | Reduction
     target: Place
 
-    @property
-    def small(self) -> bool:
-        count = math.prod(self.source.shape)
-        length = 1 if isinstance(self.source, Value) else self.source.length
-        return count <= _ONE_BLOCK and count * length <= _SMALL_TERMS
-
-    def write(self, code: Code) -> tuple[str, int]:
-        """Its statement, and how many blocks that needs."""
-        source, threads = self.source, _ONE_BLOCK if self.small else _MANY_BLOCKS
-        count, lanes = math.prod(source.shape), self._lanes()
-        store = "[&](unsigned i, const float* values, unsigned lane = 0) " + code.block(self._store)
+    def is_small(self, frames: int) -> bool:
+        """Whether one block can do each frame's part. With several, frames must be its first axis."""
+        source = self.source
+        count = math.prod(source.shape) // frames
+        if frames > 1 and source.shape[:1] != (frames,):
+            return False
         if isinstance(source, Value):
-            load = code.block(lambda inner: f"return {inner.read(source, self._index(inner))}")
-            outline = f"each<{threads}, {count // lanes}, {lanes}>"
-            statement = f"{outline}([&](unsigned i, unsigned lane) {load}, {store});"
-            return statement, ceiling(count // lanes, threads)
-        most = threads // count if self.small else min(_BUSY // count, threads if source.along else 32)
+            return count <= _SMALL_RESULTS
+        return count <= _ONE_BLOCK and count * source.length <= _SMALL_TERMS
+
+    def write(self, code: Code, frames: int | None) -> tuple[str, int]:
+        """Its statement, and how many blocks that needs: one for each of ``frames``, if that is given."""
+        source, threads = self.source, _ONE_BLOCK if frames else _MANY_BLOCKS
+        lanes = 1 if frames else self._lanes()
+        count = math.prod(source.shape) // lanes
+        store = code.block(lambda inner: self._store(inner, lanes))
+        store = f"[&](unsigned i, const float* values, unsigned lane = 0) {store}"
+        if isinstance(source, Value):
+            share = count // frames if frames else threads
+            load = code.block(lambda inner: f"return {inner.read(source, self._index(inner, lanes))}")
+            outline = f"each<{threads}, {count}, {share}, {lanes}>"
+            return f"{outline}([&](unsigned i, unsigned lane) {load}, {store});", ceiling(count, share)
+        most = threads * frames // count if frames else min(_BUSY // count, threads if source.along else 32)
         team = 1 << max(min(most, source.length // 4), 1).bit_length() - 1
-        term = code.block(lambda inner: f"return {source.term(inner, self._index(inner), 'step')}")
-        outline = (
-            f"reduce<{threads}, {count}, {source.length}, {team}, {int(source.along)}, {source.combine}>"
-        )
-        return f"{outline}([&](unsigned i, unsigned step) {term}, {store});", ceiling(count * team, threads)
+        share = count // frames if frames else threads // team
+        term = code.block(lambda inner: f"return {source.term(inner, self._index(inner, 1), 'step')}")
+        numbers = ", ".join(map(str, (threads, count, share, source.length, team, int(source.along))))
+        statement = f"reduce<{numbers}, {source.combine}>([&](unsigned i, unsigned step) {term}, {store});"
+        return statement, ceiling(count, share)
 
     def _lanes(self) -> int:
         """A thread takes several channels of a pixel, where either side has them next to each other."""
         source = self.source
-        if self.small or not isinstance(source, Value) or len(source.shape) != 4 or source.shape[1] % LANES:
+        if not isinstance(source, Value) or len(source.shape) != 4 or source.shape[1] % LANES:
             return 1
         return LANES if source.channels_last or self.target.strides[1] == 1 else 1
 
-    def _index(self, code: Code) -> Index:
+    def _index(self, code: Code, lanes: int) -> Index:
         """Neighbouring threads write neighbouring memory."""
-        sizes, lanes = list(self.source.shape), self._lanes()
+        sizes = list(self.source.shape)
         if lanes > 1:
             sizes[1] //= lanes
         order = sorted(range(len(sizes)), key=lambda axis: -self.target.strides[axis])
@@ -94,27 +101,27 @@ class Loop:
             index[1] = code.lane_from(code.count(f"{index[1]} * {lanes}"))
         return index
 
-    def _store(self, code: Code) -> str:
-        source, target, lanes = self.source, self.target, self._lanes()
-        address = target.address(code, self._index(code))
+    def _store(self, code: Code, lanes: int) -> str:
+        source, target = self.source, self.target
+        address = target.address(code, self._index(code, lanes))
         if isinstance(source, Reduction):
-            return f"*({address}) = narrow<{target.buffer.type}>({source.finish.format('*values')})"
+            return f"*({address}) = {source.finish.format('*values')}"
         apart, whole = (target.strides[1], target.whole_lanes) if lanes > 1 else (0, False)
-        return f"put<{lanes}, {apart}, {int(whole)}>({address}, values)"
+        return f"put<{lanes}, {apart}, {int(whole)}>({address}, values, {target.buffer.type.per_step.hex()}f)"
 
 
-def kernel_of(loops: Sequence[Loop]) -> Kernel:
+def kernel_of(loops: Sequence[Loop], frames: int) -> Kernel:
     """Of one loop, or of several small ones."""
     pointers: dict[Buffer, str] = {}
-    statements, blocks = zip(*(loop.write(Code(pointers)) for loop in loops), strict=True)
-    parameters = ", ".join(f"{buffer.type}* {name}" for buffer, name in pointers.items())
-    body = "\n__syncthreads();\n".join(statements)
+    several = len(loops) > 1
+    written = [loop.write(Code(pointers), frames if several else None) for loop in loops]
+    body = "\n__syncthreads();\n".join(statement for statement, _ in written)
     # One block cannot hide a trip to memory, so its constants are sent for while it waits its turn.
-    constants = [buffer for buffer in pointers if buffer.content is not None and loops[0].small]
+    constants = [buffer for buffer in pointers if buffer.content is not None and several]
     early = "".join(
         f"if (threadIdx.x == {32 * number}) prefetch({pointers[buffer]}, {ceiling(buffer.bytes, 16) * 16});\n"
         for number, buffer in enumerate(constants)
     )
-    definition = f"({parameters}) {{\n{early}await_previous();\n{body}\n}}"
-    threads = _ONE_BLOCK if loops[0].small else _MANY_BLOCKS
-    return Kernel("loops", definition, [*pointers], max(blocks), threads, shared=4 * threads)
+    definition = f"({Code(pointers).parameters}) {{\n{early}await_previous();\n{body}\n}}"
+    threads = _ONE_BLOCK if several else _MANY_BLOCKS
+    return Kernel("loops", definition, [*pointers], written[0][1], threads, 4 * threads, 512 // threads or 1)

@@ -8,18 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
-from onnx import TensorProto
-
 from radedge.bundle.manifest import Shape
 from radedge.engines.native.loops import Reduction
-from radedge.engines.native.values import Code, Index, Value
+from radedge.engines.native.values import FLOAT, Code, Index, Value
 from radedge.engines.static import Attributes, Sliding
-
-_TYPES = {TensorProto.FLOAT: "float", TensorProto.FLOAT16: "Half", TensorProto.BFLOAT16: "Bfloat"}
 
 
 class Use(NamedTuple):
@@ -34,7 +29,7 @@ class Use(NamedTuple):
 def elementwise(template: str, shape: Shape, *inputs: Value) -> Value:
     return Value(
         shape,
-        inputs[0].type,
+        FLOAT,
         lambda code, index: template.format(*(code.read(each, index) for each in inputs)),
         1 + sum(each.cost for each in inputs),
         any(each.channels_last for each in inputs),
@@ -58,20 +53,13 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
     return Value(shape, first.type, formula, max(first.cost, rest.cost), first.channels_last)
 
 
-def constant(number: float, shape: Shape, kind: str) -> Value:
+def constant(number: float, shape: Shape) -> Value:
     """A finite number, written into the code."""
-    return Value(shape, kind, lambda code, index: f"{number.hex()}f", 0)
+    return Value(shape, FLOAT, lambda code, index: f"{number.hex()}f", 0)
 
 
 def _formula(template: str) -> Callable[..., Value]:
     return lambda use, *inputs: elementwise(template, use.shape, *inputs)
-
-
-def _cast(use: Use, x: Value) -> Value:
-    kind = _TYPES[use.attributes["to"]]
-    if kind == "float":
-        return x if x.type == kind else replace(x, type=kind, place=None)
-    return replace(elementwise(f"widen(narrow<{kind}>({{}}))", x.shape, x), type=kind)
 
 
 def _over(use: Use, x: Value, axes: Sequence[int], combine: str, finish: str = "{}") -> Value:
@@ -85,7 +73,7 @@ def _over(use: Use, x: Value, axes: Sequence[int], combine: str, finish: str = "
 
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     along = (1 if x.channels_last else len(x.shape) - 1) in axes
-    return use.reduced(Reduction(shape, x.type, math.prod(sizes), term, x.cost, along, combine, finish))
+    return use.reduced(Reduction(shape, math.prod(sizes), term, x.cost, along, combine, finish))
 
 
 def _reduce(combine: str, *, mean: bool = False) -> Callable[..., Value]:
@@ -112,7 +100,7 @@ def _product(use: Use, a: Value, b: Value) -> Value:
         return f"{code.read(a, [*outer, row, step])} * {code.read(b, [*outer, step, column])}"
 
     along = use.shape[-1] < a.shape[-1]
-    return use.reduced(Reduction(use.shape, a.type, a.shape[-1], term, a.cost + b.cost + 1, along))
+    return use.reduced(Reduction(use.shape, a.shape[-1], term, a.cost + b.cost + 1, along))
 
 
 def _gemm(use: Use, x: Value, weight: Value, bias: Value | None = None) -> Value:
@@ -139,7 +127,7 @@ def _conv(use: Use, x: Value, weight: Value, bias: Value | None = None) -> Value
         inside = f"{y} < {x.shape[2]} && {z} < {x.shape[3]}"
         return f"({inside} ? {pixel} : 0.0f) * {code.read(weight, [index[1], channel, *taps])}"
 
-    y = use.reduced(Reduction(use.shape, x.type, math.prod(weight.shape[1:]), term, x.cost + 2, along=False))
+    y = use.reduced(Reduction(use.shape, math.prod(weight.shape[1:]), term, x.cost + 2, along=False))
     return elementwise("{} + {}", use.shape, y, bias.reshaped((filters, 1, 1))) if bias else y
 
 
@@ -199,7 +187,6 @@ def _transpose(use: Use, x: Value) -> Value:
 
 OPERATORS: dict[str, Callable[..., Value]] = {
     "Add": _formula("{} + {}"),
-    "Cast": _cast,
     "Concat": _concat,
     "Conv": _conv,
     "Div": _formula("{} / {}"),

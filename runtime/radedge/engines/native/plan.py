@@ -9,6 +9,15 @@ from typing import NamedTuple
 SCRATCH, WEIGHTS = "#scratch", "#weights"  # Beside the graph's tensors, the memory that a launch may name.
 
 
+class Target(NamedTuple):
+    """All that a plan depends on in a GPU."""
+
+    capability: tuple[int, int]
+    processors: int
+    shared_bytes: int
+    """Of each processor."""
+
+
 class Launch(NamedTuple):
     module: int
     name: str

@@ -3,57 +3,69 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import Shape
+from radedge.engines.native.conversions import fold_conversions, whole_weights
 from radedge.engines.native.convolution import Convolution
 from radedge.engines.native.loops import Loop, Reduction
-from radedge.engines.native.operators import OPERATORS, Use, constant, joined
-from radedge.engines.native.values import LANES, Buffer, Place, Value, ceiling, dense
-from radedge.engines.static import Node, Sliding, StaticGraph, check_supported
+from radedge.engines.native.operators import OPERATORS, Use, constant, elementwise, joined
+from radedge.engines.native.product import TILE, Matrices, Product
+from radedge.engines.native.values import ELEMENTS, FLOAT, LANES, Buffer, Element, Place, Value, ceiling, dense
+from radedge.engines.static import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
 
-_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "Bfloat"}
 # The costliest formula that is computed again for each reader, and that is left to a single reader.
 _SHARED_COST, _OWN_COST = 8, 24
 _UNROLLED_TERMS = 4
+_SHORT_ROW = 256  # Every block of a product may work out a row this long for itself.
 
 
 class Planner:
     def __init__(self, graph: StaticGraph) -> None:
-        self.steps: list[Loop | Convolution] = []
+        self.steps: list[Loop | Convolution | Product] = []
         self._graph = graph
+        outputs = list(graph.outputs)
+        self._elements = fold_conversions(graph)
         self._values = {name: self._tensor(name) for name in graph.inputs}
         self._fused: set[str] = set()
         self._joins: dict[str, Value] = {}
+        self._matrices = Matrices()
         for node in graph.nodes:
             if node.outputs[0] not in self._fused:
                 self._add(node)
-        for name in graph.outputs:
-            self._store(self._value(name), self._tensor(name))
+        for name, source in zip(outputs, graph.outputs, strict=True):
+            self._store(self._value(source), self._tensor(name))
 
     def _add(self, node: Node) -> None:
         graph, name = self._graph, node.outputs[0]
         weight = graph.constants.get(node.inputs[1]) if node.kind in ("Conv", "MatMul") else None
+        tiled = weight is not None and weight.ndim == 2 and not any(side % TILE for side in weight.shape)
         if node.kind == "Split":
             self._split(node)
         elif node.kind == "Conv" and weight is not None and node.attributes.get("group", 1) == 1:
             self._convolve(node, weight)
-        elif (
-            node.kind == "MatMul" and weight is not None and weight.ndim == 2 and weight.shape[1] % LANES == 0
-        ):
-            self._values[name] = self._multiply(self._value(node.inputs[0]), weight)
+        elif node.kind == "MatMul" and tiled:
+            self._keep(name, self._multiply(node))
         elif self._joins_channels(node):
             self._join(node)
+        elif node.kind in CONVERSIONS:
+            self._keep(name, self._value(node.inputs[0]))
         else:
             check_supported(node, OPERATORS)
             use = Use(node.attributes, graph.shapes[name], self._reduced, self._shared)
-            value = OPERATORS[node.kind](use, *map(self._argument, node.inputs))
-            if value.cost > (_SHARED_COST if len(graph.readers[name]) > 1 else _OWN_COST):
-                value = self._store(value, self._home(name, value.type) or _room_for(value))
-            self._values[name] = value
+            self._keep(name, OPERATORS[node.kind](use, *map(self._argument, node.inputs)))
+
+    def _keep(self, name: str, value: Value) -> None:
+        """Only storing rounds a value. That matters little in 16 bits, but is part of what INT8 computes."""
+        value = replace(value, type=(kind := self._elements[name]))
+        costly = value.cost > (_SHARED_COST if len(self._graph.readers[name]) > 1 else _OWN_COST)
+        if costly or (kind.size == 1 and value.stored_as != kind):
+            value = self._store(value, self._home(name) or _room_for(value))
+        self._values[name] = value
 
     def _argument(self, name: str) -> Value | list[int] | None:
         array = self._graph.constants.get(name)
@@ -64,21 +76,18 @@ class Planner:
     def _value(self, name: str) -> Value:
         if name not in self._values:
             array = self._graph.constants[name]
-            kind = _TYPES[array.dtype.name]
             if array.size == 1 and math.isfinite(number := float(array.ravel()[0])):
-                self._values[name] = constant(number, array.shape, kind)
+                self._values[name] = constant(number, array.shape)
             else:
-                buffer = Buffer(kind, array.size, content=array)
-                self._values[name] = Value.at(Place(buffer, dense(array.shape)), array.shape)
+                self._values[name] = Value.dense(Buffer.of(array), array.shape)
         return self._values[name]
 
     def _tensor(self, name: str) -> Value:
         shape = self._graph.shapes[name]
-        return Value.at(Place(Buffer("float", math.prod(shape), name), dense(shape)), shape)
+        return Value.dense(Buffer(FLOAT, math.prod(shape), name), shape)
 
     def _store(self, source: Value | Reduction, target: Value) -> Value:
-        assert target.place is not None
-        self.steps.append(Loop(source, target.place))
+        self.steps.append(Loop(source, target.stored_at))
         return target
 
     def _shared(self, value: Value) -> Value:
@@ -87,14 +96,14 @@ class Planner:
     def _reduced(self, reduction: Reduction) -> Value:
         if reduction.length <= _UNROLLED_TERMS:
             return reduction.unrolled()
-        return self._store(reduction, _room(reduction.shape, reduction.type))
+        return self._store(reduction, _room(reduction.shape, FLOAT))
 
     def _split(self, node: Node) -> None:
         whole, axis = self._value(node.inputs[0]), node.attributes.get("axis", 0)
         starts = [0] * len(whole.shape)
         for name in node.outputs:
             shape = self._graph.shapes[name]
-            self._values[name] = whole.sliced(tuple(starts), [1] * len(shape), shape)
+            self._keep(name, whole.sliced(tuple(starts), [1] * len(shape), shape))
             starts[axis] += shape[axis]
 
     # Channels are joined by making each part in its place in the whole.
@@ -104,19 +113,22 @@ class Planner:
         pictures = node.kind == "Concat" and all(len(each) == 4 and each[1] % LANES == 0 for each in shapes)
         return pictures and node.attributes["axis"] % 4 == 1
 
-    def _part(self, join: Node, number: int, kind: str) -> Value:
+    def _part(self, join: Node, number: int) -> Value:
         shapes, (name,) = self._graph.shapes, join.outputs
-        whole = self._joins.setdefault(name, _pixel_room(shapes[name], kind))
+        whole = self._joins.setdefault(name, _pixel_room(shapes[name], self._elements[name]))
         first = sum(shapes[each][1] for each in join.inputs[:number])
         return whole.sliced([0, first, 0, 0], [1] * 4, shapes[join.inputs[number]])
 
-    def _home(self, name: str, kind: str) -> Value | None:
-        join = next(filter(self._joins_channels, self._graph.readers[name]), None)
-        return join and self._part(join, join.inputs.index(name), kind)
+    def _home(self, name: str) -> Value | None:
+        """The part must not be rounded more coarsely there, for its other readers' sake."""
+        for join in filter(self._joins_channels, self._graph.readers[name]):
+            if self._elements[join.outputs[0]] == self._elements[name]:
+                return self._part(join, join.inputs.index(name))
+        return None
 
     def _join(self, node: Node) -> None:
         for number, value in enumerate(map(self._value, node.inputs)):
-            if value.place != (part := self._part(node, number, value.type)).place:
+            if value.place != (part := self._part(node, number)).place:
                 self._store(value, part)
         self._values[node.outputs[0]] = self._joins[node.outputs[0]]
 
@@ -125,33 +137,40 @@ class Planner:
     def _convolve(self, node: Node, weight: NDArray[Any]) -> None:
         """With what follows it: a sum and a ReLU in that order, or a SiLU and a sum."""
         graph, (name,) = self._graph, node.outputs
-        source, shape = self._pixels(self._value(node.inputs[0])), graph.shapes[name]
+        source, shape, steps = self._value(node.inputs[0]), graph.shapes[name], None
+        if source.type.size == 1 and (whole := whole_weights(graph, node.inputs[1])):
+            weight, steps = whole
+        source = self._pixels(source, source.type if steps is not None else ELEMENTS[weight.dtype.name])
         name, silu = self._silu_of(name)
         name, residual = self._sum_with(name)
-        if relu := None if silu else graph.only_reader(name, "Relu"):
+        if relu := None if silu else self._next(name, "Relu"):
             self._fused.add(name := relu.outputs[0])
         padded = (shape[0], ceiling(shape[1], LANES) * LANES, *shape[2:])
-        target = self._home(name, source.type) or _pixel_room(padded, source.type)
+        target = self._home(name) or _pixel_room(padded, self._elements[name])
         bias = graph.constants[node.inputs[2]] if any(node.inputs[2:]) else np.zeros(len(weight))
         activation = "SILU" if silu else "RELU" if relu else "NONE"
         sliding = Sliding.of(node.attributes)
-        self.steps.append(Convolution(source, weight, bias, sliding, target, activation, residual, silu))
+        self.steps.append(Convolution(source, weight, steps, bias, sliding, target, activation, residual, silu))
         self._values[name] = target.sliced([0] * 4, [1] * 4, shape)
+
+    def _next(self, name: str, kind: str) -> Node | None:
+        """The reader that can join a convolution, which it cannot once the value is rounded to INT8."""
+        return self._graph.only_reader(name, kind) if self._elements[name].size > 1 else None
 
     def _silu_of(self, name: str) -> tuple[str, bool]:
         graph = self._graph
         match graph.readers[name]:
             case [Node("Sigmoid", _, [gate], _), Node("Mul", _, [product], _) as mul] if (
-                graph.only_reader(gate, "Mul") is mul and name not in graph.outputs
+                self._next(gate, "Mul") is mul and name not in graph.outputs and self._elements[name].size > 1
             ):
                 self._fused |= {gate, product}
                 return product, True
         return name, False
 
     def _sum_with(self, name: str) -> tuple[str, Value | None]:
-        add, shape = self._graph.only_reader(name, "Add"), self._graph.shapes[name]
+        add, shape = self._next(name, "Add"), self._graph.shapes[name]
         other = add and self._values.get(add.inputs[add.inputs[0] == name])
-        if not (add and other and other.shape == shape and other.place and _has_whole_chunks(other)):
+        if not (add and other and other.shape == shape and other.place and _has_whole_chunks(other, LANES)):
             return name, None
         pitch = other.place.strides[3]
         if not other.lies_as((shape[2] * shape[3] * pitch, 1, shape[3] * pitch, pitch)):
@@ -159,40 +178,42 @@ class Planner:
         self._fused.add(add.outputs[0])
         return add.outputs[0], other
 
-    def _multiply(self, x: Value, weight: NDArray[Any]) -> Value:
-        """Each row is a picture of one pixel."""
-        (depth, filters), rows = weight.shape, math.prod(x.shape[:-1])
-        source, target = (
-            self._pixels(x.reshaped((rows, depth, 1, 1))),
-            _pixel_room((rows, filters, 1, 1), x.type),
-        )
-        self.steps.append(
-            Convolution(source, weight.T[:, :, None, None], np.zeros(filters), Sliding.of({}), target)
-        )
-        return target.reshaped((*x.shape[:-1], filters))
-
-    def _pixels(self, value: Value) -> Value:
-        """As a convolution reads it."""
-        if _has_whole_chunks(value):
+    def _pixels(self, value: Value, kind: Element) -> Value:
+        """As a convolution reads it: 16 bytes of channels at a time."""
+        lanes = max(LANES, 16 // kind.size)
+        if value.stored_as == kind and _has_whole_chunks(value, lanes):
             return value
         images, channels, *size = value.shape
-        if extra := -channels % LANES:
-            value = joined([value, constant(0.0, (images, extra, *size), value.type)], 1)
-        return self._store(value, _pixel_room(value.shape, value.type))
+        if extra := -channels % lanes:
+            value = joined([value, constant(0.0, (images, extra, *size))], 1)
+        return self._store(value, _pixel_room(value.shape, kind))
+
+    def _multiply(self, node: Node) -> Value:
+        graph, x, (name,) = self._graph, self._value(node.inputs[0]), node.outputs
+        kind = ELEMENTS[graph.constants[node.inputs[1]].dtype.name]
+        matrix = self._matrices.of(graph.constants[node.inputs[1]], whole_weights(graph, node.inputs[1]))
+        if matrix.row_steps is not None:
+            x = elementwise("{} * {}", x.shape, x, Value.dense(Buffer.of(matrix.row_steps), x.shape[-1:]))
+        ready = x.stored_as == kind and x.lies_as(dense(x.shape)) and x.place and x.place.offset % 4 == 0
+        if not ready and (x.shape[-1] > _SHORT_ROW or x.cost > _SHARED_COST):
+            x, ready = self._store(x, _room(x.shape, kind)), True
+        target = _room(graph.shapes[name], kind)
+        self.steps.append(Product(x if ready else replace(x, place=None), kind, matrix, target))
+        return target
 
 
-def _has_whole_chunks(value: Value) -> bool:
+def _has_whole_chunks(value: Value, lanes: int) -> bool:
     if value.place is None or value.place.strides[1] != 1:
         return False
     steps = [value.place.strides[axis] for axis in (0, 2, 3) if value.shape[axis] > 1]
-    return all(number % LANES == 0 for number in (value.shape[1], value.place.offset, *steps))
+    return all(number % lanes == 0 for number in (value.shape[1], value.place.offset, *steps))
 
 
-def _room(shape: Shape, kind: str) -> Value:
-    return Value.at(Place(Buffer(kind, math.prod(shape)), dense(shape)), shape)
+def _room(shape: Shape, kind: Element) -> Value:
+    return Value.dense(Buffer(kind, math.prod(shape)), shape)
 
 
-def _pixel_room(shape: Shape, kind: str) -> Value:
+def _pixel_room(shape: Shape, kind: Element) -> Value:
     _, channels, rows, columns = shape
     strides = rows * columns * channels, 1, columns * channels, channels
     return Value.at(Place(Buffer(kind, math.prod(shape)), strides), shape)

@@ -5,31 +5,53 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import Shape
 
 Index = Sequence[str]  # A C++ expression for each axis.
 
-SIZES = {"float": 4, "Half": 2, "Bfloat": 2}  # The element types, by their names in the kernels.
-LANES = 8  # Channels are padded to a multiple of this, so that they move 16 bytes at a time.
+LANES = 8  # Channels are padded to a multiple of this, so that a thread moves them together.
 LANE = "_lane"  # Ends the name of a channel whose thread takes all LANES from the one that the rest names.
+
+
+class Element(NamedTuple):
+    """How numbers are stored."""
+
+    name: str
+    """In the kernels."""
+    size: int
+    step: float = 1.0
+    """INT8 stores whole multiples of this."""
+
+    @property
+    def per_step(self) -> float:
+        return float(np.float32(1) / np.float32(self.step))
+
+
+FLOAT, HALF, BFLOAT, INT8 = Element("float", 4), Element("Half", 2), Element("Bfloat", 2), Element("Int8", 1)
+ELEMENTS = {"float32": FLOAT, "float16": HALF, "bfloat16": BFLOAT, "int8": INT8}  # By NumPy's names.
 
 
 @dataclass(eq=False)
 class Buffer:
     """Scratch memory, unless it is one of the graph's tensors or has constant content."""
 
-    type: str
+    type: Element
     elements: int
     tensor: str | None = None
     content: NDArray[Any] | None = None
 
     @property
     def bytes(self) -> int:
-        return self.elements * SIZES[self.type]
+        return self.elements * self.type.size
+
+    @classmethod
+    def of(cls, content: NDArray[Any]) -> Buffer:
+        return cls(ELEMENTS[content.dtype.name], content.size, content=content)
 
 
 @dataclass(frozen=True)
@@ -53,14 +75,18 @@ class Place:
 
     def element(self, code: Code, index: Index) -> str:
         if self.whole_lanes and index[1].endswith(LANE):
-            return f"lanes_at({self.address(code, index)}).at[lane]"
-        return f"{code.pointer(self.buffer)}[{flat(index, self.strides, self.offset)}]"
+            stored = f"lanes_at({self.address(code, index)}).at[lane]"
+        else:
+            stored = f"{code.pointer(self.buffer)}[{flat(index, self.strides, self.offset)}]"
+        step = self.buffer.type.step
+        return f"widen({stored})" if step == 1 else f"widen({stored}) * {step.hex()}f"
 
 
 @dataclass(frozen=True)
 class Value:
     shape: Shape
-    type: str
+    type: Element
+    """What it is rounded to, if it comes to be stored."""
     formula: Callable[[Code, Index], str]
     """For one element, as a float."""
     cost: int
@@ -72,7 +98,20 @@ class Value:
     @classmethod
     def at(cls, place: Place, shape: Shape) -> Value:
         last = len(shape) == 4 and place.strides[1] == 1
-        return cls(shape, place.buffer.type, lambda c, i: f"widen({place.element(c, i)})", 1, last, place)
+        return cls(shape, place.buffer.type, place.element, 1, last, place)
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Shape) -> Value:
+        return cls.at(Place(buffer, dense(shape)), shape)
+
+    @property
+    def stored_at(self) -> Place:
+        assert self.place is not None
+        return self.place
+
+    @property
+    def stored_as(self) -> Element | None:
+        return self.place.buffer.type if self.place else None
 
     def viewed(self, shape: Shape, source: Callable[[Code, Index], Index]) -> Value:
         """The same elements, where ``source`` maps an index of the new shape to one of the old."""
@@ -110,6 +149,11 @@ class Code:
     def __init__(self, pointers: dict[Buffer, str], names: dict[str, str] | None = None) -> None:
         self._pointers, self._names = pointers, dict(names or {})
         self._lines: list[str] = []
+
+    @property
+    def parameters(self) -> str:
+        """For the buffers that it has met so far."""
+        return ", ".join(f"{buffer.type.name}* {name}" for buffer, name in self._pointers.items())
 
     def pointer(self, buffer: Buffer) -> str:
         return self._pointers.setdefault(buffer, f"p{len(self._pointers)}")

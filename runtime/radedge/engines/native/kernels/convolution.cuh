@@ -1,5 +1,5 @@
 // A convolution as a product: pixels × depth times depth × filters, where depth runs over the
-// window's rows, its columns and the channels. 16-bit types use the tensor cores; FP32 is true FP32.
+// window's rows, its columns and the channels. 16-bit types and INT8 use the tensor cores; FP32 is true FP32.
 //
 // At batch 1 a layer is too small to fill a GPU, and what counts is delay. So a block's warps can
 // also divide the depth, and the weights are on their way before the previous layer has ended.
@@ -15,11 +15,21 @@ template <int N, int H, int W, int F, int P, int R> struct Output {
 template <int H, int W, int SY, int SX, int PY, int PX, int DY, int DX> struct Window {
     static constexpr int HEIGHT = H, WIDTH = W, STRIDE_Y = SY, STRIDE_X = SX, PAD_Y = PY, PAD_X = PX, GAP_Y = DY, GAP_X = DX;
 };
-template <int P, int F, int PW, int FW, int C, int S> struct Tile {
+template <int P, int F, int PW, int FW, int C, bool G, int S, int B> struct Tile {
     static constexpr int PIXELS = P, FILTERS = F, PIXEL_WARPS = PW, FILTER_WARPS = FW, DEPTH_WARPS = 8 / (PW * FW);
-    static constexpr int CHUNKS = C, STAGES = S;
+    static constexpr int CHUNKS = C, STAGES = S, TERMS_AT = B;
+    static constexpr bool WARPGROUPS = G;
     // A warp's share is DOWN × ACROSS pieces of 16 × 8 sums, and each thread has four of each piece.
     static constexpr int DOWN = P / PW / 16, ACROSS = F / FW / 8;
+    // The filters are dealt out so that a thread's sums for a pixel are runs of this many neighbours.
+    static constexpr int RUN = ACROSS < 4 ? 4 : 8;
+    __device__ static int filter_in(int row) { return row / (4 * RUN) * (4 * RUN) + row % 8 / 2 * RUN + row % (4 * RUN) / 8 * 2 + row % 2; }
+};
+template <class T> struct SumOf {
+    typedef float Type;
+};
+template <> struct SumOf<Int8> {
+    typedef int Type;
 };
 enum Activation { NONE, RELU, SILU };
 enum When { NEVER, BEFORE, AFTER };  // The residual is added, relative to the activation.
@@ -33,18 +43,27 @@ template <class Tile> __device__ inline Chunk* chunk_at(Chunk* stage, int row, i
 }
 
 // Adds one warp's share of a stage to its sums.
-template <class T, class Tile>
-__device__ inline void accumulate(float (&sums)[Tile::DOWN][Tile::ACROSS][4], Chunk* stage, int pixel, int filter, int first) {
-    constexpr int CHUNKS = Tile::CHUNKS / Tile::DEPTH_WARPS;
+template <class T, class Tile, class Sum>
+__device__ inline void accumulate(Sum (&sums)[Tile::DOWN][Tile::ACROSS][4], Chunk* stage, int pixel, int filter, int first) {
+    constexpr int CHUNKS = Tile::CHUNKS / Tile::DEPTH_WARPS, APART = 16 * Tile::PIXEL_WARPS;
     const int lane = threadIdx.x % 32;
     filter += Tile::PIXELS;
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (Tile::WARPGROUPS) {
+        begin_products();
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+#pragma unroll
+            for (int i = 0; i < Tile::DOWN; ++i)
+                start_product(T(), sums[i], stage + (pixel / 64 * 64 + APART * i) * 8 + first + chunk, stage + filter * 8 + first + chunk);
+        }
+        end_products();
+    } else if constexpr (sizeof(T) < 4) {
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
             unsigned a[Tile::DOWN][4], b[4];
 #pragma unroll
             for (int i = 0; i < Tile::DOWN; ++i)
-                load_matrices(a[i], chunk_at<Tile>(stage, pixel + 16 * i + lane % 16, first + chunk + lane / 16));
+                load_matrices(a[i], chunk_at<Tile>(stage, pixel + APART * i + lane % 16, first + chunk + lane / 16));
 #pragma unroll
             for (int j = 0; j < Tile::ACROSS; j += 2) {
                 load_matrices(b, chunk_at<Tile>(stage, filter + 8 * j + lane / 16 * 8 + lane % 8, first + chunk + lane / 8 % 2));
@@ -61,7 +80,7 @@ __device__ inline void accumulate(float (&sums)[Tile::DOWN][Tile::ACROSS][4], Ch
             for (int j = 0; j < 2 * Tile::ACROSS; ++j) b[j] = *chunk_at<Tile>(stage, filter + j / 2 * 8 + lane % 4 * 2 + j % 2, chunk);
 #pragma unroll
             for (int i = 0; i < 2 * Tile::DOWN; ++i) {
-                const Chunk a = *chunk_at<Tile>(stage, pixel + 8 * i + lane / 4, chunk);
+                const Chunk a = *chunk_at<Tile>(stage, pixel + APART * (i / 2) + i % 2 * 8 + lane / 4, chunk);
 #pragma unroll
                 for (int n = 0; n < 8 * Tile::ACROSS; ++n) {
                     const int k = n / (2 * Tile::ACROSS), j = n % (2 * Tile::ACROSS);
@@ -115,7 +134,7 @@ template <class T, class Input, class Output, class Window, class Tile> struct L
         const int depth = step * STEP + chunk * WIDTH;
 #pragma unroll
         for (int i = 0; i < Tile::FILTERS / APART; ++i) {
-            const int own = row + i * APART, filter = first_filter + own;
+            const int own = row + i * APART, filter = first_filter + Tile::filter_in(own);
             const bool real = (DEPTH % STEP == 0 || depth < DEPTH) && (Output::FILTERS % Tile::FILTERS == 0 || filter < Output::FILTERS);
             start_copy(chunk_at<Tile>(stage(step), Tile::PIXELS + own, chunk), weights + (real ? filter * DEPTH + depth : 0), real);
         }
@@ -124,32 +143,52 @@ template <class T, class Input, class Output, class Window, class Tile> struct L
 
 template <class T, Activation ACTIVATION> __device__ inline float activate(float value) {
     if (ACTIVATION != SILU) return ACTIVATION == RELU ? relu(value) : value;
-    return sizeof(T) == 2 ? __fdividef(value, 1.0f + __expf(-value)) : value / (1.0f + expf(-value));
+    return sizeof(T) < 4 ? __fdividef(value, 1.0f + __expf(-value)) : value / (1.0f + expf(-value));
 }
 
+// What turns sums into results. An INT8 tensor holds whole steps, so each has the size of its step.
+template <int FILTERS> struct Terms {
+    float biases[FILTERS], sum_steps[FILTERS];
+    float residual_step, per_result_step;
+};
+
 // Grid: tiles, with the filters' changing fastest.
-template <class T, class Input, class Output, class Window, class Tile, Activation ACTIVATION, When RESIDUAL>
-__device__ inline void convolve(const T* image, const T* weights, const float* bias, const T* residual, T* result) {
+template <class Input, class Output, class Window, class Tile, Activation ACTIVATION, When RESIDUAL, class T, class R, class Y>
+__device__ inline void convolve(const T* image, const T* weights, const float* constants, const R* residual, Y* result) {
     typedef Loader<T, Input, Output, Window, Tile> Load;
-    constexpr int COLUMNS = (Output::FILTERS + Tile::FILTERS - 1) / Tile::FILTERS, AHEAD = Tile::STAGES - 1;
+    typedef typename SumOf<T>::Type Sum;
+    constexpr int COLUMNS = (Output::FILTERS + Tile::FILTERS - 1) / Tile::FILTERS, AHEAD = Tile::STAGES - 1, RUN = Tile::RUN;
+    constexpr int PARTS = Tile::DEPTH_WARPS, TEAM = 256 / PARTS;
     const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
     const int first_pixel = blockIdx.x / COLUMNS * Tile::PIXELS, first_filter = blockIdx.x % COLUMNS * Tile::FILTERS;
+    const int warp_pixel = warp % Tile::PIXEL_WARPS * 16;
+    const int warp_filter = warp / Tile::PIXEL_WARPS % Tile::FILTER_WARPS * Tile::ACROSS * 8;
+    const int part = PARTS == 1 ? 0 : thread / TEAM;
     const Load load(image, weights, first_pixel, first_filter);
 
-    // At the end, a thread finishes four filters of every so many pixels.
-    constexpr int APART = 1024 / Tile::FILTERS, ROUNDS = (Tile::PIXELS + APART - 1) / APART;
-    const int own_row = thread / (Tile::FILTERS / 4), own_column = thread % (Tile::FILTERS / 4) * 4, filter = first_filter + own_column;
-    auto owns = [&](int row) { return row < Tile::PIXELS && first_pixel + row < Output::PIXELS && filter < Output::FILTERS; };
-    const Chunk biases = *reinterpret_cast<const Chunk*>(bias + min(filter, Output::FILTERS - 4));
-    Pack<T, 4> residuals[ROUNDS] = {};
+    // Threads that divide the depth also divide the runs that they finish.
+    constexpr int ROWS = 2 * Tile::DOWN, RUNS = ROWS * 2 * Tile::ACROSS / RUN, OWN = (RUNS + PARTS - 1) / PARTS;
+    auto pixel_of = [&](int run) { return first_pixel + warp_pixel + run % ROWS / 2 * 16 * Tile::PIXEL_WARPS + run % 2 * 8 + lane / 4; };
+    auto column_of = [&](int run) { return warp_filter + (run / ROWS * 4 + lane % 4) * RUN; };
+    auto exists = [&](int run) {
+        return run < RUNS && pixel_of(run) < Output::PIXELS && (Output::FILTERS % Tile::FILTERS == 0 || first_filter + column_of(run) < Output::FILTERS);
+    };
+    Pack<R, RUN> residuals[OWN] = {};
     auto fetch_residuals = [&] {
 #pragma unroll
-        for (int i = 0; i < ROUNDS; ++i) {
-            if (const int row = own_row + i * APART; RESIDUAL != NEVER && owns(row))
-                residuals[i] = *reinterpret_cast<const Pack<T, 4>*>(residual + (first_pixel + row) * Output::RESIDUAL_STEP + filter);
+        for (int i = 0; i < OWN; ++i) {
+            if (const int run = i * PARTS + part; RESIDUAL != NEVER && exists(run))
+                residuals[i] = load_pack<RUN>(residual + pixel_of(run) * Output::RESIDUAL_STEP + first_filter + column_of(run));
         }
     };
 
+    const auto& all_terms = *reinterpret_cast<const Terms<Output::FILTERS>*>(constants);
+    const float residual_step = all_terms.residual_step, per_result_step = all_terms.per_result_step;
+    auto& terms = *reinterpret_cast<Terms<Tile::FILTERS>*>(static_cast<char*>(shared_memory()) + Tile::TERMS_AT);
+    if (const int column = 4 * thread; column < Tile::FILTERS && first_filter + column < Output::FILTERS) {
+        start_copy(terms.biases + column, all_terms.biases + first_filter + column, true);
+        if (sizeof(T) == 1) start_copy(terms.sum_steps + column, all_terms.sum_steps + first_filter + column, true);
+    }
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) load.start_filters(step);
     if constexpr (Load::STEPS > AHEAD) {
@@ -159,52 +198,66 @@ __device__ inline void convolve(const T* image, const T* weights, const float* b
     await_previous();
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) load.start_pixels(step), end_group();
-    constexpr bool ROOMY = sizeof residuals <= 64;  // Or they would crowd the sums out of the registers.
+    constexpr bool ROOMY = sizeof residuals <= (Tile::WARPGROUPS ? 128 : 64);  // Or they would crowd out the sums.
     if (ROOMY) fetch_residuals();
 
-    const int warp_pixel = warp % Tile::PIXEL_WARPS * Tile::DOWN * 16;
-    const int warp_filter = warp / Tile::PIXEL_WARPS % Tile::FILTER_WARPS * Tile::ACROSS * 8;
-    const int warp_depth = warp / (Tile::PIXEL_WARPS * Tile::FILTER_WARPS);
-    float sums[Tile::DOWN][Tile::ACROSS][4] = {};
+    Sum sums[Tile::DOWN][Tile::ACROSS][4] = {};
 #pragma unroll 1
     for (int step = 0; step < Load::STEPS; ++step) {
+        auto multiply = [&] { accumulate<T, Tile>(sums, Load::stage(step), warp_pixel, warp_filter, part * (Tile::CHUNKS / PARTS)); };
         await_groups<AHEAD - 1>();
+        if constexpr (Tile::WARPGROUPS) publish_copies();
         __syncthreads();
+        if (Tile::WARPGROUPS) multiply();  // It only starts them.
         if (step + AHEAD < Load::STEPS) load.start_pixels(step + AHEAD), load.start_filters(step + AHEAD);
         end_group();
-        accumulate<T, Tile>(sums, Load::stage(step), warp_pixel, warp_filter, warp_depth * (Tile::CHUNKS / Tile::DEPTH_WARPS));
-    }
-    __syncthreads();
-
-    // The sums meet in shared memory, which also puts them in the order that they are written in.
-    const auto parts = static_cast<float(*)[Tile::PIXELS][Tile::FILTERS + 8]>(shared_memory());
+        if constexpr (Tile::WARPGROUPS) {
+            await_products();
 #pragma unroll
-    for (int n = 0; n < 2 * Tile::DOWN * Tile::ACROSS; ++n) {
-        const int i = n / Tile::ACROSS, j = n % Tile::ACROSS;
-        const float* pair = sums[i / 2][j] + i % 2 * 2;
-        float* at = &parts[warp_depth][warp_pixel + 8 * i + lane / 4][warp_filter + 8 * j + lane % 4 * 2];
-        *reinterpret_cast<Pack<float, 2>*>(at) = {pair[0], pair[1]};
+            for (int n = 0; n < 4 * Tile::DOWN * Tile::ACROSS; ++n) pin(sums[n / 4 / Tile::ACROSS][n / 4 % Tile::ACROSS][n % 4]);
+        } else {
+            multiply();
+        }
     }
     if (!ROOMY) fetch_residuals();
-    __syncthreads();
+
+    auto sum_of = [&](int run, int k) { return sums[run % ROWS / 2][run / ROWS * (RUN / 2) + k / 2][run % 2 * 2 + k % 2]; };
+    const auto parts = static_cast<Pack<Sum, 4>(*)[RUN / 4][256]>(shared_memory());
+    if constexpr (PARTS > 1) {
+        __syncthreads();
 #pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) {
-        const int row = own_row + i * APART;
-        if (!owns(row)) continue;
-        Chunk total = biases;
-#pragma unroll
-        for (int part = 0; part < Tile::DEPTH_WARPS; ++part) {
-            const Chunk more = *reinterpret_cast<const Chunk*>(&parts[part][row][own_column]);
-#pragma unroll
-            for (int k = 0; k < 4; ++k) total.at[k] += more.at[k];
+        for (int n = 0; n < RUNS * RUN; n += 4) {
+            const int run = n / RUN, k = n % RUN;
+            parts[run][k / 4][thread] = {sum_of(run, k), sum_of(run, k + 1), sum_of(run, k + 2), sum_of(run, k + 3)};
         }
-        Pack<T, 4> out;
+        __syncthreads();
+    }
 #pragma unroll
-        for (int k = 0; k < 4; ++k) {
-            const float other = widen(residuals[i].at[k]);
-            const float value = activate<T, ACTIVATION>(RESIDUAL == BEFORE ? total.at[k] + other : total.at[k]);
-            out.at[k] = narrow<T>(RESIDUAL == AFTER ? value + other : value);
+    for (int i = 0; i < OWN; ++i) {
+        const int run = i * PARTS + part, column = column_of(run);
+        if (!exists(run)) continue;
+        Pack<Y, RUN> out;
+#pragma unroll
+        for (int from = 0; from < RUN; from += 4) {
+            Pack<Sum, 4> total = {};
+#pragma unroll
+            for (int other = 0; other < PARTS && PARTS > 1; ++other) {
+                const Pack<Sum, 4> more = parts[run][from / 4][other * TEAM + thread % TEAM];
+#pragma unroll
+                for (int k = 0; k < 4; ++k) total.at[k] += more.at[k];
+            }
+            const Chunk biases = *reinterpret_cast<const Chunk*>(terms.biases + column + from);
+            const Chunk steps = *reinterpret_cast<const Chunk*>(terms.sum_steps + column + from);
+#pragma unroll
+            for (int k = 0; k < 4; ++k) {
+                const float sum = PARTS == 1 ? sum_of(i, from + k) : total.at[k], other = widen(residuals[i].at[from + k]);
+                auto plus_residual = [&](float value) { return sizeof(R) == 1 ? fmaf(other, residual_step, value) : value + other; };
+                float value = sizeof(T) == 1 ? fmaf(sum, steps.at[k], biases.at[k]) : sum + biases.at[k];
+                value = activate<T, ACTIVATION>(RESIDUAL == BEFORE ? plus_residual(value) : value);
+                if (RESIDUAL == AFTER) value = plus_residual(value);
+                out.at[from + k] = narrow<Y>(sizeof(Y) == 1 ? value * per_result_step : value);
+            }
         }
-        *reinterpret_cast<Pack<T, 4>*>(result + (first_pixel + row) * Output::PIXEL_STEP + filter) = out;
+        store_pack(result + pixel_of(run) * Output::PIXEL_STEP + first_filter + column, out);
     }
 }

@@ -4,38 +4,53 @@
 
 // Each lane asks for them all, and the assembler loads them once.
 template <class T> __device__ inline Pack<T, 8> lanes_at(const T* first) {
-    unsigned words[sizeof(T) / 2][4];
+    if constexpr (sizeof(T) == 1) {
+        return load_pack<8>(first);
+    } else {
+        unsigned words[sizeof(T) / 2][4];
 #pragma unroll
-    for (unsigned i = 0; i < sizeof(T) / 2; ++i) load_chunk(words[i], first + 4 * i);
-    Pack<T, 8> lanes;
-    memcpy(&lanes, words, sizeof lanes);
-    return lanes;
+        for (unsigned i = 0; i < sizeof(T) / 2; ++i) load_chunk(words[i], first + 4 * i);
+        Pack<T, 8> lanes;
+        memcpy(&lanes, words, sizeof lanes);
+        return lanes;
+    }
 }
 
-template <unsigned LANES, unsigned APART, bool WHOLE, class T> __device__ inline void put(T* first, const float* values) {
+template <unsigned LANES, unsigned APART, bool WHOLE, class T> __device__ inline void put(T* first, const float* values, float per_step) {
     Pack<T, LANES> pack;
 #pragma unroll
-    for (unsigned lane = 0; lane < LANES; ++lane) (WHOLE ? pack.at[lane] : first[lane * APART]) = narrow<T>(values[lane]);
-    if (WHOLE) *reinterpret_cast<Pack<T, LANES>*>(first) = pack;
+    for (unsigned lane = 0; lane < LANES; ++lane) (WHOLE ? pack.at[lane] : first[lane * APART]) = narrow<T>(values[lane] * per_step);
+    if constexpr (WHOLE) store_pack(first, pack);
 }
 
+// In both outlines, a block makes SHARE of the COUNT results.
+
 // A thread loads all its elements before it stores any, so that the loads overlap and join up.
-template <unsigned THREADS, unsigned COUNT, unsigned LANES, class Load, class Store>
+template <unsigned THREADS, unsigned COUNT, unsigned SHARE, unsigned LANES, class Load, class Store>
 __device__ inline void each(Load load, Store store) {
-    const unsigned i = blockIdx.x * THREADS + threadIdx.x;
-    if (i >= COUNT) return;
-    float values[LANES];
+    constexpr unsigned ROUNDS = (SHARE + THREADS - 1) / THREADS;
+    const unsigned first = blockIdx.x * SHARE + threadIdx.x;
+    auto owns = [&](unsigned round) {
+        return (SHARE % THREADS == 0 || round * THREADS + threadIdx.x < SHARE) && (COUNT % SHARE == 0 || first + round * THREADS < COUNT);
+    };
+    float values[ROUNDS][LANES] = {};
 #pragma unroll
-    for (unsigned lane = 0; lane < LANES; ++lane) values[lane] = load(i, lane);
-    store(i, values);
+    for (unsigned round = 0; round < ROUNDS; ++round) {
+        if (!owns(round)) continue;
+#pragma unroll
+        for (unsigned lane = 0; lane < LANES; ++lane) values[round][lane] = load(first + round * THREADS, lane);
+    }
+#pragma unroll
+    for (unsigned round = 0; round < ROUNDS; ++round)
+        if (owns(round)) store(first + round * THREADS, values[round]);
 }
 
 // A team of threads makes each result, always in the same order. ALONG puts its members side by side.
-template <unsigned THREADS, unsigned COUNT, unsigned LENGTH, unsigned TEAM, bool ALONG, class Combine, class Term, class Store>
+template <unsigned THREADS, unsigned COUNT, unsigned SHARE, unsigned LENGTH, unsigned TEAM, bool ALONG, class Combine, class Term, class Store>
 __device__ inline void reduce(Term term, Store store) {
     constexpr unsigned TEAMS = THREADS / TEAM, APART = ALONG ? 1 : TEAMS;
-    const unsigned member = threadIdx.x / APART % TEAM;
-    const unsigned i = blockIdx.x * TEAMS + (ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS);
+    const unsigned member = threadIdx.x / APART % TEAM, team = ALONG ? threadIdx.x / TEAM : threadIdx.x % TEAMS;
+    const unsigned i = team < SHARE ? blockIdx.x * SHARE + team : COUNT;
     float value = Combine::start();
     if (i < COUNT) {
 #pragma unroll 8
