@@ -20,7 +20,6 @@ inline void round_to(Bfloat& out, float value) {
     out.bits = value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-inline void await_previous() {}
 inline void prefetch(const void* from, unsigned bytes) { fibers::divergent |= (size_t(from) | bytes) % 16 || !bytes; }
 
 inline void load_chunk(unsigned (&out)[4], const void* from) {

@@ -48,11 +48,12 @@ def library_of(source):
         "-std=c++17",
         "-O1" if generated else "-O2",
         "-ffp-contract=off",
+        "-fno-strict-aliasing",
         "-Wall",
         "-Werror",
         "-Wno-unknown-pragmas",
     ]
-    options += ["-Wno-unused-function", "-fno-strict-aliasing", f"-I{source.parent}"] if generated else []
+    options += ["-Wno-unused-function", f"-I{source.parent}"] if generated else []
     options += ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if SANITIZE else []
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "kernels.so")

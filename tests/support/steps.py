@@ -43,7 +43,7 @@ def put(gpu, value):
     array = gpu.array(value.shape, value.dtype)
     gpu.write(array, value)
     if value.dtype == VIEW:
-        Uploader(gpu).run(array)
+        Uploader(gpu, array).run(array.address, with_pixels=True)
     return array
 
 

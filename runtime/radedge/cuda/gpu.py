@@ -76,8 +76,10 @@ class Gpu:
         self.resources.callback(self.device.unload_module, module)
         return module
 
-    def kernels(self, source: Path) -> Kernels:
-        return Kernels(self.device, self.module(nvrtc.cubin_of(source, self.device.capability)), self.stream)
+    def kernels(self, source: Path, *, early: bool = False) -> Kernels:
+        """``early`` promises that each of them starts with ``await_previous``."""
+        module = self.module(nvrtc.cubin_of(source, self.device.capability))
+        return Kernels(self.device, module, self.stream, early)
 
     def write(self, target: DeviceArray, value: NDArray[Any]) -> None:
         """Waits, so it is for set-up only."""
@@ -129,15 +131,15 @@ class Gpu:
 class Kernels:
     """The kernels of one ``.cu`` file, launched on the compute stream."""
 
-    def __init__(self, device: Device, module: int, stream: int) -> None:
-        self._device, self._module, self._stream = device, module, stream
+    def __init__(self, device: Device, module: int, stream: int, early: bool) -> None:
+        self._device, self._module, self._stream, self._early = device, module, stream, early
         self._functions: dict[str, int] = {}
 
     def launch(self, name: str, grid: tuple[int, int, int], *arguments: DeviceArray | int) -> None:
         if name not in self._functions:
             self._functions[name] = self._device.function(self._module, name)
         values = [value.address if isinstance(value, DeviceArray) else value for value in arguments]
-        self._device.launch(self._functions[name], grid, THREADS, values, self._stream)
+        self._device.launch(self._functions[name], grid, THREADS, values, self._stream, 0, self._early)
 
 
 THREADS = 256  # In every block; view.cuh has the same number.

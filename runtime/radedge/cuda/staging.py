@@ -26,7 +26,7 @@ VIEW = np.dtype(
 )
 
 _FIRST_CAPACITY = 4 << 20  # Holds a 1280×1024 colour frame.
-_UPLOAD_BLOCKS = 64
+_UPLOAD_BLOCKS = 128
 
 
 def pixel_view(address: int) -> tuple[int, ...]:
@@ -35,13 +35,14 @@ def pixel_view(address: int) -> tuple[int, ...]:
 
 
 class Uploader:
-    """The graph's own upload. A copy node has a fixed size, but a kernel can read it from the view."""
+    """Starts each batch. As a kernel it starts sooner than a copy, and runs while the graph is being launched."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._kernels = gpu.kernels(HEADERS / "upload.cu")
+    def __init__(self, gpu: Gpu, views: DeviceArray) -> None:
+        self._kernels, self._views = gpu.kernels(HEADERS / "upload.cu"), views
 
-    def run(self, views: DeviceArray) -> None:
-        self._kernels.launch("upload", (_UPLOAD_BLOCKS, views.shape[0], 1), views)
+    def run(self, pinned_views: int, *, with_pixels: bool) -> None:
+        grid = _UPLOAD_BLOCKS if with_pixels else 1, self._views.shape[0], 1
+        self._kernels.launch("upload", grid, pinned_views, self._views)
 
 
 class Staging:
@@ -51,6 +52,7 @@ class Staging:
         self._gpu = gpu
         self._pinned = _Room(gpu, gpu.device.allocate_pinned, gpu.device.free_pinned)
         self._on_device = _Room(gpu, gpu.device.allocate, gpu.device.free)
+        self._host, self._mapped = np.empty(0, np.uint8), 0  # The pinned room, as NumPy and kernels see it.
         self._event = gpu.event()
 
     def view_of(self, picture: Picture, *, streaming: bool) -> tuple[int, ...]:
@@ -66,14 +68,16 @@ class Staging:
     def _from_host(self, pixels: NDArray[Any], streaming: bool) -> tuple[int, ...]:
         device, size = self._gpu.device, pixels.nbytes
         pinned, address = self._pinned.reserve(size), self._on_device.reserve(size)
+        if self._host.size != self._pinned.capacity:
+            self._host, self._mapped = bytes_at(pinned, self._pinned.capacity), device.mapped(pinned)
         # A turned slice is copied in its stored order, which is faster, and is turned by its view.
         way = -1 if streaming and max(pixels.strides[:2]) < 0 else 1
-        bytes_at(pinned, size).view(pixels.dtype).reshape(pixels.shape)[...] = pixels[::way, ::way]
+        np.ndarray(pixels.shape, pixels.dtype, self._host)[...] = pixels if way > 0 else pixels[::-1, ::-1]
         step = size // (pixels.shape[0] * pixels.shape[1])
         first = address if way > 0 else address + size - step
         place = first, way * pixels.shape[1] * step, way * step, int(pixels.shape[2:] == (3,))
         if not streaming:
-            return (*place, device.mapped(pinned), size)
+            return (*place, self._mapped, size)
         device.upload(address, pinned, size, self._gpu.copy_stream)
         return (*place, 0, 0)
 
@@ -106,18 +110,18 @@ class _Room:
 
     def __init__(self, gpu: Gpu, allocate: Callable[[int], int], free: Callable[[int], None]) -> None:
         self._allocate, self._free = allocate, free
-        self._capacity = self._address = 0
+        self.capacity = self._address = 0
         gpu.resources.callback(self._release)
         self.reserve(_FIRST_CAPACITY)
 
     def reserve(self, size: int) -> int:
-        if size > self._capacity:
+        if size > self.capacity:
             self._release()
             capacity = 1 << (size - 1).bit_length()
-            self._address, self._capacity = self._allocate(capacity), capacity
+            self._address, self.capacity = self._allocate(capacity), capacity
         return self._address
 
     def _release(self) -> None:
-        if self._capacity:
-            self._capacity = 0
+        if self.capacity:
+            self.capacity = 0
             self._free(self._address)

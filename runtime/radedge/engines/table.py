@@ -37,7 +37,9 @@ ENGINES = {  # Best first.
         cuda="tensorrt.engine:TensorRtEngine",
         int8=True,
     ),
-    "native": Kind("radedge[cuda13]", "native.engine:describe_native", cuda="native.engine:native_engine"),
+    "native": Kind(
+        "radedge[cuda13]", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
+    ),
     "openvino": Kind(
         "openvino",
         "openvino.compiling:describe_openvino",

@@ -16,14 +16,14 @@ SOURCE = Path(__file__).parent / "kernels" / "radformer.cu"
 
 _PIXEL_BLOCKS = SIDE * SIDE // THREADS
 _RUNS = (SIDE, SIDE // 2, 4)  # Of struct Run in roi.cuh.
-_WORDS = 32  # In a block of rank_words.
+_WORDS = 32  # In a block of top_words.
 
 
 class CudaSteps:
     def __init__(self, settings: Settings, gpu: Gpu, batch: int) -> None:
         self._settings = settings
         self._batch = batch
-        kernels = gpu.kernels(SOURCE)
+        kernels = gpu.kernels(SOURCE, early=True)
         self._launch = kernels.launch
         self._resample = Resampler(gpu, kernels, settings.levels, batch)
         self._runs = gpu.array((batch, *_RUNS), np.int32)
@@ -57,7 +57,5 @@ class CudaSteps:
         maps: DeviceArray,
     ) -> None:
         (batch, rankings, count), width = ids.shape, word_scores.shape[2]
-        self._launch(
-            "rank_words", (-(-width // _WORDS), rankings, batch), word_scores, width, count, ids, weights
-        )
-        self._launch("gather_maps", (rankings * count, batch, 1), features, width, ids, maps)
+        grid = -(-width // _WORDS), rankings, batch
+        self._launch("top_words", grid, word_scores, features, width, count, ids, weights, maps)

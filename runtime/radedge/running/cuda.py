@@ -21,7 +21,7 @@ from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
 from radedge.engines import Custom, blame, cuda_engine, prove
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 from radedge.running.cuda_tracing import TimedGraph
-from radedge.running.tracing import TRACE, Around, Stage, staged
+from radedge.running.tracing import TRACE, Around, staged
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 
@@ -39,7 +39,7 @@ class CudaRunner:
         try:
             with self.gpu.in_use():
                 self._allocate()
-                self._uploader = Uploader(self.gpu)
+                self._uploader = Uploader(self.gpu, self._views)
                 self._steps = pipeline.cuda_steps(self.gpu, batch)
                 self._engines = {
                     name: cuda_engine(engine, graph, self._buffers, self.gpu)
@@ -72,10 +72,10 @@ class CudaRunner:
     def close(self) -> None:
         self.gpu.close()
 
-    def enqueue(self, views: int, results: int) -> None:
+    def enqueue(self, views: int, results: int, *, streaming: bool) -> None:
         """Queue one batch, from a pinned table of views to pinned results."""
         device, stream = self.gpu.device, self.gpu.stream
-        device.upload(self._views.address, views, self._views.nbytes, stream)
+        self._uploader.run(views, with_pixels=not streaming)
         if trace := TRACE.get():
             self._timed = self._timed or TimedGraph(self.gpu, self._sequence, trace)
             self._timed.replay(trace)
@@ -90,8 +90,6 @@ class CudaRunner:
         return self.gpu.capture(partial(self._sequence, nullcontext))
 
     def _sequence(self, around: Around) -> None:
-        with around(Stage("upload")):
-            self._uploader.run(self._views)
         parts = staged(self._pipeline, self._steps, self._engines, self.batch, around)
         self._pipeline.run(*parts, self._views, self._buffers)
 
@@ -133,11 +131,12 @@ class _CudaSlot:
         self._count = 0
         self._staging = [Staging(gpu) for _ in range(runner.batch)]
         self._views = gpu.pinned(runner.batch * VIEW.itemsize).view(VIEW)
-        results = self._results = gpu.pinned(runner.results.nbytes)
+        results = gpu.pinned(runner.results.nbytes)
         self._outputs = {
             name: results[part.address : part.address + part.nbytes].view(part.dtype).reshape(part.shape)
             for name, part in runner.layout.items()
         }
+        self._addresses = gpu.device.mapped(self._views.ctypes.data), results.ctypes.data
         self._copied, self._done = gpu.event(), gpu.event()
 
     def add(self, picture: Picture) -> None:
@@ -154,7 +153,7 @@ class _CudaSlot:
             if self.streaming:
                 device.record(self._copied, gpu.copy_stream)
                 device.wait_for(gpu.stream, self._copied)
-            self._runner.enqueue(self._views.ctypes.data, self._results.ctypes.data)
+            self._runner.enqueue(*self._addresses, streaming=self.streaming)
             device.record(self._done, gpu.stream)
 
     def collect(self) -> list[Outputs]:

@@ -15,6 +15,7 @@ struct Taps {
 
 // Grid: axes (x, y), frames. Pillow's weights are made in double precision, in this order.
 extern "C" __global__ void plan_resample(const View* views, Taps* plans) {
+    await_previous();
     const int i = threadIdx.x;
     if (i >= SIDE) return;
     const View& view = views[blockIdx.y];
@@ -38,6 +39,7 @@ __device__ inline int to_level(int sum) { return min((sum + (1 << (BITS - 1))) >
 // Grid: AREA / THREADS, frames. Each thread redoes the horizontal pass for its own rows, so no
 // buffer depends on the frame's size.
 extern "C" __global__ void resample(const View* views, const Taps* plans, const float* levels, int channels, float* images) {
+    await_previous();
     const View view = views[blockIdx.y];
     const Taps &across = plans[2 * blockIdx.y], &down = plans[2 * blockIdx.y + 1];
     const int at = blockIdx.x * THREADS + threadIdx.x, x = at % SIDE, y = at / SIDE;

@@ -1,5 +1,6 @@
 // A picture in device memory, and the square that is cut from it after resizing.
 #pragma once
+#include "overlap.cuh"
 
 typedef unsigned char u8;
 typedef long long i64;

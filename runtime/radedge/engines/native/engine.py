@@ -57,7 +57,7 @@ def bind(plan: Plan, addresses: Mapping[str, int], gpu: Gpu) -> Engine:
 
 def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tuple[Plan, bytes | memoryview]:
     target = Target(device.capability, device.processors, device.shared_bytes)
-    code = map(key_of_code, Path(__file__).parents[:2])  # The folder above converts the graph.
+    code = map(key_of_code, (*Path(__file__).parents[:2], nvrtc.HEADERS.parent))  # With all that it uses.
     key = key_of(graph.sha256, graph.narrowed, shapes, target, nvrtc.version(), *code)
     entry = Entry("native", f"{graph.name}-{key}.plan")
     if content := entry.read():

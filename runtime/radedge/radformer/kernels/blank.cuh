@@ -4,6 +4,7 @@
 // Whether the analysed area spans at most two grey levels. Grid: frames.
 // It starts in the middle and stops at the first contrast, so a real frame takes one round.
 extern "C" __global__ void flag_blank(const View* views, int* blank) {
+    await_previous();
     __shared__ int least, most;
     const View view = views[blockIdx.x];
     const Box area = box_to_view(view, {0, 0, SIDE, SIDE});

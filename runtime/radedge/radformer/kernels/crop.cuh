@@ -4,6 +4,7 @@
 
 // Grid: AREA / THREADS, frames. Every oddity here is in the code that the weights were trained with.
 extern "C" __global__ void cut_release(const float* images, const Roi* rois, u8* scratch, View* views) {
+    await_previous();
     constexpr int FIRST = 74, SIZE = 75, RESIZED = 256, MARGIN = (RESIZED - SIDE) / 2;
     const Box box = rois[blockIdx.y].box;
     const int at = blockIdx.x * THREADS + threadIdx.x, x = at % SIDE, y = at / SIDE;
@@ -27,6 +28,7 @@ extern "C" __global__ void cut_release(const float* images, const Roi* rois, u8*
 
 // Grid: frames. The ROI at the frame's full resolution, stretched to the square.
 extern "C" __global__ void cut_paper(const View* frames, const Roi* rois, View* views) {
+    await_previous();
     if (threadIdx.x) return;
     const View frame = frames[blockIdx.x];
     const Box box = box_to_view(frame, rois[blockIdx.x].box);

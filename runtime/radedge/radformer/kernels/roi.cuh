@@ -74,6 +74,7 @@ template <class Take> __device__ inline void each_strip(const float (*wide)[SIDE
 // a negative `strong` asks for Otsu's level instead.
 extern "C" __global__ void find_roi(const float* channel_sums, int paper, int weak, int strong, Run* scratch,
                                     float* heat_maps, Roi* rois) {
+    await_previous();
     static_assert(THREADS == 256 && THREADS >= SIDE, "a thread for each level and each row");
     __shared__ float heat[HEAT * HEAT], wide[HEAT][SIDE];
     __shared__ int histogram[256], counts[SIDE], most_runs;

@@ -17,15 +17,6 @@ __device__ inline float widen(Half value) {
 __device__ inline void round_to(Half& out, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(value)); }
 __device__ inline void round_to(Bfloat& out, float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out.bits) : "f"(value)); }
 
-// From Hopper on, a kernel starts while the one before it still runs. Until it has called this, it
-// may read only constants. Then the next may start in turn.
-__device__ inline void await_previous() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
-}
-
 // A hint: bring whole chunks into the L2 cache.
 __device__ inline void prefetch(const void* from, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -2,6 +2,7 @@
 // Nothing here hides a NaN, so an overflow is always seen. INT8 has none: it clips to its range.
 #pragma once
 #include "hardware.cuh"
+#include "overlap.cuh"
 
 template <class T, int N> struct alignas(N * sizeof(T)) Pack {
     T at[N];
