@@ -35,3 +35,7 @@ class CheckpointError(RadedgeError):
 
 class DeviceError(RadedgeError):
     """A device or an engine is missing, has failed, or gives wrong answers."""
+
+
+class UnavailableError(DeviceError):
+    """A device or a library is not installed, or does not suit this machine. Nothing is broken."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from radedge.bundle import Bundle
@@ -47,7 +48,8 @@ def load(
         bundle: a folder made by ``radedge build``, or ``demo-ultrasound`` or ``demo-dbt``.
         device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
         precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
-        engine: ``auto``, ``tensorrt``, ``native``, ``torch`` or ``openvino``.
+        engine: ``native``, ``tensorrt``, ``torch`` or ``openvino``. ``auto`` is the fastest that
+            ``radedge compile`` found, or else the first that builds and gives the known answers.
         rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
         words: how many words each of RadFormer's rankings has.
         batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
@@ -58,16 +60,28 @@ def load(
         pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
     """
     opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
-    common: dict[str, Any] = {"device": device, "precision": precision, "engine": engine}
+    make: Callable[..., Any]
     if check_pipeline(opened, pipeline) == "dbt":
         from radedge.dbt.model import DbtModel
 
-        return DbtModel(opened, **common, batch=batch, region=region, stride=stride)
-    if region is not None or stride != 1:
+        make = partial(DbtModel, batch=batch, region=region, stride=stride)
+    elif region is not None or stride != 1:
         raise UsageError(f"{opened.path}: region and stride are for tomosynthesis. Leave them out.")
-    from radedge.radformer.model import RadFormerModel
+    else:
+        from radedge.radformer.model import RadFormerModel
 
-    return RadFormerModel(opened, **common, rank=rank, words=words, batch=1 if batch is None else batch)
+        make = partial(RadFormerModel, rank=rank, words=words, batch=1 if batch is None else batch)
+    if not isinstance(engine, str):
+        return make(opened, device=device, precision=precision, engine=engine)
+    from radedge.engines.choice import first_working
+    from radedge.engines.precision import arranged
+
+    return first_working(
+        device,
+        engine,
+        lambda place: make(opened, device=place.device, precision=precision, engine=place.engine),
+        partial(arranged, opened, precision),
+    )
 
 
 def check_pipeline(bundle: Bundle, wanted: str | None) -> str:

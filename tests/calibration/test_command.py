@@ -166,7 +166,7 @@ def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(
         ("openvino", "passed"),
         ("tensorrt", "failed"),
     ]
-    assert (variant["graphs"], variant["reports"][1]["device"]) == (graphs, simulator.name)
+    assert (variant["graphs"], variant["reports"][1]["device"]) == (graphs, "Simulated GPU, 8 SMs")
     assert is_tidy(demo)
     for device, precision in (("cuda", "fp32"), ("cpu", "int8")):
         with radedge.load(demo, device) as model:
@@ -250,8 +250,12 @@ def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelera
         return choosing.candidates(replace(bundle, manifest=manifest), "auto", place)
 
     passed = [(cpu, "passed", 1.5)]
+    assert order(gpu, bf16=passed) == ["fp32"]  # TensorRT has none on Orin.
+    assert order(Place(simulator, "native"), bf16=passed) == ["bf16", "fp32"]
+    simulator.capability = 8, 6
     assert order(gpu) == ["fp32"]  # The build's FP16 has met no gate.
     assert order(gpu, int8=passed, fp16=passed, bf16=passed) == ["int8", "fp16", "bf16", "fp32"]
+    # Its float layers run in FP32, as this FP16 variant has narrowed no stage.
     assert order(gpu, 0.4, int8=passed, fp16=passed) == ["fp16", "int8", "fp32"]
     assert order(Place(simulator, "torch"), int8=passed, fp16=passed) == ["fp16", "fp32"]
     assert order(cpu, fp16=passed) == order(Place(None, "torch"), int8=passed) == ["fp32"]

@@ -49,7 +49,7 @@ loading.start(), loading.join()
 for _ in range(2):
     threading.Thread(target=lambda: sys.stdout.write(models[0](scan()).provenance.engine + " ")).start()
 """
-    done = python(code, "torch onnx openvino", small_bundle)
+    done = python(code, "torch openvino", small_bundle)
     assert (done.returncode, done.stdout.split()) == (0, ["tensorrt"] * 2)
 
 

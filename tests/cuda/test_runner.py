@@ -92,7 +92,7 @@ def test_an_engine_with_right_logits_and_wrong_words_is_refused(simulator, small
 
     simulator.tensorrt.tamper = reverse_words
     with pytest.raises(DeviceError, match=r"fusion.onnx.*known answers: word_scores is off"):
-        radedge.load(small_bundle)
+        radedge.load(small_bundle, "cuda")
     assert simulator.leaks == 0
 
 

@@ -27,6 +27,9 @@ static int succeed() { return 0; }
 static int count(int* out) { return *out = 1, 0; }
 static int name(char* out, int size, int) { return std::snprintf(out, size, "Stub GPU"), 0; }
 static int attribute(int* out, int which, int) { return *out = which == 75 ? 8 : which == 76 ? 7 : 1, 0; }
+static int version(int* out) { return *out = 12060, 0; }
+static int total(size_t* out, int) { return *out = 8ul << 30, 0; }
+static int bus(char* out, int size, int) { return std::snprintf(out, size, "0000:3B:00.0"), 0; }
 static int allocate(void** out, size_t n) { return *out = (void*)0x7000'0000'0000, n > 1 << 30 ? 2 : 0; }
 static int owner(int* out, int, size_t address) { return *out = 0, address ? 0 : 1; }
 struct Config { int x, y, z, threads, unused[2], shared; void* stream; int* attribute; int attributes; };
@@ -41,7 +44,8 @@ extern "C" int cuGetProcAddress_v2(const char* symbol, void** out, int, long lon
     struct { const char* symbol; void* function; } table[] = {
         {"cuDeviceGetCount", (void*)count}, {"cuDeviceGetName", (void*)name}, {"cuMemAlloc", (void*)allocate},
         {"cuDeviceGetAttribute", (void*)attribute}, {"cuPointerGetAttribute", (void*)owner},
-        {"cuLaunchKernelEx", (void*)launch}};
+        {"cuDriverGetVersion", (void*)version}, {"cuDeviceTotalMem", (void*)total},
+        {"cuDeviceGetPCIBusId", (void*)bus}, {"cuLaunchKernelEx", (void*)launch}};
     *out = (void*)succeed;
     for (auto& entry : table) if (!std::strcmp(symbol, entry.symbol)) *out = entry.function;
     return 0;
@@ -57,7 +61,7 @@ def bindings(name):
 
 
 def run_check(name, libraries, *folders):
-    paths = os.pathsep.join(map(str, [*folders, ROOT / "tests"]))
+    paths = os.pathsep.join(map(str, [*folders, ROOT / "tests", ROOT / "runtime", ROOT / "calibration"]))
     done = subprocess.run(
         [sys.executable, "-m", f"support.{name}"],
         env=os.environ | {"LD_LIBRARY_PATH": str(libraries), "PYTHONPATH": paths},

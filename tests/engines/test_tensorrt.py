@@ -2,8 +2,10 @@
 
 import os
 import signal
+import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import radedge
@@ -12,7 +14,9 @@ from radedge.bundle import Bundle
 from radedge.dbt.pipeline import DetectionPipeline
 from radedge.dbt.settings import USUAL_SLICE, Settings
 from radedge.engines.tensorrt.builder import build_plan, progress_monitor
-from radedge.errors import DeviceError
+from radedge.engines.tensorrt.library import import_tensorrt
+from radedge.errors import DeviceError, UnavailableError
+from radedge.running.cuda import CudaRunner
 from support import fake_tensorrt
 from support.models import scan
 
@@ -33,6 +37,8 @@ def test_plans_are_cached_by_graph_batch_version_and_gpu(simulator, small_bundle
     monkeypatch.setattr(fake_tensorrt, "__version__", "10.3.0")
     assert builds_on_load(simulator, small_bundle) == 3
     simulator.name = "Another GPU"
+    assert builds_on_load(simulator, small_bundle) == 3
+    simulator.processors = 16
     assert builds_on_load(simulator, small_bundle) == 3
 
 
@@ -64,11 +70,59 @@ def test_an_old_tensorrt_is_named(simulator, small_bundle, monkeypatch):
         radedge.load(small_bundle, engine="tensorrt")
 
 
-def test_compile_fills_the_cache(simulator, small_bundle, cli):
-    status, _, messages = cli("compile", small_bundle, "--precision", "fp16")
-    assert status == 0
-    assert str(cache.folder()) in messages
-    assert builds_on_load(simulator, small_bundle, precision="fp16") == 0
+@pytest.mark.parametrize(
+    ("missing", "jetson", "cuda", "remedy"),
+    [
+        ("libnvdla_compiler.so", True, (12, 6), "apt install nvidia-l4t-dla-compiler"),
+        ("libnvinfer.so.10", True, (13, 2), "Use JetPack's TensorRT"),
+        ("libnvinfer.so.10", False, (12, 8), "pip install tensorrt-cu12"),
+    ],
+)
+def test_a_broken_install_gives_its_cause_and_a_remedy_for_this_machine(
+    simulator, monkeypatch, tmp_path, missing, jetson, cuda, remedy
+):
+    (tmp_path / "tensorrt.py").write_text(f"raise ImportError('{missing}: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorrt")
+    simulator.integrated, simulator.cuda_version = jetson, cuda
+    with pytest.raises(DeviceError, match=f"{missing}.*{remedy}") as caught:
+        import_tensorrt(simulator)
+    assert not isinstance(caught.value, UnavailableError)
+
+
+@pytest.fixture
+def fake_rtx(simulator, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", fake_tensorrt)
+    monkeypatch.setattr(fake_tensorrt, "__name__", "tensorrt_rtx")
+    simulator.capability, simulator.integrated = (12, 1), True  # GB10.
+    return simulator
+
+
+def test_tensorrt_rtx_compiles_its_kernels_only_once(fake_rtx, small_bundle):
+    for _ in range(2):
+        builds_on_load(fake_rtx, small_bundle)
+        assert fake_rtx.tensorrt.compilations == 3
+
+
+@pytest.mark.parametrize("capability", [(8, 7), (9, 0), (11, 0)])
+def test_tensorrt_rtx_is_refused_on_a_gpu_that_it_has_no_code_for(fake_rtx, capability):
+    fake_rtx.capability = capability
+    with pytest.raises(UnavailableError, match="has no code for"):
+        import_tensorrt(fake_rtx)
+
+
+def test_shapes_share_a_plan_and_each_has_one_scratch_of_its_own_size(simulator, dbt_bundle):
+    bundle = Bundle.open(dbt_bundle)
+    graphs, settings, runners = bundle.graphs("fp32"), Settings.of(bundle), []
+    for window in ((320, 128), (160, 96)):
+        pipeline = DetectionPipeline(bundle, settings, graphs, USUAL_SLICE, window)
+        runners.append(CudaRunner(pipeline, "tensorrt", 1, simulator))
+        # The fake asks for as much as its input takes. So there are two inputs and one scratch.
+        assert list(simulator.memory.values()).count(4 * np.prod(window)) == 3
+    assert simulator.tensorrt.loads == 2
+    for runner in runners:
+        runner.close()
 
 
 def test_ctrl_c_stops_a_build():

@@ -43,6 +43,7 @@ if __name__ == "__main__":
     assert {name for name in vars(Device) if not name.startswith("_")} == {"current", *CALLS}
     device = open_device(0)
     assert (device.name, device.capability, device.integrated) == ("Stub GPU", (8, 7), True)
+    assert (device.cuda_version, device.memory_bytes, device.bus) == ((12, 6), 8 << 30, "0000:3B:00.0")
     with device.current():
         results = {name: getattr(device, name)(*arguments) for name, arguments in CALLS.items()}
         assert all(value is None or type(value) is int for value in results.values())

@@ -5,9 +5,9 @@ misspelt attribute an error.
 """
 
 import enum
+import hashlib
 import json
-from functools import cache
-from pathlib import Path
+import math
 
 import numpy as np
 
@@ -24,22 +24,28 @@ class _World:
         self.builds = []  # The timing cache that each build started from.
         self.driver = 1  # Changing it makes older plans stale.
         self.tamper = lambda outputs: None
+        self.loads = 0  # Of plans onto the GPU.
+        self.compilations = 0  # Of kernels at run time, as TensorRT-RTX makes them.
+        self.runners = {}
 
 
 _world = _World()
 
 
-@cache
-def _runner(path):
-    if Path(path).parent.name not in ("fp32", "fp16"):  # BF16 runs only as an emulation, which is slower.
-        import onnx
+def _is_rtx():
+    """A test makes it so by renaming this module."""
+    return "rtx" in __name__
 
-        return ReferenceRunner.of(onnx.load(path))
-    return ReferenceRunner(path)
+
+def _gpu():
+    return [_world.device.name, _world.device.processors]
 
 
 NetworkDefinitionCreationFlag = enum.Enum("NetworkDefinitionCreationFlag", {"STRONGLY_TYPED": 1})
-BuilderFlag = enum.Enum("BuilderFlag", ["TF32"])
+BuilderFlag = enum.Enum("BuilderFlag", ["TF32", "STRICT_NANS", "REQUIRE_USER_ALLOCATION"])
+MemoryPoolType = enum.Enum("MemoryPoolType", ["WORKSPACE"])
+ComputeCapability = enum.Enum("ComputeCapability", "CURRENT SM75 SM80 SM86 SM89 SM120 SM121")
+DynamicShapesKernelSpecializationStrategy = enum.Enum("DynamicShapesKernelSpecializationStrategy", ["EAGER"])
 ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", ["USER_MANAGED"])
 NetworkDefinitionCreationFlag.__int__ = lambda self: self.value
 
@@ -53,7 +59,7 @@ class IProgressMonitor:
 
 
 class INetworkDefinition:
-    __slots__ = ("_path",)
+    __slots__ = ("_bf16", "_model")
 
 
 class OnnxParser:
@@ -63,9 +69,23 @@ class OnnxParser:
     def __init__(self, network, logger, /):
         self._network = network
 
-    def parse_from_file(self, model, /):
-        assert isinstance(model, str)
-        self._network._path = model
+    def parse(self, model, /):
+        import onnx
+
+        graph = onnx.load_from_string(model).graph
+        casts = {node.output[0] for node in graph.node if node.op_type == "Cast"}
+        weights = {node.input[1] for node in graph.node if node.op_type == "Conv"}
+        assert not casts & weights, "a cast makes a convolution's weights dynamic"
+        rounded = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+        rounded |= {
+            node.output[0]
+            for node in graph.node
+            if node.op_type in ("Cast", "Transpose") and node.input[0] in rounded
+        }
+        products = {node.input[1] for node in graph.node if node.op_type == "MatMul"}
+        assert _is_rtx() or not rounded & products, "only TensorRT-RTX has products with INT8 weights alone"
+        self._network._model = model
+        self._network._bf16 = any(each.data_type == onnx.TensorProto.BFLOAT16 for each in graph.initializer)
         return True
 
     def get_error(self, index, /):
@@ -88,13 +108,30 @@ class ITimingCache:
 
 
 class IBuilderConfig:
-    __slots__ = ("_cleared", "_profile", "_timings", "max_aux_streams", "progress_monitor")
+    __slots__ = (
+        "_flags",
+        "_profile",
+        "_timings",
+        "_workspace",
+        "max_aux_streams",
+        "num_compute_capabilities",
+        "progress_monitor",
+    )
 
     def add_optimization_profile(self, profile, /):
         self._profile = profile
 
     def clear_flag(self, flag, /):
-        self._cleared = flag
+        self._flags.remove(flag.name)
+
+    def set_flag(self, flag, /):
+        self._flags.add(flag.name)
+
+    def set_memory_pool_limit(self, pool, size, /):
+        self._workspace = size
+
+    def set_compute_capability(self, capability, index, /):
+        assert index < self.num_compute_capabilities
 
     def create_timing_cache(self, content, /):
         timings = ITimingCache()
@@ -110,28 +147,39 @@ class IBuilderConfig:
 
 
 class Builder:
-    __slots__ = ()
+    __slots__ = ("_logger",)
 
     def __init__(self, logger, /):
         assert isinstance(logger, ILogger)
+        self._logger = logger
 
     def create_network(self, flags, /):
         assert flags == 1 << int(NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         return INetworkDefinition()
 
     def create_builder_config(self):
-        return IBuilderConfig()
+        config = IBuilderConfig()
+        config._flags, config._workspace = {"TF32"}, _world.device.memory_bytes
+        return config
 
     def create_optimization_profile(self):
         return IOptimizationProfile()
 
     def build_serialized_network(self, network, config, /):
-        assert config._cleared is BuilderFlag.TF32
+        device = _world.device
+        assert "TF32" not in config._flags
+        assert "STRICT_NANS" in config._flags or not hasattr(BuilderFlag, "STRICT_NANS")
+        assert ("REQUIRE_USER_ALLOCATION" in config._flags) == _is_rtx()
+        assert config._workspace <= device.memory_bytes / 2, "a layer may take all of the memory"
+        if network._bf16 and device.integrated and device.capability == (8, 7):
+            self._logger.log(ILogger.Severity.ERROR, "Orin has no BF16.")
+            return None
         config.progress_monitor.phase_start("Building", None, 1)
         assert config.progress_monitor.step_complete("Building", 0)
         config.progress_monitor.phase_finish("Building")
-        _world.builds.append(config._timings._content)
-        return memoryview(json.dumps([network._path, config._profile._range, _world.driver]).encode())
+        _world.builds.append(None if _is_rtx() else config._timings._content)
+        header = json.dumps([config._profile._range, _world.driver, _gpu()])
+        return memoryview(header.encode() + b"\n" + network._model)
 
 
 class Runtime:
@@ -141,30 +189,89 @@ class Runtime:
         self._logger = logger
 
     def deserialize_cuda_engine(self, plan, /):
-        engine = ICudaEngine()
-        engine._path, engine._range, driver = json.loads(plan)
+        engine, (header, _, model) = ICudaEngine(), plan.partition(b"\n")
+        engine._range, driver, gpu = json.loads(header)
         if driver != _world.driver:
             self._logger.log(ILogger.Severity.ERROR, "The plan is from another driver.")
             return None
+        assert gpu == _gpu(), "the plan is for another GPU, of which TensorRT only warns"
+        if (key := hashlib.sha256(model).digest()) not in _world.runners:
+            _world.runners[key] = _runner(model)
+        engine._runner = _world.runners[key]
+        _world.loads += 1
         return engine
 
 
+def _runner(model):
+    import onnx
+
+    return ReferenceRunner.of(onnx.load_from_string(model))  # It really rounds, and so overflows.
+
+
+def _scratch_for(shapes):
+    return 4 * sum(map(math.prod, shapes))
+
+
+class IRuntimeCache:
+    __slots__ = ("_compiled",)
+
+    def deserialize(self, blob, /):
+        self._compiled = json.loads(blob)
+        return True
+
+    def serialize(self):
+        return memoryview(json.dumps(self._compiled).encode())
+
+
+class IRuntimeConfig:
+    __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
+
+    def set_execution_context_allocation_strategy(self, strategy, /):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        cache = IRuntimeCache()
+        cache._compiled = []
+        return cache
+
+    def set_runtime_cache(self, cache, /):
+        self._cache = cache
+        return True
+
+
 class ICudaEngine:
-    __slots__ = ("_path", "_range")
-    device_memory_size_v2 = 1024
+    __slots__ = ("_range", "_runner")
+
+    @property
+    def device_memory_size_v2(self):
+        return _scratch_for(most for _, most in self._range.values())
+
+    def create_runtime_config(self):
+        return IRuntimeConfig()
 
     def create_execution_context(self, strategy, /):
         context = IExecutionContext()
         context._engine, context._addresses, context._warm = self, {}, False
-        context._shapes = {}
+        context._shapes, context._needed = {}, self.device_memory_size_v2
+        if _is_rtx():
+            eager = DynamicShapesKernelSpecializationStrategy.EAGER
+            assert strategy.dynamic_shapes_kernel_specialization_strategy is eager, (
+                "it would specialise lazily"
+            )
+            context._cache, strategy = strategy._cache, strategy._strategy
+        assert strategy is ExecutionContextAllocationStrategy.USER_MANAGED
         return context
 
 
 class IExecutionContext:
-    __slots__ = ("_addresses", "_engine", "_scratch", "_shapes", "_warm")
+    __slots__ = ("_addresses", "_cache", "_engine", "_needed", "_scratch", "_shapes", "_warm")
+
+    def update_device_memory_size_for_shapes(self):
+        self._needed = _scratch_for(self._shapes[name] for name in self._engine._range)
+        return self._needed
 
     def set_device_memory(self, memory, size, /):
-        assert size >= self._engine.device_memory_size_v2
+        assert size >= self._needed
         self._scratch = memory, size
 
     def set_input_shape(self, name, shape, /):
@@ -173,7 +280,7 @@ class IExecutionContext:
 
     def get_tensor_shape(self, name, /):
         if name not in self._shapes:
-            runner = _runner(self._engine._path)
+            runner = self._engine._runner
             (output,) = (item for item in runner._session.get_outputs() if item.name == name)
             shape = (next(iter(self._shapes.values()))[0], *output.shape[1:])
             if not all(isinstance(size, int) for size in shape):
@@ -188,11 +295,14 @@ class IExecutionContext:
         return memory % 256 == 0
 
     def execute_async_v3(self, stream, /):
-        world, runner, addresses = _world, _runner(self._engine._path), dict(self._addresses)
+        world, runner, addresses = _world, self._engine._runner, dict(self._addresses)
         shapes = {name: self.get_tensor_shape(name) for name in addresses}
         if not self._warm:  # The real one allocates on first use, which a capture forbids.
             world.device.free(world.device.allocate(1))
             self._warm = True
+            if _is_rtx() and str(shapes) not in self._cache._compiled:
+                self._cache._compiled.append(str(shapes))
+                world.compilations += 1
 
         def run():
             world.device.view(self._scratch[0], self._scratch[1], "u1")[:] = 0

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from radedge.cuda import driver, nvrtc
+from radedge.engines import choice
 from radedge.engines.choice import describe
 from radedge.errors import DeviceError
 
@@ -30,7 +31,10 @@ def real_gpu(engine=None):
 
 @contextmanager
 def simulated(backwards=False):
-    """Inside, ``cuda`` is the simulator and ``tensorrt`` the fake. Nothing may be left allocated."""
+    """Inside, ``cuda`` is the simulator and ``tensorrt`` the fake. Nothing may be left allocated.
+
+    On it ``auto`` tries only the fake, as native kernels take long to compile and to simulate.
+    """
     from support import fake_tensorrt
     from support.simulator import SimulatedDevice
 
@@ -44,6 +48,7 @@ def simulated(backwards=False):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "open_device", open_device)
+        patch.setattr(choice, "GPU_ENGINES", ("tensorrt",))
         patch.setattr(nvrtc, "version", lambda: (13, 0))
         patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
         patch.setattr(nvrtc, "compiled", lambda source, text, capability: bytes(source) + b"\n" + text)
@@ -51,7 +56,6 @@ def simulated(backwards=False):
         patch.setitem(sys.modules, "tensorrt", fake_tensorrt)
         patch.setitem(sys.modules, "nvidia.nvimgcodec", None)  # It would look for the real driver.
         yield device
-    fake_tensorrt._runner.cache_clear()
     assert device.leaks == 0
 
 

@@ -14,8 +14,10 @@ from functools import partial, wraps
 
 import numpy as np
 
+from radedge.cuda import nvrtc
 from radedge.cuda.arrays import LEGACY_STREAM
 from radedge.cuda.gpu import bytes_at
+from radedge.errors import DeviceError
 from support.kernels import library_of, run_kernel
 
 _libc = ctypes.CDLL(None)  # Its allocator is the one that AddressSanitizer watches.
@@ -43,7 +45,7 @@ def _not_while_capturing(method):
 
 class SimulatedDevice:
     ordinal, name, capability, processors, integrated = 0, "Simulated GPU", (8, 7), 8, False
-    shared_bytes = 164 << 10
+    shared_bytes, memory_bytes, bus, cuda_version = 164 << 10, 8 << 30, "0000:00:00.0", (13, 0)
 
     def __init__(self, backwards=False):
         self.backwards = backwards
@@ -161,10 +163,12 @@ class SimulatedDevice:
 
     @_driver_call
     def free_memory(self):
-        return (8 << 30) - sum(self.memory.values())
+        return self.memory_bytes - sum(self.memory.values())
 
     @_not_while_capturing
     def load_module(self, cubin):
+        if nvrtc.version()[0] > self.cuda_version[0]:  # Each major version has its own ELF ABI.
+            raise DeviceError("CUDA: cuModuleLoadData failed with CUDA_ERROR_INVALID_IMAGE.")
         return self._handle(library_of(cubin.decode()))  # The fixture passes the source as the cubin.
 
     @_not_while_capturing

@@ -109,13 +109,20 @@ class Variant:
         return _verdict(self.region, engine, device) if self.region else "not run"
 
     def speed_up_on(self, engine: str, device: str) -> float | None:
-        return next((r.speed_up for r in self.reports if (r.engine, r.device) == (engine, device)), None)
+        return next((report.speed_up for report in _made_on(self.reports, engine, device)), None)
+
+
+def _made_on(reports: Sequence[Report], engine: str, device: str) -> list[Report]:
+    """Reports from radedge 0.5 and before name a GPU without its number of SMs."""
+    names = device, re.sub(r", \d+ SMs$", "", device)
+    exact, older = ([r for r in reports if (r.engine, r.device) == (engine, name)] for name in names)
+    return exact or older
 
 
 def _verdict(reports: Sequence[Report], engine: str, device: str) -> str:
     """By the nearest evidence: this device's, else this engine's, else every report's."""
     on_engine = [report for report in reports if report.engine == engine]
-    nearest = [report for report in on_engine if report.device == device] or on_engine or reports
+    nearest = _made_on(reports, engine, device) or on_engine or reports
     return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from radedge.errors import DeviceError
+from radedge.errors import DeviceError, UnavailableError
 
 
 def open_device(ordinal: int) -> Device:
@@ -19,18 +19,27 @@ def open_device(ordinal: int) -> Device:
     try:
         from cuda.bindings import driver
     except ImportError:
-        raise DeviceError(
-            "cuda-bindings is not installed. Run: pip install 'radedge[cuda13]' (cuda12 on JetPack 6)."
+        raise UnavailableError(
+            "cuda-bindings is not installed. Run: pip install 'radedge[cuda13]' "
+            "(cuda12 on JetPack 6, or with a driver before 580)."
         ) from None
     try:
         (status,) = driver.cuInit(0)
     except RuntimeError:  # DynamicLibNotFoundError is one.
-        raise DeviceError(
+        raise UnavailableError(
             "no NVIDIA driver was found. Install one if this machine has an NVIDIA GPU."
         ) from None
     if status:
-        raise DeviceError(f"the driver found no usable GPU ({status.name}). Check nvidia-smi.")
+        raise UnavailableError(
+            f"the driver found no usable GPU ({status.name}). Check nvidia-smi, "
+            "or on a Jetson that this user is in the groups video and render."
+        )
     return Device(driver, ordinal)
+
+
+def is_jetson(device: Device) -> bool:
+    """GB10 shares its memory with the CPU too, but takes the libraries of a desktop."""
+    return device.integrated and device.capability < (12, 0)
 
 
 class Device:
@@ -52,6 +61,11 @@ class Device:
         self.processors = self._attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.integrated = bool(self._attribute("INTEGRATED"))
+        self.memory_bytes = int(self._call("cuDeviceTotalMem", self._device))
+        self.bus: str = self._call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode()
+        version = int(self._call("cuDriverGetVersion"))
+        self.cuda_version = version // 1000, version % 1000 // 10
+        """The newest that the driver supports."""
 
     @contextmanager
     def current(self) -> Iterator[None]:

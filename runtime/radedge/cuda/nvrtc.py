@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from radedge import cache
-from radedge.errors import DeviceError
+from radedge.errors import DeviceError, UnavailableError
 
 HEADERS = Path(__file__).parent / "kernels"
 
@@ -20,7 +20,7 @@ def version() -> tuple[int, int]:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
-        raise DeviceError(
+        raise UnavailableError(
             "NVRTC is not installed. Run: pip install 'radedge[cuda13]' (cuda12 on JetPack 6)."
         ) from None
     return major, minor

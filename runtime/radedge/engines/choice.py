@@ -5,15 +5,18 @@ from __future__ import annotations
 import logging
 import platform
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from radedge.cuda import driver, nvrtc
 from radedge.engines.table import ENGINES, function
-from radedge.errors import DeviceError, UsageError
+from radedge.errors import DeviceError, UnavailableError, UsageError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 GPU_ENGINES = tuple(name for name, kind in ENGINES.items() if kind.cuda)
 CPU_ENGINES = tuple(name for name, kind in ENGINES.items() if kind.host)
@@ -37,7 +40,8 @@ class Place(NamedTuple):
 
     @property
     def hardware(self) -> str:
-        return cpu_name() if self.gpu is None else self.gpu.name
+        """With the number of SMs, since every Orin module has the same name."""
+        return cpu_name() if self.gpu is None else f"{self.gpu.name}, {self.gpu.processors} SMs"
 
 
 @cache
@@ -68,24 +72,68 @@ def ordinal_of(device: str) -> int:
 
 
 def choose(device: str, engine: str) -> Place:
-    """Only ``auto`` falls back, and it says so if it passes over a GPU."""
-    ordinal = ordinal_of(device)
-    on_gpu, on_cpu = ([e for e in names if engine in ("auto", e)] for names in (GPU_ENGINES, CPU_ENGINES))
-    if not on_gpu and not on_cpu:
-        raise UsageError(f"There is no engine {engine!r}. Choose from auto, {', '.join(ENGINES)}.")
-    if (device == "cpu" and not on_cpu) or (device.startswith("cuda") and not on_gpu):
-        raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
-    if device != "cpu" and on_gpu:
+    """The first engine that imports."""
+    return first_working(device, engine, lambda place: place)
+
+
+def first_working(
+    device: str,
+    engine: str,
+    start: Callable[[Place], T],
+    arrange: Callable[[list[Place]], list[Place]] = list,
+) -> T:
+    """What ``start`` gives at the first place where it raises no ``DeviceError``.
+
+    ``arrange`` puts one device's places in order. Only ``auto`` falls back, and it says why.
+    """
+    on_gpu, on_cpu = engines_for(device, engine)
+    if on_gpu:
+        gpu = None
         try:
-            gpu = driver.open_device(ordinal)
-            nvrtc.version()
-            return _first_working(gpu, on_gpu)
+            gpu = open_gpu(ordinal_of(device))
+            return _first_of(arrange([Place(gpu, name) for name in on_gpu]), start)
         except DeviceError as error:
-            if device != "auto" or not on_cpu:
-                raise DeviceError(f"Cannot use CUDA: {error} To run on the CPU, use --device cpu.") from None
-            if Path("/dev/nvidiactl").exists() or Path("/etc/nv_tegra_release").exists():
+            if not on_cpu:
+                raise type(error)(f"Cannot use CUDA: {error} To run on the CPU, use --device cpu.") from None
+            if gpu or has_gpu(error):
                 log.warning("Running on the CPU, as the GPU cannot be used: %s", error)
-    return _first_working(None, on_cpu)
+    return _first_of(arrange([Place(None, name) for name in on_cpu]), start)
+
+
+def engines_for(device: str, engine: str) -> tuple[list[str], list[str]]:
+    """Those that the two options allow on a GPU, and on the CPU."""
+    ordinal_of(device)
+    if engine == "auto":
+        on_gpu, on_cpu = list(GPU_ENGINES), list(CPU_ENGINES)
+    elif kind := ENGINES.get(engine):
+        on_gpu, on_cpu = [engine] if kind.cuda else [], [engine] if kind.host else []
+    else:
+        raise UsageError(f"There is no engine {engine!r}. Choose from auto, {', '.join(ENGINES)}.")
+    on_gpu, on_cpu = [] if device == "cpu" else on_gpu, [] if device.startswith("cuda") else on_cpu
+    if not on_gpu and not on_cpu:
+        raise UsageError(f"The {engine} engine does not run on {device}. Leave out --engine or --device.")
+    return on_gpu, on_cpu
+
+
+def open_gpu(ordinal: int) -> driver.Device:
+    """A GPU whose driver can load what the installed NVRTC compiles."""
+    gpu = driver.open_device(ordinal)
+    (compiler, _), (major, minor) = nvrtc.version(), gpu.cuda_version
+    if compiler > major:
+        remedy = "Install JetPack 6.1 or later" if driver.is_jetson(gpu) else "Install driver 580 or later"
+        if major == 12:
+            remedy = "Run: pip install 'radedge[cuda12]'"
+        raise DeviceError(
+            f"the driver supports CUDA {major}.{minor}, and cannot load code from the installed "
+            f"CUDA {compiler} packages. {remedy}."
+        )
+    return gpu
+
+
+def has_gpu(error: DeviceError) -> bool:
+    """After ``open_gpu`` has failed: whether the machine has a GPU all the same."""
+    files = "/dev/nvidiactl", "/etc/nv_tegra_release"
+    return not isinstance(error, UnavailableError) or any(Path(name).exists() for name in files)
 
 
 def describe(engine: str, gpu: driver.Device | None) -> str:
@@ -94,20 +142,24 @@ def describe(engine: str, gpu: driver.Device | None) -> str:
     try:
         return str(function(kind.describe)(gpu))
     except (ImportError, OSError) as error:
-        raise DeviceError(
-            f"{engine} cannot be imported ({error}). Run: pip install '{kind.install}'."
-        ) from None
+        fault = UnavailableError if isinstance(error, ModuleNotFoundError) else DeviceError
+        raise fault(f"{engine} cannot be imported ({error}). Run: pip install '{kind.install}'.") from None
 
 
-def _first_working(gpu: driver.Device | None, engines: list[str]) -> Place:
-    faults: list[str] = []
-    for engine in engines:
+def _first_of(places: list[Place], start: Callable[[Place], T]) -> T:
+    broken: list[str] = []
+    absent: list[str] = []
+    for place in places:
         try:
-            describe(engine, gpu)
+            describe(place.engine, place.gpu)
+            started = start(place)
         except DeviceError as error:
-            faults.append(str(error))
-        else:
-            if faults and ENGINES[engine].second_best:
-                log.warning("Using the %s engine: %s", engine, " ".join(faults))
-            return Place(gpu, engine)
-    raise DeviceError(" ".join(faults))
+            (absent if isinstance(error, UnavailableError) else broken).append(str(error))
+            continue
+        kind = ENGINES[place.engine]
+        if broken or (absent and (kind.second_best or kind.caution)):
+            log.warning(
+                "Using the %s engine: %s", place.engine, " ".join([*broken, *absent, kind.caution]).strip()
+            )
+        return started
+    raise (DeviceError if broken else UnavailableError)(" ".join(broken + absent))

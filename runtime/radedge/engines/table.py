@@ -18,8 +18,12 @@ class Kind(NamedTuple):
     host: str = ""
     """Makes a ``HostEngine`` from a graph and its buffers."""
     int8: bool = False
+    without_bf16: tuple[tuple[int, int], ...] = ()
+    """Compute capabilities that have BF16, on which this engine does not support it."""
     second_best: bool = False
     """Whether ``auto`` warns when it comes to this one."""
+    caution: str = ""
+    """What users are told when it is chosen for them."""
     host_gains: str = ""
     """Takes a lower precision, and tells whether this CPU runs it faster."""
     recipe: str = ""
@@ -30,15 +34,19 @@ class Kind(NamedTuple):
     """Whether it writes outputs so, and would have to reorder them."""
 
 
-ENGINES = {  # Best first.
+# In the order that `auto` tries them until `radedge compile` has timed them. The native engine is before
+# TensorRT since it builds in seconds, and TensorRT's licence bars medical use without an agreement.
+ENGINES = {
+    "native": Kind(
+        "radedge[cuda13]", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
+    ),
     "tensorrt": Kind(
         "radedge[tensorrt]",
         "tensorrt.library:describe_tensorrt",
         cuda="tensorrt.engine:TensorRtEngine",
         int8=True,
-    ),
-    "native": Kind(
-        "radedge[cuda13]", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
+        without_bf16=((8, 7),),
+        caution="TensorRT's licence bars medical use without an agreement with NVIDIA.",
     ),
     "openvino": Kind(
         "openvino",

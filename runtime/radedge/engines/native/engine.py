@@ -18,16 +18,16 @@ from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.engines import Engine
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan, Target
-from radedge.errors import DeviceError
+from radedge.errors import UnavailableError
 
 log = logging.getLogger(__name__)
 
 
 def describe_native(device: Device) -> str:
     if device.capability < (8, 0):
-        raise DeviceError(f"The native engine needs an Ampere GPU or later, which {device.name} is not.")
+        raise UnavailableError(f"The native engine needs an Ampere GPU or later, which {device.name} is not.")
     if not find_spec("onnx"):
-        raise DeviceError("The native engine needs onnx. Run: pip install onnx.")
+        raise UnavailableError("The native engine needs onnx. Run: pip install onnx.")
     return "radedge's kernels on NVRTC {}.{}".format(*nvrtc.version())
 
 

@@ -16,19 +16,33 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 from radedge.bundle import GraphFile
 from radedge.cache import Entry
-from radedge.engines.tensorrt.library import is_rtx, logger_of
+from radedge.engines.tensorrt.library import REMEDY, is_rtx, logger_of
 from radedge.errors import DeviceError
 
 
-def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: str | None = None) -> bytes:
-    """``target``, such as ``SM86``, lets TensorRT-RTX build with no GPU present."""
+def build_plan(
+    trt: Any,
+    graph: GraphFile,
+    batch: int,
+    timings: Entry,
+    target: str | None = None,
+    workspace: int = 2 << 30,
+) -> bytes:
+    """``target``, such as ``SM86``, lets TensorRT-RTX build with no GPU present.
+
+    ``workspace`` limits the bytes that a layer may use as scratch, which by default is the whole GPU.
+    """
+    from radedge.engines.graphs import gpu_model  # A cached plan needs no onnx.
+
     logger = logger_of(trt)
     builder = trt.Builder(logger)
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(graph.path)):
+    # Only TensorRT-RTX multiplies floats by INT8 weights. The bytes must outlive the build.
+    model = gpu_model(graph, int8_products=is_rtx(trt)).SerializeToString()
+    if not parser.parse(model):
         cause = parser.get_error(0).desc() if parser.num_errors else logger.last_error
-        raise DeviceError(f"{graph.path}: TensorRT cannot parse it: {cause}. Use --engine torch.")
+        raise DeviceError(f"{graph.path}: TensorRT cannot parse it: {cause}. {REMEDY}")
 
     config = builder.create_builder_config()
     profile = builder.create_optimization_profile()
@@ -37,6 +51,9 @@ def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: s
         profile.set_shape(name, (batch, *least), (batch, *usual), (batch, *largest))
     config.add_optimization_profile(profile)
     config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and FP32 must mean FP32.
+    if hasattr(trt.BuilderFlag, "STRICT_NANS"):  # Or rewrites such as 0·x = 0 hide an overflow. Not in 10.3.
+        config.set_flag(trt.BuilderFlag.STRICT_NANS)
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     config.max_aux_streams = 0  # The pipeline is one stream.
     if is_rtx(trt):
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # Or it allocates while being captured.
@@ -53,7 +70,7 @@ def build_plan(trt: Any, graph: GraphFile, batch: int, timings: Entry, target: s
         config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
     if plan is None:
-        raise DeviceError(f"{graph.path}: TensorRT cannot build it: {logger.last_error}. Use --engine torch.")
+        raise DeviceError(f"{graph.path}: TensorRT cannot build it: {logger.last_error}. {REMEDY}")
     if timing_cache is not None:
         timings.write(bytes(config.get_timing_cache().serialize()))
     return bytes(plan)

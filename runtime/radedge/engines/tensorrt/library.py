@@ -7,29 +7,49 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from radedge.cuda.driver import Device
-from radedge.errors import DeviceError
+from radedge.cuda.driver import Device, is_jetson
+from radedge.errors import DeviceError, UnavailableError
 
 log = logging.getLogger(__name__)
 
 OLDEST = (10, 3)
+REMEDY = "Use another --engine, such as native."
 
 
 def import_tensorrt(gpu: Device) -> Any:
-    # TensorRT-RTX has no code for Jetson or for data-centre GPUs.
-    suits_rtx = not gpu.integrated and gpu.capability[0] not in (9, 10)
-    for name in ("tensorrt", "tensorrt_rtx") if suits_rtx else ("tensorrt",):
-        try:
-            trt = import_module(name)
-        except ModuleNotFoundError:
-            continue
-        if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
-            raise DeviceError(f"TensorRT {trt.__version__} is too old. Install 10.3 or later (JetPack 6.1).")
+    if trt := _imported("tensorrt", gpu):
+        if tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
+            raise UnavailableError(
+                f"TensorRT {trt.__version__} is too old. Install 10.3 or later (JetPack 6.1)."
+            )
         return trt
-    raise DeviceError(
-        "TensorRT is not installed. Run: pip install 'radedge[tensorrt]'. "
-        "On Jetson use JetPack's, from a virtual environment made with --system-site-packages."
-    )
+    target = "SM{}{}".format(*gpu.capability)
+    if trt := _imported("tensorrt_rtx", gpu):
+        if hasattr(trt.ComputeCapability, target):
+            return trt
+        raise UnavailableError(f"TensorRT-RTX has no code for {gpu.name} ({target}). {_remedy(gpu)}.")
+    raise UnavailableError(f"TensorRT is not installed. {_remedy(gpu)}.")
+
+
+def _imported(name: str, gpu: Device) -> Any:
+    """None only if it is absent. One that is installed and broken gives its own cause."""
+    try:
+        return import_module(name)
+    except (ImportError, OSError, RuntimeError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name:
+            return None
+        lacks_dla = "libnvdla_compiler" in str(error)  # JetPack 6 links to it, and often leaves it out.
+        remedy = "Run: sudo apt install nvidia-l4t-dla-compiler" if lacks_dla else _remedy(gpu)
+        raise DeviceError(f"{name} is installed but cannot be imported ({error}). {remedy}.") from None
+
+
+def _remedy(gpu: Device) -> str:
+    if is_jetson(gpu):  # PyPI's wheels do not run there, and would hide JetPack's.
+        return (
+            "Use JetPack's TensorRT, not pip's: run `sudo apt install nvidia-jetpack`, "
+            "and make the virtual environment with --system-site-packages"
+        )
+    return "Run: pip install " + ("'radedge[tensorrt]'" if gpu.cuda_version >= (13, 0) else "tensorrt-cu12")
 
 
 def describe_tensorrt(gpu: Device) -> str:

@@ -16,12 +16,14 @@ from radedge.cuda.gpu import Gpu
 from radedge.engines import HostEngine
 from radedge.engines.graphs import gpu_model
 from radedge.engines.torch.program import Program
-from radedge.errors import DeviceError
+from radedge.errors import UnavailableError
 
 
 def describe_torch(gpu: Device | None) -> str:
     if gpu and not torch.cuda.is_available():
-        raise DeviceError(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build of PyTorch.")
+        raise UnavailableError(
+            f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build of PyTorch."
+        )
     return f"PyTorch {torch.__version__}"
 
 
