@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -185,18 +186,11 @@ class Device:
 
         An ``early`` kernel waits for the one before it by itself, so may start before that has ended.
         """
-        values = np.array(arguments, np.int64)
-        pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
-        config = self._cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared, stream
-        if early and self.capability >= (9, 0):
-            attribute = self._cu.CUlaunchAttribute()
-            attribute.id = self._cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
-        self._call("cuLaunchKernelEx", config, function, pointers.ctypes.data, 0)
+        early = early and self.capability >= (9, 0)
+        config, pointers, _alive = _launch_of(
+            self._cu, grid, threads, tuple(arguments), stream, shared, early
+        )
+        self._call("cuLaunchKernelEx", config, function, pointers, 0)
 
     def begin_capture(self, stream: int) -> None:
         # Thread-local, so that the application's other threads can go on using CUDA.
@@ -227,3 +221,28 @@ class Device:
             remedy = "Use a smaller batch, or free the GPU's memory" if full else "Run `radedge doctor`"
             raise DeviceError(f"CUDA: {name} failed with {status.name}. {remedy}.")
         return values[0] if values else None
+
+
+@lru_cache(maxsize=256)
+def _launch_of(
+    cu: Any,
+    grid: tuple[int, int, int],
+    threads: int,
+    arguments: tuple[int, ...],
+    stream: int,
+    shared: int,
+    early: bool,
+) -> tuple[Any, int, object]:
+    """A launch's configuration, the address of its arguments, and what holds them. Each frame repeats one."""
+    values = np.array(arguments, np.int64)
+    pointers = values.ctypes.data + 8 * np.arange(len(values), dtype=np.int64)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, stream
+    if early:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
+    return config, pointers.ctypes.data, (values, pointers)
