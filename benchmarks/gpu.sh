@@ -74,7 +74,7 @@ make_volumes() {
     [ "$pipeline" = dbt ] || return 0
     mkdir -p "$work/volumes"
     local slices=("$work"/gate/*) makers=() number
-    for number in $(seq 0 $((${VOLUMES:-6} - 1))); do makers+=("volume $number"); done
+    for number in $(seq 0 $((${SOURCES:-6} - 1))); do makers+=("volume $number"); done
     together "${makers[@]}"
 }
 
@@ -116,7 +116,13 @@ step_gate() {
 step_int8() { need bundle && calibrate 300 --precision int8 ${INT8:---method percentile}; }
 
 # Fills PyTorch's caches, so that bench need not wait for max-autotune.
-step_autotune() { need bundle volumes && bench --only compiled-fp16 --runs 1 --start-up none; }
+step_autotune() {
+    local graphs=(global local fusion)
+    [ "$pipeline" = radformer ] || graphs=(detector0 detector1 classifier)
+    need bundle && together "${graphs[@]/#/autotune }"
+}
+
+autotune() { name=$1 && run 300 -m radedge_bench.tuned "$bundle" "$1"; }
 
 step_bench() {
     need bundle volumes &&
@@ -128,7 +134,7 @@ step_screen() {
         run 400 -m radedge_bench.screen "$bundle" "$work/volumes" --json "$out/screen.json" --device "$device" ${SCREEN:-}
 }
 
-step_doctor() { run 300 -m radedge doctor --test ${DOCTOR:-}; }
+step_doctor() { run 300 -m radedge doctor --test --device "$device" -o "$out/doctor.json" ${DOCTOR:-}; }
 
 step() { name=$1 && "step_$1"; }
 

@@ -39,7 +39,7 @@ def measure(*arguments: object) -> tuple[float, list[int]]:
     """Seconds, and the peak resident MiB of the command and of each of its workers."""
     start, peaks = time.perf_counter(), {}
     command = [sys.executable, "-m", "radedge", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as run:
         while run.poll() is None:
             with suppress(OSError, IndexError):  # It has just ended.
                 threads = Path(f"/proc/{run.pid}/task").glob("*/children")
@@ -48,8 +48,9 @@ def measure(*arguments: object) -> tuple[float, list[int]]:
                         int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) >> 10
                     )
             time.sleep(0.05)
-    if run.returncode:
-        sys.exit(f"It exited with {run.returncode}: {' '.join(command)}")
+        if run.returncode:
+            log.seek(0)
+            sys.exit(f"{log.read()[-2000:]}It exited with {run.returncode}: {' '.join(command)}")
     return time.perf_counter() - start, list(peaks.values())
 
 

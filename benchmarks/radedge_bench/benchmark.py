@@ -28,6 +28,7 @@ from radedge_bench.seat import Job, Seat
 log = logging.getLogger(__name__)
 
 _GPU_TURN = 25  # Frames. Changing process costs a GPU about as much as one.
+_GPU_STREAM = 0.5  # Seconds a turn: long beside the time to fill and drain the stream.
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,9 @@ class Benchmark:
             done()
             log.info("Measuring throughput, peak rates and start-up")
             if self._facts["unit"] == "frame":
-                frames = min(self._runs, 512 if job.on_gpu else 16)
-                contest.stream(sorted({1, *(options.batches or [8])}), frames, options.patience)
+                batches = sorted({1, *(options.batches or ([8, 32] if job.on_gpu else [8]))})
+                frames, seconds = -(-min(self._runs, 16) // 2), _GPU_STREAM if job.on_gpu else 0
+                contest.stream(batches, frames, seconds, options.patience)
             for each in contest.present:
                 if each.entry == self._chosen and self._facts["unit"] == "volume":
                     each.figures["seconds_alone"] = each.ask("seconds_alone")

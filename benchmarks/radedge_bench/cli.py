@@ -41,7 +41,8 @@ def bench(
     batch: Annotated[
         list[int] | None,
         typer.Option(
-            help="A batch size for RadFormer's throughput, besides 1. Repeat it for more. Default: 8."
+            help="A batch size for RadFormer's throughput, besides 1. Repeat it for more. "
+            "Default: 8, and 32 on a GPU."
         ),
     ] = None,
     region: Region = None,

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 from operator import methodcaller
 from typing import Any
 
+import numpy as np
+
 from radedge.cuda.driver import Device
 from radedge.volumes import usable_cores
-from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.lineup import EAGER, OURS, TUNED, Entry
 from radedge_bench.seat import Job, Lap, Seat
 from radedge_bench.worker import FailedError, Worker
 from radedge_calibration.timing import Laps
@@ -30,7 +32,7 @@ class Contender:
     failure: str = ""
     laps: list[Lap] = field(default_factory=list)
     traced: list[Lap] = field(default_factory=list)
-    """The laps that have stages. On a GPU, radedge's are further ones."""
+    """The laps that have stages. In a CUDA graph, they are further ones."""
     figures: dict[str, Any] = field(default_factory=dict)
 
     def ask(self, method: str, *arguments: object, patience: float | None = None) -> Any:
@@ -111,20 +113,20 @@ class Contest:
                 self.reference = each.entry.name, answers
                 return
 
-    def stream(self, batches: Sequence[int], frames: int, patience: float | None) -> None:
-        """Each size is prepared, and then timed in two turns."""
+    def stream(self, batches: Sequence[int], frames: int, seconds: float, patience: float | None) -> None:
+        """Each size is prepared, and then timed in two turns of at least so many frames and seconds."""
         for batch in batches:
             # torch.compile would start again for each size.
             able = [each for each in self.present if batch == 1 or each.entry.kind != "compiled"]
-            _side_by_side(methodcaller("ask", "stream", batch, batch, patience=patience), able)
-            count, seconds = batch * -(-frames // (2 * batch)), {each.entry: 0.0 for each in able}
+            _side_by_side(methodcaller("ask", "stream", batch, batch, 0, patience=patience), able)
+            totals = {each.entry: np.zeros(2) for each in able}
             for each in (*able, *reversed(able)):
                 time.sleep(_PAUSE)
-                seconds[each.entry] += each.ask("stream", batch, count) or 0
+                totals[each.entry] += each.ask("stream", batch, frames, seconds) or 0
             for each in able:
                 if each.worker:
-                    rates = each.figures.setdefault("frames_per_second", {})
-                    rates[str(batch)] = 2 * count / seconds[each.entry]
+                    count, took = totals[each.entry].tolist()
+                    each.figures.setdefault("frames_per_second", {})[str(batch)] = count / took
 
     def dismiss(self) -> None:
         """What a process gives back is its peak on the GPU, since no contender frees memory as it goes."""
@@ -149,7 +151,7 @@ class Contest:
 
     def _replays(self, each: Contender) -> bool:
         """Whether a trace would change what is timed."""
-        return self._job.on_gpu and each.entry.kind == OURS
+        return self._job.on_gpu and each.entry.kind in (OURS, *TUNED)
 
     def _free_mib(self) -> float:
         if not self._gpu:

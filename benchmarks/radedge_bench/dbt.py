@@ -21,7 +21,7 @@ from radedge.loading import load
 from radedge.readers import discover_volumes
 from radedge.results import Floats
 from radedge.volumes import Volume
-from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.lineup import EAGER, Entry
 from radedge_bench.seat import Job, Seat
 
 log = logging.getLogger(__name__)
@@ -89,15 +89,7 @@ class DbtSeat(Seat):
                 else Exported(bundle, job.device, entry.precision)
             )
             return
-        if entry.kind in (OURS, "onnxruntime"):
-            placement = self.placement()
-        else:
-            from radedge_bench.tuned_dbt import tuned_dbt
-
-            engine = tuned_dbt(job.device, entry.precision, compiled=entry.kind == "compiled")
-            placement = {"device": "cpu", "precision": "fp32", "engine": engine}
-        batch = 8 if job.on_gpu and entry.kind != OURS else None
-        model = load(bundle, **placement, batch=batch, region=job.region, stride=job.stride)
+        model = load(bundle, **self.placement(bundle), region=job.region, stride=job.stride)
         self.resources.enter_context(model)
         self.answer = lambda volume: [
             Found(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
@@ -112,7 +104,7 @@ class DbtSeat(Seat):
             if self._program:
                 self._program.warm_up(volume)
             else:
-                whole = self.job.region or (self.job.on_gpu and self.entry.kind == OURS)
+                whole = self.job.region or self.job.on_gpu
                 self.answer(volume if whole else _one_slice(volume, chosen.shown))
 
     def reference(self, count: int) -> list[Any]:

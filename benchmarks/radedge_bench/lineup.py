@@ -12,6 +12,7 @@ from radedge.errors import DeviceError, UsageError
 from radedge.running.model import Model
 
 OURS, EAGER = "radedge", "eager"
+TUNED = "graphs", "compiled"
 
 
 class Entry(NamedTuple):
@@ -71,7 +72,7 @@ def _peers(model: Model) -> Iterator[Entry]:
     floats = ["fp32", *["fp16"] * bool(gpu)]
     if ("bf16" in manifest.variants and gpu.capability >= (8, 0)) if gpu else "BF16" in cpu_name():
         floats.append("bf16")
-    for kind in ("graphs", "compiled") if gpu else ("compiled",):
+    for kind in TUNED if gpu else ("compiled",):
         yield from (Entry(kind, precision) for precision in floats)
     missing = _absent("onnxruntime") or (_without_cuda_provider() if gpu else "")
     for precision in ("fp32", "fp16" if gpu else "int8"):

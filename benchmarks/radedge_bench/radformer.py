@@ -6,9 +6,9 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from radedge.loading import load
 from radedge.radformer.model import RadFormerModel
 from radedge.readers import discover
 from radedge.results import Floats
-from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.lineup import EAGER, Entry
 from radedge_bench.seat import Job, Seat
 
 log = logging.getLogger(__name__)
@@ -66,21 +66,16 @@ class RadFormerSeat(Seat):
     def __init__(self, job: Job, entry: Entry) -> None:
         super().__init__(job, entry)
         self.inputs, bundle = job.inputs, Bundle.open(job.bundle)
-        self._stream: Callable[[list[Frame], int], list[Any]]
-        if entry.kind in (OURS, "onnxruntime"):
-            model = load(bundle, **self.placement(), words=WORDS)
-            self.resources.enter_context(model)
-            self.answer = lambda frame: _answer(model, frame)
-            self._stream = lambda frames, batch: [None for _ in model.stream(frames, batch)]
-            return
-        from radedge_bench.eager import EagerRadFormer, TunedRadFormer
+        self._stream: Callable[[Iterator[list[Frame]], int], Iterator[object]]
+        if entry.kind == EAGER:
+            from radedge_bench.eager import EagerRadFormer
 
-        self.answer = peer = (
-            EagerRadFormer(bundle, job.device)
-            if entry.kind == EAGER
-            else TunedRadFormer(bundle, job.device, entry.precision, compiled=entry.kind == "compiled")
-        )
-        self._stream = lambda frames, n: [peer.batch(frames[i : i + n]) for i in range(0, len(frames), n)]
+            self.answer = eager = EagerRadFormer(bundle, job.device)
+            self._stream = lambda batches, _: chain.from_iterable(map(eager.batch, batches))
+        else:
+            model = self.resources.enter_context(load(bundle, **self.placement(bundle), words=WORDS))
+            self.answer = lambda frame: _answer(model, frame)
+            self._stream = lambda batches, size: model.stream(chain.from_iterable(batches), size)
 
     def first_result(self) -> None:
         self.answer(self.inputs[0])
@@ -88,11 +83,17 @@ class RadFormerSeat(Seat):
     def warm_up(self) -> None:
         self.turn(range(10 if self.job.on_gpu else 3), 0, traced=False)
 
-    def stream(self, batch: int, count: int) -> float:
-        """The seconds that so many frames take."""
-        frames, start = list(islice(cycle(self.inputs), count)), time.perf_counter()
-        self._stream(frames, batch)
-        return time.perf_counter() - start
+    def stream(self, batch: int, least: int, seconds: float) -> tuple[int, float]:
+        """Whole batches, for at least so many frames and so long. Gives the frames and their seconds."""
+        frames, start = cycle(self.inputs), time.perf_counter()
+
+        def batches() -> Iterator[list[Frame]]:
+            sent = 0
+            while sent < least or time.perf_counter() - start < seconds:
+                sent += batch
+                yield list(islice(frames, batch))
+
+        return sum(1 for _ in self._stream(batches(), batch)), time.perf_counter() - start
 
 
 def _answer(model: RadFormerModel, frame: Frame) -> Answer:

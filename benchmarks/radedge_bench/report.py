@@ -16,7 +16,7 @@ from radedge.running.tracing import Span, Stage
 from radedge_bench import dbt, radformer
 from radedge_bench.contest import Contender, Contest
 from radedge_bench.floor import cost_of
-from radedge_bench.lineup import EAGER, OURS, Entry
+from radedge_bench.lineup import EAGER, OURS, TUNED, Entry
 from radedge_calibration.timing import Laps
 
 Json = dict[str, Any]
@@ -38,10 +38,14 @@ def figures(contest: Contest, bundle: Bundle, chosen: Entry, peaks: Mapping[str,
             row["volumes_an_hour"] = 3600 / float(np.mean([lap.seconds for lap in each.laps]))
         if baseline:
             row["speed_up"] = contest.speed_up(each, timed[baseline])
-        peers = [other for other in timed if other.kind != OURS and other.precision == entry.precision]
-        if entry.kind == OURS and peers:
-            leads = {peer.name: contest.speed_up(each, timed[peer]) for peer in peers}
-            row["best_peer"] = {"name": min(leads, key=leads.__getitem__), "speed_up": min(leads.values())}
+        if entry.kind == OURS:
+            peers = [other for other in timed if other.kind != OURS]
+            leads = {peer: contest.speed_up(each, timed[peer]) for peer in peers}
+            row |= _least("best_peer", {p: leads[p] for p in peers if p.precision == entry.precision})
+            row |= _least("fastest_peer", leads)
+            pytorch = [peer for peer in peers if peer.kind in (EAGER, *TUNED) and "engines_ms" in rows[peer]]
+            if ours := row.get("engines_ms"):
+                row |= _least("networks_alone", {peer: rows[peer]["engines_ms"] / ours for peer in pytorch})
     pair = {"researcher" if is_dbt else "eager PyTorch": baseline, OURS: chosen}
     summed_up = {name: rows[entry] for name, entry in pair.items() if entry in timed and entry}
     return {
@@ -58,6 +62,12 @@ def figures(contest: Contest, bundle: Bundle, chosen: Entry, peaks: Mapping[str,
         "peak_rates": dict(peaks),
         "contenders": {entry.name: row for entry, row in rows.items()},
     }
+
+
+def _least(key: str, leads: Mapping[Entry, float]) -> Json:
+    """The peer over which radedge has the least lead, if there is any."""
+    peer = min(leads, key=leads.__getitem__, default=None)
+    return {key: {"name": peer.name, "speed_up": leads[peer]}} if peer else {}
 
 
 def _row(each: Contender, bundle: Bundle, peaks: Mapping[str, float]) -> Json:

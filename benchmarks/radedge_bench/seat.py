@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from radedge.bundle import Bundle
 from radedge.running.tracing import Span, Trace
-from radedge_bench.lineup import OURS, Entry
+from radedge_bench.lineup import OURS, TUNED, Entry
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,20 @@ class Seat(ABC):
             if job.nvtx:
                 self._mark = torch.cuda.nvtx.range
 
-    def placement(self) -> dict[str, Any]:
-        """How radedge loads for itself, or as the host pipeline around ONNX Runtime."""
-        if self.entry.kind == OURS:
-            return {"device": self.job.device, "precision": self.entry.precision, "engine": self.entry.engine}
+    def placement(self, bundle: Bundle) -> dict[str, Any]:
+        """How radedge loads: for itself, or as the pipeline around a peer's networks."""
+        entry, device = self.entry, self.job.device
+        if entry.kind == OURS:
+            return {"device": device, "precision": entry.precision, "engine": entry.engine}
+        if entry.kind in TUNED:
+            from radedge_bench.tuned import Tuned
+
+            compiled = bundle.manifest.graphs if entry.kind == "compiled" else ()
+            engine = Tuned(bundle, device, entry.precision, compiled).engine
+            return {"device": device, "precision": "fp32", "engine": engine}
         from radedge_bench.onnx_runtime import onnx_runtime
 
-        return {"device": "cpu", "precision": self.entry.precision, "engine": onnx_runtime(self.job)}
+        return {"device": "cpu", "precision": entry.precision, "engine": onnx_runtime(self.job)}
 
     @abstractmethod
     def first_result(self) -> None: ...

@@ -57,14 +57,18 @@ def _timing(row: Json, runs: int) -> dict[str, str]:
     cells = {key: number(value) for key, value in row["milliseconds"].items()}
     cells["runs"] = str(row["runs"]) if row["runs"] < runs else ""
     cells["vs eager"] = f"{row['speed_up']:.2f}x" if "speed_up" in row else ""
-    cells["vs peer"] = f"{row['best_peer']['speed_up']:.2f}x" if "best_peer" in row else ""
+    cells["vs peer"], cells["vs any"] = _lead(row, "best_peer"), _lead(row, "fastest_peer")
     return cells | agreement_of(row)
 
 
+def _lead(row: Json, key: str) -> str:
+    return f"{row[key]['speed_up']:.2f}x" if key in row else ""
+
+
 def _footprint(row: Json) -> dict[str, str]:
-    cells = {"engines ms": "", "outside": ""}
+    cells = {"engines ms": "", "vs PyTorch": _lead(row, "networks_alone"), "outside": ""}
     if "engines_ms" in row:
-        cells = {"engines ms": number(row["engines_ms"]), "outside": f"{row['outside_engines']:.1%}"}
+        cells |= {"engines ms": number(row["engines_ms"]), "outside": f"{row['outside_engines']:.1%}"}
     cells |= {f"/s batch {batch}": number(rate) for batch, rate in row.get("frames_per_second", {}).items()}
     if "volumes_an_hour" in row:
         cells["volumes/h"] = f"{row['volumes_an_hour']:,.1f}"
@@ -99,8 +103,11 @@ def _notes(report: Json, ours: str) -> Iterator[str]:
             yield f"{row['status'].capitalize()}: {name}: {row['reason']}"
         elif is_ungated(row):
             yield f"A timing only: {name} has not passed its gate ({row['gate']})."
+    row = report["contenders"].get(ours, {})
+    if peer := row.get("networks_alone"):
+        yield f"The networks alone, against PyTorch's best: {peer['speed_up']:.2f}x {peer['name']}"
     if "speed_up" in report:
-        peer = report["contenders"][ours].get("best_peer")
+        peer = row.get("best_peer") or row.get("fastest_peer")
         against = f", {peer['speed_up']:.2f}x {peer['name']}" if peer else ""
         yield f"Speed-up of {ours} at p50: {report['speed_up']:.2f}x eager PyTorch{against}"
 

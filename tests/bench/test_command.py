@@ -5,10 +5,13 @@ import sys
 import pytest
 from PIL import Image
 
+from radedge.bundle import Bundle
+from radedge.bundle.installed import DEMO_DBT
 from radedge.frames import Frame
-from radedge_bench import benchmark, chart, eager, lineup, radformer
+from radedge_bench import archive, benchmark, chart, lineup, radformer, screen, tuned
 from radedge_bench.contest import Contest
 from radedge_bench.lineup import Entry
+from radedge_bench.report import figures
 from radedge_bench.seat import Job, Lap, Seat
 from support.models import scan
 
@@ -31,7 +34,7 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
     def broken(*_, **__):
         raise RuntimeError("no compiler\nwas found")
 
-    monkeypatch.setattr(eager, "TunedRadFormer", broken)
+    monkeypatch.setattr(tuned, "Tuned", broken)
     files = "--chart", tmp_path / "a.png", "--trace", tmp_path / "trace.json"
     status, text, report = bench("--device", "cpu", "--batch", 2, "--skip", "torch", *files)
     rows, times = report["contenders"], report["milliseconds"]
@@ -44,6 +47,11 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
         ours["best_peer"]["speed_up"]
         == min(p["milliseconds"]["p50"] for p in peers) / times["radedge"]["p50"]
     )
+    assert ours["fastest_peer"] == ours["best_peer"]
+    assert ours["networks_alone"] == {
+        "name": "eager-fp32",
+        "speed_up": rows["eager-fp32"]["engines_ms"] / ours["engines_ms"],
+    }
     for row in (ours, *peers):
         assert [row["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
         assert list(row["frames_per_second"]) == ["1", "2"]
@@ -80,6 +88,24 @@ def test_a_speed_up_is_over_the_inputs_that_both_reached():
     ours, stopped = contest.contenders
     ours.laps, stopped.laps = ([Lap(0, s, None, []) for s in times] for times in ([10, 1, 1, 10], [20]))
     assert contest.speed_up(ours, stopped) == 2
+
+
+def test_a_precision_that_no_peer_has_is_compared_with_the_fastest(small_bundle):
+    entries = [Entry("graphs", "fp32"), Entry("compiled", "fp16"), Entry("radedge", "int8", "native")]
+    contest = Contest(Seat, Job(None, "cpu", 1, ["frame"]), entries, None)
+    for each, seconds in zip(contest.contenders, (8, 6, 2), strict=True):
+        each.laps = [Lap(0, seconds, None, [])]
+    ours = figures(contest, Bundle.open(small_bundle), entries[2], {})["contenders"]["radedge-native-int8"]
+    assert ours["fastest_peer"] == {"name": "compiled-fp16", "speed_up": 3}
+    assert "best_peer" not in ours
+
+
+def test_the_whole_screen_command_is_timed_on_volumes_that_are_no_duplicates(tmp_path):
+    archive.write_archive(tmp_path, "screen", 1)
+    report = screen.time_screen(DEMO_DBT, [tmp_path / "0/IM0"], 3, ["--device", "cpu", "--workers", "0"])
+    assert (report["volumes"], report["slices"], report["device"]) == (3, 3, "cpu")
+    assert report["pictures"] == report["findings"] > 0
+    assert report["peak_host_mib"]["command"] > 20
 
 
 def test_a_contender_stops_at_its_budget(bench):

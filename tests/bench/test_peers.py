@@ -10,7 +10,7 @@ from radedge.bundle import Bundle
 from radedge.frames import Frame
 from radedge.running.tracing import Stage
 from radedge_bench import dbt, radformer
-from radedge_bench.eager import EagerRadFormer, TunedRadFormer
+from radedge_bench.eager import EagerRadFormer
 from radedge_bench.floor import cost_of
 from radedge_bench.lineup import Entry
 from radedge_bench.seat import Job
@@ -29,10 +29,15 @@ def test_tuned_radformer_agrees_with_eager(small_bundle, device):
         real_gpu("torch")
     bundle, frames = Bundle.open(small_bundle), [Frame("a", 0, scan(seed).view) for seed in range(3)]
     expected = list(map(EagerRadFormer(bundle, "cpu"), frames))
-    tuned = TunedRadFormer(bundle, device, "fp32", compiled=False)
-    for found in (tuned.batch(frames), list(map(tuned, frames))):
-        *shares, apart = radformer.agreement(found, expected).values()
-        assert (shares, apart < 1e-3) == ([1, 1, 1], True)
+    seat = radformer.RadFormerSeat(
+        Job(small_bundle, device, torch.get_num_threads(), frames), Entry("graphs", "fp32")
+    )
+    with seat.resources:
+        agreed = radformer.agreement(list(map(seat.answer, frames)), expected)
+        streamed, _ = seat.stream(2, 3, 0)
+    assert [agreed[key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
+    assert agreed["largest_logit_difference"] < 1e-3
+    assert streamed == 4
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +47,9 @@ def screened(dbt_bundle, tmp_path_factory):
 
     def screen(kind, device="cpu"):
         seat = dbt.DbtSeat(Job(dbt_bundle, device, torch.get_num_threads(), volumes), Entry(kind, "fp32"))
-        seat.warm_up()
-        return [seat.answer(seat.inputs[0])]
+        with seat.resources:
+            seat.warm_up()
+            return [seat.answer(seat.inputs[0])]
 
     return screen, screen("eager")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -18,6 +18,9 @@ from radedge.engines.graphs import gpu_model
 from radedge.engines.torch.program import Program
 from radedge.errors import UnavailableError
 
+Run = Callable[[Mapping[str, torch.Tensor]], None]
+"""Reads a graph's inputs among the tensors, and writes its outputs."""
+
 
 def describe_torch(gpu: Device | None) -> str:
     if gpu and not torch.cuda.is_available():
@@ -31,16 +34,24 @@ class HostTorchEngine(HostEngine):
     def __init__(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> None:
         program = _program(graph, buffers, torch.device("cpu"))
         tensors = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
-        super().__init__(lambda: program.run(tensors))
+        super().__init__(lambda: program(tensors))
 
 
 class CudaTorchEngine:
-    def __init__(self, graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu) -> None:
+    """``prepare`` gives other PyTorch code to run in place of the graph's own, as a benchmark's peer does."""
+
+    def __init__(
+        self,
+        graph: GraphFile,
+        buffers: Mapping[str, DeviceArray],
+        gpu: Gpu,
+        prepare: Callable[..., Run] | None = None,
+    ) -> None:
         self._device = device = torch.device("cuda", gpu.device.ordinal)
         self._stream = torch.cuda.ExternalStream(gpu.stream, device)  # type: ignore[no-untyped-call]
         with torch.cuda.device(device):
             self._held: dict[str, Any] = {
-                "program": _program(graph, buffers, device),
+                "program": (prepare or _program)(graph, buffers, device),
                 "buffers": {
                     name: torch.as_tensor(buffers[name], device=device) for name in graph.signature.tensors
                 },
@@ -55,7 +66,7 @@ class CudaTorchEngine:
             # its temporaries come from a pool that nothing else can use or empty.
             capturing = torch.cuda.is_current_stream_capturing()
             with torch.cuda.use_mem_pool(self._held["pool"]) if capturing else nullcontext():
-                self._held["program"].run(self._held["buffers"])
+                self._held["program"](self._held["buffers"])
 
 
 @contextmanager
@@ -88,12 +99,12 @@ def true_precision() -> Iterator[None]:
 
 def _program(
     graph: GraphFile, buffers: Mapping[str, NDArray[Any] | DeviceArray], device: torch.device
-) -> Program:
+) -> Run:
     program = Program(
         gpu_model(graph), {name: buffers[name].shape for name in graph.signature.inputs}, device
     )
     graph.confirm()
-    return program
+    return program.run
 
 
 def _release(held: dict[str, Any]) -> None:
