@@ -15,7 +15,7 @@ app = new_app()
 Output = Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")]
 Notice = Annotated[str, typer.Option(help="A warning for every result, picture and report to carry.")]
 Half = Annotated[
-    bool, typer.Option("--half", help="A third of the size: weights rounded to FP16, and no FP16 variant.")
+    bool, typer.Option("--half", help="A third of the size: both variants share weights rounded to FP16.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")]
 

@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 
 class BundleWriter:
-    """With ``half``, there is only the FP32 variant, and its weights are stored in half precision."""
+    """With ``half``, the FP32 variant's weights are stored in FP16, and the FP16 variant shares its files."""
 
     def __init__(self, folder: Path, *, half: bool = False) -> None:
         self._folder, self._half = folder, half
         self._signatures: dict[str, Signature] = {}
-        self._precisions = ["fp32"] if half else ["fp32", "fp16"]
+        self._precisions = ["fp32", "fp16"]
 
     def add(
         self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, checkpoint: Path
@@ -62,7 +62,7 @@ class BundleWriter:
         ):
             log.warning("These weights do not suit FP16, so the bundle has FP32 alone: %s.", cause)
             self._precisions.remove("fp16")
-            shutil.rmtree(self._folder / "fp16")
+            shutil.rmtree(self._folder / "fp16", ignore_errors=self._half)
         signature = Signature(
             {key: value.shape[1:] for key, value in inputs.items()},
             {key: value.shape[1:] for key, value in outputs.items()},
@@ -91,7 +91,11 @@ class BundleWriter:
             variants={
                 precision: Variant(
                     "reference" if precision == "fp32" else "not run",
-                    {graph: f"{precision}/{graph}.onnx" for graph in self._signatures},
+                    {
+                        graph: f"{'fp32' if self._half else precision}/{graph}.onnx"
+                        for graph in self._signatures
+                    },
+                    narrowed=tuple(self._signatures) if self._half and precision == "fp16" else (),
                 )
                 for precision in self._precisions
             },
@@ -105,8 +109,9 @@ class BundleWriter:
     ) -> str | None:
         log.info("Exporting the %s graph in %s and checking it against the original", name, precision)
         path = self._folder / precision / f"{name}.onnx"
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(model.SerializeToString())
+        if not (self._half and precision == "fp16"):
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(model.SerializeToString())
         runner = ReferenceRunner.of(model) if precision == "fp16" else ReferenceRunner(path)
         return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
 

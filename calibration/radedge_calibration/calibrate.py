@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +53,7 @@ class Calibration:
 
 class _Attempt(NamedTuple):
     plan: Plan
+    margin: float | None
     whole: list[Measure]
     region: list[Measure] | None
 
@@ -112,9 +113,11 @@ class Calibrator:
             raising = Fallback(
                 stages, runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
             )
-            attempts = self._attempts(gate, drafts, stages, raising if fallback else None)
+            attempts = self._attempts(
+                gate, drafts, stages, raising if fallback else None, self._margins(rehearsal)
+            )
             # With nothing left to gain, the fastest that passed on whole slices is kept, or else the fastest.
-            plan, measures, in_region = min(
+            plan, margin, measures, in_region = min(
                 attempts, key=lambda a: (bool(failures_of(a.whole)), bool(a.failed))
             )
             calibration = {
@@ -125,7 +128,7 @@ class Calibrator:
                 "stages": {name: stage.describe(plan[name]) for name, stage in stages.items()},
                 "attempts": [{"share": raising.share(each.plan), "failed": each.failed} for each in attempts],
             }
-            draft = drafts.bundle(plan, calibration)
+            draft = drafts.bundle(plan, calibration, margin)
             sheet = self._sheet(gate, draft, measures)
             if fallback and failures_of(measures) and self._has_passed():
                 log.warning("The bundle keeps the %s variant that passed before.", precision)
@@ -174,32 +177,56 @@ class Calibrator:
         rehearsal = self._gate(cases, choose("cpu", "auto"), observe=sampler)
         if not rehearsal.cases:
             raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
+        # INT8's other layers run in FP16 only where the bundle has an FP16 variant.
+        narrow = self._precision == "fp16" or (
+            self._precision == "int8" and "fp16" in self._bundle.manifest.variants
+        )
         stages = {}
         for name, graph in self._bundle.graphs("fp32").items():
             if not sampler.runs[name]:
                 log.warning("No input reached %s, so it stays in FP32. Give inputs with findings.", name)
-            stages[name] = Stage(graph, self._precision, sampler.of(name))
+            stages[name] = Stage(
+                graph, self._precision, sampler.of(name), rehearsal.peaks[name] if narrow else None
+            )
             stages[name].calibrate(method)
         return rehearsal, stages, sampler.runs
 
+    def _margins(self, rehearsal: Gate) -> Callable[[Bundle], float | None]:
+        """Chooses a draft's margin for the second look: on the calibration cases, where the gate runs."""
+        if not self._subject.second_look:
+            return lambda draft: None
+        gate = self._gate(rehearsal.cases, self._place) if self._place.gpu else rehearsal
+        return lambda draft: gate.compare(draft, self._precision).margin
+
     def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
-        return judge(gate.compare(trial, precision, region=region).values, self._limits)
+        values = gate.compare(trial, precision, region=region).values
+        return judge(values | gate.headroom(trial, precision), self._limits)
 
     def _attempts(
-        self, gate: Gate, drafts: Drafts, stages: Mapping[str, Stage], raising: Fallback | None
+        self,
+        gate: Gate,
+        drafts: Drafts,
+        stages: Mapping[str, Stage],
+        raising: Fallback | None,
+        margin_of: Callable[[Bundle], float | None],
     ) -> list[_Attempt]:
         attempts: list[_Attempt] = []
         mendable = self._region and raising is not None
         if mendable and failures_of(self._judge(gate, self._bundle, "fp32", region=True)):
             log.warning("Even fp32 fails with the region, so no layer is raised for its sake.")
             mendable = False
-        plan: Plan | None = {name: stage.layers for name, stage in stages.items()}
+        careful = raising is not None and self._precision == "fp16"
+        plan: Plan | None = {
+            name: [layer for layer in stage.layers if not (careful and layer in stage.near_overflow)]
+            for name, stage in stages.items()
+        }
         while plan is not None:
-            trial, in_region = drafts.bundle(plan), None
+            margin = margin_of(drafts.bundle(plan))
+            trial, in_region = drafts.bundle(plan, second_look=margin), None
             measures = self._judge(gate, trial, self._precision)
             if self._region and not (raising and failures_of(measures)):
                 in_region = self._judge(gate, trial, self._precision, region=True)
-            attempts.append(_Attempt(plan, measures, in_region))
+            attempts.append(_Attempt(plan, margin, measures, in_region))
             failed, lowered = attempts[-1].failed, sum(map(len, plan.values()))
             verdict = f"failed on {', '.join(failed)}" if failed else "passed"
             log.info("Attempt %d, with %d layers in %s: %s", len(attempts), lowered, self._precision, verdict)
@@ -257,6 +284,9 @@ class Calibrator:
     def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure], *, region: bool = False) -> Sheet:
         precision, place, variants = self._precision, self._place, trial.manifest.variants
         times, engine = gate.milliseconds(trial, precision, region=region), gate.engine_for(precision)
+        if times:  # On average, with the frames that then run in FP32 too.
+            looks = next((each.value for each in measures if each.name == "second_looks"), None)
+            times[mode_of(precision, region)] += (looks or 0) * times["fp32"]
         figures = {
             "radedge": __version__,
             "library": describe(engine, place.gpu)

@@ -33,16 +33,27 @@ class Drafts:
         self._written: dict[tuple[str, frozenset[str]], tuple[str, dict[str, str]]] = {}
         link_files(bundle, folder)
 
-    def bundle(self, plan: Plan, calibration: Mapping[str, Any] | None = None) -> Bundle:
+    def bundle(
+        self, plan: Plan, calibration: Mapping[str, Any] | None = None, second_look: float | None = None
+    ) -> Bundle:
         manifest = self._bundle.manifest
-        graphs, answers = dict(manifest.variants["fp32"].graphs), dict[str, str]()
+        reference = manifest.variants["fp32"].graphs
+        graphs, answers = dict(reference), dict[str, str]()
         for name, layers in plan.items():
             if layers:
                 if (key := (name, frozenset(layers))) not in self._written:
-                    self._written[key] = self._write(name, self._stages[name].lowered(layers))
+                    stage = self._stages[name]
+                    shared = stage.shares_file(layers)
+                    self._written[key] = (
+                        (graphs[name], {}) if shared else self._write(name, stage.lowered(layers))
+                    )
                 graphs[name], own = self._written[key]
                 answers |= own
-        variant = Variant("passed", graphs, answers, calibration or {})
+        narrowed = tuple(name for name in plan if plan[name] and graphs[name] == reference[name])
+        # Even a draft must say where a GPU may not use FP16.
+        stages = {name: {"near_overflow": bool(each.near_overflow)} for name, each in self._stages.items()}
+        record = calibration or {"stages": stages}
+        variant = Variant("passed", graphs, answers, record, narrowed=narrowed, second_look=second_look)
         return Bundle(self._folder, manifest.with_variant(self._precision, variant, dict(self._files)))
 
     def _write(self, name: str, model: onnx.ModelProto) -> tuple[str, dict[str, str]]:

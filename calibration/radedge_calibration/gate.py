@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,12 @@ from radedge.cli.terminal import counter
 from radedge.engines import Custom
 from radedge.engines.choice import Place
 from radedge.engines.precision import accelerates
-from radedge.errors import InputError
+from radedge.errors import BlankFrameError, InputError
 from radedge.loading import load
 from radedge_calibration.cases import Case
 from radedge_calibration.emulator import EMULATOR
-from radedge_calibration.measures import Comparison
+from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16
+from radedge_calibration.measures import Comparison, Values
 from radedge_calibration.report import mode_of
 from radedge_calibration.subject import Subject, subject_of
 from radedge_calibration.timing import interleave
@@ -41,7 +44,7 @@ class Gate:
         cases: Sequence[Case],
         observe: Callable[[Tensors], None] = lambda buffers: None,
     ) -> None:
-        self._subject, self._place = subject, place
+        self._subject, self._bundle, self._place = subject, bundle, place
         self.cases: list[Case] = []
         self._expected: list[Any] = []
         with self._load(bundle, "fp32") as model, counter(f"of {len(cases)} in fp32") as advance:
@@ -76,11 +79,32 @@ class Gate:
                 advance(1)
         return subject.compare(self.cases, self._expected, found)
 
+    @cached_property
+    def peaks(self) -> Mapping[str, Peaks]:
+        """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
+        meter, subject = PeakMeter(), self._subject
+        with (
+            load(self._bundle, "cpu", "fp32", engine=meter.engine, **subject.options) as model,
+            counter(f"of {len(self.cases)} for their largest activations") as advance,
+        ):
+            for case, expected in zip(self.cases, self._expected, strict=True):
+                with suppress(BlankFrameError):
+                    subject.specimen(case, expected)[0](model)
+                advance(1)
+        return meter.peaks
+
+    def headroom(self, bundle: Bundle, precision: str) -> Values:
+        """Nothing, for a variant that no GPU runs in FP16."""
+        tensors = in_fp16(bundle, precision)
+        return {"headroom": headroom_of(tensors, self.peaks)} if tensors else {}
+
     def milliseconds(self, bundle: Bundle, precision: str, *, region: bool = False) -> dict[str, float]:
-        """The median for a unit, by mode. Empty where the precision is only emulated."""
+        """The median for a unit with no second look, by mode. Empty where the precision is only emulated."""
         if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
         run, units = self._subject.specimen(self.cases[0], self._expected[0])
+        variant = replace(bundle.manifest.variants[precision], second_look=None)
+        bundle = replace(bundle, manifest=bundle.manifest.with_variant(precision, variant))
         with self._load(bundle, "fp32") as first, self._load(bundle, precision, region) as second:
             contenders = {"fp32": lambda _: run(first), mode_of(precision, region): lambda _: run(second)}
             try:

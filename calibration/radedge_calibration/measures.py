@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from radedge.classes import MALIGNANT, class_index
 from radedge.errors import UsageError
 from radedge_calibration.cases import Case
+from radedge_calibration.headroom import HEADROOM
 
 
 class Rule(NamedTuple):
@@ -29,6 +30,7 @@ RULES = {
     "in_region": Rule("Findings in volumes cut to a region", ">=", 25),
     "malignant": Rule("Called malignant by FP32", ">=", 10),
     "unanswered": Rule("Inputs left with no answer", "<=", 0, "overflow"),
+    "headroom": Rule("FP16's range over largest activation", ">=", HEADROOM),
     "findings_kept": Rule("Findings kept", ">=", 0.98, "scores"),
     "cancers_missed": Rule("Cancer findings missed", "<=", 0, "scores"),
     "findings_added": Rule("Findings added", "<=", 0.05, "scores"),
@@ -42,6 +44,7 @@ RULES = {
     "word_map_correlation": Rule("Word map correlation, mean"),
     "same_prototype": Rule("Same top prototype", ">=", 0.95, "prototypes"),
     "prototype_iou": Rule("Its box IoU, mean", ">=", 0.8, "prototypes"),
+    "second_looks": Rule("Second looks, share"),
     "labelled": Rule("Labelled inputs"),
     "accuracy_fp32": Rule("Accuracy in FP32"),
     "accuracy": Rule("Accuracy"),
@@ -57,6 +60,8 @@ class Comparison(NamedTuple):
     values: Values
     drift: dict[str, float]
     """Mean squared differences from FP32. Those that stages cause apart add up, roughly."""
+    margin: float | None = None
+    """For a second look, if the pipeline has one: what these cases show that it needs."""
 
 
 @dataclass(frozen=True)
@@ -85,12 +90,12 @@ def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
 
 def check_limits(limits: Mapping[str, float], measured: Values) -> None:
     """``passed`` must mean at least the same on every bundle, so a limit can only be tightened."""
-    gated = [name for name in RULES if name in measured and RULES[name].sign]
+    gated = [name for name in RULES if name in (*measured, "headroom") and RULES[name].sign]
     for name, limit in limits.items():
         if name not in gated:
             raise UsageError(f"This bundle's gate has no limit {name!r}. Choose from {', '.join(gated)}.")
         rule = RULES[name]
-        if limit < 0 or (limit > 1 and name not in COUNTS):
+        if limit < 0 or (limit > 1 and name not in (*COUNTS, "headroom")):
             raise UsageError(f"No variant can meet {name}={limit:g}. Give shares as fractions, such as 0.99.")
         if not (np.isfinite(limit) and Measure(name, limit, rule.sign, rule.limit).passed):
             raise UsageError(

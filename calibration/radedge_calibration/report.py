@@ -63,6 +63,8 @@ class Sheet:
             yield row.rstrip()
         if self.calibration:
             yield from ("", *self._layers())
+        if (variant := self.manifest.variants.get(precision)) and variant.second_look and "bytes" in figures:
+            yield f"A frame whose two best logits are within {variant.second_look:g} runs again in fp32."
         if sizes := figures.get("bytes"):
             yield ""
             if precision != "fp32":

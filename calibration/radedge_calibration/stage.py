@@ -13,9 +13,10 @@ import numpy as np
 import onnx
 
 from radedge.bundle import GraphFile
-from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors
+from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors, compare
 from radedge.engines.graphs import Index, halvable, layer_of, to_half, widened
 from radedge_calibration.graphs import stored_in_half, with_outputs
+from radedge_calibration.headroom import Peaks, near_overflow
 from radedge_calibration.int8 import Activations, to_int8
 from radedge_calibration.placement import Placement, quantisable
 from radedge_calibration.ranges import METHODS, Statistics
@@ -31,9 +32,11 @@ _BEST_CELLS = 20
 
 
 class Stage:
-    def __init__(self, graph: GraphFile, precision: str, samples: Sequence[Tensors]) -> None:
+    def __init__(
+        self, graph: GraphFile, precision: str, samples: Sequence[Tensors], peaks: Peaks | None = None
+    ) -> None:
         self.name, self._precision, self._samples = graph.name, precision, samples
-        self._probes = KnownAnswers.load(graph).inputs
+        self._answers = KnownAnswers.load(graph)
         model = onnx.load(graph.path, load_external_data=False)
         self._was_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer)
         self._model = widened(model)
@@ -41,6 +44,8 @@ class Stage:
         lowerable = quantisable(index) if precision == "int8" else halvable(index, precision)
         self.layers = list(dict.fromkeys(map(layer_of, lowerable))) if samples else []
         """Those that may have the lower precision, in order."""
+        self.near_overflow = near_overflow(index, peaks or {})
+        """Those whose activations come too near FP16's limit."""
         self.method: str | None = None
         self._seen = Activations({}, {})
 
@@ -82,6 +87,13 @@ class Stage:
             model = to_half(self._model, self._precision, layers)
         return stored_in_half(model) if self._was_half else model
 
+    def shares_file(self, layers: Collection[str]) -> bool:
+        """Whether FP32's file, narrowed on loading, can serve for these layers, with FP32's known answers."""
+        if not (self._precision == "fp16" and self._was_half and set(layers) == set(self.layers)):
+            return False
+        inputs, run = self._answers.inputs, ReferenceRunner.of(to_half(self._model, "fp16"))
+        return not compare(KnownAnswers.record(inputs, run(inputs)).outputs, self._answers.outputs, "fp16")
+
     def describe(self, lowered: Collection[str]) -> dict[str, Any]:
         """For the manifest."""
         return {
@@ -90,6 +102,7 @@ class Stage:
             "share": sum(self.work[layer] for layer in lowered) / (sum(self.work.values()) or 1.0),
             "raised": [layer for layer in self.layers if layer not in lowered],
             "always_float": [layer for layer in self.work if layer not in self.layers],
+            "near_overflow": bool(self.near_overflow),
         }
 
     @cached_property
@@ -107,7 +120,9 @@ class Stage:
 
     def _error(self, model: onnx.ModelProto) -> float:
         run = ReferenceRunner.of(model)
-        if self._precision == "fp16" and not all(np.isfinite(x).all() for x in run(self._probes).values()):
+        if self._precision == "fp16" and not all(
+            np.isfinite(x).all() for x in run(self._answers.inputs).values()
+        ):
             return math.inf
         with np.errstate(all="ignore"):
             errors = [

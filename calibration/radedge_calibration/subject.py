@@ -32,6 +32,8 @@ class Subject(Protocol):
     most: int
     """Cases worth calibrating on."""
     threshold: float
+    second_look: bool
+    """Whether its variants run doubtful inputs again in FP32."""
     options: Mapping[str, Any]
     """For ``load``."""
 

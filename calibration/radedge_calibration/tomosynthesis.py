@@ -53,7 +53,7 @@ Outcome = tuple[Found, ...]
 
 
 class Tomosynthesis:
-    unit, most = "slice", 24
+    unit, most, second_look = "slice", 24, False
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:

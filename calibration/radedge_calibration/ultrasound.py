@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from radedge import labels
 from radedge.bundle import Bundle
-from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.geometry import Box
 from radedge.radformer.lexicon import word_count
 from radedge.radformer.model import RadFormerModel
@@ -35,6 +35,10 @@ from radedge_calibration.subject import Data
 _WORDS = 10
 _FRAMES = 8  # Of a cine, evenly spaced. It counts once, since its frames are no independent evidence.
 
+# The second look's margin: this many times the largest movement seen, and enough for another engine's
+# rounding. But a second look costs a whole FP32 frame, so at most this share of the cases may need one.
+_SPARE, _LEAST_MARGIN, _MOST_LOOKS = 2.0, 0.05, 0.1
+
 
 class Outcome(NamedTuple):
     place: int
@@ -44,15 +48,18 @@ class Outcome(NamedTuple):
     words: NDArray[Any]
     """Ids, a row for each of ``RANKINGS``."""
     maps: NDArray[Any]
+    logits: NDArray[Any]
+    second_look: bool
 
     @classmethod
     def of(cls, result: Classification, place: int) -> Outcome:
         words = np.array([result.rankings[rank].ids for rank in RANKINGS])
-        return cls(place, result.probabilities, result.roi.input_box, words, result.word_maps.copy())
+        maps, logits, again = result.word_maps.copy(), result.logits["fusion"], bool(result.second_look)
+        return cls(place, result.probabilities, result.roi.input_box, words, maps, logits, again)
 
 
 class Ultrasound:
-    unit, most, threshold = "frame", 128, 0.0
+    unit, most, threshold, second_look = "frame", 128, 0.0, True
 
     def __init__(self, bundle: Bundle) -> None:
         self._classes = Settings.of(bundle).classes
@@ -83,7 +90,10 @@ class Ultrasound:
     def run(self, model: RadFormerModel, case: Case, expected: Outcome | None = None) -> Outcome:
         """By the frame that FP32 finds the most suspicious, as ``classify`` would show."""
         if expected:
-            return Outcome.of(model(case.item[expected.place]), expected.place)
+            result = model(case.item[expected.place])
+            if result.second_look == "overflow":  # It was seen this time, but it might not be the next.
+                raise NonFiniteError(result.provenance.overflow("FP32 answered instead"))
+            return Outcome.of(result, expected.place)
         results = {}
         for place, frame in enumerate(case.item):
             with suppress(BlankFrameError):
@@ -115,6 +125,7 @@ class Ultrasound:
             "word_overlap": mean(words[:, 0]),
             "other_word_overlap": float(words[:, 1:].mean(axis=0).min()) if pairs else None,
             "word_map_correlation": mean([value for pair in pairs for value in _correlations(*pair)]),
+            "second_looks": mean([new.second_look for _, new in pairs]),
             **against_truth(cases, expected, found, _call, serious),
         }
         drift = {
@@ -122,7 +133,9 @@ class Ultrasound:
             "words": power(1 - words[:, 0]),
             "overflow": len(cases) - len(pairs),
         }
-        return Comparison(values, decisions.drift | drift)
+        return Comparison(
+            values, decisions.drift | drift, margin_for([(old.logits, new.logits) for old, new in pairs])
+        )
 
     def specimen(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
         lazy = case.item[expected.place]
@@ -134,6 +147,18 @@ class Ultrasound:
             return {}
         rows = [replace(row, box=None) for row in labels.read_cases(data.labels, data.images)]
         return {os.path.realpath(row.path): row for row in labels.with_classes(rows, self._classes)[0]}
+
+
+def margin_for(logits: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> float:
+    """From FP32's logits and the variant's. A class changes only where its lead is less than it moved."""
+    if not logits:
+        return _LEAST_MARGIN
+    old, new = np.moveaxis(np.array(logits, float), 1, 0)
+    rows, (second, best) = np.arange(len(new)), np.argsort(new)[:, -2:].T
+    rival = np.where(old.argmax(axis=1) == best, second, old.argmax(axis=1))
+    moved = np.abs((new - old)[rows, best] - (new - old)[rows, rival])
+    affordable = np.quantile(new[rows, best] - new[rows, second], _MOST_LOOKS)
+    return max(round(float(min(max(_SPARE * moved.max(), _LEAST_MARGIN), affordable)), 3), 0.001)
 
 
 def _call(outcome: Outcome | None) -> int:

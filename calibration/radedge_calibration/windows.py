@@ -20,12 +20,16 @@ def with_window_answers(bundle: Bundle, precision: str, folder: Path) -> Bundle:
     """The bundle again, in an empty ``folder``. The inputs are corners of those that it has."""
     manifest, variant = bundle.manifest, bundle.manifest.variants[precision]
     files, answers, graphs = dict(manifest.files), dict(variant.answers), bundle.graphs(precision)
+    reference = manifest.variants["fp32"].answers
     link_files(bundle, folder)
     for name, detector in Settings.of(bundle).named_detectors.items():
         graph, (rows, columns) = graphs[name], detector.canvas(USUAL_SLICE)
         run = ReferenceRunner.of(onnx.load(graph.path, load_external_data=False))
         for size in regions_of(bundle).shapes:
             if (key := answers_file(name, size)) in {*answers, *files} or size[0] > rows or size[1] > columns:
+                continue
+            if graph.precision == "fp32" and key in reference:  # The same file has the same answers.
+                answers[key] = reference[key]
                 continue
             inputs = probes_of(graph.answers, dict.fromkeys(graph.signature.inputs, (1, *size)))
             if graph.precision == "fp32":

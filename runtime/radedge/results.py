@@ -16,6 +16,8 @@ Floats = NDArray[np.float32]
 
 Line = dict[str, Any]  # Of results.jsonl.
 
+Doubt = Literal["margin", "overflow"]  # The two best classes were close, or an output was not finite.
+
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
 
@@ -122,10 +124,18 @@ class Classification:
     attention: Floats
     """Layers×heads×query×key. Token 0 is the global branch and token 1 the local."""
     notes: tuple[str, ...] = ()
+    second_look: Doubt | None = None
+    """Why the frame ran again in FP32, if it did. All of this result then comes from FP32."""
 
     @property
     def label(self) -> str:
         return self.classes[int(self.logits["fusion"].argmax())]
+
+    @property
+    def margin(self) -> float:
+        """How far the label's logit is above the next class's."""
+        logits: list[float] = sorted(self.logits["fusion"].tolist())
+        return logits[-1] - logits[-2]
 
     @property
     def suspicion(self) -> float:
@@ -159,6 +169,7 @@ class Classification:
             "rank": self.rank,
             "words": [{"id": word.id, "weight": word.weight, "lexicon": word.lexicon} for word in self.words],
             "notes": list(self.notes),
+            **({"second_look": self.second_look} if self.second_look else {}),
             **self.provenance.to_dict(),
         }
 

@@ -138,7 +138,9 @@ def test_force_replaces_a_bundle_and_nothing_else(small_checkpoint, tmp_path):
 
 def test_half_stores_rounded_weights_that_every_reader_widens(small_checkpoint, small_bundle, tmp_path):
     half = build_radformer(small_checkpoint, tmp_path / "half", half=True)
-    assert list(half.manifest.variants) == ["fp32"]
+    assert half.manifest.variants["fp16"].graphs == half.manifest.variants["fp32"].graphs
+    assert all(graph.narrowed for graph in half.graphs("fp16").values())
+    assert '"format": 3' in half.manifest.to_json()
     whole, rounded = (restore_radformer(bundle).state_dict() for bundle in (Bundle.open(small_bundle), half))
     key = "global_branch.net.layer1.0.conv1.weight"
     assert not torch.equal(rounded[key], whole[key])

@@ -17,7 +17,7 @@ from radedge.volumes import Identity, Volume
 from radedge_calibration.volume_labels import VolumeLabels
 from support import bare
 from support.models import scan
-from support.variants import contents, manifest_of, measures_of
+from support.variants import contents, drop_variant, manifest_of, measures_of
 
 QUICK = "--no-fallback", "--method", "minmax", "--device", "cpu"
 
@@ -45,7 +45,7 @@ def test_too_few_cases_fail_and_only_no_fallback_keeps_the_variant(cli, small, f
     assert done.returncode == 1, done.stderr
     manifest = manifest_of(small)
     (report,) = manifest["variants"]["int8"]["reports"]
-    assert (manifest["format"], manifest["variants"]["int8"]["gate"]) == (2, "failed")
+    assert (manifest["format"], manifest["variants"]["int8"]["gate"]) == (3, "failed")
     assert (report["engine"], report["device"]) == ("openvino", Place(None, "").hardware)
     assert report["speed_up"] > 0
     assert Image.open(small / report["figures"]["plot"]).width > 500
@@ -168,7 +168,7 @@ def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(
     ]
     assert (variant["graphs"], variant["reports"][1]["device"]) == (graphs, "Simulated GPU, 8 SMs")
     assert is_tidy(demo)
-    for device, precision in (("cuda", "fp32"), ("cpu", "int8")):
+    for device, precision in (("cuda", "fp16"), ("cpu", "int8")):
         with radedge.load(demo, device) as model:
             assert model.provenance.precision == precision
     # Kinder inputs or limits do not undo a failure.
@@ -193,26 +193,8 @@ def test_a_patients_images_stay_on_one_side(cli, small, tmp_path):
     assert "patient-" not in (small / "manifest.json").read_text()
 
 
-def test_the_fallback_mends_an_overflow_in_fp16(cli, scans, tmp_path):
-    from radedge_build.radformer.build import build_radformer
-    from support.models import save, small_radformer
-
-    model = small_radformer()
-    (_, norm), (conv, _) = model.resnet.blocks[0].units
-    # The same function, through values that FP16 cannot hold.
-    norm.weight.mul_(3e4), norm.bias.mul_(3e4), conv.weight.div_(3e4)
-    bundle = build_radformer(
-        save(model, tmp_path / "big.safetensors"), tmp_path / "big", classes=["a", "b", "c"]
-    ).path
-    assert "fp16" not in manifest_of(bundle)["variants"]
-    status, table, _ = cli("calibrate", bundle, scans, "--precision", "fp16", "--device", "cpu")
-    calibration = manifest_of(bundle)["variants"]["fp16"]["calibration"]
-    assert "unanswered" in calibration["attempts"][0]["failed"]
-    assert status == 0, table
-    assert calibration["stages"]["global"]["raised"]
-
-
 def test_a_pass_counts_on_a_gpu_only_if_its_engine_gives_the_known_answers(demo, simulator, caplog):
+    drop_variant(demo, "fp16")
     with radedge.load(demo, "cuda") as model:
         assert (model.provenance.precision, model.provenance.gate) == ("int8", "passed")
     exact = []

@@ -14,6 +14,7 @@ from radedge_calibration.report import failures_of
 from radedge_calibration.samples import MAX_SAMPLES, Sampler
 from radedge_calibration.stage import Stage
 from radedge_calibration.tomosynthesis import Found, match
+from radedge_calibration.ultrasound import margin_for
 from support.variants import contents, manifest_of, measures_of
 
 FAST = "--method", "minmax", "--device", "cpu"
@@ -113,6 +114,14 @@ def test_a_hopeless_variant_does_not_replace_one_that_passed(cli, demo, scans, t
     status, table, messages = cli("calibrate", demo, scans, *FAST)
     assert (status, "the gate failed" in table, "keeps the int8 variant" in messages) == (1, True, True)
     assert contents(demo) == before
+
+
+def test_the_margin_covers_twice_the_largest_movement_but_few_cases():
+    clear = [(np.array([9.0, 0, -5]), np.array([9.0, 0, -1]))] * 30  # A class far behind does not count.
+    assert margin_for(clear) == 0.05
+    changed = np.array([0.1, 0, -5]), np.array([0, 0.2, -5])
+    assert margin_for([*clear, changed]) == 0.6
+    assert margin_for([*clear, *[changed] * 10]) == 0.2
 
 
 def test_an_overflow_fails_the_gate_even_if_it_is_rare():

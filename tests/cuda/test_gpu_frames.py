@@ -11,6 +11,7 @@ from radedge.cuda.gpu import Gpu
 from radedge.errors import InputError
 from support.models import assert_same, scan
 from support.places import CUDA_PLACES, options_for, real_gpu
+from support.variants import with_second_look
 
 
 class Producer:
@@ -76,6 +77,14 @@ def test_a_producer_may_overwrite_a_streamed_frame(model, producer, batch):
     results = list(model.stream((producer.show(*layout) for layout in LAYOUTS), batch))
     for result, (pixels, select) in zip(results, LAYOUTS, strict=True):
         assert_same(result, model(select(pixels)), 1e-4)
+
+
+def test_a_second_look_sees_a_streamed_frame_that_was_overwritten(model, producer, small_bundle):
+    bundle = with_second_look(small_bundle, 1e9)
+    with radedge.load(bundle, "cuda", "fp16", engine=model.place.engine, batch=2) as doubtful:
+        results = list(doubtful.stream(producer.show(*layout) for layout in LAYOUTS))
+    for result, (pixels, select) in zip(results, LAYOUTS, strict=True):
+        assert_same(result, model(select(pixels)), 1e-5)
 
 
 def test_a_producer_that_hides_its_stream_may_overwrite_too(model, producer):

@@ -1,6 +1,7 @@
 """Lower-precision variants made without the gate, from each graph's synthetic inputs."""
 
 import json
+from dataclasses import replace
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
@@ -24,6 +25,19 @@ def lowered(path, precision, folder, keep=lambda layers: layers):
     draft = Drafts(bundle, precision, stages, folder).bundle({n: keep(s.layers) for n, s in stages.items()})
     (folder / "manifest.json").write_text(draft.manifest.to_json())
     return folder
+
+
+def with_second_look(path, margin):
+    """The bundle, opened, as if its FP16 variant had passed with this margin."""
+    bundle = Bundle.open(path)
+    variant = replace(bundle.manifest.variants["fp16"], gate="passed", second_look=margin)
+    return replace(bundle, manifest=bundle.manifest.with_variant("fp16", variant))
+
+
+def drop_variant(folder, precision):
+    manifest = manifest_of(folder)
+    del manifest["variants"][precision]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 def manifest_of(folder):

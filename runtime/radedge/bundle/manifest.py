@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -75,6 +76,8 @@ class Variant:
     """The gate's reports on it with DBT's breast region, against FP32 on whole slices."""
     narrowed: tuple[str, ...] = ()
     """The stages of an FP16 variant that have no file of their own: FP32's is converted on loading."""
+    second_look: float | None = None
+    """RadFormer: a frame whose two best logits are no further apart than this runs again in FP32."""
 
     @classmethod
     def from_json(cls, data: object) -> Variant:
@@ -84,12 +87,18 @@ class Variant:
         reports, region = (tuple(map(Report.from_json, field(data, k, list))) for k in ("reports", "region"))
         graphs, answers = _strings(data, "graphs"), _strings(data, "answers")
         narrowed = tuple(map(str, field(data, "narrowed", list)))
-        return cls(gate, graphs, answers, field(data, "calibration", dict), reports, region, narrowed)
+        margin = None if data.get("second_look") is None else field(data, "second_look", float)
+        if margin is not None and not 0 < margin < math.inf:
+            raise ValueError(f"'second_look' is {margin}, not a positive number")
+        calibration = field(data, "calibration", dict)
+        return cls(gate, graphs, answers, calibration, reports, region, narrowed, margin)
 
     @property
     def format(self) -> int:
         """The earliest that describes it. A release that reads only earlier ones would run it wrongly."""
-        return 3 if self.narrowed else 2 if self.answers or self.reports or self.region else 1
+        if self.narrowed or self.second_look:
+            return 3
+        return 2 if self.answers or self.reports or self.region else 1
 
     def record_of(self, stage: str) -> Mapping[str, Any]:
         """What calibration noted of a stage, if anything."""
@@ -184,7 +193,8 @@ class Manifest:
         variant, half = self.variants[precision], self.variants.get("fp16")
         if precision != "int8" or half is None:
             return stage in variant.narrowed
-        if half.gate == "failed" or half.record_of(stage).get("raised"):
+        doubts = half.record_of(stage).get("raised"), variant.record_of(stage).get("near_overflow")
+        if half.gate == "failed" or any(doubts):
             return False
         reference = self.variants["fp32"].graphs[stage]
         if variant.graphs[stage] != reference:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from radedge.errors import BlankFrameError, NonFiniteError
 from radedge.geometry import Box, Window
 from radedge.radformer.settings import HEADS, MAP_SIDE, Settings, paper_cut, release_cut
-from radedge.results import RANKINGS, Classification, Provenance, Ranking, Roi, softmax
+from radedge.results import RANKINGS, Classification, Doubt, Provenance, Ranking, Roi, softmax
 from radedge.running.contract import Outputs
 
 # Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
@@ -25,7 +25,13 @@ class Explainer:
     terms: Mapping[int, str]
 
     def __call__(
-        self, outputs: Outputs, window: Window, source: str | None, frame: int, notes: tuple[str, ...]
+        self,
+        outputs: Outputs,
+        window: Window,
+        source: str | None,
+        frame: int,
+        notes: tuple[str, ...],
+        second_look: Doubt | None = None,
     ) -> Classification:
         if outputs["blank"][0]:
             raise BlankFrameError(
@@ -33,7 +39,8 @@ class Explainer:
             )
         for name in ("heat_map", "logits", "attention", "word_weights", "word_maps"):
             if not np.isfinite(outputs[name]).all():
-                raise NonFiniteError(self.provenance.overflow(f"{name} is not finite"))
+                origin = replace(self.provenance, precision="fp32") if second_look else self.provenance
+                raise NonFiniteError(origin.overflow(f"{name} is not finite"))
         logits = dict(zip(HEADS, outputs["logits"], strict=True))
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
@@ -55,6 +62,7 @@ class Explainer:
             word_area=self._word_area(window, box),
             attention=outputs["attention"],
             notes=notes,
+            second_look=second_look,
         )
 
     def _terms_of(self, ids: list[int]) -> dict[int, str]:

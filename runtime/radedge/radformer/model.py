@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.engines import Custom
-from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.frames import Frame
-from radedge.geometry import Window
+from radedge.geometry import Box, Window
 from radedge.radformer.explain import Explainer
 from radedge.radformer.lexicon import Lexicon, word_count
 from radedge.radformer.pipeline import RadFormerPipeline
 from radedge.radformer.settings import SIDE, Settings
-from radedge.results import RANKINGS, Classification, Unanswered
-from radedge.running.contract import Outputs, Picture, Runner
+from radedge.results import RANKINGS, Classification, Doubt, Unanswered
+from radedge.running.contract import Outputs, Picture, Runner, Slot
 from radedge.running.feed import feed
 from radedge.running.intake import check_stream, picture_of, single
 from radedge.running.model import Model
-from radedge.running.stream import run_one, run_stream
+from radedge.running.stream import run_one, run_stream_in_slots
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class RadFormerModel(Model):
         def prepare(graphs: dict[str, GraphFile]) -> None:
             self._pipeline = RadFormerPipeline(self.settings, graphs, words)
             self._runner(batch)
+            self._margin = bundle.manifest.variants[self.provenance.precision].second_look
+            if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
+                reference = RadFormerPipeline(self.settings, bundle.graphs("fp32"), words)
+                self._fp32 = self._runner_for("second look", reference, 1)
 
         self._start(precision, prepare)
         terms = self.lexicon.names() if self.lexicon else {}
@@ -79,7 +83,8 @@ class RadFormerModel(Model):
         try:
             if isinstance(picture, InputError):
                 raise picture
-            return self._result(origin, run_one(self._runner(1), picture))
+            result = self._first_look(origin, run_one(self._runner(1), picture))
+            return self._second_look(origin, picture, result) if isinstance(result, str) else result
         except InputError as error:
             raise origin.named(error) from None
 
@@ -95,23 +100,43 @@ class RadFormerModel(Model):
         check_stream(frames)
         runner = self._runner(self._batch if batch is None else batch)
         jobs = feed(frames, _prepare, ahead=2 * runner.batch * runner.depth)
-        with closing(jobs), closing(run_stream(runner, jobs)) as answers:
-            for origin, outputs in answers:
-                yield self._answer(origin, outputs)
+        with closing(jobs), closing(run_stream_in_slots(runner, jobs)) as answers:
+            for answer in answers:
+                yield self._answer(*answer)
 
     def _runner(self, batch: int) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""
         return self._runner_for(batch, self._pipeline, batch)
 
-    def _result(self, origin: _Origin, outputs: Outputs) -> Classification:
+    def _first_look(self, origin: _Origin, outputs: Outputs) -> Classification | Doubt:
+        """The result, or why the frame must run again in FP32."""
         assert origin.window is not None
-        return self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes)
+        try:
+            result = self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes)
+        except NonFiniteError:
+            if self._margin:
+                return "overflow"
+            raise
+        return "margin" if self._margin and result.margin <= self._margin else result
 
-    def _answer(self, origin: _Origin, outputs: Outputs | InputError) -> Classification | Unanswered:
+    def _second_look(self, origin: _Origin, picture: Picture, doubt: Doubt) -> Classification:
+        assert origin.window is not None
+        outputs = run_one(self._fp32, picture)
+        return self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes, doubt)
+
+    def _answer(
+        self, origin: _Origin, outputs: Outputs | InputError, slot: Slot, row: int
+    ) -> Classification | Unanswered:
         try:
             if isinstance(outputs, InputError):
                 raise outputs
-            return self._result(origin, outputs)
+            if not isinstance(result := self._first_look(origin, outputs), str):
+                return result
+            # The caller may have reused the frame's memory by now, but the slot still has its region.
+            assert origin.window is not None
+            pixels = slot.pixels(row)
+            window = replace(origin.window, region=Box.whole(pixels.shape))
+            return self._second_look(origin, Picture(pixels, window), result)
         except InputError as error:
             blank = isinstance(error, BlankFrameError)
             return Unanswered(

@@ -83,6 +83,9 @@ class Slot(Protocol):
     def collect(self) -> list[Outputs]:
         """Wait for the batch. Gives each frame's outputs, in new arrays."""
 
+    def pixels(self, row: int) -> NDArray[Any] | GpuImage:
+        """The region of a frame of the batch just collected. It is valid until the next ``add``."""
+
 
 class Runner(Protocol):
     @property

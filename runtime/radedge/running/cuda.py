@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from radedge.bundle.answers import Tensors
-from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
@@ -163,6 +163,12 @@ class _CudaSlot:
             return [
                 {name: array[row].copy() for name, array in self._outputs.items()} for row in range(count)
             ]
+
+    def pixels(self, row: int) -> GpuImage:
+        view = self._views[row]
+        sides = int(view["height"]), int(view["width"]), 3
+        strides = tuple(int(view[f"{axis}_stride"]) for axis in ("row", "column", "channel"))
+        return GpuImage(int(view["pixels"]), sides, strides, np.dtype(np.uint8), None, self)
 
     def settle(self) -> None:
         """Let an abandoned batch finish before its memory is used again."""

@@ -85,6 +85,7 @@ class _HostSlot:
         self._runner = runner
         self._keep_copies = keep_copies
         self._pictures: list[Picture] = []
+        self._launched: list[Picture] = []
         self._outputs: list[Outputs] = []
 
     def add(self, picture: Picture) -> None:
@@ -97,8 +98,12 @@ class _HostSlot:
         )
 
     def launch(self) -> None:
-        pictures, self._pictures = self._pictures, []
-        self._outputs = self._runner.run(pictures)
+        self._launched, self._pictures = self._pictures, []
+        self._outputs = self._runner.run(self._launched)
 
     def collect(self) -> list[Outputs]:
         return self._outputs
+
+    def pixels(self, row: int) -> NDArray[Any]:
+        pixels, window = self._launched[row]
+        return np.asarray(pixels)[window.region.slices]

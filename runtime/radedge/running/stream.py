@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import cycle
 from typing import TypeVar
 
@@ -26,6 +26,15 @@ def run_stream(
     runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
 ) -> Generator[tuple[T, Outputs | InputError], None, None]:
     """Each job's tag with its outputs, in order. A job that is an error keeps its place."""
+    with closing(run_stream_in_slots(runner, jobs)) as answers:
+        for tag, outputs, _, _ in answers:
+            yield tag, outputs
+
+
+def run_stream_in_slots(
+    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
+) -> Generator[tuple[T, Outputs | InputError, Slot, int], None, None]:
+    """As ``run_stream``, with the slot and row that hold each frame until the next answer is asked for."""
     source = iter(jobs)
     under_way: deque[tuple[Slot, list[tuple[T, InputError | None]]]] = deque()
     ending: Exception | None = None
@@ -66,7 +75,8 @@ def _has_frames(batch: list[tuple[T, InputError | None]]) -> bool:
 
 def _collect(
     slot: Slot, batch: list[tuple[T, InputError | None]]
-) -> Iterator[tuple[T, Outputs | InputError]]:
-    outputs = iter(slot.collect() if _has_frames(batch) else ())
+) -> Iterator[tuple[T, Outputs | InputError, Slot, int]]:
+    outputs, row = slot.collect() if _has_frames(batch) else [], 0
     for tag, fault in batch:
-        yield tag, fault or next(outputs)
+        yield tag, fault or outputs[row], slot, row
+        row += fault is None
