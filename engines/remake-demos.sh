@@ -22,7 +22,9 @@ ultrasound() {
     radedge train radformer "$labels" scans/labels.csv --preset compact -o radformer
     radedge build radformer radformer/radformer.safetensors -o demo-ultrasound --half --force --notice "$notice" \
         --licence 'Apache-2.0; trained on BUSI (Al-Dhabyani et al., Data in Brief 28, 2020) and phantoms, from ImageNet weights'
-    radedge calibrate demo-ultrasound "$(dirname "$labels")" --labels "$labels" --device cpu
+    for precision in fp16 int8; do
+        radedge calibrate demo-ultrasound "$(dirname "$labels")" --labels "$labels" --device cpu --precision $precision
+    done
     for precision in fp32 int8; do
         radedge classify demo-ultrasound "$(dirname "$labels")" -o busi --precision $precision --no-pictures --force >/dev/null
         radedge evaluate busi --labels "$labels" --split val
@@ -40,11 +42,12 @@ dbt() {
         --classifier protopnet/protopnet.safetensors --prototypes protopnet/prototypes \
         -o demo-dbt --confidence 0.5 --half --force --notice "$notice" \
         --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
-    radedge calibrate demo-dbt unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu
+    local unseen=(unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu)
+    radedge calibrate demo-dbt "${unseen[@]}" --precision fp16 --region
+    radedge calibrate demo-dbt "${unseen[@]}"
     for precision in fp32 int8; do
         # A bundle that fails with the region is still sound: it searches whole slices.
-        radedge calibrate demo-dbt unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu \
-            --region --precision $precision || (($? == 1))
+        radedge calibrate demo-dbt "${unseen[@]}" --region --precision $precision || (($? == 1))
         radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --precision $precision \
             --no-pictures --force >/dev/null
         radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv

@@ -1,5 +1,7 @@
 """What the gate admits and refuses, and how the fallback mends it."""
 
+from collections import defaultdict
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ import radedge
 from radedge.engines.graphs import layer_of
 from radedge.geometry import Box
 from radedge_calibration.cases import Case, distinct, split, unseen
+from radedge_calibration.gate import Gate
 from radedge_calibration.measures import compare_decisions, judge, malignant_classes
 from radedge_calibration.report import failures_of
 from radedge_calibration.samples import MAX_SAMPLES, Sampler
@@ -34,6 +37,7 @@ def tamper(monkeypatch):
 
         monkeypatch.setattr(Stage, "lowered", lowered)
         monkeypatch.setattr(Stage, "calibrate", lambda stage, method: None)
+        monkeypatch.setattr(Gate, "peaks", defaultdict(dict))
 
     return install
 
