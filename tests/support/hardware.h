@@ -20,6 +20,13 @@ inline void round_to(Bfloat& out, float value) {
     out.bits = value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+inline float larger(float a, float b) { return a > b || a != a ? a : b; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    unsigned result = 0;
+    for (int n = 0; n < 4; ++n) result |= (((unsigned long long)high << 32 | low) >> 8 * (choices >> 4 * n & 7) & 255) << 8 * n;
+    return result;
+}
+
 inline void prefetch(const void* from, unsigned bytes) { fibers::divergent |= (size_t(from) | bytes) % 16 || !bytes; }
 
 inline void load_chunk(unsigned (&out)[4], const void* from) {

@@ -141,6 +141,15 @@ template <class T, class Input, class Output, class Window, class Tile> struct L
     }
 };
 
+template <class T> __device__ inline float element_of(const unsigned* words, int place) {
+    const unsigned word = words[place * sizeof(T) / 4];
+    if (sizeof(T) == 1) return __int_as_float(__byte_perm(word ^ 0x80808080, 0x4B400000, 0x7650 + place % 4)) - (SHIFT + 128);
+    const unsigned bits = word >> place * sizeof(T) % 4 * 8;
+    T element;
+    memcpy(&element, &bits, sizeof element);
+    return widen(element);
+}
+
 template <class T, Activation ACTIVATION> __device__ inline float activate(float value) {
     if (ACTIVATION != SILU) return ACTIVATION == RELU ? relu(value) : value;
     return sizeof(T) < 4 ? __fdividef(value, 1.0f + __expf(-value)) : value / (1.0f + expf(-value));
@@ -173,12 +182,13 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
     auto exists = [&](int run) {
         return run < RUNS && pixel_of(run) < Output::PIXELS && (Output::FILTERS % Tile::FILTERS == 0 || first_filter + column_of(run) < Output::FILTERS);
     };
-    Pack<R, RUN> residuals[OWN] = {};
+    typedef Pack<unsigned, RUN * sizeof(R) / 4> Words;  // Or each element would get a register of its own.
+    Words residuals[OWN] = {};
     auto fetch_residuals = [&] {
 #pragma unroll
         for (int i = 0; i < OWN; ++i) {
             if (const int run = i * PARTS + part; RESIDUAL != NEVER && exists(run))
-                residuals[i] = load_pack<RUN>(residual + pixel_of(run) * Output::RESIDUAL_STEP + first_filter + column_of(run));
+                residuals[i] = *reinterpret_cast<const Words*>(residual + pixel_of(run) * Output::RESIDUAL_STEP + first_filter + column_of(run));
         }
     };
 
@@ -250,7 +260,7 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
             const Chunk steps = *reinterpret_cast<const Chunk*>(terms.sum_steps + column + from);
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
-                const float sum = PARTS == 1 ? sum_of(i, from + k) : total.at[k], other = widen(residuals[i].at[from + k]);
+                const float sum = PARTS == 1 ? sum_of(i, from + k) : total.at[k], other = element_of<R>(residuals[i].at, from + k);
                 auto plus_residual = [&](float value) { return sizeof(R) == 1 ? fmaf(other, residual_step, value) : value + other; };
                 float value = sizeof(T) == 1 ? fmaf(sum, steps.at[k], biases.at[k]) : sum + biases.at[k];
                 value = activate<T, ACTIVATION>(RESIDUAL == BEFORE ? plus_residual(value) : value);

@@ -17,6 +17,12 @@ __device__ inline float widen(Half value) {
 __device__ inline void round_to(Half& out, float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(value)); }
 __device__ inline void round_to(Bfloat& out, float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(out.bits) : "f"(value)); }
 
+// NaN if either is, unlike fmaxf.
+__device__ inline float larger(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
 // A hint: bring whole chunks into the L2 cache.
 __device__ inline void prefetch(const void* from, unsigned bytes) {
 #if __CUDA_ARCH__ >= 900

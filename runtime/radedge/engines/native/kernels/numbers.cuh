@@ -39,7 +39,7 @@ template <class T> __device__ inline T narrow(float value) {
     return out;
 }
 
-__device__ inline float relu(float value) { return value < 0.0f ? 0.0f : value; }
+__device__ inline float relu(float value) { return larger(value, 0.0f); }
 __device__ inline float sign(float value) { return value > 0.0f ? 1.0f : value < 0.0f ? -1.0f : value; }
 
 struct Sum {
@@ -49,5 +49,5 @@ struct Sum {
 
 struct Most {
     __device__ static float start() { return __int_as_float(0xff800000); }
-    __device__ static float of(float a, float b) { return a > b || a != a ? a : b; }
+    __device__ static float of(float a, float b) { return larger(a, b); }
 };
