@@ -38,7 +38,7 @@ class Kind(NamedTuple):
 # TensorRT since it builds in seconds, and TensorRT's licence bars medical use without an agreement.
 ENGINES = {
     "native": Kind(
-        "radedge[cuda13]", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
+        "onnx", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
     ),
     "tensorrt": Kind(
         "radedge[tensorrt]",
