@@ -161,3 +161,15 @@ def test_reports_are_kept_apart_by_sms_and_older_ones_still_count():
     assert variant.gate_on("native", "Orin, 4 SMs") == "failed"
     assert variant.gate_on("native", "Orin, 16 SMs") == "passed"
     assert variant.speed_up_on("native", "Orin, 16 SMs") == 2.0
+
+
+@pytest.mark.parametrize(("narrowed", "first"), [(True, "int8"), (False, "fp16")])
+def test_a_mixed_int8_variant_keeps_its_lead_only_with_its_float_layers_in_fp16(
+    gpu, small_bundle, narrowed, first
+):
+    bundle = with_reports(small_bundle)
+    half = bundle.manifest.variants["fp16"]
+    doubts = {"stages": {"local": {"near_overflow": not narrowed}}}
+    int8 = Variant("passed", half.graphs, calibration={"share": 0.5, **doubts})
+    bundle = replace(bundle, manifest=bundle.manifest.with_variant("int8", int8))
+    assert candidates(bundle, "auto", Place(gpu, "native"))[0] == first

@@ -36,7 +36,7 @@ from radedge.running.contract import Outputs, Picture, Pipeline
 from radedge.running.cuda import CudaRunner
 from radedge.running.host import HostRunner
 from radedge.running.intake import picture_of
-from radedge.running.stream import run_one
+from radedge.running.stream import run_one, run_stream
 
 _OVERFLOW = 1e6  # FP16 ends at 65,504.
 _CROPS = 8  # The classifier's usual batch, so that no further plan is built.
@@ -204,7 +204,10 @@ def _against_host(case: Case, engine: str | Custom, gpu: Device) -> list[Outputs
     """The GPU's buffers for each picture. Given the same network outputs, the host's must agree."""
     pipeline = cast(Pipeline, _Exposed(case.pipeline))
     with closing(CudaRunner(pipeline, engine, case.batch, gpu)) as runner:
-        results = [run_one(runner, picture) for picture in case.pictures]
+        if case.batch == 1:
+            results = [run_one(runner, picture) for picture in case.pictures]
+        else:  # Side by side in one batch.
+            results = [cast(Outputs, found) for _, found in run_stream(runner, enumerate(case.pictures))]
 
     def replay(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
         def run() -> None:

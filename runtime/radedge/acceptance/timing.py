@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from itertools import cycle, islice
 from shutil import which
 from statistics import fmean
 from typing import Any
@@ -31,7 +32,7 @@ _SLICES = (614, 499), (307, 249)  # The proportions of BCS-DBT, for which the de
 
 @cache
 def phantoms(pipeline: str) -> list[NDArray[Any]]:
-    """Frames or volumes, each of another size. The first is the one to time."""
+    """Frames or volumes, each of another size. The first has the size that is timed."""
     random = np.random.default_rng(0)
     if pipeline == "dbt":
         slices, planted = breast.volume(random, breast.LABELS, "L")
@@ -50,10 +51,17 @@ def phantoms(pipeline: str) -> list[NDArray[Any]]:
 def latency(model: Any, batch: int | None = None) -> dict[str, float]:
     """Milliseconds from a phantom on the host to its result. With ``batch``, for that many frames."""
     pipeline = model.bundle.manifest.pipeline
-    phantom = phantoms(pipeline)[0]
-    run: Callable[[], object] = lambda: model(phantom)  # noqa: E731
-    if batch and pipeline == "radformer":
-        run = lambda: list(model.stream([phantom] * batch))  # noqa: E731
+    inputs = phantoms(pipeline)[:1]
+    if pipeline == "radformer":  # Several scenes, so that one frame's second look does not set the median.
+        inputs = [cv2.resize(frame, _FRAMES[0][::-1]) for frame in phantoms(pipeline)]
+    source = cycle(inputs)
+
+    def run() -> None:
+        if batch and pipeline == "radformer":
+            list(model.stream(islice(source, batch)))
+        else:
+            model(next(source))
+
     run()  # What is prepared on first use is no part of it.
     marks = [time.perf_counter()]
     while len(marks) < 2 or marks[-1] - marks[0] < SECONDS:
