@@ -17,7 +17,7 @@ from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
 from radedge.engines import Custom
 from radedge.engines.choice import Place
-from radedge.engines.precision import accelerates
+from radedge.engines.precision import WITHOUT_INT8, accelerates
 from radedge.errors import BlankFrameError, InputError
 from radedge.loading import load
 from radedge_calibration.cases import Case
@@ -116,8 +116,10 @@ class Gate:
     def engine_for(self, precision: str) -> str | Custom:
         """OpenVINO computes 16-bit graphs in FP32 where the CPU lacks the type, which would pass anything."""
         place = self._place
-        lacking = place.engine == "openvino" and precision in ("fp16", "bf16")
-        return EMULATOR if lacking and not accelerates(place, precision) else place.engine
+        if precision == "int8":  # A GPU's host may have no OpenVINO, and the fallback works on the CPU.
+            return EMULATOR if place.engine in WITHOUT_INT8 else place.engine
+        lacking = place.engine == "openvino" and precision != "fp32" and not accelerates(place, precision)
+        return EMULATOR if lacking else place.engine
 
     def _subject_for(self, bundle: Bundle, region: bool) -> Subject:
         return subject_of(bundle, region=True) if region else self._subject
