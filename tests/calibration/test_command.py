@@ -271,4 +271,4 @@ def test_volumes_are_labelled_by_any_usual_table(tmp_path, table):
 
 def test_asking_for_the_region_on_a_gpu_does_not_put_fp32_first(demo_dbt, simulator):
     order = choosing.candidates(Bundle.open(demo_dbt), "auto", Place(simulator, "tensorrt"), region=True)
-    assert order == ["int8", "fp32"]
+    assert order == ["int8", "fp16", "fp32"]

@@ -11,6 +11,7 @@ from radedge.bundle.answers import KnownAnswers
 from radedge.engines.graphs import Index, gpu_model, layer_of
 from radedge_calibration.graphs import stored_in_half
 from radedge_calibration.reference import ReferenceRunner
+from support.shared import ROOT
 from support.variants import lowered
 
 STAGES = ["global", "local", "fusion"]
@@ -59,6 +60,18 @@ def test_products_can_be_dequantised_beforehand(mixed):
     model = gpu_model(graph, int8_products=False)
     assert "DequantizeLinear" not in {node.op_type for node in model.graph.node}
     assert KnownAnswers.load(graph).disagreement(ReferenceRunner.of(model), "int8") is None
+
+
+@pytest.mark.parametrize("name", ["demo-ultrasound", "demo-dbt"])
+def test_the_demos_have_a_gated_fp16_variant_with_no_weights_of_its_own(name):
+    bundle = Bundle.open(ROOT / "engines" / name)
+    variants = bundle.manifest.variants
+    assert variants["fp16"].gate == "passed"
+    assert variants["fp16"].graphs == variants["fp32"].graphs
+    for graph in bundle.graphs("fp16").values():
+        model = gpu_model(graph)
+        assert TensorProto.FLOAT16 in {tensor.data_type for tensor in model.graph.initializer}
+        assert KnownAnswers.load(graph).disagreement(ReferenceRunner.of(model), graph.arithmetic) is None
 
 
 def test_int8_is_not_narrowed_against_the_evidence(mixed):
