@@ -92,8 +92,11 @@ def test_layers_are_raised_for_the_region_unless_fp32_fails_with_it_too(dbt_bund
     class Trials:
         """Stands in for the gate, the drafts and the fallback. Whole slices need one step, the region two."""
 
-        def bundle(self, plan):
+        def bundle(self, plan, second_look=None):
             return len(plan)
+
+        def headroom(self, steps, precision):
+            return {}
 
         def after(self, plan, symptoms):
             return {**plan, len(plan): []}
@@ -103,7 +106,7 @@ def test_layers_are_raised_for_the_region_unless_fp32_fails_with_it_too(dbt_bund
             return self
 
     calibrator, trials = Calibrator(Bundle.open(dbt_bundle), "int8", device="cpu", region=True), Trials()
-    assert len(calibrator._attempts(trials, trials, {}, trials)) == attempts
+    assert len(calibrator._attempts(trials, trials, {}, trials, lambda draft: None)) == attempts
 
 
 def test_ultrasound_has_no_region(cli, small, tmp_path):
