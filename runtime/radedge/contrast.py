@@ -26,6 +26,11 @@ def stretch(values: NDArray[Any], span: Span | None = None) -> Pixels:
     low, high = span or span_of(values)
     levels = np.arange(max(high + 1, 256))
     table = (255 * (np.clip(levels, low, high) - low) // max(high - low, 1)).astype(np.uint8)
+    return look_up(table, values)
+
+
+def look_up(table: Pixels, values: NDArray[Any]) -> Pixels:
+    """Values past the table's end take its last entry."""
     if values.dtype == np.uint8:
         return np.asarray(cv2.LUT(values, table[:256]))
     result = np.empty(values.shape, np.uint8)

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from radedge.frames import Pixels
 from radedge.geometry import Box, Size
 from radedge.results import Floats, Provenance
+
+_PREVIEW_SIDE = 600  # No less than a picture gives a slice.
+
+
+def reduction(shape: Size) -> int:
+    """How many of a slice's pixels, each way, make one of its preview's."""
+    return max(max(shape) // _PREVIEW_SIDE, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +127,8 @@ class Screening:
     stride: int = 1
     searched: int = 0
     """How many slices the detectors searched. Blank ones do not count."""
+    previews: Mapping[int, Pixels] = field(default_factory=dict, repr=False)
+    """If asked for, those findings' slices that were on a GPU: as a viewer shows them, and reduced."""
 
     def as_seen(self, box: Box) -> Box:
         """A stored box, in the slice that the models saw."""

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from PIL import Image
+
 from radedge.dbt.model import DbtModel
 from radedge.errors import InputError
-from radedge.findings import Screening
+from radedge.findings import Screening, reduction
 from radedge.outputs.writers import Writer
 from radedge.results import Line, Unanswered
 from radedge.running.feed import feed
@@ -21,7 +24,7 @@ def screen_volume(
 ) -> Line:
     try:
         volume = read()
-        result = model(volume, progress)
+        result = model(volume, progress, previews=bool(writers))
         _show_findings(writers, volume, result, progress)
         line = result.to_dict()
         for writer in writers:
@@ -32,14 +35,16 @@ def screen_volume(
 
 
 def _show_findings(writers: Sequence[Writer], volume: Volume, result: Screening, progress: Progress) -> None:
-    """Their slices are decoded again, once for all writers, so that no volume is held in memory."""
+    """A slice with no preview is decoded again, once for all writers, so that no volume is held in memory."""
     by_slice = defaultdict(list)
     for writer in writers:
         for number in range(writer.findings_wanted(result)):
             by_slice[result.findings[number].slice].append((writer, number))
 
     def show(item: Slice, position: int) -> None:
-        pixels = volume.display(item.index)
+        pixels = result.previews.get(item.index)
+        if pixels is None:
+            pixels = np.asarray(Image.fromarray(volume.display(item.index)).reduce(reduction(result.shape)))
         for writer, number in by_slice[item.index]:
             writer.add_finding(result, number, pixels)
             progress(0)

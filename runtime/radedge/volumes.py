@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from radedge.frames import Pixels
+from radedge.geometry import Size
 
 Stored = NDArray[np.uint16]
 
@@ -47,6 +48,9 @@ class Codestreams(NamedTuple):
 
     fetch: Callable[[int], bytes]
     largest: int
+    shape: Size
+    shades: Callable[[int, tuple[int, int]], Pixels]
+    """From a slice's index and its least and largest value, what ``display`` shows for each value."""
 
 
 @dataclass(frozen=True)

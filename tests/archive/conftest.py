@@ -76,9 +76,9 @@ def analysed(monkeypatch):
 
     names, run = [], Analyst.run
 
-    def spy(analyst, recipe, jobs, beat):
+    def spy(analyst, recipe, jobs, *rest):
         names.extend(os.path.basename(job.files[0]) for job in jobs)  # noqa: PTH119
-        return run(analyst, recipe, jobs, beat)
+        return run(analyst, recipe, jobs, *rest)
 
     monkeypatch.setattr(Analyst, "run", spy)
     return names

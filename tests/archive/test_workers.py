@@ -178,7 +178,7 @@ def test_a_broken_device_fails_no_input(sound, caplog):
         def __init__(self, name, works):
             self.name, self._works = name, works
 
-        def run(self, recipe, jobs, beat):
+        def run(self, recipe, jobs, beat, more=None):
             if not self._works:
                 raise DeviceError("It is out of memory.")
             return [Done(job.id, [{"status": "ok"}]) for job in jobs]

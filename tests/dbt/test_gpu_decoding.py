@@ -1,21 +1,39 @@
-"""JPEG 2000 on the GPU: our calls against the real nvImageCodec, and our guards against a faulty one."""
+"""Volumes that a GPU decodes and keeps: the kernels, our guards against a faulty decoder, and the budgets."""
 
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import imagecodecs
 import numpy as np
 import pytest
+from PIL import Image
 
 import radedge
+from radedge import contrast, findings
 from radedge.cuda.arrays import GpuImage
+from radedge.cuda.gpu import Gpu
 from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
+from radedge.dbt import model as dbt_model
+from radedge.dbt.cuda_steps import CudaSlices
+from radedge.dbt.tissue import survey
 from radedge.errors import InputError
+from radedge.geometry import Box
 from support.detectors import assert_same_findings, phantom
-from support.gpu_decoder import with_decoder
-from support.places import real_gpu
+from support.gpu_decoder import decoding_on, with_decoder
+from support.places import on_gpu, real_gpu, simulated
+from support.steps import put
 from support.volumes import write_volume
 
-SLICES = np.stack([phantom(seed, (150, 122)) for seed in range(11)])
+SLICES = np.stack([phantom(seed, (150, 42)) for seed in range(7)])
+
+
+@pytest.fixture(autouse=True)
+def few_findings(monkeypatch):
+    """Random detectors find dozens of things, and the simulator is slow to explain them."""
+    monkeypatch.setattr(dbt_model, "MAX_FINDINGS", 8)
 
 
 @pytest.fixture
@@ -23,47 +41,210 @@ def volume(tmp_path):
     return radedge.read(write_volume(tmp_path / "a.dcm", SLICES, laterality="R"))
 
 
-def test_what_the_gpu_decodes_wrongly_or_not_at_all_comes_from_the_cpu(dbt_bundle, simulator, volume):
+@pytest.fixture(scope="module")
+def cpu(dbt_bundle):
+    with radedge.load(dbt_bundle, "cpu") as model:
+        yield model
+
+
+@pytest.fixture(params=["kernels", "kernels-backwards", *on_gpu("gpu")])
+def gpu(request):
+    if request.param == "gpu":
+        with closing(Gpu(real_gpu())) as gpu, gpu.in_use():
+            yield gpu
+    else:
+        with simulated(request.param != "kernels") as device, closing(Gpu(device)) as gpu, gpu.in_use():
+            yield gpu
+
+
+def image_of(gpu, values):
+    return GpuImage.from_interface(put(gpu, values).__cuda_array_interface__, None)
+
+
+def counting(volume):
+    """The volume, and a list of the slices that the CPU decodes."""
+    decoded = []
+    return replace(volume, decode=lambda index: decoded.append(index) or volume.decode(index)), decoded
+
+
+def assert_identical(result, expected):
+    assert result.to_dict() == expected.to_dict()
+    for ours, theirs in zip(result.findings, expected.findings, strict=True):
+        assert np.array_equal(ours.crop, theirs.crop)
+
+
+def test_a_survey_gives_the_span_what_the_stretch_leaves_lit_and_the_edges(gpu):
+    random, slices = np.random.default_rng(1), []
+    for shape, top in [((9, 300), 2000), ((40, 31), 65535), ((520, 3), 200)]:
+        slices.append(values := np.full(shape, 7, np.uint16))
+        values.flat[random.integers(values.size, size=6)] += (
+            np.array([255, 0.9, 0.99, 1, 1.01, 0.5]) * (top - 7) / 255
+        ).astype(np.uint16)
+    found = CudaSlices(gpu).survey([image_of(gpu, values) for values in slices])
+    for values, (span, tissue, edges) in zip(slices, found, strict=True):
+        ys, xs = np.nonzero(contrast.stretch(values))
+        assert tissue == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
+        assert (span, tissue) == survey(values)
+        assert survey(values[::-1, ::-1])[1] == tissue.turned(values.shape)
+        assert edges == (values[:, 0].sum(), values[:, -1].sum())
+
+
+def test_crops_are_the_hosts_to_the_bit(gpu):
+    values = (60000 * np.random.default_rng(0).random((140, 300)) ** 3).astype(np.uint16) + 9
+    values[:8, :8] = 500
+    image, span = image_of(gpu, values), contrast.span_of(values)
+    boxes = [Box(0, 0, 300, 140), Box(0, 0, 8, 8), Box(299, 139, 300, 140), Box(17, 5, 20, 8)]
+    targets = [gpu.array((box.height, box.width), np.uint8) for box in boxes]
+    steps = CudaSlices(gpu)
+    steps.cut_crops([(image.part(box), span) for box in boxes], [target.address for target in targets])
+    for box, target in zip(boxes, targets, strict=True):
+        assert np.array_equal(gpu.read(target), contrast.stretch(contrast.stretch(values)[box.slices]))
+
+
+@pytest.mark.parametrize("factor", [1, 3, 4, 13])
+def test_a_reduced_slice_is_pillows_to_the_bit(gpu, factor):
+    random = np.random.default_rng(factor)
+    slices, shades = (
+        random.integers(0, 1024, (2, 59, 83), np.uint16),
+        random.integers(0, 256, (2, 1024), "u1"),
+    )
+    expected = np.array([Image.fromarray(shades[n][slices[n]]).reduce(factor) for n in range(2)])
+    images, target = [image_of(gpu, values) for values in slices], gpu.array(expected.shape, np.uint8)
+    assert np.array_equal(CudaSlices(gpu).reduce(images, shades, factor, target), expected)
+
+
+def test_crops_and_previews_come_from_the_gpu_and_are_the_hosts(dbt_bundle, simulator, volume, monkeypatch):
+    monkeypatch.setattr(findings, "_PREVIEW_SIDE", 40)
+    counted, decoded = counting(volume)
+    with with_decoder(dbt_bundle, simulator) as (model, _):
+        result = model(counted, previews=True)
+        assert_identical(result, model(replace(volume, codestreams=None)))
+    assert result.turned
+    assert decoded == [0]
+    assert result.previews.keys() == {finding.slice for finding in result.findings}
+    for index, preview in result.previews.items():
+        assert np.array_equal(preview, Image.fromarray(volume.display(index)).reduce(3))
+
+
+def test_what_the_gpu_decodes_wrongly_or_not_at_all_comes_from_the_cpu(
+    dbt_bundle, simulator, volume, cpu, caplog
+):
     def spoil(number, values):
-        return {2: values * 0, 4: None, 5: values * 64, 9: values[:-1]}.get(number, values)
+        """In the second volume, so that a silent failure finds the first one's slice in its place."""
+        faults = {0: values * 0, 2: None, 3: values * 64, 4: ..., 6: values[:-1]}
+        return faults.get(number - 1 - len(SLICES), values)
 
-    with (
-        with_decoder(dbt_bundle, simulator, spoil) as (model, decoder),
-        radedge.load(dbt_bundle, "cpu") as cpu,
-    ):
-        done = []
-        result = model(volume, done.append)
-        assert (len(decoder.addresses), sum(done), result.turned, result.notes) == (10, 11, True, ())
-        assert_same_findings(result, cpu(volume))
+    (counted, decoded), done = counting(volume), []
+    with with_decoder(dbt_bundle, simulator, spoil) as (model, _):
+        model(volume)
+        result = model(counted, done.append)
+    assert set(decoded) == {0, 1, 2, 3, 4, 6}
+    assert sum(done) == len(SLICES)
+    assert caplog.text.count("nvImageCodec fails on frame") == 1
+    assert_same_findings(result, cpu(volume))
 
 
-def test_a_decoder_that_fails_the_first_slice_is_not_used(dbt_bundle, simulator, volume, caplog):
-    with with_decoder(dbt_bundle, simulator, sound=False) as (model, decoder):
-        assert len({finding.slice for finding in model(volume).findings}) > 1
-    assert not decoder.addresses
+def test_nothing_is_used_from_a_decoder_that_is_one_bit_out(dbt_bundle, simulator, volume, cpu, caplog):
+    def spoil(number, values):
+        values[-1, -1] ^= 1
+        return values if number == 1 else values[::-1]
+
+    done = []
+    with with_decoder(dbt_bundle, simulator, spoil) as (model, _):
+        result = model(volume, done.append, previews=True)
     assert "does not reproduce frame 0" in caplog.text
+    assert sum(done) == len(SLICES)
+    assert not result.previews
+    assert_same_findings(result, cpu(volume))
+
+
+def test_the_detectors_do_not_wait_for_the_check(dbt_bundle, simulator, volume):
+    searched = threading.Event()
+
+    def late(index):
+        assert searched.wait(60)
+        return volume.decode(index)
+
+    with with_decoder(dbt_bundle, simulator) as (model, _):
+        assert model(replace(volume, decode=late), lambda count: searched.set()).findings
 
 
 def test_a_cut_frame_is_named_on_the_gpu_too(dbt_bundle, simulator, tmp_path):
     encoded = [imagecodecs.jpeg2k_encode(values, codecformat="j2k", reversible=True) for values in SLICES]
-    encoded[9] = encoded[9][:-500]
+    encoded[5] = encoded[5][:-500]
     path = write_volume(tmp_path / "cut.dcm", SLICES, encoded=encoded)
-    with with_decoder(dbt_bundle, simulator) as (model, _), pytest.raises(InputError, match="frame 9"):
+    with with_decoder(dbt_bundle, simulator) as (model, _), pytest.raises(InputError, match="frame 5"):
         model(radedge.read(path))
 
 
-def test_our_calls_suit_the_real_library(volume):
-    """Through its CPU decoder, as no other starts without a driver."""
-    library = pytest.importorskip("nvidia.nvimgcodec")
-    backends = [library.Backend(library.BackendKind.CPU_ONLY)]
-    decoder = GpuDecoder(
-        library, library.Decoder(device_id=library.NVIMGCODEC_DEVICE_CPU_ONLY, backends=backends)
-    )
+def test_a_volume_that_does_not_fit_stays_within_its_memory(
+    dbt_bundle, simulator, tmp_path, cpu, monkeypatch
+):
+    slices = np.concatenate([SLICES, SLICES[:, ::-1], SLICES[:, ::-1] // 2, SLICES[:4] // 2])
+    volume = radedge.read(write_volume(tmp_path / "deep.dcm", slices))
+    monkeypatch.setattr(dbt_model, "_MOST_BYTES", budget := 25 * slices[0].nbytes)
+    with with_decoder(dbt_bundle, simulator) as (model, codec):
+        result = model(volume, previews=True)
+        assert sum(memory._size for memory in model._memories) <= budget
+    assert codec.decoded == len(slices)
+    assert 0 < len(result.previews) < len({finding.slice for finding in result.findings})
+    assert_same_findings(result, cpu(volume))
+
+
+def test_results_depend_neither_on_batch_mates_nor_on_other_volumes(dbt_bundle, simulator, tmp_path, cpu):
+    simulator.processors = 132
+    orders = [0, 1, 2, 3, 4], [4, 2, 0]
+    volumes = [
+        radedge.read(write_volume(tmp_path / f"{number}.dcm", SLICES[order]))
+        for number, order in enumerate(orders)
+    ]
+    with with_decoder(dbt_bundle, simulator) as (model, _):
+        alone = [model(volume) for volume in volumes]
+        with ThreadPoolExecutor(2) as pool:
+            together = list(pool.map(model, volumes))
+    for volume, result, expected in zip(volumes, together, alone, strict=True):
+        assert_identical(result, expected)
+        assert_same_findings(result, cpu(volume))
+
+
+def test_a_volume_keeps_to_its_budgets_of_waits_and_bytes(dbt_bundle, simulator, tmp_path, monkeypatch):
+    """As docs/archives.md states them."""
+    simulator.processors = 132
+    monkeypatch.setattr(findings, "_PREVIEW_SIDE", 150)
+    volume = radedge.read(write_volume(tmp_path / "a.dcm", np.stack([phantom(0, (1200, 340))] * 5)))
+    with with_decoder(dbt_bundle, simulator, region=True) as (model, _):
+        model(volume)
+        simulator.calls.clear()
+        simulator.downloaded = 0
+        result = model(volume, previews=True)
+        calls, downloaded = simulator.calls.copy(), simulator.downloaded
+    searches, classifications = math.ceil(len(volume) / 4), math.ceil(len(result.findings) / 8)
+    decodings, reductions = math.ceil(len(volume) / 16), math.ceil(len(result.previews) / 16)
+    assert reductions
+    assert calls["wait"] + calls["synchronize"] <= decodings + searches + classifications + reductions + 3
+    previews = sum(preview.nbytes for preview in result.previews.values())
+    assert downloaded <= 4 * searches * 50_000 + 8 * classifications * 205_000 + previews
+    assert not calls["allocate"] + calls["allocate_pinned"] + calls["free"]
+
+
+def test_a_decoder_can_be_tried_on_one_slice(simulator, volume):
+    with decoding_on(simulator):
+        decoder = open_decoder(0)
     assert decoder.reproduces(volume.codestreams.fetch(3), SLICES[3])
     assert not decoder.reproduces(volume.codestreams.fetch(3), SLICES[4])
-    (image,) = decoder._decode([volume.codestreams.fetch(3)])
-    assert np.array_equal(decoder.download(GpuImage(0, image.shape, (), None, None, image)), SLICES[3])
-    assert decoder.decode([b"not a codestream"]) == [None]
+
+
+def test_our_calls_suit_the_real_library(volume):
+    """Through its CPU decoder and host memory, as no other starts without a driver."""
+    library = pytest.importorskip("nvidia.nvimgcodec")
+    backends = [library.Backend(library.BackendKind.CPU_ONLY)]
+    real = library.Decoder(device_id=library.NVIMGCODEC_DEVICE_CPU_ONLY, backends=backends)
+    target = np.zeros((*SLICES[3].shape, 1), np.uint16)
+    with simulated() as device:
+        decoder = GpuDecoder(library, real, device)
+        assert decoder.decode([volume.codestreams.fetch(3)], [target], 0) == [True]
+        assert np.array_equal(target[:, :, 0], SLICES[3])
+        assert decoder.decode([b"not a codestream"], [target], 0) == [False]
 
 
 @pytest.mark.gpu
@@ -71,5 +252,7 @@ def test_nvimagecodec_decodes_on_a_gpu(dbt_bundle, volume):
     real_gpu()
     pytest.importorskip("nvidia.nvimgcodec")
     assert open_decoder(0).reproduces(volume.codestreams.fetch(3), SLICES[3])
+    counted, decoded = counting(volume)
     with radedge.load(dbt_bundle, "cuda") as model:
-        assert_same_findings(model(volume), model(replace(volume, codestreams=None)))
+        assert_identical(model(counted), model(replace(volume, codestreams=None)))
+    assert decoded == [0]

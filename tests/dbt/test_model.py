@@ -98,7 +98,8 @@ def test_on_a_gpu_a_slice_is_one_replay_and_a_new_size_builds_no_plan(dbt_bundle
         simulator.calls.clear()
         findings = model(SLICES).findings
         assert simulator.calls["replay"] == len(SLICES) + -(-len(findings) // 8)
-        assert not {"launch", "allocate", "synchronize"} & simulator.calls.keys()
+        assert simulator.calls["launch"] == simulator.calls["replay"]  # Of the upload.
+        assert not {"allocate", "synchronize"} & simulator.calls.keys()
         model(phantom(0, (100, 400)))
     assert len(simulator.tensorrt.builds) == 3
 

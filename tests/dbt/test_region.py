@@ -11,13 +11,13 @@ from radedge import contrast
 from radedge.bundle import Bundle
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
-from radedge.dbt.cuda_steps import CudaDetection, CudaTissue
+from radedge.dbt.cuda_steps import CudaDetection
 from radedge.dbt.host_detection import HostDetection, letterboxed
 from radedge.dbt.region import Regions, regions_of
 from radedge.dbt.settings import MAX_BOXES, Settings
 from radedge.dbt.tissue import survey
 from radedge.errors import UsageError
-from radedge.geometry import Box, Letterbox, Window
+from radedge.geometry import Box, Letterbox
 from radedge.running.contract import Picture
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import with_decoder
@@ -97,20 +97,6 @@ def view_of(gpu, picture):
     return put(gpu, view)
 
 
-def test_tissue_is_what_the_stretch_leaves_lit_everywhere(gpu):
-    random, steps, found = np.random.default_rng(1), CudaTissue(gpu), gpu.array((4,), np.int32)
-    for shape, top, way in [((9, 300), 2000, 1), ((40, 31), 65535, -1), ((520, 3), 200, -1)]:
-        values = np.full(shape, 7, np.uint16)
-        values.flat[random.integers(values.size, size=6)] += (
-            np.array([255, 0.9, 0.99, 1, 1.01, 0.5]) * (top - 7) / 255
-        ).astype(np.uint16)
-        values = values[::way, ::way]
-        ys, xs = np.nonzero(contrast.stretch(values))
-        steps.find_tissue(view_of(gpu, Picture(values, Window.whole(shape, 1))), found)
-        assert gpu.read(found).tolist() == [xs.min(), xs.max(), ys.min(), ys.max()]
-        assert survey(values)[1] == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
-
-
 def test_a_window_has_the_whole_canvases_pixels_and_its_boxes_come_back_to_the_slice(gpu, dbt_bundle):
     settings, regions = Settings.of(Bundle.open(dbt_bundle)), Regions((160, 160), 32)
     host, kernels = HostDetection(settings), CudaDetection(settings, gpu, 1)
@@ -168,7 +154,7 @@ def test_slices_that_a_gpu_decodes_get_the_same_windows_and_one_graph_serves_bot
     with with_decoder(dbt_bundle, simulator, region=True, stride=2) as (other, decoder):
         result = other(volume)
         assert (len(other._prepared), len(simulator.tensorrt.builds)) == (3, 3)
-    assert (result.region, result.searched, len(decoder.addresses)) == (model(volume).region, 4, 3)
+    assert (result.region, result.searched, decoder.decoded) == (model(volume).region, 4, 4)
     assert_same_findings(result, model(volume))
 
 

@@ -43,7 +43,7 @@ def objects(tmp_path):
         files = list(map(str, files))
         folder = Explanations(tmp_path, {files[0]: 1})
 
-        def model(volume, progress):
+        def model(volume, progress, previews):
             return Screening(files[0], origin, len(volume), volume.decode(0).shape, False, findings)
 
         writer = DicomWriter(folder, {files[0]: (files, digest)}, {"stride": 1}, captures)

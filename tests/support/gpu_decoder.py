@@ -1,47 +1,58 @@
-"""Stands in for nvImageCodec on the simulator."""
+"""Stands in for nvImageCodec on the simulator. It needs a current context, and only queues its work."""
 
+import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import imagecodecs
-import numpy as np
 import pytest
 
 import radedge
-from radedge.cuda.arrays import GpuImage
-from radedge.dbt import model as dbt_model
 
 
-class SimulatedDecoder:
-    """Decodes into the simulator's memory. ``spoil`` may change the nth slice that it gives."""
+class SimulatedCodec:
+    """``spoil`` may change the nth slice that it gives. None is a failure, and ... a silent one."""
 
-    def __init__(self, device, spoil, sound):
-        self.device, self.spoil, self.sound, self.addresses = device, spoil, sound, []
+    BackendKind = SimpleNamespace(GPU_ONLY=0, HYBRID_CPU_GPU=1)
+    ColorSpec = SimpleNamespace(UNCHANGED=0)
+    Backend, CodeStream, DecodeParams = int, bytes, dict
 
-    def reproduces(self, codestream, expected):
-        return self.sound and np.array_equal(imagecodecs.jpeg2k_decode(codestream), expected)
+    def __init__(self, device, spoil=lambda number, values: values):
+        self.device, self.spoil, self.decoded = device, spoil, 0
 
-    def decode(self, codestreams):
-        return [self._place(imagecodecs.jpeg2k_decode(data)[:, :, None]) for data in codestreams]
+    def Decoder(self, device_id, **options):
+        assert self.device.owner_of(0) is None  # Like every call to the driver, it needs a context.
+        assert device_id == self.device.ordinal
+        return self
 
-    def download(self, image):
-        return self.device.view(image.owner, image.shape[:2], "u2").copy()
+    def as_image(self, source, cuda_stream):
+        assert self.device.owner_of(source.address) == self.device.ordinal
+        return source
 
-    def _place(self, values):
-        with self.device.current():
-            self.addresses.append(address := self.device.allocate(values.nbytes))
-        if (values := self.spoil(len(self.addresses), values)) is None:
+    def decode(self, sources, *, images, params, cuda_stream):
+        return [self._queue(data, image, cuda_stream) for data, image in zip(sources, images, strict=True)]
+
+    def _queue(self, data, image, stream):
+        assert self.device.owner_of(image.address) == self.device.ordinal
+        self.decoded += 1
+        values = self.spoil(self.decoded, imagecodecs.jpeg2k_decode(data)[:, :, None])
+        if values is None:
             return None
-        self.device.view(address, values.shape, "u2")[...] = values
-        return GpuImage(address, values.shape, values.strides, values.dtype, 1, address)
+        if values is ...:
+            return image
+        target = self.device.view(image.address, values.shape, values.dtype)
+        self.device.enqueue(stream, lambda: target.__setitem__(..., values))
+        return values
 
 
 @contextmanager
-def with_decoder(bundle, device, spoil=lambda number, values: values, sound=True, **options):
-    decoder = SimulatedDecoder(device, spoil, sound)
+def decoding_on(device, **faults):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dbt_model, "open_decoder", lambda ordinal: decoder)
-        with radedge.load(bundle, "cuda", **options) as model:
-            yield model, decoder
-    with device.current():
-        for address in decoder.addresses:
-            device.free(address)
+        patch.setitem(sys.modules, "nvidia.nvimgcodec", codec := SimulatedCodec(device, **faults))
+        yield codec
+
+
+@contextmanager
+def with_decoder(bundle, device, spoil=lambda number, values: values, **options):
+    with decoding_on(device, spoil=spoil) as codec, radedge.load(bundle, "cuda", **options) as model:
+        yield model, codec

@@ -16,13 +16,14 @@ from contextlib import suppress
 from typing import Any
 
 from radedge._version import __version__
-from radedge.archive.jobs import Done, Job, Loaded, Recipe, WorkerLeftError, WorkerLostError
+from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, WorkerLeftError, WorkerLostError
 from radedge.archive.process import Process
 from radedge.errors import DeviceError, RadedgeError, UsageError
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS, _LOOK_SECONDS = 30, 1.0
+_TASK_ROUNDS = 4
 
 # On a worker: its process, by the token of the run that it serves.
 _held: dict[str, Process] = {}
@@ -45,6 +46,8 @@ class Cluster:
         except (OSError, ValueError):
             raise UsageError(f"{address}: no Dask scheduler answers there. Check the address.") from None
         self._members: list[_Member] = []
+        self.in_flight: dict[str, int] = {}
+        """By worker, once it has loaded the model."""
         self._looked = -_LOOK_SECONDS
 
     def workers(self) -> list[_Member]:
@@ -78,7 +81,13 @@ class _Member:
         assert isinstance(loaded, Loaded)
         return loaded
 
-    def run(self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None]) -> Iterator[Done]:
+    def run(
+        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+    ) -> Iterator[Done]:
+        # A task cannot be added to, so it gets enough volumes to keep the GPU busy for most of its time.
+        jobs, in_flight = list(jobs), self._cluster.in_flight.get(self.name, 1)
+        while more and in_flight > 1 and len(jobs) < _TASK_ROUNDS * in_flight and (job := more()):
+            jobs.append(job)
         return self._call(recipe, jobs)
 
     def close(self) -> None:
@@ -94,7 +103,11 @@ class _Member:
             future.release()
         for level, message in messages:
             log.log(level, "%s", message)
-        yield from answers
+        for answer in answers:
+            if isinstance(answer, Loaded):
+                cluster.in_flight[self.name] = answer.in_flight
+            if jobs is None or isinstance(answer, Done):
+                yield answer
         if error:
             raise error
 
@@ -138,9 +151,8 @@ class _Task:
             process = _held.setdefault(self._token, Process(self._name, self._threads))
             process.tell = lambda level, message: messages.append((level, message))
             try:
-                if self._jobs is None:
-                    answers.append(process.load(self._recipe))
-                else:
+                answers.append(process.load(self._recipe))
+                if self._jobs is not None:
                     answers.extend(process.run(self._recipe, self._jobs, lambda count: None))
             except (RadedgeError, OSError, WorkerLostError) as error:
                 return answers, messages, error

@@ -9,9 +9,21 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from radedge.archive.jobs import Done, Job, Loaded, Recipe, Site, Worker, WorkerLeftError, WorkerLostError
+from radedge.archive.jobs import (
+    Done,
+    Job,
+    Loaded,
+    More,
+    Recipe,
+    Site,
+    Worker,
+    WorkerLeftError,
+    WorkerLostError,
+)
 from radedge.errors import BundleError, DeviceError, RadedgeError
 from radedge.outputs.explanations import Explanations
 from radedge.results import Unanswered
@@ -21,6 +33,7 @@ log = logging.getLogger(__name__)
 # A worker can be lost for reasons of its own, so a job fails only when it has been there this often.
 # Nodes leave a cluster all the time, which gets one more.
 _STRIKES = 2
+_MORE, _MORE_SECONDS = "more", 0.05  # A busy worker's request for a further job, and how long it waits.
 
 
 def chunk_of(recipe: Recipe) -> int:
@@ -38,8 +51,10 @@ class Crew:
         self._suspects: deque[int] = deque()
         self._strikes: Counter[int] = Counter()
         self._busy: dict[str, dict[int, Job]] = {}
+        self._further: dict[str, queue.SimpleQueue[Job]] = {}  # For busy workers that may take more.
+        self._asking: set[str] = set()
         self._retired: dict[str, RadedgeError] = {}
-        self._events: queue.SimpleQueue[tuple[str, Done | BaseException | None]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[tuple[str, Done | BaseException | str | None]] = queue.SimpleQueue()
         self._deserted = False
 
     def __len__(self) -> int:
@@ -67,14 +82,23 @@ class Crew:
         workers = self._usable()
         for worker in (each for each in workers if each.name not in self._busy):
             size = min(chunk_of(self.recipe), math.ceil(len(self._waiting) / len(workers)))
-            ids = (
-                [self._suspects.popleft()]
-                if self._suspects
-                else [self._waiting.popleft() for _ in range(size)]
-            )
+            alone = bool(self._suspects)
+            ids = [self._suspects.popleft()] if alone else [self._waiting.popleft() for _ in range(size)]
             if jobs := {job.id: job for job in map(job_of, ids) if job}:
                 self._busy[worker.name] = jobs
-                threading.Thread(target=self._watch, args=(worker, list(jobs.values())), daemon=True).start()
+                more = None
+                if not alone:
+                    more = partial(
+                        self._more, worker.name, self._further.setdefault(worker.name, queue.SimpleQueue())
+                    )
+                watching = worker, list(jobs.values()), more
+                threading.Thread(target=self._watch, args=watching, daemon=True).start()
+        # While a suspect waits, workers run dry, so that one can take it alone.
+        while self._asking and self._waiting and not self._suspects:
+            name = self._asking.pop()
+            if self._further[name].empty() and (job := job_of(self._waiting.popleft())):
+                self._busy[name][job.id] = job
+                self._further[name].put(job)
 
     def collect(self, wait: float) -> Iterator[Done]:
         """What has been done, after waiting this long for something."""
@@ -84,12 +108,18 @@ class Crew:
             except queue.Empty:
                 return
             wait = 0
+            if isinstance(event, str):
+                self._asking.add(name)
+                continue
             if isinstance(event, Done):
                 del self._busy[name][event.id]
                 self._strikes.pop(event.id, None)
                 yield event
                 continue
-            left = self._busy.pop(name)
+            left, further = self._busy.pop(name), self._further.pop(name, None)
+            self._asking.discard(name)
+            while further and not further.empty():  # It came too late for the worker to take it.
+                self._waiting.appendleft(left.pop(further.get().id).id)
             if isinstance(event, WorkerLostError):
                 yield from self._blame(name, event, left)
             elif isinstance(event, RadedgeError):  # Its device or its bundle is at fault.
@@ -132,9 +162,17 @@ class Crew:
         if any(self._strikes[job] < limit for job in jobs):
             log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
 
-    def _watch(self, worker: Worker, jobs: list[Job]) -> None:
+    def _more(self, name: str, further: queue.SimpleQueue[Job]) -> Job | None:
+        """On the worker's thread, which may not read the ledger."""
+        if further.empty():
+            self._events.put((name, _MORE))
+        with suppress(queue.Empty):
+            return further.get(timeout=_MORE_SECONDS)
+        return None
+
+    def _watch(self, worker: Worker, jobs: list[Job], more: More | None) -> None:
         try:
-            for done in worker.run(self.recipe, jobs, self._beat):
+            for done in worker.run(self.recipe, jobs, self._beat, more):
                 self._events.put((worker.name, done))
         except BaseException as error:
             self._events.put((worker.name, error))

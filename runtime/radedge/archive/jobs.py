@@ -36,6 +36,8 @@ class Loaded(NamedTuple):
     """The recipe's, with what the model chose where they left it free."""
     description: dict[str, Any]
     """For run.json."""
+    in_flight: int = 1
+    """How many volumes the worker has under way at once."""
 
 
 class Job(NamedTuple):
@@ -56,6 +58,9 @@ class Done(NamedTuple):
     """Of its files, taken before they were analysed."""
 
 
+More = Callable[[], Job | None]  # Gives a further job, if one comes within a moment.
+
+
 class WorkerLostError(Exception):
     """The worker ended or hung. Its message is a clause, such as "crashed (SIGSEGV)"."""
 
@@ -73,8 +78,13 @@ class Worker(Protocol):
     def load(self, recipe: Recipe) -> Loaded:
         """Quick, once it has been done."""
 
-    def run(self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None]) -> Iterator[Done]:
-        """``beat`` is told of further frames or slices done. Raises ``WorkerLostError``."""
+    def run(
+        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+    ) -> Iterator[Done]:
+        """``beat`` is told of further frames or slices done. Raises ``WorkerLostError``.
+
+        A worker that keeps several volumes in flight asks ``more`` whenever it has room.
+        """
 
     def close(self) -> None: ...
 

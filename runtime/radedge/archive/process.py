@@ -16,7 +16,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any
 
-from radedge.archive.jobs import Done, Job, Loaded, Recipe, WorkerLostError
+from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, WorkerLostError
 from radedge.errors import DeviceError, RadedgeError
 
 log = logging.getLogger(__name__)
@@ -51,11 +51,13 @@ class Process:
         self._device = self._loaded.description["device"]  # After a loss, it must not fall back.
         return self._loaded
 
-    def run(self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None]) -> Iterator[Done]:
+    def run(
+        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+    ) -> Iterator[Done]:
         if self._child and self._child.poll() is not None:  # It ended while idle, which is no input's fault.
             self._stop()
         self.load(recipe)
-        yield from self._ask(list(jobs), recipe.timeout, beat)
+        yield from self._ask(list(jobs), recipe.timeout, beat, more)
 
     def close(self) -> None:
         with self._lock:
@@ -89,15 +91,24 @@ class Process:
                 ) from None
 
     def _ask(
-        self, request: object, timeout: float | None, beat: Callable[[int], None] | None
+        self,
+        request: object,
+        timeout: float | None,
+        beat: Callable[[int], None] | None,
+        more: More | None = None,
     ) -> Iterator[Any]:
         try:
             self._pipe.send(request)
+            heard = time.monotonic()
             while True:
-                if not self._pipe.poll(timeout):
+                left = None if timeout is None else heard + timeout - time.monotonic()
+                if (left is not None and left < 0) or not self._pipe.poll(left):
                     self._stop()
                     raise WorkerLostError(f"made no progress for {timeout:g} s")
                 kind, content = self._pipe.recv()
+                if kind == "more":  # Asking for work is no progress.
+                    self._pipe.send(more and more())
+                    continue
                 if kind == "answer":
                     yield content
                 elif kind == "beat" and beat:
@@ -106,6 +117,7 @@ class Process:
                     self.tell(*content)
                 elif kind == "end":
                     break
+                heard = time.monotonic()
         except (EOFError, OSError):
             raise WorkerLostError(_ending(self._stop(wait=5))) from None
         if content is not None:
@@ -147,10 +159,16 @@ def serve() -> None:
 
     def beat(count: int) -> None:
         nonlocal unsent, due
-        unsent += count
-        if time.monotonic() > due:
-            send("beat", unsent)
-            unsent, due = 0, time.monotonic() + _BEAT_SECONDS
+        with lock:
+            unsent += count
+            if time.monotonic() > due:
+                pipe.send(("beat", unsent))
+                unsent, due = 0, time.monotonic() + _BEAT_SECONDS
+
+    def more() -> Job | None:
+        send("more", None)
+        job: Job | None = pipe.recv()
+        return job
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -163,7 +181,7 @@ def serve() -> None:
         while True:
             try:
                 for answer in (
-                    [analyst.load(recipe)] if request is recipe else analyst.run(recipe, request, beat)
+                    [analyst.load(recipe)] if request is recipe else analyst.run(recipe, request, beat, more)
                 ):
                     send("answer", answer)
             except (RadedgeError, OSError) as error:  # An input's own faults are answers.

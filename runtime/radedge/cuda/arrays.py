@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from radedge.geometry import Box
+
 LEGACY_STREAM = 1  # The same number in the array interface and in the driver.
 
 
@@ -40,6 +42,11 @@ class GpuImage:
     stream: int | None
     """Where work that writes the frame may still be queued, if the producer says."""
     owner: object
+
+    def part(self, box: Box) -> GpuImage:
+        """A view of a box of the same memory."""
+        corner = self.address + box.y0 * self.strides[0] + box.x0 * self.strides[1]
+        return replace(self, address=corner, shape=(box.height, box.width, *self.shape[2:]))
 
     def turned(self) -> GpuImage:
         """A view of the same memory, turned by 180°."""

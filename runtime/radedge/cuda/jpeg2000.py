@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Sequence
+from contextlib import closing
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from radedge.cuda.arrays import GpuImage
+from radedge.cuda import driver
+from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.gpu import Gpu
 from radedge.volumes import Stored
 
 log = logging.getLogger(__name__)
@@ -18,46 +22,58 @@ log = logging.getLogger(__name__)
 def open_decoder(ordinal: int) -> GpuDecoder | None:
     """None if nvImageCodec is not installed or, with a warning, does not work."""
     try:
-        library = import_module("nvidia.nvimgcodec")
+        library, device = import_module("nvidia.nvimgcodec"), driver.open_device(ordinal)
         # Its own CPU decoders are left out: they would only be slower than ours, and unchecked.
         kinds = library.BackendKind.GPU_ONLY, library.BackendKind.HYBRID_CPU_GPU
-        decoder = library.Decoder(device_id=ordinal, backends=[library.Backend(kind) for kind in kinds])
-        return GpuDecoder(library, decoder)
+        with device.current():
+            decoder = library.Decoder(device_id=ordinal, backends=[library.Backend(kind) for kind in kinds])
+        return GpuDecoder(library, decoder, device)
     except ModuleNotFoundError:
-        log.info("Slices are decoded on the CPU. To use the GPU, run: pip install 'radedge[nvimgcodec]'")
+        log.info("Slices are decoded on the CPU. `radedge doctor` names the package that uses the GPU.")
     except Exception as error:
         log.warning("Slices are decoded on the CPU, as nvImageCodec does not start: %s", error)
     return None
 
 
 class GpuDecoder:
-    """One thread at a time may decode."""
+    """Any thread may decode. The library has been known to return zeros silently, so check what it gives."""
 
-    def __init__(self, library: Any, decoder: Any) -> None:
-        self._library, self._decoder = library, decoder
+    def __init__(self, library: Any, decoder: Any, device: driver.Device) -> None:
+        self._library, self._decoder, self._device = library, decoder, device
         self._parameters = library.DecodeParams(allow_any_depth=True, color_spec=library.ColorSpec.UNCHANGED)
+        self._lock = threading.Lock()
 
-    def reproduces(self, codestream: bytes, expected: Stored) -> bool:
-        """It has been known to return zeros silently, so each volume must pass this first."""
-        (image,) = self._decode([codestream])
-        found = None if image is None else np.asarray(image.cpu())
-        return found is not None and found.dtype == np.uint16 and np.array_equal(found.squeeze(), expected)
+    def decode(self, codestreams: Sequence[bytes], targets: Sequence[DeviceArray], stream: int) -> list[bool]:
+        """Queue each on ``stream``, into its target of H×W×1 uint16. False for each that it cannot decode.
 
-    def decode(self, codestreams: Sequence[bytes]) -> list[GpuImage | None]:
-        """None for each that it cannot decode."""
+        The caller keeps the codestreams until the stream has been waited for.
+        """
+        library = self._library
+        # The library works on the calling thread's device, whichever one the decoder was made for.
+        with self._device.current():
+            try:
+                sources = [library.CodeStream(data) for data in codestreams]
+                images = [library.as_image(target, cuda_stream=stream) for target in targets]
+                with self._lock:
+                    images = self._decoder.decode(
+                        sources, images=images, params=self._parameters, cuda_stream=stream
+                    )
+            except (RuntimeError, ValueError):  # The CPU's decoder then says which frame is at fault.
+                return [False] * len(targets)
         return [
-            None if image is None else GpuImage.from_interface(image.__cuda_array_interface__, owner=image)
-            for image in self._decode(codestreams)
+            image is not None and (tuple(image.shape), image.dtype) == (target.shape, target.dtype)
+            for image, target in zip(images, targets, strict=True)
         ]
 
-    def download(self, image: GpuImage) -> Stored:
-        """A slice that ``decode`` gave, as it is stored."""
-        owner: Any = image.owner
-        return np.asarray(owner.cpu()).reshape(image.shape[:2])
+    def close(self) -> None:
+        """Frees the library's memory."""
+        with self._lock, self._device.current():
+            self._decoder = None
 
-    def _decode(self, codestreams: Sequence[bytes]) -> list[Any]:
-        try:
-            sources = [self._library.CodeStream(data) for data in codestreams]
-            return list(self._decoder.decode(sources, params=self._parameters))
-        except RuntimeError:  # The CPU's decoder then says which frame is at fault.
-            return [None] * len(codestreams)
+    def reproduces(self, codestream: bytes, expected: Stored) -> bool:
+        """A test of the decoder on one slice. It allocates and waits, so it is for set-up only."""
+        with closing(Gpu(self._device)) as gpu, gpu.in_use():
+            target = gpu.array((*expected.shape, 1), np.uint16)
+            gpu.write(target, ~expected)
+            (decoded,) = self.decode([codestream], [target], gpu.stream)
+            return decoded and np.array_equal(gpu.read(target)[:, :, 0], expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import queue
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -17,28 +18,33 @@ from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import open_decoder
 from radedge.dbt.crops import Cutter, square_around
 from radedge.dbt.explain import Explainer
+from radedge.dbt.gpu_slices import DecoderError, GpuSlices, SliceMemory
 from radedge.dbt.merge import Merged, merge
 from radedge.dbt.pipeline import ClassificationPipeline, DetectionPipeline
-from radedge.dbt.region import Region, regions_of
+from radedge.dbt.region import regions_of
 from radedge.dbt.scan import Scan
 from radedge.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
-from radedge.dbt.tissue import TissuePipeline, survey, tissue_on_gpu
 from radedge.engines import Custom, receipt_for
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.findings import Finding, Lesion, Screening
 from radedge.frames import Pixels
-from radedge.geometry import Size, Window
+from radedge.geometry import Box, Size, Window
 from radedge.readers import as_volume
 from radedge.running.contract import Picture, Runner
 from radedge.running.intake import picture_of, single
 from radedge.running.model import Model
 from radedge.running.stream import run_stream
-from radedge.volumes import Stored
+from radedge.volumes import Volume
 
 log = logging.getLogger(__name__)
 
 MAX_FINDINGS = 1000
 _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
+# One slice fills a GPU with fewer processors, whose memory a batch's activations would also strain.
+_LARGE_GPU, _SLICES_AT_ONCE = 100, 4
+_MOST_BYTES = (
+    2 << 30
+)  # Of one volume's slices on a GPU, which get an eighth of its free memory if that is less.
 
 
 class DbtModel(Model):
@@ -57,12 +63,19 @@ class DbtModel(Model):
             raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
         self.stride, self.settings = stride, Settings.of(bundle)
         self._regions = regions_of(bundle) if region else None
+        self._memories: list[SliceMemory] = []
         super().__init__(bundle, device, engine)
         gpu = self.place.gpu
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if batch is None else batch
         self._prepared: dict[Hashable, DetectionPipeline] = {}  # The last used is last.
-        self._one_volume = threading.Lock()  # It takes every core, and its memory is bounded only alone.
+        self._detecting, self._classifying = threading.Lock(), threading.Lock()
+        large = gpu is not None and gpu.processors >= _LARGE_GPU
+        # A detector that came as ONNX may have a batch of one built in.
+        rigid = any(each.weights.origin.lower().endswith(".onnx") for each in self.settings.detectors)
+        self._slices_at_once = _SLICES_AT_ONCE if large and not rigid else 1
+        self.concurrency = 3 if large else 2 if gpu else 1
+        """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
 
         def prepare(graphs: dict[str, GraphFile]) -> None:
             self._graphs, self._classifier = graphs, ClassificationPipeline(graphs)
@@ -72,46 +85,44 @@ class DbtModel(Model):
             self._prove_detectors()
 
         self._start(precision, prepare, region=bool(region))
-        self._decoder = open_decoder(gpu.ordinal) if gpu else None
+        if gpu and (decoder := open_decoder(gpu.ordinal)):
+            with gpu.current():
+                budget = min(gpu.free_memory() // 8, _MOST_BYTES)
+            self._memories = [SliceMemory(gpu, decoder, budget) for _ in range(self.concurrency)]
+        # The last to be given back is lent first, so that memory grows only as volumes do overlap.
+        self._turns: queue.LifoQueue[SliceMemory | None] = queue.LifoQueue()
+        for turn in range(self.concurrency):
+            self._turns.put(self._memories[turn] if self._memories else None)
 
     @property
     def region(self) -> bool:
         """Whether the detectors search only around the breast."""
         return self._regions is not None
 
-    def __call__(self, volume: object, progress: Callable[[int], None] = lambda slices: None) -> Screening:
+    def __call__(
+        self, volume: object, progress: Callable[[int], None] = lambda slices: None, *, previews: bool = False
+    ) -> Screening:
         """Find, classify and explain the lesions in a volume.
 
         ``volume`` comes from ``radedge.read``, or is a NumPy array of uint8 or uint16, H×W or
-        slices×H×W. ``progress`` is told how many more slices are done. A volume that is blank, or
-        has a frame that cannot be read, raises ``InputError``.
+        slices×H×W. ``progress`` is told how many more slices are done. With ``previews``, the result
+        has those that a GPU can make. A volume that is blank, or has a frame that cannot be read,
+        raises ``InputError``.
         """
-        volume, settings = as_volume(volume), self.settings
-        subject = volume.source or "The volume"
-        cutter = Cutter(volume, settings)
-        scan = Scan(volume, self._detectors, self._locate, cutter, progress)
-        with self._one_volume, self._overflow_of(subject):
-            scan.run(self._decoder, self.stride)
-            if len(scan.blank) == len(volume):
-                what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
-                raise BlankFrameError(f"{subject}: {what} blank, so it gets no verdict. Check the export.")
-            merging = merge(scan.boxes, volume.depths, scan.shape, settings.merge_iou, settings.merge_reach)
-            merged = list(islice(merging, MAX_FINDINGS))
-            lesions = self._classify(cutter.crops(merged, turned=scan.turned), self._batch)
-        crowded = next(merging, None) is not None
-        return Screening(
-            source=volume.source,
-            provenance=self.provenance,
-            slices=len(volume),
-            shape=scan.shape,
-            turned=scan.turned,
-            findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
-            truncated=crowded or bool(scan.full),
-            notes=(*volume.notes, *_notes(scan, crowded)),
-            region=scan.region,
-            stride=self.stride,
-            searched=scan.searched,
-        )
+        volume, memory = as_volume(volume), self._turns.get()
+        try:
+            with self._overflow_of(_subject(volume)):
+                # The CPU decodes one slice in any case, to check the GPU.
+                if not (memory and volume.codestreams and len(volume) > 1):
+                    return self._screen(volume, None, progress, previews)
+                try:
+                    with memory.holding(volume, searching=2 * self._slices_at_once + 1) as slices:
+                        return self._screen(volume, slices, progress, previews)
+                except DecoderError as error:
+                    log.warning("%s: %s, so the CPU decodes it all.", volume.source, error)
+                return self._screen(volume, None, lambda slices: progress(0), previews)
+        finally:
+            self._turns.put(memory)
 
     def classify_crop(self, crop: object) -> Lesion:
         """Classify and explain one crop: uint8, grey, and already stretched. It is resized to 224×224."""
@@ -128,18 +139,72 @@ class DbtModel(Model):
 
     def prepare(self) -> None:
         """Build and check the detectors now, for the usual size of slice and for each window."""
-        with self._one_volume:
+        with self._detecting:
             for window in (None, *(self._regions.shapes if self._regions else ())):
                 self._detectors(USUAL_SLICE, window)
 
     def close(self) -> None:
         super().close()
-        self._decoder = None
+        memories, self._memories = self._memories, []
+        for memory in memories:
+            memory.gpu.close()
+        if memories:
+            memories[0].decoder.close()
 
-    def _classify(self, crops: Iterable[tuple[int, Pixels]], batch: int) -> dict[int, Lesion]:
-        jobs = ((number, Picture(crop, Window.whole(crop.shape[:2], SIDE))) for number, crop in crops)
-        lesions = {}
-        with closing(run_stream(self._runner_for(batch, self._classifier, batch), jobs)) as answers:
+    def _screen(
+        self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
+    ) -> Screening:
+        settings, cutter = self.settings, Cutter(volume, self.settings)
+        scan = Scan(volume, on_gpu, self._lend_detectors, self._regions, cutter, progress)
+        scan.run(self.stride)
+        if len(scan.blank) == len(volume):
+            what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
+            raise BlankFrameError(
+                f"{_subject(volume)}: {what} blank, so it gets no verdict. Check the export."
+            )
+        merging = merge(scan.boxes, volume.depths, scan.shape, settings.merge_iou, settings.merge_reach)
+        merged = list(islice(merging, MAX_FINDINGS))
+        crowded = next(merging, None) is not None
+        lesions = self._classify(self._crops(merged, scan, cutter, on_gpu), self._batch)
+        return Screening(
+            source=volume.source,
+            provenance=self.provenance,
+            slices=len(volume),
+            shape=scan.shape,
+            turned=scan.turned,
+            findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
+            truncated=crowded or bool(scan.full),
+            notes=(*volume.notes, *_notes(scan, crowded)),
+            region=scan.region,
+            stride=self.stride,
+            searched=scan.searched,
+            previews=on_gpu.previews(sorted({each.slice for each in merged})) if on_gpu and previews else {},
+        )
+
+    def _crops(
+        self, findings: Sequence[Merged], scan: Scan, cutter: Cutter, on_gpu: GpuSlices | None
+    ) -> Iterator[tuple[int, Pixels | GpuImage]]:
+        """Each is cut where its slice is. One that needs CLAHE is cut on the host."""
+        squares = {}
+        if on_gpu and not self.settings.crop_clahe:
+            squares = {
+                number: (found.slice, _stored(square_around(found.box, scan.shape), scan))
+                for number, found in enumerate(findings)
+                if found.slice in on_gpu
+            }
+            for number, crop in on_gpu.crops(squares):
+                yield number, crop.turned() if scan.turned else crop
+        rest = [number for number in range(len(findings)) if number not in squares]
+        for position, pixels in cutter.crops([findings[number] for number in rest], turned=scan.turned):
+            yield rest[position], pixels
+
+    def _classify(self, crops: Iterable[tuple[int, Pixels | GpuImage]], batch: int) -> dict[int, Lesion]:
+        jobs = (
+            (number, Picture(crop, Window.whole((crop.shape[0], crop.shape[1]), SIDE)))
+            for number, crop in crops
+        )
+        runner, lesions = self._runner_for(batch, self._classifier, batch), {}
+        with self._classifying, closing(run_stream(runner, jobs)) as answers:
             for number, outputs in answers:
                 if isinstance(outputs, InputError):
                     raise outputs
@@ -169,14 +234,11 @@ class DbtModel(Model):
                 gate,
             )
 
-    def _locate(self, values: Stored | GpuImage) -> Region | None:
-        if self._regions is None:
-            return None
-        if isinstance(values, GpuImage):
-            tissue = tissue_on_gpu(self._runner_for("tissue", TissuePipeline(), 1), values)
-        else:
-            _, tissue = survey(values)
-        return self._regions.around(tissue, (values.shape[0], values.shape[1]))
+    @contextmanager
+    def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionPipeline, Runner]]:
+        """To one volume at a time, so that volumes in flight are at different stages."""
+        with self._detecting:
+            yield self._detectors(shape, window)
 
     def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionPipeline, Runner]:
         key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
@@ -188,7 +250,7 @@ class DbtModel(Model):
         if len(self._prepared) > (len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT):
             del self._prepared[oldest := next(iter(self._prepared))]
             self._drop_runner(oldest)
-        return pipeline, self._runner_for(key, pipeline, 1)
+        return pipeline, self._runner_for(key, pipeline, self._slices_at_once)
 
     @contextmanager
     def _overflow_of(self, subject: str) -> Iterator[None]:
@@ -198,17 +260,22 @@ class DbtModel(Model):
             raise NonFiniteError(f"{subject}: {self.provenance.overflow(error)}") from None
 
 
+def _subject(volume: Volume) -> str:
+    return volume.source or "The volume"
+
+
+def _stored(box: Box, scan: Scan) -> Box:
+    return box.turned(scan.shape) if scan.turned else box
+
+
 def _finding(found: Merged, lesion: Lesion, scan: Scan) -> Finding:
-    box, area = found.box, square_around(found.box, scan.shape)
-    if scan.turned:
-        box, area = box.turned(scan.shape), area.turned(scan.shape)
     return Finding(
         **vars(lesion),
-        box=box,
+        box=_stored(found.box, scan),
         slice=found.slice,
         slice_range=found.slice_range,
         score=found.score,
-        crop_area=area,
+        crop_area=_stored(square_around(found.box, scan.shape), scan),
     )
 
 

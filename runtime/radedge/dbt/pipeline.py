@@ -38,7 +38,9 @@ LEVELS = (np.arange(256, dtype=np.float32) / np.float32(127.5) - np.float32(1))[
 
 
 class DetectionSteps(Protocol[F, B]):
-    """The image steps, over one slice ``F`` of uint16, already turned, and buffers ``B``.
+    """The image steps, over slices ``F`` of uint16, already turned, and buffers ``B``.
+
+    The host's take one slice. The kernels take a batch, and treat each slice by itself.
 
     A list of boxes is rows of x0, y0, x1, y1, as fractions of the slice, and confidence. A row
     whose confidence is 0 is empty.
@@ -63,7 +65,7 @@ class DetectionSteps(Protocol[F, B]):
 
 
 class DetectionPipeline:
-    """It serves every slice that has the same canvases. A slice fills a GPU, so the batch is one.
+    """It serves every slice that has the same canvases.
 
     Given the size of a ``window``, it serves every such window, wherever it lies in whatever slice.
     ``variant`` is the precision whose known answers for that size are used, if it has any.
@@ -135,9 +137,8 @@ class DetectionPipeline:
     def cuda_steps(self, gpu: Gpu, batch: int) -> DetectionSteps[DeviceArray, DeviceArray]:
         from radedge.dbt.cuda_steps import CudaDetection
 
-        return CudaDetection(
-            self.settings, gpu, max(self.buffers[name + CONFIDENCE].shape[0] for name in self.graphs)
-        )
+        cells = max(self.buffers[name + CONFIDENCE].shape[0] for name in self.graphs)
+        return CudaDetection(self.settings, gpu, cells, batch)
 
 
 class ClassificationSteps(Protocol[F, B]):

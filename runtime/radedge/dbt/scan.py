@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -11,53 +12,54 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.contrast import is_blank, span_of
-from radedge.cuda.arrays import GpuImage
-from radedge.cuda.jpeg2000 import GpuDecoder
 from radedge.dbt import decoding
 from radedge.dbt.crops import Cutter
+from radedge.dbt.gpu_slices import GpuSlice, GpuSlices
 from radedge.dbt.merge import in_pixels
 from radedge.dbt.pipeline import FULL, NOT_FINITE, DetectionPipeline
-from radedge.dbt.region import Region
+from radedge.dbt.region import Region, Regions
 from radedge.dbt.stride import waves
+from radedge.dbt.tissue import survey
 from radedge.errors import InputError, NonFiniteError
 from radedge.geometry import Box, Size, Window
 from radedge.running.contract import Outputs, Picture, Runner
 from radedge.running.stream import run_stream
 from radedge.volumes import Stored, Volume
 
+Decoded = Generator[tuple[int, Stored | GpuSlice], None, None]
+
 
 class Job(NamedTuple):
     slice: int
-    values: Stored | GpuImage
+    values: Stored | GpuSlice
     region: Region | None
 
 
-def needs_turning(values: Stored, laterality: str | None) -> bool:
+def needs_turning(values: Stored | GpuSlice, laterality: str | None) -> bool:
     """Whether the breast lies on the other side of the slice from the one that the view names."""
-    side = "R" if values[:, 0].sum(dtype=np.int64) < values[:, -1].sum(dtype=np.int64) else "L"
-    return laterality is not None and side != laterality
+    first, last = values.survey.edges if isinstance(values, GpuSlice) else values[:, [0, -1]].sum(0, np.int64)
+    return laterality is not None and laterality != ("R" if first < last else "L")
 
 
 class Scan:
-    """``detectors`` gives the pipeline and the runner for slices of a shape, or for a window of them.
+    """``detectors`` lends the pipeline and the runner for slices of a shape, or for a window of them.
 
-    ``locate`` gives a turned slice's window. It depends on that slice alone, so no order of slices or
-    volumes, and no stride, changes a slice's boxes.
+    A slice's window depends on that slice alone, so no order of slices or volumes, and no stride,
+    changes its boxes. Without ``on_gpu``, the CPU decodes the slices.
     """
 
     def __init__(
         self,
         volume: Volume,
-        detectors: Callable[[Size, Size | None], tuple[DetectionPipeline, Runner]],
-        locate: Callable[[Stored | GpuImage], Region | None],
+        on_gpu: GpuSlices | None,
+        detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionPipeline, Runner]]],
+        regions: Regions | None,
         cutter: Cutter,
         advance: Callable[[int], None],
     ) -> None:
-        self._volume, self._detectors, self._locate = volume, detectors, locate
+        self._volume, self._on_gpu, self._detectors, self._regions = volume, on_gpu, detectors, regions
         self._cutter, self._advance = cutter, advance
-        self._doubted: list[int] = []
-        self._decoder: GpuDecoder | None = None
-        self._oriented = self._decodes_on_gpu = False
+        self._oriented = False
         self._done: set[int] = set()
         self._area: Box | None = None
         self.shape: Size = (0, 0)
@@ -78,14 +80,12 @@ class Scan:
             return None
         return self._area.turned(self.shape) if self.turned else self._area
 
-    def run(self, decoder: GpuDecoder | None, stride: int) -> None:
+    def run(self, stride: int) -> None:
         volume = self._volume
-        self._decoder = decoder if volume.codestreams else None
+        decode = self._on_gpu.decode if self._on_gpu else partial(decoding.on_cpu, volume)
         for wave in waves(volume.depths, stride, self._done, self._leads_on):
-            self._detect(self._decoded(wave))
-            if self._doubted:
-                doubted, self._doubted = self._doubted, []
-                self._detect(decoding.on_cpu(volume, doubted))
+            with closing(decode(wave)) as slices:
+                self._detect(slices if self._oriented else self._opening(slices, wave))
         if skipped := len(volume) - len(self._done):
             self._advance(skipped)
 
@@ -93,43 +93,48 @@ class Scan:
         """A blank slice says nothing about what lies beside it."""
         return len(self.boxes[index]) > 0 or index in self.blank
 
-    def _decoded(self, indices: Sequence[int]) -> decoding.Decoded:
-        volume, decoder = self._volume, self._decoder
-        if not self._oriented:
-            if decoder:
-                return decoding.opening_on_gpu(volume, indices, decoder)
-            return decoding.opening_on_cpu(volume, indices)
-        if decoder and self._decodes_on_gpu:
-            return decoding.on_gpu(volume, indices, decoder, self.shape)
-        return decoding.on_cpu(volume, indices)
-
-    def _detect(self, slices: decoding.Decoded) -> None:
-        with closing(slices):
-            for size, jobs in groupby(self._jobs(slices), lambda job: job[0].region and job[0].region.size):
-                pipeline, runner = self._detectors(self.shape, size)
-                with closing(run_stream(runner, jobs)) as answers:
-                    for job, outputs in answers:
-                        if isinstance(outputs, InputError):
-                            raise outputs
-                        self._take(job, outputs, pipeline)
-
-    def _jobs(self, slices: decoding.Decoded) -> Iterator[tuple[Job, Picture]]:
-        for index, values in slices:
-            self._decodes_on_gpu |= isinstance(values, GpuImage)
-            # By the first slice, or a volume could not stream. A blank one cannot tell.
-            if not self._oriented:
-                assert not isinstance(values, GpuImage)
-                self.shape = values.shape[0], values.shape[1]
-                if is_blank(span_of(values)):
-                    self.blank.append(index)
-                    self._finish(index)
-                    continue
+    def _opening(self, slices: Decoded, wave: Sequence[int]) -> Decoded:
+        """The first stored slice that is not blank decides the turn, or a volume could not stream."""
+        for index in range(len(self._volume)):
+            values = next(slices)[1] if index in wave else self._volume.decode(index)
+            shape = values.image.shape if isinstance(values, GpuSlice) else values.shape
+            self.shape = shape[0], shape[1]
+            if isinstance(values, GpuSlice) or not is_blank(span_of(values)):
                 self._oriented, self.turned = True, needs_turning(values, self._volume.laterality)
-            if self.turned:
-                values = values.turned() if isinstance(values, GpuImage) else values[::-1, ::-1]
+                yield index, values
+                break
+            self.blank.append(index)
+            self._finish(index)
+        yield from slices
+
+    def _detect(self, slices: Decoded) -> None:
+        for size, jobs in groupby(self._jobs(slices), lambda job: job[0].region and job[0].region.size):
+            with (
+                self._detectors(self.shape, size) as (pipeline, runner),
+                closing(run_stream(runner, jobs, streaming=self._on_gpu is None)) as answers,
+            ):
+                for job, outputs in answers:
+                    if isinstance(outputs, InputError):
+                        raise outputs
+                    self._take(job, outputs, pipeline)
+
+    def _jobs(self, slices: Decoded) -> Iterator[tuple[Job, Picture]]:
+        for index, values in slices:
             region = self._locate(values)
             window = region.window if region else Window.whole(self.shape, 1)
-            yield Job(index, values, region), Picture(values, window)
+            if isinstance(values, GpuSlice):
+                picture = Picture(values.image.turned() if self.turned else values.image, window)
+            else:
+                picture = Picture(values := values[::-1, ::-1] if self.turned else values, window)
+            yield Job(index, values, region), picture
+
+    def _locate(self, stored: Stored | GpuSlice) -> Region | None:
+        if self._regions is None:
+            return None
+        tissue = stored.survey.tissue if isinstance(stored, GpuSlice) else survey(stored)[1]
+        return self._regions.around(
+            tissue.turned(self.shape) if self.turned and tissue.width else tissue, self.shape
+        )
 
     def _finish(self, index: int) -> None:
         self._done.add(index)
@@ -138,31 +143,20 @@ class Scan:
     def _take(self, job: Job, outputs: Outputs, pipeline: DetectionPipeline) -> None:
         index, values = job.slice, job.values
         low, high = outputs["span"].tolist()
-        if isinstance(values, GpuImage):
-            assert self._volume.codestreams is not None
-            # The GPU's decoder is not believed about a slice that is blank or too bright to be sound.
-            if is_blank((low, high)) or high > self._volume.codestreams.largest:
-                self._doubted.append(index)
-                return
         flags = [outputs[f"{name}_flags"][0] for name in pipeline.graphs]
         if is_blank((low, high)):
             self.blank.append(index)
         elif NOT_FINITE in flags:
             raise NonFiniteError(f"a detector's output for frame {index} is not finite")
         else:
-            self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
+            boxes = self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
             area = job.region.area if job.region else Box.whole(self.shape)
             self._area = area.joined(self._area or area)
             if FULL in flags:
                 self.full.append(index)
-            if len(self.boxes[index]):
-                self._cutter.offer(index, self._on_host(values), (low, high), self.boxes[index])
+            if isinstance(values, GpuSlice):
+                assert self._on_gpu is not None
+                self._on_gpu.keep(index, values, boxes[:, 4].max(initial=0))
+            elif len(boxes):
+                self._cutter.offer(index, values, (low, high), boxes)
         self._finish(index)
-
-    def _on_host(self, values: Stored | GpuImage) -> Stored:
-        """A copy from the GPU is far quicker than decoding the slice again for its crops."""
-        if not isinstance(values, GpuImage):
-            return values
-        assert self._decoder is not None
-        stored = self._decoder.download(values)
-        return stored[::-1, ::-1] if self.turned else stored

@@ -72,7 +72,7 @@ class Service:
                 recipe = replace(
                     recipe, output=str(spool.scratch / recipe.command), working_folder=str(spool.path)
                 )
-                choices, description = worker.load(recipe)
+                choices, description, _ = worker.load(recipe)
                 loaded(description)
                 steps.append(
                     Desk(replace(recipe, choices=choices), worker, spool, self.settle, stopping).step

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from radedge.findings import Lesion
 from radedge.geometry import Box
-from radedge.outputs.lettering import font, legible, wrap
+from radedge.outputs.lettering import legible, wrap, write
 from radedge.results import Classification, Floats, Provenance
 
 Area = tuple[float, float, float, float]
@@ -20,6 +20,7 @@ ROI, ANALYSED = (255, 214, 64), (86, 190, 255)
 _ALARM, NOTICE = (255, 112, 102), (255, 186, 48)
 _VERDICTS = {"normal": (104, 211, 145), "benign": (125, 190, 255), "malignant": _ALARM, "cancer": _ALARM}
 _HEAT = np.array([(150, 20, 130), (240, 70, 40), (255, 170, 20), (255, 245, 150)])
+_DIMMED = bytes(level * 3 // 4 for level in range(256) for _ in "RGB")
 
 MARGIN = 24
 _NOTICE_LINE, _NOTICE_PAD = 28, 10
@@ -31,34 +32,42 @@ def colour_of(label: str) -> tuple[int, int, int]:
 
 def verdict(pen: ImageDraw.ImageDraw, result: Classification | Lesion, left: int, right: int) -> None:
     """The label, and between ``left`` and ``right`` a bar for each of the three likeliest classes."""
-    pen.text((MARGIN, 50), result.label[:28], colour_of(result.label), font(44), "lm")
+    write(pen, (MARGIN, 50), result.label[:28], colour_of(result.label), 44)
     start, end = left + 130, right - 70
     for row, index in enumerate(sorted(np.argsort(-result.probabilities)[:3])):
         name, probability, y = result.classes[index], float(result.probabilities[index]), 36 + 28 * row
-        pen.text((left, y), name[:14], TEXT, font(16), "lm")
+        write(pen, (left, y), name[:14], TEXT, 16)
         pen.rectangle((start, y - 6, end, y + 6), _PANEL)
         colour = colour_of(name) if name == result.label else MUTED
         pen.rectangle((start, y - 6, start + (end - start) * probability, y + 6), colour)
-        pen.text((right, y), f"{probability:.1%}", TEXT, font(16), "rm")
+        write(pen, (right, y), f"{probability:.1%}", TEXT, 16, right=True)
 
 
 def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance) -> None:
     made_by = f"Bundle {origin.bundle_hash[:8]}, {origin.precision}, gate: {origin.gate}"
-    pen.text((MARGIN, y), f"Research use only, not a diagnosis.  {made_by}", MUTED, font(13), "lm")
+    write(pen, (MARGIN, y), f"Research use only, not a diagnosis.  {made_by}", MUTED, 13)
 
 
 def with_notice(picture: Image.Image, origin: Provenance) -> Image.Image:
     """The bundle's notice, in full, on a band above the picture, so that it hides nothing."""
-    text, face = legible(origin.notice, 20, "These weights carry a notice. Read it in the results.")
-    if not (lines := wrap(text, face, picture.width - 2 * MARGIN)):
+    if (band := _notice_band(origin.notice, picture.width)) is None:
         return picture
-    band = len(lines) * _NOTICE_LINE + 2 * _NOTICE_PAD
-    canvas = Image.new("RGB", (picture.width, band + picture.height), NOTICE)
-    pen = ImageDraw.Draw(canvas)
+    canvas = Image.new("RGB", (picture.width, band.height + picture.height))
+    canvas.paste(band)
+    canvas.paste(picture, (0, band.height))
+    return canvas
+
+
+@lru_cache(4)
+def _notice_band(notice: str, width: int) -> Image.Image | None:
+    text, face = legible(notice, 20, "These weights carry a notice. Read it in the results.")
+    if not (lines := wrap(text, face, width - 2 * MARGIN)):
+        return None
+    band = Image.new("RGB", (width, len(lines) * _NOTICE_LINE + 2 * _NOTICE_PAD), NOTICE)
+    pen = ImageDraw.Draw(band)
     for row, line in enumerate(lines):
         pen.text((MARGIN, _NOTICE_PAD + (row + 0.5) * _NOTICE_LINE), line, BACKGROUND, face, "lm")
-    canvas.paste(picture, (0, band))
-    return canvas
+    return band
 
 
 class Panel:
@@ -83,7 +92,9 @@ class Panel:
         levels.putpalette(_palette(), "RGBA")
         colours = levels.convert("RGBA")
         # Over dimmed grey, so that Doppler colour is not mistaken for the map.
-        self._image = self._image.convert("L").point(lambda level: level * 3 // 4).convert("RGB")
+        grey = self._image.convert("L")
+        grey.putpalette(_DIMMED)
+        self._image = grey.convert("RGB")
         self._image.paste(colours, (x0, y0), colours)
 
     def paste(self, canvas: Image.Image, x: int, y: int) -> None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import struct
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +14,6 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from radedge.frames import PICTURE_MARK
 from radedge.outputs.files import create
@@ -61,10 +62,8 @@ class Explanations:
         return f"{DICOM}/{self._stem(source)}-{kind}.dcm"
 
     def add_picture(self, name: str, picture: Image.Image) -> None:
-        info = PngInfo()
-        info.add_text("Software", PICTURE_MARK)
         with create(self.path / name) as file:
-            picture.save(file, "PNG", pnginfo=info, compress_level=1)  # Speckle hardly compresses further.
+            file.write(_png(picture))
 
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""
@@ -86,3 +85,21 @@ class Explanations:
         readable = re.sub(r"[^\w-]+", "_", Path(str(source)).stem)[:48].lstrip("-")
         mark = os.fsencode(f"{self.numbers[str(source)]}:{source}")
         return f"{readable}-{hashlib.sha256(mark).hexdigest()[:12]}"
+
+
+def _png(picture: Image.Image) -> bytes:
+    """Of an RGB picture. Pillow tries every filter on every row, which doubles the time and saves 4%."""
+    pixels = np.asarray(picture).reshape(picture.height, -1)
+    rows = np.full((picture.height, 1 + pixels.shape[1]), 2, np.uint8)  # Filter 2 subtracts the row above.
+    rows[0, 1:] = pixels[0]
+    np.subtract(pixels[1:], pixels[:-1], out=rows[1:, 1:])
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", *picture.size, 8, 2, 0, 0, 0),
+        b"tEXtSoftware\0" + PICTURE_MARK.encode(),
+        b"IDAT" + zlib.compress(rows.data, 1),  # Speckle hardly compresses further.
+        b"IEND",
+    )
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

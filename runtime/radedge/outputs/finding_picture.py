@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from PIL import Image, ImageDraw
 
-from radedge.findings import Finding, Prototype, Screening
+from radedge.findings import Example, Finding, Prototype, Screening
 from radedge.frames import Pixels
 from radedge.geometry import Box
 from radedge.outputs.drawing import (
@@ -20,7 +22,7 @@ from radedge.outputs.drawing import (
     verdict,
     with_notice,
 )
-from radedge.outputs.lettering import font
+from radedge.outputs.lettering import write
 
 _ROWS, _TILE, _GAP, _TOP = 3, 180, 12, 150
 _SLICE = (460, _ROWS * (_TILE + _GAP) - _GAP)
@@ -30,7 +32,7 @@ _SIZE = (_LEFTS[-1] + 190 + MARGIN, _TOP + _SLICE[1] + 72)
 
 
 def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int = 0) -> Image.Image:
-    """``pixels`` is the finding's slice, as stored. It is drawn as the models saw it, like the crop.
+    """``pixels`` is the finding's slice as stored, at any scale. It is turned as the models saw it.
 
     ``first`` is the number that the caption gives to the first slice.
     """
@@ -39,21 +41,22 @@ def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int =
     pen = ImageDraw.Draw(canvas)
     verdict(pen, finding, _LEFTS[2], _SIZE[0] - MARGIN)
     rank = f"Finding {number + 1} of {len(result.findings)}, detection score {finding.score:.2f}"
-    pen.text((MARGIN, 96), rank, MUTED, font(16), "lm")
+    write(pen, (MARGIN, 96), rank, MUTED, 16)
 
-    box = result.as_seen(finding.box)
-    panel = Panel(
-        Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels), Box.whole(result.shape), _SLICE
-    )
+    seen = Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels)
+    panel = Panel(seen, Box.whole(pixels.shape), _SLICE)
     room = max(result.shape) // 140  # So that the line does not hide a small lesion.
-    panel.outline((box.x0 - room, box.y0 - room, box.x1 + room, box.y1 + room), ANALYSED, 2)
+    x0, y0, x1, y1 = result.as_seen(finding.box)
+    down, across = seen.height / result.shape[0], seen.width / result.shape[1]
+    area = (x0 - room) * across, (y0 - room) * down, (x1 + room) * across, (y1 + room) * down
+    panel.outline(area, ANALYSED, 2)
     panel.paste(canvas, MARGIN, _TOP)
     counted = f"Slice {finding.slice + first} of {result.slices}, counting from {first}"
     place = counted if result.slices > 1 else "The slice"
     for x, heading in zip(
         (MARGIN, *_LEFTS), (place + ", turned by 180°" * result.turned, *_HEADINGS), strict=False
     ):
-        pen.text((x, _TOP - 16), heading, TEXT, font(15), "lm")
+        write(pen, (x, _TOP - 16), heading, TEXT, 15)
 
     for row, prototype in enumerate(finding.prototypes[:_ROWS]):
         _comparison(canvas, pen, finding, prototype, _TOP + row * (_TILE + _GAP))
@@ -61,13 +64,7 @@ def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int =
     total = (
         f"These give {shown:+.2f} to {finding.label[:28]}, and all prototypes {finding.logits.max():+.2f}."
     )
-    pen.text(
-        (_LEFTS[0], _TOP + _SLICE[1] + 20),
-        f"{total} Each map is scaled to its own range.",
-        MUTED,
-        font(15),
-        "lm",
-    )
+    write(pen, (_LEFTS[0], _TOP + _SLICE[1] + 20), f"{total} Each map is scaled to its own range.", MUTED, 15)
     footer(pen, _SIZE[1] - 22, result.provenance)
     return with_notice(canvas, result.provenance)
 
@@ -81,24 +78,29 @@ def _comparison(
     panels[0].overlay(similarity - similarity.min(), whole)
     panels[0].outline(prototype.crop_box, ROI, 2)
     if example := prototype.example:
-        source = Image.fromarray(example.pixels)
-        panels += [Panel(source, example.box, tile), Panel(source, whole, tile)]
-        panels[-1].outline(example.box, ROI, 2)
+        panels += _example_panels(example)
     else:
-        pen.text(
-            (_LEFTS[2], y + _TILE // 2), "The bundle was built without --prototypes.", MUTED, font(15), "lm"
-        )
+        write(pen, (_LEFTS[2], y + _TILE // 2), "The bundle was built without --prototypes.", MUTED, 15)
     for panel, x in zip(panels, _LEFTS, strict=False):
         panel.paste(canvas, x, y)
 
     left, right = _LEFTS[-1] + 8, _SIZE[0] - MARGIN
-    pen.text((left, y + 24), f"Prototype {prototype.id}", TEXT, font(18), "lm")
-    pen.text((left, y + 48), prototype.label[:20], colour_of(prototype.label), font(18), "lm")
+    write(pen, (left, y + 24), f"Prototype {prototype.id}", TEXT, 18)
+    write(pen, (left, y + 48), prototype.label[:20], colour_of(prototype.label), 18)
     terms = {
         "similarity": f"{prototype.similarity:.2f}",
         "x weight": f"{prototype.weight:+.2f}",
         f"= for {finding.label[:10]}": f"{prototype.similarity * prototype.weight:+.2f}",
     }
     for line, (name, value) in enumerate(terms.items()):
-        pen.text((left, y + 92 + 26 * line), name, MUTED, font(16), "lm")
-        pen.text((right, y + 92 + 26 * line), value, TEXT, font(16), "rm")
+        write(pen, (left, y + 92 + 26 * line), name, MUTED, 16)
+        write(pen, (right, y + 92 + 26 * line), value, TEXT, 16, right=True)
+
+
+@lru_cache(32)
+def _example_panels(example: Example) -> tuple[Panel, Panel]:
+    """The prototype, and the training crop that it is part of."""
+    source, tile = Image.fromarray(example.pixels), (_TILE, _TILE)
+    whole = Panel(source, Box.whole(example.pixels.shape), tile)
+    whole.outline(example.box, ROI, 2)
+    return Panel(source, example.box, tile), whole

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import chain
 
-from PIL import ImageFont
+from PIL import Image, ImageDraw, ImageFont
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
@@ -29,6 +29,35 @@ _UNASSIGNED = "\U0010ffff"
 @cache
 def font(size: int) -> Font:
     return ImageFont.load_default(size)
+
+
+def write(
+    pen: ImageDraw.ImageDraw,
+    place: tuple[int, int],
+    text: str,
+    colour: tuple[int, int, int],
+    size: int,
+    *,
+    right: bool = False,
+) -> None:
+    """A line that starts at ``place``, or ends there. ``place`` is half way up it.
+
+    FreeType holds the interpreter's lock, and would keep a GPU's thread waiting. So words are kept as drawn.
+    """
+    words = [_word(word + " ", size) for word in text.split(" ")]
+    x = place[0] - (sum(advance for *_, advance in words) - _word(" ", size)[-1] if right else 0)
+    for mask, left, top, advance in words:
+        pen.bitmap((round(x) + left, place[1] + top), mask, colour)
+        x += advance
+
+
+@lru_cache(4096)
+def _word(text: str, size: int) -> tuple[Image.Image, int, int, float]:
+    """Its mask, the offset of that, and its advance."""
+    left, top, right, bottom = map(int, font(size).getbbox(text, anchor="lm"))
+    mask = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(mask).text((-left, -top), text, 255, font(size), "lm")
+    return mask, left, top, font(size).getlength(text)
 
 
 def legible(text: str, size: int, otherwise: str) -> tuple[str, Font]:

@@ -35,7 +35,7 @@ class Writer:
         return 0
 
     def add_finding(self, result: Screening, number: int, pixels: Pixels) -> None:
-        """``pixels`` is its slice, as a viewer shows it. Findings come on any thread, before their volume."""
+        """``pixels`` is its slice's preview. Findings come on any thread, before their volume."""
 
     def add_volume(self, result: Screening, volume: Volume) -> Keys:
         return {}

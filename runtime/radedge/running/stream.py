@@ -23,23 +23,26 @@ def run_one(runner: Runner, picture: Picture) -> Outputs:
 
 
 def run_stream(
-    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
+    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]], *, streaming: bool = True
 ) -> Generator[tuple[T, Outputs | InputError], None, None]:
-    """Each job's tag with its outputs, in order. A job that is an error keeps its place."""
-    with closing(run_stream_in_slots(runner, jobs)) as answers:
+    """Each job's tag with its outputs, in order. A job that is an error keeps its place.
+
+    Unless ``streaming``, a picture is read in place, so it must stay as it is until its outputs come.
+    """
+    with closing(run_stream_in_slots(runner, jobs, streaming=streaming)) as answers:
         for tag, outputs, _, _ in answers:
             yield tag, outputs
 
 
 def run_stream_in_slots(
-    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]]
+    runner: Runner, jobs: Iterable[tuple[T, Picture | InputError]], *, streaming: bool = True
 ) -> Generator[tuple[T, Outputs | InputError, Slot, int], None, None]:
     """As ``run_stream``, with the slot and row that hold each frame until the next answer is asked for."""
     source = iter(jobs)
     under_way: deque[tuple[Slot, list[tuple[T, InputError | None]]]] = deque()
     ending: Exception | None = None
     with ExitStack() as stack:
-        slots = cycle([stack.enter_context(runner.slot(streaming=True)) for _ in range(runner.depth)])
+        slots = cycle([stack.enter_context(runner.slot(streaming=streaming)) for _ in range(runner.depth)])
         while ending is None:
             slot = next(slots)
             batch: list[tuple[T, InputError | None]] = []

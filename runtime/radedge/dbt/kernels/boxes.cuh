@@ -1,4 +1,5 @@
-// From a detector's cells to a short list of boxes, and from two lists to one. Each is one block.
+// From a detector's cells to a short list of boxes, and from two lists to one.
+// Every grid is: 1, 1, slices.
 #pragma once
 #include "letterbox.cuh"
 
@@ -23,12 +24,13 @@ template <class T> __device__ inline T overlap(const Scored<T>& a, const Scored<
 
 // Greedy suppression with no sort: each round finds the best box that is left, and the next round
 // strikes out what it overlaps. Few boxes survive, so that is less work than sorting.
-extern "C" __global__ void select_boxes(const View* view, int rows, int columns, const Thresholds* thresholds,
+extern "C" __global__ void select_boxes(const View* views, int rows, int columns, const Thresholds* thresholds,
                                         const float* boxes, const float* confidence, int cells, int* candidates,
                                         Row* kept, int* flags) {
     __shared__ u64 best[MAX_BOXES + 1];  // The confidence's bits, then the cell's, inverted. 0 is none.
     __shared__ int count, broken;
-    const int thread = threadIdx.x;
+    const int thread = threadIdx.x, slice = blockIdx.z;
+    boxes += i64(slice) * 4 * cells, confidence += slice * cells, candidates += slice * cells, kept += slice * MAX_BOXES;
     const float least = float(thresholds->confidence), most_overlap = float(thresholds->nms_iou);
     auto decode = [&](int cell) {
         const float x = boxes[cell], y = boxes[cells + cell];
@@ -61,7 +63,7 @@ extern "C" __global__ void select_boxes(const View* view, int rows, int columns,
         __syncthreads();
         if (!best[round]) break;
     }
-    const Letterbox place = placed(*view, rows, columns, rows, columns);
+    const Letterbox place = placed(views[slice], rows, columns, rows, columns);
     auto across = [&](double x) { return fmin(fmax((x - place.left) / place.width, 0.0), 1.0); };
     auto down = [&](double y) { return fmin(fmax((y - place.top) / place.height, 0.0), 1.0); };
     for (int row = thread; row < MAX_BOXES; row += THREADS) {
@@ -70,7 +72,7 @@ extern "C" __global__ void select_boxes(const View* view, int rows, int columns,
         const Scored<float> box = decode(int(~unsigned(best[row])));
         kept[row] = {across(box.x0), down(box.y0), across(box.x1), down(box.y1), box.confidence};
     }
-    if (thread == 0) *flags = broken ? NOT_FINITE : best[MAX_BOXES] ? FULL : 0;
+    if (thread == 0) flags[slice] = broken ? NOT_FINITE : best[MAX_BOXES] ? FULL : 0;
 }
 
 // A thread writes only the rows whose numbers it has, modulo THREADS, in each half of `found`.
@@ -78,7 +80,8 @@ extern "C" __global__ void ensemble(const Thresholds* thresholds, const Row* par
     __shared__ u64 least[MAX_BOXES];
     __shared__ int nearest[MAX_BOXES];
     __shared__ bool unused[MAX_BOXES];
-    const int thread = threadIdx.x;
+    const int thread = threadIdx.x, slice = blockIdx.z;
+    partners += slice * MAX_BOXES, seekers += slice * MAX_BOXES, found += slice * 2 * MAX_BOXES;
     auto write = [&](int row, Row box, double confidence) {
         box.confidence = confidence;
         found[row] = confidence < thresholds->ensemble_confidence ? Row{} : box;

@@ -1,7 +1,7 @@
 // Stretch, OpenCV's CLAHE (clip limit 2, 8×8 tiles) and stretch again.
 //
 // These kernels only measure the slice. Whoever needs a pixel works it out from the tables, so no
-// image is written and no buffer depends on the slice's size.
+// image is written and no buffer depends on the slice's size. A grid's third axis is the batch's slices.
 #pragma once
 #include "view.cuh"
 
@@ -64,7 +64,8 @@ __device__ inline int equalised_at(const View& v, const Contrast& c, int x, int 
 }
 
 // Grid: TILES.
-extern "C" __global__ void reset_contrast(Contrast* c) {
+extern "C" __global__ void reset_contrast(Contrast* contrasts) {
+    Contrast* c = contrasts + blockIdx.z;
     c->counts[blockIdx.x][threadIdx.x] = 0;
     if (blockIdx.x == 0 && threadIdx.x == 0) c->stored = c->equalised = {1 << 16, 0};
 }
@@ -86,13 +87,15 @@ template <class Value> __device__ inline void measure(const View& v, Value value
     if (threadIdx.x == 0) atomicMin(&span->low, block.low), atomicMax(&span->high, block.high);
 }
 
-extern "C" __global__ void measure_stored(const View* view, Contrast* c) {
-    const View v = *view;
+extern "C" __global__ void measure_stored(const View* views, Contrast* contrasts) {
+    const View v = views[blockIdx.z];
+    Contrast* c = contrasts + blockIdx.z;
     measure(v, [&](int x, int y) { return stored_at(v, x, y); }, &c->stored);
 }
 
-extern "C" __global__ void measure_equalised(const View* view, Contrast* c) {
-    const View v = *view;
+extern "C" __global__ void measure_equalised(const View* views, Contrast* contrasts) {
+    const View v = views[blockIdx.z];
+    Contrast* c = contrasts + blockIdx.z;
     measure(v, [&](int x, int y) { return clahe_at(v, *c, x, y); }, &c->equalised);
 }
 
@@ -104,9 +107,10 @@ __device__ inline int reflect(int position, int size) {
 }
 
 // Grid: any, TILES.
-extern "C" __global__ void count_levels(const View* view, Contrast* c) {
+extern "C" __global__ void count_levels(const View* views, Contrast* contrasts) {
     __shared__ int counts[LEVELS];
-    const View v = *view;
+    const View v = views[blockIdx.z];
+    Contrast* c = contrasts + blockIdx.z;
     const Tile tile = tile_of(v);
     const Span span = c->stored;
     const int left = blockIdx.y % GRID * tile.width, top = blockIdx.y / GRID * tile.height;
@@ -125,8 +129,9 @@ extern "C" __global__ void count_levels(const View* view, Contrast* c) {
 }
 
 // Grid: TILES.
-extern "C" __global__ void make_tables(const View* view, Contrast* c, Span* span) {
-    const Tile tile = tile_of(*view);
+extern "C" __global__ void make_tables(const View* views, Contrast* contrasts, Span* spans) {
+    Contrast* c = contrasts + blockIdx.z;
+    const Tile tile = tile_of(views[blockIdx.z]);
     const int level = threadIdx.x, area = tile.width * tile.height, limit = max(2 * area / LEVELS, 1);
     int excess = 0, below = 0;
     for (int other = 0; other < LEVELS; ++other) {
@@ -138,5 +143,5 @@ extern "C" __global__ void make_tables(const View* view, Contrast* c, Span* span
     const int remainder = excess % LEVELS, step = LEVELS / max(remainder, 1);
     below += excess / LEVELS * (level + 1) + min(level / step + 1, remainder);
     c->tables[blockIdx.x][level] = min(int(rintf(below * (255.0f / area))), 255);
-    if (blockIdx.x == 0 && level == 0) *span = c->stored;
+    if (blockIdx.x == 0 && level == 0) spans[blockIdx.z] = c->stored;
 }

@@ -4,4 +4,4 @@
 #include "letterbox.cuh"
 #include "prototypes.cuh"
 #include "resample.cuh"
-#include "tissue.cuh"
+#include "slices.cuh"

@@ -34,13 +34,14 @@ __device__ inline Neighbours neighbours(int position, int size, int resized, boo
             int(rintf(share * ONE))};
 }
 
-// Grid: columns / THREADS, rows.
-extern "C" __global__ void letterbox(const View* view, const Contrast* c, int limit_rows, int limit_columns,
-                                     int rows, int columns, float* image) {
+// Grid: columns / THREADS, rows, slices.
+extern "C" __global__ void letterbox(const View* views, const Contrast* contrasts, int limit_rows, int limit_columns,
+                                     int rows, int columns, float* images) {
     // Most GPUs are slow in double precision, so what a row shares is worked out once.
     __shared__ Letterbox place;
     __shared__ Neighbours down;
-    const View v = *view;
+    const View v = views[blockIdx.z];
+    const Contrast* c = contrasts + blockIdx.z;
     const int column = blockIdx.x * THREADS + threadIdx.x, row = blockIdx.y;
     if (threadIdx.x == 0) {
         place = placed(v, limit_rows, limit_columns, rows, columns);
@@ -59,5 +60,5 @@ extern "C" __global__ void letterbox(const View* view, const Contrast* c, int li
         };
         level = (line(down.first, down.first_weight) + line(down.second, down.second_weight) + 2) >> 2;
     }
-    image[row * columns + column] = level / 255.0f;
+    images[(i64(blockIdx.z) * rows + row) * columns + column] = level / 255.0f;
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydicom import uid
 
-from radedge.contrast import stretch
+from radedge.contrast import Span, look_up, span_of, stretch
 from radedge.frames import Pixels
 from radedge.readers.dicom.stored import Encoding, Values, codestream, decode_samples
 from radedge.readers.dicom.voi import Rescale, Voi
@@ -67,11 +67,16 @@ class Layer:
 
     def display(self, threads: int) -> Pixels:
         values = self.decode(threads)
+        return look_up(self.shades(span_of(values)), values)
+
+    def shades(self, span: Span) -> Pixels:
+        """The grey level that is shown for each value, in a slice of this least and largest value."""
+        levels = np.arange(self.largest + 1)
         if self.voi is None:
-            return stretch(values)
+            return stretch(levels[None], span).ravel()
         # Windows are given in stored values, and come before the inversion.
-        table = self.voi(self.rescale.apply(np.arange(self.largest + 1) - self.offset))
-        return (~table[::-1] if self.inverted else table)[values]
+        table = self.voi(self.rescale.apply(levels - self.offset))
+        return ~table[::-1] if self.inverted else table
 
     def _in_range(self, samples: Values) -> Stored:
         """Values beyond Bits Stored are often the only trace of damage, so they are never masked off."""

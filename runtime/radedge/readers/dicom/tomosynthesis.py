@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
+from radedge.contrast import Span
 from radedge.errors import InputError
+from radedge.frames import Pixels
 from radedge.readers.dicom import placement
 from radedge.readers.dicom.frame_bytes import locate
 from radedge.readers.dicom.header import Header
@@ -40,6 +42,12 @@ class Stack:
         threads = max(1, usable_cores() // min(DECODERS, len(self.layers)))
         largest = self.layers[0].largest
         direct = all(layer.direct and layer.largest == largest for layer in self.layers)
+        codestreams = Codestreams(
+            partial(self._on_layer, Layer.data),
+            largest,
+            self.size[::-1],
+            self._shades,
+        )
         return Volume(
             self.source,
             self.depths,
@@ -48,8 +56,11 @@ class Stack:
             self.laterality,
             self.identity,
             self.notes,
-            Codestreams(partial(self._on_layer, Layer.data), largest) if direct else None,
+            codestreams if direct else None,
         )
+
+    def _shades(self, index: int, span: Span) -> Pixels:
+        return self._on_layer(partial(Layer.shades, span=span), index)
 
     def _on_layer(self, action: Callable[[Layer], T], index: int) -> T:
         layer = self.layers[index]
