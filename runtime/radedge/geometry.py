@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -100,10 +101,8 @@ class Window:
         return cls(Box.whole(shape), side, side, 0, 0, side)
 
     def to_frame(self, x: float, y: float) -> tuple[float, float]:
-        return (
-            self.region.x0 + (x + self.left) * self.region.width / self.width,
-            self.region.y0 + (y + self.top) * self.region.height / self.height,
-        )
+        x0, y0, x1, y1 = self.region
+        return x0 + (x + self.left) * (x1 - x0) / self.width, y0 + (y + self.top) * (y1 - y0) / self.height
 
     def from_frame(self, x: float, y: float) -> tuple[float, float]:
         return (
@@ -113,14 +112,16 @@ class Window:
 
     def box_to_frame(self, box: Box) -> Box:
         """The least box of frame pixels that covers ``box``. Integers keep it equal to the kernel's."""
+        x, y, right, bottom = self.region
+        x0, y0, x1, y1 = box
         return Box(
-            (box.x0 + self.left) * self.region.width // self.width,
-            (box.y0 + self.top) * self.region.height // self.height,
-            -(-(box.x1 + self.left) * self.region.width // self.width),
-            -(-(box.y1 + self.top) * self.region.height // self.height),
-        ).shifted(self.region.x0, self.region.y0)
+            x + (x0 + self.left) * (right - x) // self.width,
+            y + (y0 + self.top) * (bottom - y) // self.height,
+            x - (x1 + self.left) * (x - right) // self.width,
+            y - (y1 + self.top) * (y - bottom) // self.height,
+        )
 
-    @property
+    @cached_property
     def area(self) -> Box:
         """The frame pixels that the square covers."""
         return self.box_to_frame(Box(0, 0, self.side, self.side))

@@ -28,8 +28,8 @@ def check_classes(classes: Sequence[object]) -> None:
 
 
 def softmax(logits: Floats) -> Floats:
-    odds = np.exp(logits - logits.max())
-    return np.asarray(odds / odds.sum(), np.float32)
+    odds = np.exp(logits - max(logits.tolist()))
+    return np.asarray(odds / np.add.reduce(odds), np.float32)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 
 import radedge
+from radedge.bundle import Bundle
 from radedge.cuda.driver import Device
 from radedge.errors import DeviceError, NonFiniteError
+from support.kernels import run_kernel
 from support.models import assert_same, scan
 from support.simulator import SimulatedDevice
+from support.sketches import labels_of
 
 
 def test_the_simulator_has_the_drivers_interface():
@@ -22,13 +25,12 @@ def test_the_simulator_has_the_drivers_interface():
 
 def test_a_frame_is_one_graph_launch_and_one_wait(simulator, small_bundle):
     with radedge.load(small_bundle) as model:
+        model(scan())
         simulator.calls.clear()
         simulator.downloaded = 0
         for size in (100, 900, 300):
             assert model(scan(0, size, size + 50)).provenance.device == "cuda:0"
-        assert simulator.calls == dict.fromkeys(
-            ["mapped", "upload", "replay", "download", "record", "wait"], 3
-        )
+        assert simulator.calls == dict.fromkeys(["launch", "replay", "download", "record", "wait"], 3)
         assert (
             simulator.downloaded / 3 < 1.05 * 30 * 24 * 24 * 4
         )  # Ten maps for each ranking, and little else.
@@ -38,9 +40,25 @@ def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, 
     with radedge.load(small_bundle) as model:
         simulator.calls.clear()
         for done, _ in enumerate(model.stream(scan(seed) for seed in range(4)), 1):
-            # Two uploads a frame: its pixels and its view.
-            assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, 2 * min(done + 1, 4))
-        assert simulator.calls.keys() == {"upload", "record", "wait_for", "replay", "download", "wait"}
+            assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, min(done + 1, 4))
+        assert not simulator.calls.keys() & {"synchronize", "allocate", "allocate_pinned"}
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_full_size_frame_keeps_to_its_budget_of_kernels(full_bundle, batch):
+    """The networks' are counted in their plans, as the simulator would take minutes to run them."""
+    networks = {name: len(labels_of(graph, batch)) for name, graph in Bundle.open(full_bundle).graphs("fp16").items()}
+    assert networks["global"] <= 57
+    assert networks["local"] <= 56
+    assert networks["fusion"] <= 63
+
+
+def test_a_frames_image_steps_keep_to_their_budget_of_kernels(simulator, small_bundle, monkeypatch):
+    ran = []
+    with radedge.load(small_bundle, engine="tensorrt") as model:
+        monkeypatch.setattr("support.simulator.run_kernel", lambda *given: ran.append(run_kernel(*given)))
+        model(scan())
+    assert len(ran) == 9
 
 
 def test_a_batch_is_one_launch(simulator, small_bundle):

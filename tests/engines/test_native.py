@@ -9,14 +9,14 @@ import pytest
 import radedge
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import Signature
-from radedge.engines.graphs import gpu_model, to_half
+from radedge.engines.graphs import to_half
 from radedge.engines.native import compiler, convolution
 from radedge.engines.native.convolution import Layer
 from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
 from support.models import assert_same, scan
 from support.places import on_gpu
-from support.sketches import H100, ORIN, Sketch, check, engine_of, native_device, target_of
+from support.sketches import H100, ORIN, Sketch, check, engine_of, labels_of, native_device, target_of
 from support.variants import lowered
 
 
@@ -32,11 +32,6 @@ def every_tile(device, size, monkeypatch):
     turns = iter(tiles)
     monkeypatch.setattr(convolution, "choose_tile", lambda *problem: next(turns))
     return tiles
-
-
-def labels_of(graph, batch=1):
-    shapes = {name: (batch, *shape) for name, shape in graph.signature.inputs.items()}
-    return [kernel.label for kernel in compiler.kernels_of(StaticGraph(gpu_model(graph), shapes), H100)]
 
 
 @pytest.mark.parametrize("device", ["h100", *on_gpu("gpu")], indirect=True)
@@ -192,11 +187,6 @@ def test_int8_bundles_reproduce_their_known_answers(device, int8_bundles):
 def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle, int8_bundles):
     for path, precision in ((small_bundle, "fp16"), (int8_bundles[0], "int8")):
         assert labels_of(Bundle.open(path).graphs(precision)["global"]).count("loops") == 3
-
-
-@pytest.mark.parametrize("batch", [1, 32])
-def test_the_full_fusion_keeps_to_its_budget_of_launches(full_bundle, batch):
-    assert len(labels_of(Bundle.open(full_bundle).graphs("fp16")["fusion"], batch)) <= 60
 
 
 @pytest.mark.parametrize("target", [ORIN, H100])

@@ -12,7 +12,10 @@ from radedge.bundle.answers import error_of
 from radedge.bundle.manifest import Signature
 from radedge.cuda.gpu import Gpu
 from radedge.engines import cuda_engine
+from radedge.engines.graphs import gpu_model
+from radedge.engines.native.compiler import kernels_of
 from radedge.engines.native.plan import Target
+from radedge.engines.static import StaticGraph
 from radedge_calibration.reference import ReferenceRunner
 from support.places import real_gpu, simulated
 
@@ -98,3 +101,8 @@ def check(device, model, x, tmp_path, limit=2e-6):
     with engine_of(device, model, x, tmp_path) as (run, expected):
         for name, found in run(x).items():
             assert error_of(name, found, expected[name]) < limit, name
+
+
+def labels_of(graph, batch=1):
+    shapes = {name: (batch, *shape) for name, shape in graph.signature.inputs.items()}
+    return [kernel.label for kernel in kernels_of(StaticGraph(gpu_model(graph), shapes), H100)]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radedge.errors import BlankFrameError, NonFiniteError
 from radedge.geometry import Box, Window
@@ -38,14 +39,18 @@ class Explainer:
                 "the analysed area is blank, so it gets no verdict. Check the export or the probe."
             )
         for name in ("heat_map", "logits", "attention", "word_weights", "word_maps"):
-            if not np.isfinite(outputs[name]).all():
+            if 0 in np.isfinite(outputs[name]).tobytes():  # Several times quicker than all().
                 origin = replace(self.provenance, precision="fp32") if second_look else self.provenance
                 raise NonFiniteError(origin.overflow(f"{name} is not finite"))
-        logits = dict(zip(HEADS, outputs["logits"], strict=True))
+        # Rows are taken by number, since iterating over an array costs a microsecond.
+        logits = {head: outputs["logits"][row] for row, head in enumerate(HEADS)}
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
-        terms = map(self._terms_of, outputs["word_ids"].tolist())
-        rankings = map(Ranking, outputs["word_ids"], outputs["word_weights"], outputs["word_maps"], terms)
+        ids, weights, maps = outputs["word_ids"], outputs["word_weights"], outputs["word_maps"]
+        rankings = {
+            rank: Ranking(ids[row], weights[row], maps[row], self._terms_of(ids[row]) if self.terms else {})
+            for row, rank in enumerate(RANKINGS)
+        }
         return Classification(
             source=source,
             frame=frame,
@@ -58,21 +63,20 @@ class Explainer:
             heat_map=outputs["heat_map"],
             roi=Roi(window.box_to_frame(box), box, threshold),
             rank=self.rank,
-            rankings=dict(zip(RANKINGS, rankings, strict=True)),
+            rankings=rankings,
             word_area=self._word_area(window, box),
             attention=outputs["attention"],
             notes=notes,
             second_look=second_look,
         )
 
-    def _terms_of(self, ids: list[int]) -> dict[int, str]:
-        return {word: self.terms[word] for word in ids if word in self.terms}
+    def _terms_of(self, ids: NDArray[np.int32]) -> dict[int, str]:
+        return {word: self.terms[word] for word in ids.tolist() if word in self.terms}
 
     def _word_area(self, window: Window, box: Box) -> tuple[float, float, float, float]:
+        start, end = _TILES
         if self.settings.crop == "paper":
             cut = paper_cut(window, box)
-            start, end = (cut.to_frame(edge, edge) for edge in _TILES)
-        else:
-            cut = release_cut(box)
-            start, end = (window.to_frame(*cut.to_frame(edge, edge)) for edge in _TILES)
-        return (*start, *end)
+            return (*cut.to_frame(start, start), *cut.to_frame(end, end))
+        cut = release_cut(box)
+        return (*window.to_frame(*cut.to_frame(start, start)), *window.to_frame(*cut.to_frame(end, end)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.engines import Custom
@@ -23,8 +24,7 @@ from radedge.running.model import Model
 from radedge.running.stream import run_one, run_stream_in_slots
 
 
-@dataclass(frozen=True)
-class _Origin:
+class _Origin(NamedTuple):
     """What is remembered of a frame while it is under way."""
 
     source: str | None
@@ -99,7 +99,7 @@ class RadFormerModel(Model):
         """
         check_stream(frames)
         runner = self._runner(self._batch if batch is None else batch)
-        jobs = feed(frames, _prepare, ahead=2 * runner.batch * runner.depth)
+        jobs = feed(frames, _prepare, 2 * runner.batch * runner.depth, together=-(-runner.batch // 4))
         with closing(jobs), closing(run_stream_in_slots(runner, jobs)) as answers:
             for answer in answers:
                 yield self._answer(*answer)
@@ -145,12 +145,11 @@ class RadFormerModel(Model):
 
 
 def _prepare(item: object, position: int) -> tuple[_Origin, Picture | InputError]:
-    origin = _Origin(None, position)
+    known: tuple[str | None, int, tuple[str, ...]] = None, position, ()
     try:
-        item = single(item)
-        if isinstance(item, Frame):
-            origin = _Origin(item.source, item.index, item.notes)
+        if isinstance(item := single(item), Frame):
+            known = item.source, item.index, item.notes
         picture = picture_of(item, SIDE)
     except InputError as error:
-        return origin, error
-    return replace(origin, window=picture.window), picture
+        return _Origin(*known), error
+    return _Origin(*known, picture.window), picture

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -43,10 +45,15 @@ def check_stream(frames: object) -> None:
 
 def picture_of(item: object, side: int) -> Picture:
     pixels = _pixels_of(item)
-    shape = pixels.shape
-    if pixels.dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
+    region = item.region if isinstance(item, Frame) else None
+    return Picture(pixels, _window_of(pixels.dtype, pixels.shape, region, side))
+
+
+@lru_cache(maxsize=256)  # A stream's frames are alike.
+def _window_of(dtype: np.dtype[Any], shape: tuple[int, ...], region: Box | None, side: int) -> Window:
+    if dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
         raise InputError(
-            f"the frame is {pixels.dtype} of shape {shape}, not uint8 H×W or H×W×3. "
+            f"the frame is {dtype} of shape {shape}, not uint8 H×W or H×W×3. "
             "Convert it to grey or RGB."
         )
     whole = Box.whole(shape)
@@ -55,7 +62,7 @@ def picture_of(item: object, side: int) -> Picture:
             f"the frame is {whole.width}×{whole.height}, past the limit of {MAX_SIDE} a side "
             f"and {MAX_PIXELS:,} pixels. Scale it down."
         )
-    region = item.region if isinstance(item, Frame) and item.region else whole
+    region = region or whole
     if min(region) < 0 or region.x1 > whole.x1 or region.y1 > whole.y1:
         raise InputError(f"the region {tuple(region)} leaves the {whole.x1}×{whole.y1} frame. Clip it.")
     short, long = sorted((region.width, region.height))
@@ -64,7 +71,7 @@ def picture_of(item: object, side: int) -> Picture:
             f"the frame is {region.width}×{region.height}, too thin to be a scan "
             f"(the limit is {MAX_ASPECT}:1). Check its shape."
         )
-    return Picture(pixels, Window.centre_crop(region, side))
+    return Window.centre_crop(region, side)
 
 
 def _tomosynthesis(item: Volume | Slice) -> WrongKindError:
@@ -73,10 +80,10 @@ def _tomosynthesis(item: Volume | Slice) -> WrongKindError:
 
 
 def _pixels_of(item: object) -> Pixels | GpuImage:
+    if isinstance(item, (np.ndarray, Frame)):
+        return np.asarray(item)
     if isinstance(item, Volume | Slice):
         raise _tomosynthesis(item)
-    if isinstance(item, np.ndarray | Frame):
-        return np.asarray(item)
     if isinstance(item, Image.Image):
         return from_pillow(item)
     if isinstance(item, str | os.PathLike):
