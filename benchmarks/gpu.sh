@@ -113,7 +113,7 @@ step_gate() {
     need bundle && { calibrate 120 --precision fp16 --gate-only || calibrate 200 --precision fp16; }
 }
 
-step_int8() { need bundle && calibrate 300 --precision int8 ${INT8:---method percentile}; }
+step_int8() { need bundle && calibrate 400 --precision int8 ${INT8:---method percentile}; }
 
 # Fills PyTorch's caches, so that bench need not wait for max-autotune.
 step_autotune() {
