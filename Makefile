@@ -25,7 +25,7 @@ gpu-kit: $(VENV)/.ready
 	$(BIN)/hatchling build --target wheel --directory .gpu-kit
 	cd engines/demo-dbt && $(abspath $(BIN))/hatchling build --target wheel --directory $(CURDIR)/.gpu-kit
 	$(PIP) download --quiet --no-deps --only-binary :all: --python-version $(GPU_PYTHON) --dest .gpu-kit \
-		imagecodecs pydicom ultralytics-opencv-headless psutil pyyaml nvidia-nvimgcodec-cu13 nvidia-nvjpeg2k-cu13
+		imagecodecs pydicom ultralytics-opencv-headless nvidia-nvimgcodec-cu13 nvidia-nvjpeg2k-cu13
 	$(BIN)/python tests/support/gpu_kit.py pack $(SHARED) .gpu-kit $(GPU_PYTHON)
 	rm .gpu-kit/*.whl
 

@@ -19,14 +19,17 @@ from safetensors.numpy import load_file, save_file
 LIMIT = 36e6  # Bytes. With the checkout, a kit must stay under 64 MiB.
 
 # Of a wheel whose name starts so, only the files that match. The checkout has radedge's own sources.
+CODECS = r"\.py$|\.dist-info/|/_(shared|imcd|jpeg2k|deflate)|/lib(openjp2|lcms2|deflate)"
 WHEELS = {
     "radedge": r"\.dist-info/",
-    "imagecodecs": r"\.py$|\.dist-info/|/_(shared|imcd|jpeg2k|htj2k|deflate)|/lib(openjp|lcms2|deflate)",
-    "pydicom": r"^(?!.*/test_files/)",
+    "imagecodecs": CODECS,
+    "pydicom": r"^(?!.*/(test|charset)_files/)",
+    "ultralytics": r"^(?!.*/(assets|datasets)/)",
 }
 DBT_WHEELS = {
+    "imagecodecs": CODECS + "|/_htj2k|/libopenjph",
     "nvidia_nvimgcodec": r"\.py$|\.dist-info/|/libnvimgcodec|/libnvjpeg2k_ext|cpython-{python}-",
-    "": "",
+    "nvidia_nvjpeg2k": "",
 }
 DBT_FILES = (
     "trained/detector-*",
