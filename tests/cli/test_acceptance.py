@@ -13,11 +13,12 @@ import radedge
 from radedge.acceptance import checks, report, timing
 from radedge.bundle import Bundle
 from radedge.bundle.installed import DEMO_ULTRASOUND
-from radedge.dbt.cuda_steps import CudaDetection
+from radedge.dbt.cuda_steps import CudaDetection, CudaSlices
 from radedge.engines.choice import Place
 from radedge.errors import DeviceError, UnavailableError
 from radedge.radformer.cuda_steps import CudaSteps
 from support import bare, fake_tensorrt
+from support.gpu_decoder import decoding_on
 from support.places import real_gpu
 
 PER_VARIANT = {"known answers", "changing sizes", "kernels"}
@@ -100,7 +101,12 @@ def test_a_crash_leaves_a_report_that_names_the_check(simulator, doctor, small_b
 
 
 @pytest.mark.parametrize(
-    ("steps", "step", "buffer"), [(CudaSteps, "crop_release", "crop"), (CudaDetection, "ensemble", "found")]
+    ("steps", "step", "buffer"),
+    [
+        (CudaSteps, "crop_release", "crop"),
+        (CudaDetection, "ensemble", "found"),
+        (CudaSlices, "cut_crops", "crop"),
+    ],
 )
 def test_a_kernel_that_differs_from_the_host_is_named(simulator, monkeypatch, steps, step, buffer):
     monkeypatch.setattr(steps, step, lambda *_: None)
@@ -127,6 +133,20 @@ def test_a_result_that_depends_on_earlier_frames_is_caught(simulator, small_bund
         simulator.tensorrt.tamper = lambda outputs: outputs.get("attention", np.zeros(1)).fill(next(runs))
         with pytest.raises(DeviceError, match="another attention"):
             checks.changing_sizes(model)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "status"),
+    [
+        (lambda number, values: values, "passed"),
+        (lambda number, values: values * (number != 2), "failed"),  # Silent zeros, at one depth only.
+        (lambda number, values: ..., "failed"),  # It claims success and writes nothing.
+    ],
+)
+def test_gpu_decoding_is_held_to_the_stored_values(simulator, doctor, quick, monkeypatch, spoil, status):
+    monkeypatch.setattr(report.AcceptanceTest, "_engine", lambda *_, **__: None)
+    with decoding_on(simulator, spoil=spoil):
+        assert "GPU decoding" in named(doctor()[1], status)
 
 
 def test_the_dbt_kernels_are_checked_with_a_real_engines_outputs(simulator, dbt_bundle):

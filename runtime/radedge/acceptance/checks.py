@@ -15,21 +15,25 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from radedge.acceptance.timing import phantoms
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE, ENGINE_TOLERANCE, KnownAnswers, Tensors, compare
 from radedge.bundle.manifest import Shape, Signature, Weights
+from radedge.contrast import stretch
 from radedge.cuda import jpeg2000
-from radedge.cuda.arrays import DeviceArray
+from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.dbt import settings as dbt
+from radedge.dbt.cuda_steps import CudaSlices
 from radedge.dbt.pipeline import ClassificationPipeline, DetectionPipeline
+from radedge.dbt.tissue import survey
 from radedge.engines import Custom, Engine, blame, cuda_engine
 from radedge.engines.choice import Place
 from radedge.errors import DeviceError, UnavailableError
-from radedge.geometry import Window
+from radedge.geometry import Box, Window
 from radedge.radformer import settings as radformer
 from radedge.radformer.pipeline import RadFormerPipeline
 from radedge.running.contract import Outputs, Picture, Pipeline
@@ -77,10 +81,12 @@ def every_kernel(ultrasound: Bundle, gpu: Device) -> str:
     modes = [("release", "otsu"), *(("paper", name) for name in radformer.BINARISATIONS)]
     cases = [_radformer_case(replace(usual, crop=crop, binarisation=name), graphs) for crop, name in modes]
     cases += (tomosynthesis := _dbt_cases(ultrasound, *_made_up_dbt()))
+    cases.append(tomosynthesis[0]._replace(batch=2))  # A large GPU runs several slices at once.
     for case in cases:
         _against_host(case, Custom("made-up outputs", _made_up, proved=False, on_gpu=True), gpu)
     overflowed = partial(_made_up, scale=np.nan)  # It is a kernel that must notice a detector's overflow.
     _against_host(tomosynthesis[0], Custom("made-up outputs", overflowed, proved=False, on_gpu=True), gpu)
+    _slice_steps(gpu)
     return _agreed(cases)
 
 
@@ -133,11 +139,15 @@ def decoding(gpu: Device) -> str:
     if decoder is None:
         raise DeviceError("nvImageCodec is installed but does not start, so the CPU will decode slices.")
     slices = [volume[0] << shift for volume in phantoms("dbt") for shift in (0, 2, 6)]
-    for values in slices:
-        bits = int(values.max()).bit_length()
-        codestream = imagecodecs.jpeg2k_encode(values, codecformat="j2k", reversible=True, bitspersample=bits)
-        if not decoder.reproduces(bytes(codestream), values):
-            raise DeviceError(f"nvImageCodec does not reproduce a lossless slice of {bits} bits.")
+    with closing(decoder):
+        for values in slices:
+            bits = int(values.max()).bit_length()
+            data = imagecodecs.jpeg2k_encode(values, codecformat="j2k", reversible=True, bitspersample=bits)
+            if not decoder.reproduces(bytes(data), values):
+                raise DeviceError(
+                    f"nvImageCodec does not reproduce a lossless slice of {bits} bits. "
+                    "Install another version, or remove it so that the CPU decodes."
+                )
     return f"{len(slices)} slices of up to 16 bits are exact"
 
 
@@ -225,6 +235,38 @@ def _against_host(case: Case, engine: str | Custom, gpu: Device) -> list[Outputs
                     f"on a phantom of {size}, the kernels and the host differ in {', '.join(wrong)}."
                 )
     return results
+
+
+def _slice_steps(device: Device) -> None:
+    """The kernels that measure, cut and reduce a slice that was decoded on the GPU."""
+    values, square = phantoms("dbt")[0][1], Box(100, 200, 171, 271)
+    (span, tissue), shades = survey(values), stretch(np.arange(1024, dtype=np.uint16))
+    preview = np.asarray(Image.fromarray(shades[values]).reduce(3))
+    with closing(Gpu(device)) as gpu, gpu.in_use():
+        steps, stored, scratch = CudaSlices(gpu), *(gpu.array(values.shape, np.uint16) for _ in range(2))
+        crop, reduced = (
+            gpu.array((square.height, square.width), np.uint8),
+            gpu.array((1, *preview.shape), np.uint8),
+        )
+        gpu.write(stored, values)
+        image = GpuImage.from_interface(stored.__cuda_array_interface__, None)
+        steps.cut_crops([(image.part(square), span)], [crop.address])
+        pairs = {
+            "crop": (gpu.read(crop), stretch(stretch(values)[square.slices])),
+            "survey": (
+                tuple(steps.survey([image])[0]),
+                (span, tissue, tuple(values[:, [0, -1]].sum(axis=0).tolist())),
+            ),
+            "preview": (steps.reduce([image], [shades], 3, reduced)[0], preview),
+            "comparison": (
+                [steps.differs(image, each, scratch.address) for each in (values, values + 1)],
+                [False, True],
+            ),
+        }
+    if wrong := [name for name, pair in pairs.items() if _difference(*pair)]:
+        raise DeviceError(
+            f"on a slice in the GPU's memory, the kernels and the host differ in {', '.join(wrong)}."
+        )
 
 
 def _agreed(cases: Sequence[Case]) -> str:

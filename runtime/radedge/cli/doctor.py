@@ -143,8 +143,9 @@ def _try_decoder(device: Device) -> str:
     from radedge.cuda.jpeg2000 import open_decoder
 
     find_decoder(device)
-    if open_decoder(device.ordinal) is None:
+    if (decoder := open_decoder(device.ordinal)) is None:
         raise DeviceError("the CPU will decode DBT slices.")
+    decoder.close()
     return "nvImageCodec starts"
 
 
