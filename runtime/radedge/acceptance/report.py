@@ -54,7 +54,8 @@ class AcceptanceTest:
     def run(self, device: str, engine: str, paths: Sequence[Path]) -> Counter[str]:
         """How many checks had each status. With no ``paths``, it takes the demo bundles."""
         on_gpu, on_cpu = choice.engines_for(device, engine)
-        bundles = [Bundle.open(path) for path in paths or (DEMO_ULTRASOUND, *filter(installed, [DEMO_DBT]))]
+        demos = [DEMO_ULTRASOUND, *filter(installed, [DEMO_DBT])]
+        bundles = [Bundle.open(path) for path in paths or map(Path, demos)]
         self._report["bundles"] = {bundle.manifest.name: bundle.hash for bundle in bundles}
         if not paths and not installed(DEMO_DBT):
             with self._check("bundle", bundle=DEMO_DBT):
