@@ -40,7 +40,7 @@ CALLS = {
 }
 
 if __name__ == "__main__":
-    assert {name for name in vars(Device) if not name.startswith("_")} == {"current", *CALLS}
+    assert {name for name in vars(Device) if not name.startswith("_")} == {"bus", "current", *CALLS}
     device = open_device(0)
     assert (device.name, device.capability, device.integrated) == ("Stub GPU", (8, 7), True)
     assert (device.cuda_version, device.memory_bytes, device.bus) == ((12, 6), 8 << 30, "0000:3B:00.0")

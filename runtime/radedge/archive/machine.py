@@ -35,6 +35,8 @@ class Machine:
         devices = _gpus() if place.gpu and ":" not in recipe.device else [place.device]
         fitting = len(devices) if place.gpu else min(cores // _CORES, _memory() // _MEMORY)
         number = wanted or max(min(fitting, most), 1)
+        if number == 1:  # A lone worker may go on to the CPU if no engine works on the GPU.
+            devices = [recipe.device]
         shares = [max(len(range(index, cores, number)), 1) for index in range(number)]
         self._workers = [
             Process(f"worker {index + 1}", share if number > 1 else None, devices[index % len(devices)])

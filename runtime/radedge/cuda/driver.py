@@ -63,10 +63,14 @@ class Device:
         self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR")
         self.integrated = bool(self._attribute("INTEGRATED"))
         self.memory_bytes = int(self._call("cuDeviceTotalMem", self._device))
-        self.bus: str = self._call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode()
         version = int(self._call("cuDriverGetVersion"))
         self.cuda_version = version // 1000, version % 1000 // 10
         """The newest that the driver supports."""
+
+    @property
+    def bus(self) -> str:
+        """Its PCI address, by which nvidia-smi knows it. Asked only then, as a Jetson's GPU has none."""
+        return str(self._call("cuDeviceGetPCIBusId", 32, self._device).split(b"\0")[0].decode())
 
     @contextmanager
     def current(self) -> Iterator[None]:
