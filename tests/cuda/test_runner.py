@@ -47,7 +47,9 @@ def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, 
 @pytest.mark.parametrize("batch", [1, 32])
 def test_a_full_size_frame_keeps_to_its_budget_of_kernels(full_bundle, batch):
     """The networks' are counted in their plans, as the simulator would take minutes to run them."""
-    networks = {name: len(labels_of(graph, batch)) for name, graph in Bundle.open(full_bundle).graphs("fp16").items()}
+    networks = {
+        name: len(labels_of(graph, batch)) for name, graph in Bundle.open(full_bundle).graphs("fp16").items()
+    }
     assert networks["global"] <= 57
     assert networks["local"] <= 56
     assert networks["fusion"] <= 63

@@ -71,8 +71,12 @@ def test_int8_equals_an_integer_reference_exactly_in_every_tile(device, monkeypa
 
         sums = integer_convolution(steps_of(s.x, step), weights).astype("f4")
         values = fused_multiply_add(sums, (steps * step)[:, None, None], bias[:, None, None])
-        values = fused_multiply_add(np.tile(steps_of(s.x, skip_step), (filters // 48, 1, 1)), skip_step, values)
-        expected[s.rounded(s.op("Relu", y), result_step)] = steps_of(values.clip(0), result_step) * result_step
+        values = fused_multiply_add(
+            np.tile(steps_of(s.x, skip_step), (filters // 48, 1, 1)), skip_step, values
+        )
+        expected[s.rounded(s.op("Relu", y), result_step)] = (
+            steps_of(values.clip(0), result_step) * result_step
+        )
     with engine_of(device, s.model(*expected), s.x, tmp_path) as (run, by_onnxruntime):
         for name, found in run(s.x).items():
             np.testing.assert_array_equal(found, expected[name])

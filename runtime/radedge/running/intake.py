@@ -53,8 +53,7 @@ def picture_of(item: object, side: int) -> Picture:
 def _window_of(dtype: np.dtype[Any], shape: tuple[int, ...], region: Box | None, side: int) -> Window:
     if dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
         raise InputError(
-            f"the frame is {dtype} of shape {shape}, not uint8 H×W or H×W×3. "
-            "Convert it to grey or RGB."
+            f"the frame is {dtype} of shape {shape}, not uint8 H×W or H×W×3. Convert it to grey or RGB."
         )
     whole = Box.whole(shape)
     if past_limits(whole.width, whole.height):

@@ -41,7 +41,9 @@ def plan_of(kernels: Sequence[Kernel], target: Target) -> tuple[Plan, bytes]:
         bounds = f"__launch_bounds__({kernel.threads}, {kernel.resident})"
         sources[module] += f'extern "C" __global__ void {bounds} {name}{kernel.definition}\n'
     with ThreadPoolExecutor(modules) as pool:
-        cubins = list(pool.map(lambda text: nvrtc.compiled(_SOURCE, text.encode(), target.capability), sources))
+        cubins = list(
+            pool.map(lambda text: nvrtc.compiled(_SOURCE, text.encode(), target.capability), sources)
+        )
 
     addresses, scratch = _share_scratch(kernels)
     weights = bytearray()
@@ -81,7 +83,7 @@ def _frames(graph: StaticGraph) -> int:
 
 
 def _weights_to_send_for(weights: Sequence[Buffer]) -> Iterator[Sequence[Buffer]]:
-    """For each product. A large one sends for all up to the next large one, as small ones leave memory idle."""
+    """For each product. A large one sends for all up to the next, as small ones leave memory idle."""
     large = [number for number, each in enumerate(weights) if each.bytes >= _LARGE]
     ends = dict(pairwise(large))
     return (weights[number + 1 : ends.get(number, number) + 1] for number in range(len(weights)))
@@ -97,7 +99,7 @@ def _share_scratch(kernels: Sequence[Kernel]) -> tuple[dict[Buffer, tuple[str, i
                 continue
             start = 0
             for other in sorted(
-                (each for each in starts if last_use[each] >= number), key=starts.__getitem__
+                (each for each in starts if last_use[each] >= number - kernel.beside), key=starts.__getitem__
             ):
                 if starts[other] >= start + _size(buffer):
                     break

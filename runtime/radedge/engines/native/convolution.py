@@ -133,6 +133,15 @@ class Convolution:
     residual: Value | None = None
     residual_last: bool = False
     """Whether it is added after the activation, as in YOLO."""
+    beside: bool = False
+    """Whether it runs beside the step before it, as a block's first layer does beside its shortcut."""
+
+    def may_run_beside(self, other: Convolution) -> bool:
+        """A residual is read through the L1 cache, which may be stale until a kernel has waited."""
+        apart = self.source.stored_at.buffer is not other.target.stored_at.buffer
+        others = (other.source, other.residual or other.source)
+        harmless = all(each.stored_at.buffer is not self.target.stored_at.buffer for each in others)
+        return apart and harmless and self.residual is None and not other.beside
 
     @property
     def layer(self) -> Layer:
@@ -174,8 +183,8 @@ class Convolution:
         when = "NEVER" if self.residual is None else "AFTER" if self.residual_last else "BEFORE"
         parameters = ", ".join(f"{buffer.type.name}* {name}" for name, buffer in buffers.items())
         definition = (
-            f"({parameters}) {{\nconvolve<{types}, {self.activation}, {when}>"
+            f"({parameters}) {{\nconvolve<{types}, {self.activation}, {when}, {int(self.beside)}>"
             f"(x + {source.offset}, weights, terms, residual + {residual.offset}, y + {target.offset});\n}}"
         )
         label = f"convolve_{layer.pixels}x{filters}x{layer.depth}_in_{tile.pixels}x{tile.filters}"
-        return Kernel(label, definition, [*buffers.values()], tile.blocks(layer), 256, shared, tile.resident)
+        return Kernel(label, definition, [*buffers.values()], tile.blocks(layer), 256, shared, tile.resident, self.beside)

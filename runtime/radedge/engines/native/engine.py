@@ -62,8 +62,8 @@ def _load(graph: GraphFile, shapes: Mapping[str, Shape], device: Device) -> tupl
     entry = Entry("native", f"{graph.name}-{key}.plan")
     if content := entry.read():
         plan = Plan.from_bytes(content)
-        if (weights := _weights_entry(plan).view()) is not None:
-            return plan, weights
+        if (mapped := _weights_entry(plan).view()) is not None:
+            return plan, mapped
     from radedge.engines.native.compiler import build_plan  # Only this imports onnx.
 
     log.info(

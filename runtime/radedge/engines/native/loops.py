@@ -27,6 +27,8 @@ class Kernel(NamedTuple):
     shared: int
     resident: int
     """How many of its blocks a processor must have the registers for."""
+    beside: bool = False
+    """Whether it runs while the kernel before it does."""
 
 
 class Reduction(NamedTuple):

@@ -15,12 +15,23 @@ from radedge.engines.native.convolution import Convolution
 from radedge.engines.native.loops import Loop, Reduction
 from radedge.engines.native.operators import OPERATORS, Use, constant, elementwise, joined
 from radedge.engines.native.product import TILE, Matrices, Product
-from radedge.engines.native.values import ELEMENTS, FLOAT, LANES, Buffer, Element, Place, Value, ceiling, dense
+from radedge.engines.native.values import (
+    ELEMENTS,
+    FLOAT,
+    LANES,
+    Buffer,
+    Element,
+    Place,
+    Value,
+    ceiling,
+    dense,
+)
 from radedge.engines.static import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
 
 # The costliest formula that is computed again for each reader, and that is left to a single reader.
 _SHARED_COST, _OWN_COST = 8, 24
 _UNROLLED_TERMS = 4
+BESIDE = True
 _SHORT_ROW = 256  # Every block of a product may work out a row this long for itself.
 
 
@@ -150,7 +161,9 @@ class Planner:
         bias = graph.constants[node.inputs[2]] if any(node.inputs[2:]) else np.zeros(len(weight))
         activation = "SILU" if silu else "RELU" if relu else "NONE"
         sliding = Sliding.of(node.attributes)
-        self.steps.append(Convolution(source, weight, steps, bias, sliding, target, activation, residual, silu))
+        step = Convolution(source, weight, steps, bias, sliding, target, activation, residual, silu)
+        last = self.steps[-1] if self.steps else None
+        self.steps.append(replace(step, beside=BESIDE and isinstance(last, Convolution) and step.may_run_beside(last)))
         self._values[name] = target.sliced([0] * 4, [1] * 4, shape)
 
     def _next(self, name: str, kind: str) -> Node | None:

@@ -41,7 +41,9 @@ class Matrices:
         if len(steps) == 1:
             return matrix._replace(column_steps=np.resize(steps, weight.shape[1]))
         largest = steps.max()  # Or small gradients would underflow in FP16.
-        return matrix._replace(column_steps=np.full(weight.shape[1], largest), row_steps=steps.ravel() / largest)
+        return matrix._replace(
+            column_steps=np.full(weight.shape[1], largest), row_steps=steps.ravel() / largest
+        )
 
     def _stored(self, weight: NDArray[Any]) -> Matrix:
         for other, tiles in self._known:
@@ -71,7 +73,9 @@ class Product:
         # With few rows, a block holds all of its weights before they are needed. With many, it needs the
         # registers for sums.
         held = (16 if cores else 8) // (1 if rows <= 4 else 2)
-        warps = min(max(ceiling(tiles, held), 4), _MOST_WARPS if rows <= 4 and cores else 16 if rows <= 4 else 8)
+        warps = min(
+            max(ceiling(tiles, held), 4), _MOST_WARPS if rows <= 4 and cores else 16 if rows <= 4 else 8
+        )
         held = min(held, ceiling(tiles, warps))
         groups = min(ceiling(rows, 8), _MOST_GROUPS if cores else 1)
         blocks = columns // TILE * ceiling(rows, 8 * groups)
@@ -80,11 +84,10 @@ class Product:
         steps = "nullptr" if matrix.column_steps is None else code.pointer(Buffer.of(matrix.column_steps))
         sending = "".join(f"send_for<{each.bytes}, {blocks}>({code.pointer(each)});" for each in coming)
         numbers = ", ".join(map(str, (rows, depth, columns, int(matrix.transposed), warps, held, groups)))
-        body = (
-            f"{sending * EARLY}multiply<Product<{numbers}>, {self.kind.name}>({code.pointer(matrix.tiles)}, {steps}, "
-            f"{code.pointer(self.target.stored_at.buffer)}, "
-            f"[&](unsigned row, unsigned place) {code.block(self._four)}, [&] {{{sending * (not EARLY)}}});"
-        )
+        addresses = f"{code.pointer(matrix.tiles)}, {steps}, {code.pointer(self.target.stored_at.buffer)}"
+        four = f"[&](unsigned row, unsigned place) {code.block(self._four)}"
+        body = f"multiply<Product<{numbers}>, {self.kind.name}>({addresses}, {four}, [&] {{{sending * (not EARLY)}}});"
+        body = sending * EARLY + body
         return Kernel(
             f"multiply_{rows}x{columns}x{depth}",
             f"({code.parameters}) {{\n{body}\n}}",

@@ -161,8 +161,9 @@ template <int FILTERS> struct Terms {
     float residual_step, per_result_step;
 };
 
-// Grid: tiles, with the filters' changing fastest.
-template <class Input, class Output, class Window, class Tile, Activation ACTIVATION, When RESIDUAL, class T, class R, class Y>
+// Grid: tiles, with the filters' changing fastest. A layer that runs BESIDE the previous one waits for it
+// only at its own end, so that the next layer's wait covers both.
+template <class Input, class Output, class Window, class Tile, Activation ACTIVATION, When RESIDUAL, bool BESIDE, class T, class R, class Y>
 __device__ inline void convolve(const T* image, const T* weights, const float* constants, const R* residual, Y* result) {
     typedef Loader<T, Input, Output, Window, Tile> Load;
     typedef typename SumOf<T>::Type Sum;
@@ -205,7 +206,7 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
         if (first_pixel == 0 && thread < Tile::FILTERS && first_filter + thread < Output::FILTERS)
             prefetch(weights + (first_filter + thread) * Load::DEPTH + AHEAD * Load::STEP, (Load::DEPTH - AHEAD * Load::STEP) * sizeof(T));
     }
-    await_previous();
+    BESIDE ? let_next_start() : await_previous();
 #pragma unroll
     for (int step = 0; step < AHEAD; ++step) load.start_pixels(step), end_group();
     constexpr bool ROOMY = sizeof residuals <= (Tile::WARPGROUPS ? 128 : 64);  // Or they would crowd out the sums.
@@ -270,4 +271,5 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
         }
         store_pack(result + pixel_of(run) * Output::PIXEL_STEP + first_filter + column, out);
     }
+    if (BESIDE && blockIdx.x == 0) await_end_of_previous();
 }
