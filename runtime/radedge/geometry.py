@@ -167,10 +167,13 @@ class Letterbox:
 
 
 def overlaps(box: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
-    """The IoU of x0, y0, x1, y1 with each row of ``others``, in their precision. NaN if both are empty."""
-    sides = np.maximum(np.minimum(box[2:4], others[:, 2:4]) - np.maximum(box[:2], others[:, :2]), 0)
-    shared, sizes = sides[:, 0] * sides[:, 1], others[:, 2:4] - others[:, :2]
+    """The IoU of x0, y0, x1, y1 with each row of ``others``, in their precision. NaN if both are empty.
+
+    Given several boxes, it has a row for each.
+    """
+    x0, y0, x1, y1 = (box[..., side, None] for side in range(4))
+    left, top, right, bottom = others.T[:4]
+    across = np.maximum(np.minimum(x1, right) - np.maximum(x0, left), 0)
+    shared = across * np.maximum(np.minimum(y1, bottom) - np.maximum(y0, top), 0)
     with np.errstate(all="ignore"):
-        return np.asarray(
-            shared / ((box[2] - box[0]) * (box[3] - box[1]) + sizes[:, 0] * sizes[:, 1] - shared)
-        )
+        return np.asarray(shared / ((x1 - x0) * (y1 - y0) + (right - left) * (bottom - top) - shared))

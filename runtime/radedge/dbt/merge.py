@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from radedge.geometry import Box, Size, overlaps
 
+_PAIRS = 1 << 13  # Of boxes that are compared in one step. One box a step spends its time in NumPy's calls.
+
 
 class Merged(NamedTuple):
     box: Box
@@ -32,7 +34,8 @@ def whole_pixels(corners: NDArray[np.float64], shape: Size) -> Box:
         middle = min(int((low + high) / 2), size - 1)
         return min(round(low), middle), max(round(high), middle + 1)
 
-    (x0, x1), (y0, y1) = ends(corners[0], corners[2], shape[1]), ends(corners[1], corners[3], shape[0])
+    left, top, right, bottom = corners[:4].tolist()
+    (x0, x1), (y0, y1) = ends(left, right, shape[1]), ends(top, bottom, shape[0])
     return Box(x0, y0, x1, y1)
 
 
@@ -47,11 +50,16 @@ def leaders(
     """Each best remaining box in turn, and all that it absorbs within ``reach`` slices, itself included."""
     rest = rows[np.lexsort((rows[:, 6], -rows[:, 4]))]
     while len(rest):
-        best = rest[0].copy()
-        absorbed = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[6]) <= reach)
-        absorbed[0] = True
-        yield best, rest[absorbed]
-        rest = rest[~absorbed]
+        best = rest[: max(_PAIRS // len(rest), 1)]
+        absorbs = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[:, 6, None]) <= reach)
+        np.fill_diagonal(absorbs, True)
+        free = np.ones(len(rest), bool)
+        for row in range(len(best)):
+            if free[row]:
+                absorbed = absorbs[row] & free
+                yield best[row].copy(), rest[absorbed]
+                free ^= absorbed
+        rest = rest[free]
 
 
 def merge(
