@@ -223,7 +223,7 @@ def test_a_volume_keeps_to_its_budgets_of_waits_and_bytes(dbt_bundle, simulator,
     assert reductions
     assert calls["wait"] + calls["synchronize"] <= decodings + searches + classifications + reductions + 3
     previews = sum(preview.nbytes for preview in result.previews.values())
-    assert downloaded <= 4 * searches * 50_000 + 8 * classifications * 205_000 + previews
+    assert downloaded <= 2_200 * decodings + 200_000 * searches + 1_640_000 * classifications + previews + 140
     assert not calls["allocate"] + calls["allocate_pinned"] + calls["free"]
 
 

@@ -73,7 +73,7 @@ class DbtModel(Model):
         large = gpu is not None and gpu.processors >= _LARGE_GPU
         # A detector that came as ONNX may have a batch of one built in.
         rigid = any(each.weights.origin.lower().endswith(".onnx") for each in self.settings.detectors)
-        self._slices_at_once = _SLICES_AT_ONCE if large and not rigid else 1
+        self._slices_at_once = min(_SLICES_AT_ONCE, self._batch) if large and not rigid else 1
         self.concurrency = 3 if large else 2 if gpu else 1
         """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
 
