@@ -1,6 +1,7 @@
 """The native engine's compiler and kernels, on the simulator and on a GPU."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -9,13 +10,16 @@ import pytest
 import radedge
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import Signature
-from radedge.engines.graphs import to_half
+from radedge.engines.graphs import Index, gpu_model, layer_of, to_half
 from radedge.engines.native import compiler, convolution
 from radedge.engines.native.convolution import Layer
 from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
+from radedge_calibration.int8 import to_int8
+from radedge_calibration.placement import Placement, quantisable
+from radedge_calibration.ranges import Statistics
 from support.models import assert_same, scan
-from support.places import on_gpu
+from support.places import on_gpu, real_gpu
 from support.sketches import H100, ORIN, Sketch, check, engine_of, labels_of, native_device, target_of
 from support.variants import lowered
 
@@ -177,20 +181,46 @@ def test_a_bundle_gives_the_cpus_answers(device, small_bundle):
         assert_same(gpu(scan()), cpu(scan()), 1e-4)
 
 
-@pytest.fixture(scope="module")
-def int8_bundles(small_bundle, dbt_bundle, tmp_path_factory):
-    return [lowered(path, "int8", tmp_path_factory.mktemp("int8")) for path in (small_bundle, dbt_bundle)]
+@pytest.mark.parametrize("raised", [None, 2])
+def test_a_calibrated_graph_stays_in_int8_between_its_layers(device, raised, tmp_path):
+    s = Sketch(2, 3, 12, 12)
+    stem = s.op("MaxPool", s.op("Relu", s.conv("x", 32, 3, 3)), kernel_shape=[2, 2], strides=[2, 2])
+    branch = s.conv(s.op("Relu", s.conv(stem, 16, 32)), 32, 16, 3)
+    block = s.silu(s.conv(s.op("Relu", s.op("Add", branch, stem)), 32, 32))
+    first, second = s.op("Split", block, outputs=2, axis=1, num_outputs=2)
+    third = s.op("Add", second, s.silu(s.conv(second, 16, 16, 3)))
+    model = s.model(s.silu(s.conv(s.op("Concat", first, second, third, axis=1), 16, 48)))
+    layers = [layer_of(node) for number, node in enumerate(quantisable(Index(model))) if number != raised]
+    seen = Statistics(model, Placement(Index(model), layers).tensors, [{"x": s.x}]).activations("minmax")
+    model = to_half(to_int8(model, layers, seen), "fp16")
+    check(device, model, s.x, tmp_path, 0.02)  # A value that rounds the other way tips others.
+    kernels = compiler.kernels_of(StaticGraph(model, {"x": s.x.shape}), H100)
+    assert [kernel.label for kernel in kernels].count("loops") == 4  # Input, pooling, joining, output.
 
 
-def test_int8_bundles_reproduce_their_known_answers(device, int8_bundles):
-    for path in int8_bundles:
-        with radedge.load(path, "cuda", engine="native", batch=1) as model:
-            assert model.provenance.precision == "int8"
+@pytest.mark.gpu
+@pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
+def test_wholly_int8_bundles_reproduce_their_known_answers(bundle, request, tmp_path):
+    real_gpu("native")
+    path = lowered(request.getfixturevalue(bundle), "int8", tmp_path)
+    with radedge.load(path, "cuda", engine="native") as model:
+        assert model.provenance.precision == "int8"
 
 
-def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle, int8_bundles):
-    for path, precision in ((small_bundle, "fp16"), (int8_bundles[0], "int8")):
-        assert labels_of(Bundle.open(path).graphs(precision)["global"]).count("loops") == 3
+def test_only_pooling_and_the_ends_of_a_backbone_need_kernels_of_their_own(small_bundle):
+    assert labels_of(Bundle.open(small_bundle).graphs("fp16")["global"]).count("loops") == 3
+
+
+def test_a_layer_runs_beside_another_only_in_memory_of_its_own(small_bundle):
+    graph = Bundle.open(small_bundle).graphs("fp16")["local"]
+    kernels = list(compiler.kernels_of(StaticGraph(gpu_model(graph), {"crop": (1, 3, 224, 224)}), H100))
+    places, _ = compiler._share_scratch(kernels)
+    pairs = [(first, second) for first, second in pairwise(kernels) if second.beside]
+    assert len(pairs) >= 3
+    for first, second in pairs:
+        start = places[result := second.buffers[-1]][1]
+        for other in places.keys() & set(first.buffers):
+            assert start >= places[other][1] + other.bytes or start + result.bytes <= places[other][1]
 
 
 @pytest.mark.parametrize("target", [ORIN, H100])
