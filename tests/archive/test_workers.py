@@ -161,7 +161,7 @@ def test_a_machine_has_a_worker_for_each_gpu_or_every_four_cores(simulator, monk
 
     monkeypatch.setenv("RADEDGE_THREADS", "10")
     monkeypatch.setattr(machine, "_memory", lambda: 64 << 30)
-    assert crew() == [("cuda:0", None)]
+    assert crew() == [("auto", None)]
     monkeypatch.setattr(machine, "_gpus", lambda: ["cuda:0", "cuda:1"])
     assert crew() == [("cuda:0", 5), ("cuda:1", 5)]
     assert crew(device="cuda:0") == [("cuda:0", None)]
