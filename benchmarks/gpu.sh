@@ -110,7 +110,8 @@ step_tests() {
 
 # FP16 as built is judged first, which is quick. Only if it fails are layers raised.
 step_gate() {
-    need bundle && { calibrate 120 --precision fp16 --gate-only || calibrate 200 --precision fp16; }
+    need bundle || return
+    calibrate 120 --precision fp16 ${GATE:---gate-only} || { [ -z "${GATE:-}" ] && calibrate 200 --precision fp16; }
 }
 
 step_int8() { need bundle && calibrate 400 --precision int8 ${INT8:---method percentile}; }
