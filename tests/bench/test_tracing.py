@@ -16,7 +16,7 @@ def test_a_trace_times_each_stage_and_changes_no_answer(small_bundle, place):
         with trace.on():
             traced = [model(scan()) for _ in range(2)]
         plain = model(scan())
-    assert [span.stage.name for span in trace.spans] == 2 * (["upload"] * (place != "openvino") + STAGES)
+    assert [span.stage.name for span in trace.spans] == 2 * STAGES
     assert all(span.seconds > 0 for span in trace.spans)
     engines = {stage.name: dict(stage.inputs) for stage, _, _ in trace.spans if stage.inputs}
     assert (list(engines), engines["local"]) == (["global", "local", "fusion"], {"crop": (1, 3, 224, 224)})
