@@ -79,7 +79,7 @@ def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(benc
     ours = report["contenders"]["radedge-tensorrt-fp32"]
     assert (status, ours["runs"], report["reference"]) == (0, 2, "radedge-tensorrt-fp32")
     assert "Missing: onnxruntime-fp32: No provider." in text
-    assert (next(iter(ours["stages"])), simulator.calls["stamp"]) == ("upload", len(ours["stages"]) + 1)
+    assert (next(iter(ours["stages"])), simulator.calls["stamp"]) == ("flag_blank", len(ours["stages"]) + 1)
     assert "peak_gpu_mib" in ours
 
 
