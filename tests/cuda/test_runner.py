@@ -17,7 +17,7 @@ from support.sketches import labels_of
 
 
 def test_the_simulator_has_the_drivers_interface():
-    for name in (name for name in vars(Device) if not name.startswith("_")):
+    for name in (name for name, member in vars(Device).items() if callable(member) and name[0] != "_"):
         assert [*signature(getattr(SimulatedDevice, name)).parameters] == [
             *signature(getattr(Device, name)).parameters
         ]

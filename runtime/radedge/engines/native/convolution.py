@@ -187,4 +187,13 @@ class Convolution:
             f"(x + {source.offset}, weights, terms, residual + {residual.offset}, y + {target.offset});\n}}"
         )
         label = f"convolve_{layer.pixels}x{filters}x{layer.depth}_in_{tile.pixels}x{tile.filters}"
-        return Kernel(label, definition, [*buffers.values()], tile.blocks(layer), 256, shared, tile.resident, self.beside)
+        return Kernel(
+            label,
+            definition,
+            [*buffers.values()],
+            tile.blocks(layer),
+            256,
+            shared,
+            tile.resident,
+            self.beside,
+        )

@@ -49,7 +49,7 @@ class Planner:
             if node.outputs[0] not in self._fused:
                 self._add(node)
         for name, source in zip(outputs, graph.outputs, strict=True):
-            self._store(self._value(source), self._tensor(name))
+            self._deliver(self._value(source), self._tensor(name))
 
     def _add(self, node: Node) -> None:
         graph, name = self._graph, node.outputs[0]
@@ -100,6 +100,20 @@ class Planner:
     def _store(self, source: Value | Reduction, target: Value) -> Value:
         self.steps.append(Loop(source, target.stored_at))
         return target
+
+    def _deliver(self, value: Value, output: Value) -> None:
+        """A value that already lies in scratch memory as the output does is made in the output instead."""
+        wanted = output.stored_at
+        if value.place and value.lies_as(wanted.strides):
+            own = value.place.buffer
+            if (own.type, own.elements, own.tensor) == (
+                FLOAT,
+                wanted.buffer.elements,
+                None,
+            ) and own.content is None:
+                own.tensor = wanted.buffer.tensor
+                return
+        self._store(value, output)
 
     def _shared(self, value: Value) -> Value:
         return self._store(value, _room_for(value)) if value.cost > _SHARED_COST else value
@@ -163,7 +177,9 @@ class Planner:
         sliding = Sliding.of(node.attributes)
         step = Convolution(source, weight, steps, bias, sliding, target, activation, residual, silu)
         last = self.steps[-1] if self.steps else None
-        self.steps.append(replace(step, beside=BESIDE and isinstance(last, Convolution) and step.may_run_beside(last)))
+        self.steps.append(
+            replace(step, beside=BESIDE and isinstance(last, Convolution) and step.may_run_beside(last))
+        )
         self._values[name] = target.sliced([0] * 4, [1] * 4, shape)
 
     def _next(self, name: str, kind: str) -> Node | None:
