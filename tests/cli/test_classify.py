@@ -184,7 +184,7 @@ def test_a_full_disk_leaves_no_broken_picture_and_marks_the_run(classify, scans,
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Image.Image, "save", full)
+    monkeypatch.setattr("radedge.outputs.explanations._png", full)
     status, _, messages = classify(scans)
     assert status == 2
     assert ".png: No space left" in messages

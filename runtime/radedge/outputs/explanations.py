@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
@@ -63,7 +63,7 @@ class Explanations:
 
     def add_picture(self, name: str, picture: Image.Image) -> None:
         with create(self.path / name) as file:
-            file.write(_png(picture))
+            _png(picture, file)
 
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""
@@ -87,8 +87,8 @@ class Explanations:
         return f"{readable}-{hashlib.sha256(mark).hexdigest()[:12]}"
 
 
-def _png(picture: Image.Image) -> bytes:
-    """Of an RGB picture. Pillow tries every filter on every row, which doubles the time and saves 4%."""
+def _png(picture: Image.Image, file: IO[bytes]) -> None:
+    """Writes an RGB picture. Pillow tries every filter on every row, which doubles the time and saves 4%."""
     pixels = np.asarray(picture).reshape(picture.height, -1)
     rows = np.full((picture.height, 1 + pixels.shape[1]), 2, np.uint8)  # Filter 2 subtracts the row above.
     rows[0, 1:] = pixels[0]
@@ -99,7 +99,6 @@ def _png(picture: Image.Image) -> bytes:
         b"IDAT" + zlib.compress(rows.data, 1),  # Speckle hardly compresses further.
         b"IEND",
     )
-    framed = (
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
-    )
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+    file.write(b"\x89PNG\r\n\x1a\n")
+    for chunk in chunks:
+        file.write(struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)))
