@@ -19,7 +19,7 @@ from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
 from radedge.dbt import model as dbt_model
 from radedge.dbt.cuda_steps import CudaSlices
 from radedge.dbt.tissue import survey
-from radedge.errors import InputError
+from radedge.errors import DeviceError, InputError
 from radedge.geometry import Box
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import decoding_on, with_decoder
@@ -156,6 +156,25 @@ def test_nothing_is_used_from_a_decoder_that_is_one_bit_out(dbt_bundle, simulato
     assert sum(done) == len(SLICES)
     assert not result.previews
     assert_same_findings(result, cpu(volume))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [("decode", TypeError("no such argument"), "no such argument"), ("allocate", DeviceError(), "has no")],
+)
+def test_the_cpu_takes_over_if_the_library_fails_or_memory_is_short(
+    dbt_bundle, simulator, tmp_path, caplog, monkeypatch, call, error, message
+):
+    def fail(*arguments, **options):
+        raise error
+
+    volume, done = radedge.read(write_volume(tmp_path / "a.dcm", SLICES[:2])), []
+    with with_decoder(dbt_bundle, simulator) as (model, codec):
+        expected = model(replace(volume, codestreams=None))
+        monkeypatch.setattr(codec if call == "decode" else simulator, call, fail)
+        assert_identical(model(volume, done.append), expected)
+    assert sum(done) == 2
+    assert message in caplog.text
 
 
 def test_the_detectors_do_not_wait_for_the_check(dbt_bundle, simulator, volume):

@@ -41,7 +41,7 @@ class GpuDecoder:
     def __init__(self, library: Any, decoder: Any, device: driver.Device) -> None:
         self._library, self._decoder, self._device = library, decoder, device
         self._parameters = library.DecodeParams(allow_any_depth=True, color_spec=library.ColorSpec.UNCHANGED)
-        self._lock = threading.Lock()
+        self._lock, self._warned = threading.Lock(), False
 
     def decode(self, codestreams: Sequence[bytes], targets: Sequence[DeviceArray], stream: int) -> list[bool]:
         """Queue each on ``stream``, into its target of H×W×1 uint16. False for each that it cannot decode.
@@ -55,15 +55,18 @@ class GpuDecoder:
                 sources = [library.CodeStream(data) for data in codestreams]
                 images = [library.as_image(target, cuda_stream=stream) for target in targets]
                 with self._lock:
-                    images = self._decoder.decode(
+                    decoded = self._decoder.decode(
                         sources, images=images, params=self._parameters, cuda_stream=stream
                     )
-            except (RuntimeError, ValueError):  # The CPU's decoder then says which frame is at fault.
+                return [
+                    image is not None and (tuple(image.shape), image.dtype) == (target.shape, target.dtype)
+                    for image, target in zip(decoded, targets, strict=True)
+                ]
+            except Exception as error:  # The CPU takes over, and names the frame if one is at fault.
+                if not self._warned:
+                    self._warned = True
+                    log.warning("nvImageCodec failed: %s. Check it with `radedge doctor --test`.", error)
                 return [False] * len(targets)
-        return [
-            image is not None and (tuple(image.shape), image.dtype) == (target.shape, target.dtype)
-            for image, target in zip(images, targets, strict=True)
-        ]
 
     def close(self) -> None:
         """Frees the library's memory."""

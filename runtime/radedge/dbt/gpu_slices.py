@@ -19,7 +19,7 @@ from radedge.cuda.gpu import Gpu
 from radedge.cuda.jpeg2000 import GpuDecoder
 from radedge.dbt import decoding
 from radedge.dbt.cuda_steps import TASKS, CudaSlices, Survey
-from radedge.errors import NonFiniteError
+from radedge.errors import DeviceError, NonFiniteError
 from radedge.findings import reduction
 from radedge.frames import Pixels
 from radedge.geometry import Box
@@ -33,7 +33,7 @@ _SHORT_BATCH = 8  # Slices decoded at once, if the volume does not fit.
 
 
 class DecoderError(Exception):
-    """The GPU's decoder was wrong, so nothing that came from it may be used."""
+    """The GPU cannot decode a volume, or was wrong, so nothing that came from it may be used."""
 
 
 class GpuSlice(NamedTuple):
@@ -67,7 +67,10 @@ class SliceMemory:
             if size > self._size:
                 self._free()  # It waits for the whole GPU, so the memory doubles.
                 size = max(size, min(1 << size.bit_length(), self.budget))
-                self._address, self._size = device.allocate(size), size
+                try:
+                    self._address, self._size = device.allocate(size), size
+                except DeviceError:  # Another program may have taken the memory.
+                    raise DecoderError(f"the GPU has no {size >> 20} MiB for its slices") from None
         return self._address
 
     def _free(self) -> None:

@@ -115,12 +115,7 @@ class DbtModel(Model):
                 # The CPU decodes one slice in any case, to check the GPU.
                 if not (memory and volume.codestreams and len(volume) > 1):
                     return self._screen(volume, None, progress, previews)
-                try:
-                    with memory.holding(volume, searching=2 * self._slices_at_once + 1) as slices:
-                        return self._screen(volume, slices, progress, previews)
-                except DecoderError as error:
-                    log.warning("%s: %s, so the CPU decodes it all.", volume.source, error)
-                return self._screen(volume, None, lambda slices: progress(0), previews)
+                return self._screen_on_gpu(volume, memory, progress, previews)
         finally:
             self._turns.put(memory)
 
@@ -146,10 +141,28 @@ class DbtModel(Model):
     def close(self) -> None:
         super().close()
         memories, self._memories = self._memories, []
+        if memories:
+            memories[0].decoder.close()  # Before the streams that it has used.
         for memory in memories:
             memory.gpu.close()
-        if memories:
-            memories[0].decoder.close()
+
+    def _screen_on_gpu(
+        self, volume: Volume, memory: SliceMemory, progress: Callable[[int], None], previews: bool
+    ) -> Screening:
+        untold = len(volume)
+
+        def advance(slices: int) -> None:
+            """A slice that is searched twice counts once."""
+            nonlocal untold
+            progress(slices := min(slices, untold))
+            untold -= slices
+
+        try:
+            with memory.holding(volume, searching=2 * self._slices_at_once + 1) as slices:
+                return self._screen(volume, slices, advance, previews)
+        except DecoderError as error:
+            log.warning("%s: %s, so the CPU decodes it all.", volume.source, error)
+        return self._screen(volume, None, advance, previews)
 
     def _screen(
         self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
