@@ -162,6 +162,23 @@ def test_no_layer_hides_an_overflow(device, tmp_path):
         assert np.isnan(*run(s.x).values()).all()
 
 
+@pytest.mark.parametrize("pooled", [False, True])  # Rounded by a convolution, and by a loop.
+def test_rounding_to_int8_does_not_hide_a_frames_overflow(device, pooled, tmp_path):
+    s = Sketch(2, 8, 4, 4)
+    x = s.op("Relu", s.conv("x", 16, 8))
+    x = s.rounded(s.op("MaxPool", x, kernel_shape=[2, 2]) if pooled else x, 0.05)
+    model = to_half(
+        s.model(s.op("Conv", x, s.whole(np.ones((8, 16, 1, 1), "i1"), np.ones(8, "f4"), 0))), "fp16"
+    )
+    with engine_of(device, model, s.x, tmp_path) as (run, _):
+        spoilt = s.x.copy()
+        spoilt[1, :, 1, 2] = 1e5
+        (found,) = run(spoilt).values()
+        assert np.isfinite(found[0]).all()
+        assert np.isnan(found[1]).all()
+        assert np.isfinite(*run(s.x).values()).all()
+
+
 def test_an_unknown_operator_is_named(device, tmp_path):
     s = Sketch(1, 4)
     with pytest.raises(DeviceError, match=r"operator Erf is not supported\. Use another --engine"):

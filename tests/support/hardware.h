@@ -27,6 +27,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
     return result;
 }
 
+inline void __syncwarp() {}
 inline void prefetch(const void* from, unsigned bytes) { fibers::divergent |= (size_t(from) | bytes) % 16 || !bytes; }
 
 inline void load_chunk(unsigned (&out)[4], const void* from) {

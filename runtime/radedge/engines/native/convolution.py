@@ -133,6 +133,8 @@ class Convolution:
     residual: Value | None = None
     residual_last: bool = False
     """Whether it is added after the activation, as in YOLO."""
+    flags: Value | None = None
+    """By frame, for an overflow that rounding to INT8 would hide."""
     beside: bool = False
     """Whether it runs beside the step before it, as a block's first layer does beside its shortcut."""
 
@@ -170,6 +172,7 @@ class Convolution:
             "weights": Buffer.of(weight),
             "terms": Buffer.of(np.append(terms, steps)),
             "residual": residual.buffer,
+            **({"flags": self.flags.stored_at.buffer} if self.flags else {}),
             "y": target.buffer,
         }
 
@@ -184,7 +187,8 @@ class Convolution:
         parameters = ", ".join(f"{buffer.type.name}* {name}" for name, buffer in buffers.items())
         definition = (
             f"({parameters}) {{\nconvolve<{types}, {self.activation}, {when}, {int(self.beside)}>"
-            f"(x + {source.offset}, weights, terms, residual + {residual.offset}, y + {target.offset});\n}}"
+            f"(x + {source.offset}, weights, terms, residual + {residual.offset}, "
+            f"{'flags' if self.flags else 'nullptr'}, y + {target.offset});\n}}"
         )
         label = f"convolve_{layer.pixels}x{filters}x{layer.depth}_in_{tile.pixels}x{tile.filters}"
         return Kernel(

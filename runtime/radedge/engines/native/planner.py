@@ -20,7 +20,9 @@ from radedge.engines.native.values import (
     FLOAT,
     LANES,
     Buffer,
+    Code,
     Element,
+    Index,
     Place,
     Value,
     ceiling,
@@ -45,6 +47,10 @@ class Planner:
         self._fused: set[str] = set()
         self._joins: dict[str, Value] = {}
         self._matrices = Matrices()
+        self._flags: Value | None = None  # INT8 has no NaN, so an overflow in FP16 passes it by this way.
+        if {1, 2} <= {element.size for element in self._elements.values()}:
+            frames = graph.shapes[graph.inputs[0]][:1]
+            self._flags = self._store(constant(0.0, frames), _room(frames, FLOAT))
         for node in graph.nodes:
             if node.outputs[0] not in self._fused:
                 self._add(node)
@@ -98,12 +104,17 @@ class Planner:
         return Value.dense(Buffer(FLOAT, math.prod(shape), name), shape)
 
     def _store(self, source: Value | Reduction, target: Value) -> Value:
+        if self._flags and target.type.size == 1 and isinstance(source, Value):
+            source = _noted(source, self._flags.stored_at)
         self.steps.append(Loop(source, target.stored_at))
         return target
 
     def _deliver(self, value: Value, output: Value) -> None:
         """A value that already lies in scratch memory as the output does is made in the output instead."""
         wanted = output.stored_at
+        if self._flags:
+            flags = self._flags.reshaped((*self._flags.shape, *[1] * (len(value.shape) - 1)))
+            value = elementwise("{} + {}", value.shape, value, flags)
         if value.place and value.lies_as(wanted.strides):
             own = value.place.buffer
             if (own.type, own.elements, own.tensor) == (
@@ -175,7 +186,9 @@ class Planner:
         bias = graph.constants[node.inputs[2]] if any(node.inputs[2:]) else np.zeros(len(weight))
         activation = "SILU" if silu else "RELU" if relu else "NONE"
         sliding = Sliding.of(node.attributes)
-        step = Convolution(source, weight, steps, bias, sliding, target, activation, residual, silu)
+        step = Convolution(
+            source, weight, steps, bias, sliding, target, activation, residual, silu, self._flags
+        )
         last = self.steps[-1] if self.steps else None
         self.steps.append(
             replace(step, beside=BESIDE and isinstance(last, Convolution) and step.may_run_beside(last))
@@ -229,6 +242,13 @@ class Planner:
         target = _room(graph.shapes[name], kind)
         self.steps.append(Product(x if ready else replace(x, place=None), kind, matrix, target))
         return target
+
+
+def _noted(value: Value, flags: Place) -> Value:
+    def formula(code: Code, index: Index) -> str:
+        return f"noted({code.read(value, index)}, {flags.address(code, index[:1])})"
+
+    return replace(value, formula=formula, place=None)
 
 
 def _has_whole_chunks(value: Value, lanes: int) -> bool:

@@ -164,7 +164,7 @@ template <int FILTERS> struct Terms {
 // Grid: tiles, with the filters' changing fastest. A layer that runs BESIDE the previous one waits for it
 // only at its own end, so that the next layer's wait covers both.
 template <class Input, class Output, class Window, class Tile, Activation ACTIVATION, When RESIDUAL, bool BESIDE, class T, class R, class Y>
-__device__ inline void convolve(const T* image, const T* weights, const float* constants, const R* residual, Y* result) {
+__device__ inline void convolve(const T* image, const T* weights, const float* constants, const R* residual, float* flags, Y* result) {
     typedef Loader<T, Input, Output, Window, Tile> Load;
     typedef typename SumOf<T>::Type Sum;
     constexpr int COLUMNS = (Output::FILTERS + Tile::FILTERS - 1) / Tile::FILTERS, AHEAD = Tile::STAGES - 1, RUN = Tile::RUN;
@@ -248,6 +248,7 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
         const int run = i * PARTS + part, column = column_of(run);
         if (!exists(run)) continue;
         Pack<Y, RUN> out;
+        float all = 0.0f;
 #pragma unroll
         for (int from = 0; from < RUN; from += 4) {
             Pack<Sum, 4> total = {};
@@ -266,9 +267,11 @@ __device__ inline void convolve(const T* image, const T* weights, const float* c
                 float value = sizeof(T) == 1 ? fmaf(sum, steps.at[k], biases.at[k]) : sum + biases.at[k];
                 value = activate<T, ACTIVATION>(RESIDUAL == BEFORE ? plus_residual(value) : value);
                 if (RESIDUAL == AFTER) value = plus_residual(value);
+                all += value;
                 out.at[from + k] = narrow<Y>(sizeof(Y) == 1 ? value * per_result_step : value);
             }
         }
+        if (sizeof(Y) == 1 && (sizeof(T) > 1 || sizeof(R) > 1) && flags) noted(all, flags + pixel_of(run) / (Output::HEIGHT * Output::WIDTH));
         store_pack(result + pixel_of(run) * Output::PIXEL_STEP + first_filter + column, out);
     }
     if (BESIDE && blockIdx.x == 0) await_end_of_previous();

@@ -42,11 +42,12 @@ __device__ inline void load_chunk(unsigned (&out)[4], const void* from) {
 }
 
 // Loads that stay where they are written, so before await_previous, and leave the L1 cache to others.
+// The assembler would move a read-only load (.nc) to after the wait.
 __device__ inline void load_early(unsigned (&out)[2], const void* from) {
-    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(out[0]), "=r"(out[1]) : "l"(from));
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(out[0]), "=r"(out[1]) : "l"(from));
 }
 __device__ inline void load_early(unsigned (&out)[4], const void* from) {
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                  : "l"(from));
 }

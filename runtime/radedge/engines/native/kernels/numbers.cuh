@@ -1,5 +1,5 @@
 // All arithmetic is in FP32, whatever is stored, apart from the integer sums of an INT8 convolution.
-// Nothing here hides a NaN, so an overflow is always seen. INT8 has none: it clips to its range.
+// Nothing here hides a NaN, so an overflow is always seen. INT8 has none, so it is `noted` instead.
 #pragma once
 #include "hardware.cuh"
 #include "overlap.cuh"
@@ -37,6 +37,12 @@ template <class T> __device__ inline T narrow(float value) {
     T out;
     round_to(out, value);
     return out;
+}
+
+// Leaves a NaN in a frame's flag, which is added to its outputs, if a value has overflowed.
+__device__ inline float noted(float value, float* flag) {
+    if (!isfinite(value)) *flag = value - value;
+    return value;
 }
 
 __device__ inline float relu(float value) { return larger(value, 0.0f); }

@@ -48,6 +48,7 @@ __device__ inline void multiply(const W* weights, const float* steps, Y* result,
     const float step = sizeof(W) == 1 ? steps[16 * strip + stored_as(threadIdx.x % 16)] : 1.0f;
     await_previous();
     waited();
+    __syncwarp();  // Or the assembler moves that to after the products.
 
     // On tensor cores a thread has a share of every row's sums. Otherwise it has parts of all of them.
     constexpr bool CORES = sizeof(T) == 2;
