@@ -9,7 +9,9 @@ import pytest
 import radedge
 from radedge.bundle import Bundle
 from radedge.cuda.driver import Device
+from radedge.engines.table import ENGINES
 from radedge.errors import DeviceError, NonFiniteError
+from support.detectors import phantom
 from support.kernels import run_kernel
 from support.models import assert_same, scan
 from support.simulator import SimulatedDevice
@@ -114,6 +116,21 @@ def test_an_engine_with_right_logits_and_wrong_words_is_refused(simulator, small
     with pytest.raises(DeviceError, match=r"fusion.onnx.*known answers: word_scores is off"):
         radedge.load(small_bundle, "cuda")
     assert simulator.leaks == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_plan_for_a_shape_with_no_known_answers_is_held_to_the_cpus(simulator, precision, monkeypatch):
+    def shift_boxes(outputs):
+        for name in outputs.keys() & {"detector0_boxes"}:
+            outputs[name] = outputs[name] * 2
+
+    # TensorRT's stand-in plays the native engine, which the simulator would take a minute to run.
+    monkeypatch.setitem(ENGINES, "tensorrt", ENGINES["tensorrt"]._replace(plan_for_each_shape=True))
+    with radedge.load("demo-dbt", "cuda", precision, engine="tensorrt", region=False) as model:
+        assert model(phantom(0, (100, 333))).searched == 1
+        simulator.tensorrt.tamper = shift_boxes
+        with pytest.raises(DeviceError, match="detector0_boxes is off"):
+            model(phantom(0, (333, 100)))
 
 
 def test_a_model_that_is_dropped_frees_the_device(simulator, small_bundle):

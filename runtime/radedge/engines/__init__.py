@@ -97,15 +97,21 @@ def prove(
         )
         if receipt.read() is not None:
             return
+    hold_to(KnownAnswers.load(graph), graph, run, engine, batch)
+    if receipt:
+        receipt.note(b"")
+
+
+def hold_to(
+    answers: KnownAnswers, graph: GraphFile, run: Callable[[Tensors], Tensors], engine: str, batch: int
+) -> None:
     with blame(f"{graph.path}: {engine} cannot run it"):
-        cause = KnownAnswers.load(graph).disagreement(run, graph.arithmetic, batch)
+        cause = answers.disagreement(run, graph.arithmetic, batch)
     if cause:
         raise DeviceError(
             f"{graph.path}: {engine} does not reproduce the bundle's known answers: {cause}. "
             "Use another --engine or --precision, and report this with the output of `radedge doctor`."
         )
-    if receipt:
-        receipt.note(b"")
 
 
 def receipt_for(engine: str | Custom, *subject: str) -> Entry | None:

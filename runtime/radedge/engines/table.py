@@ -20,6 +20,8 @@ class Kind(NamedTuple):
     int8: bool = False
     without_bf16: tuple[tuple[int, int], ...] = ()
     """Compute capabilities that have BF16, on which this engine does not support it."""
+    plan_for_each_shape: bool = False
+    """Whether a new shape means new kernels, which must pass even where the bundle has no answers for it."""
     second_best: bool = False
     """Whether ``auto`` warns when it comes to this one."""
     caution: str = ""
@@ -38,7 +40,11 @@ class Kind(NamedTuple):
 # TensorRT since it builds in seconds, and TensorRT's licence bars medical use without an agreement.
 ENGINES = {
     "native": Kind(
-        "onnx", "native.engine:describe_native", cuda="native.engine:native_engine", int8=True
+        "onnx",
+        "native.engine:describe_native",
+        cuda="native.engine:native_engine",
+        int8=True,
+        plan_for_each_shape=True,
     ),
     "tensorrt": Kind(
         "radedge[tensorrt]",

@@ -18,9 +18,11 @@ from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
-from radedge.engines import Custom, blame, cuda_engine, prove
+from radedge.engines import Custom, blame, cuda_engine, hold_to, prove
+from radedge.engines.table import kind_of
 from radedge.running.contract import Outputs, Picture, Pipeline, answerable
 from radedge.running.cuda_tracing import TimedGraph
+from radedge.running.host import answers_by_cpu
 from radedge.running.tracing import TRACE, Around, staged
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
@@ -45,8 +47,8 @@ class CudaRunner:
                     name: cuda_engine(engine, graph, self._buffers, self.gpu)
                     for name, graph in pipeline.graphs.items()
                 }
-                for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
-                    prove(graph, partial(self._run_engine, graph.name), f"{engine} on {device.name}", batch)
+                if isinstance(engine, str) or engine.proved:
+                    self._prove(engine)
                 with blame(f"{engine} cannot be recorded into a CUDA graph"):
                     self._graph = self._record()
                 self._idle += [_CudaSlot(self) for _ in range(self.depth)]
@@ -82,6 +84,15 @@ class CudaRunner:
         else:
             device.replay(self._graph, stream)
         device.download(results, self.results.address, self.results.nbytes, stream)
+
+    def _prove(self, engine: str | Custom) -> None:
+        pipeline, who = self._pipeline, f"{engine} on {self.gpu.device.name}"
+        for graph in pipeline.graphs.values():
+            run = partial(self._run_engine, graph.name)
+            if graph in answerable(pipeline):
+                prove(graph, run, who, self.batch)
+            elif kind_of(engine).plan_for_each_shape:
+                hold_to(answers_by_cpu(graph, pipeline.buffers), graph, run, who, self.batch)
 
     def _record(self) -> int:
         # Capturing starts with a real run, which needs some frame: one pixel will do.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.bundle.answers import Tensors
+from radedge.bundle import GraphFile
+from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.cuda.arrays import GpuImage
-from radedge.engines import Custom, host_engines, prove
+from radedge.engines import Custom, host_engine, host_engines, prove
+from radedge.engines.choice import choose
 from radedge.engines.table import kind_of
 from radedge.errors import InputError, UsageError
 from radedge.running.contract import BufferSpec, Outputs, Picture, Pipeline, answerable
@@ -71,6 +73,20 @@ class HostRunner:
         engine()
         engine.complete()
         return self._buffers
+
+
+def answers_by_cpu(graph: GraphFile, specs: Mapping[str, BufferSpec]) -> KnownAnswers:
+    """For a shape that the bundle has none for: its first input, cut or repeated to fit, on the CPU."""
+    known, inputs = KnownAnswers.load(graph), {}
+    buffers = {name: np.zeros((1, *specs[name].shape), np.float32) for name in graph.signature.tensors}
+    for name, probe in known.inputs.items():
+        places = (np.arange(new) % old for new, old in zip(buffers[name].shape, probe.shape, strict=True))
+        buffers[name][...] = inputs[name] = probe[np.ix_(*places)]
+    engine = host_engine(choose("cpu", "auto").engine, graph, buffers)
+    engine()
+    engine.complete()
+    outputs = {name: buffers[name] for name in graph.signature.outputs}
+    return replace(KnownAnswers.record(inputs, outputs), noise=known.noise)
 
 
 def _buffer(spec: BufferSpec, batch: int, engine: str | Custom) -> NDArray[Any]:

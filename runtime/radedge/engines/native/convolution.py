@@ -16,6 +16,7 @@ from radedge.engines.static import Sliding
 
 _CHUNK = 16  # Bytes.
 _RESERVED = 1024  # Of shared memory, by the driver, for each block.
+_RESIDENT = 2  # Blocks that a processor should have room for.
 _LONG = 1 << 20  # Multiplications for each processor.
 
 
@@ -54,10 +55,6 @@ class Tile(NamedTuple):
     def term_bytes(self) -> int:
         return 8 * self.filters + _CHUNK
 
-    @property
-    def resident(self) -> int:
-        return 1 if self.pixels * self.filters > 128 * 128 else RESIDENT.get(self, 2)
-
     def blocks(self, layer: Layer) -> int:
         return ceiling(layer.pixels, self.pixels) * ceiling(layer.filters, self.filters)
 
@@ -66,7 +63,7 @@ class Tile(NamedTuple):
 
     def stages(self, layer: Layer, target: Target) -> int:
         """As many as leave a processor room for two blocks, but two at least."""
-        room = target.shared_bytes // self.resident - _RESERVED - self.term_bytes
+        room = target.shared_bytes // _RESIDENT - _RESERVED - self.term_bytes
         return min(max(room // self.stage_bytes, 2), 1 + self.steps(layer))
 
     def shared_bytes(self, layer: Layer, target: Target) -> int:
@@ -74,7 +71,6 @@ class Tile(NamedTuple):
         return max(used * self.stage_bytes, self.sum_bytes) + self.term_bytes
 
 
-RESIDENT: dict = {}
 TILES = [
     Tile(128, 128, 8, 1, 8, warpgroups=True),
     Tile(256, 64, 8, 1, 8, warpgroups=True),
@@ -108,7 +104,7 @@ def choose_tile(layer: Layer, target: Target) -> Tile:
 
     def cycles(tile: Tile) -> float:
         fit = target.shared_bytes // (tile.shared_bytes(layer, target) + _RESERVED)
-        places, steps = target.processors * (min(fit, 2) if long else 1), tile.steps(layer)
+        places, steps = target.processors * (min(fit, _RESIDENT) if long else 1), tile.steps(layer)
         loading = (min(tile.pixels, pixels) + tile.filters) * depth * size / 40
         rate = 32 if size == 4 else 256 if tile.warpgroups else 128
         multiplying = tile.pixels * tile.filters * steps * tile.chunks / rate
@@ -198,6 +194,6 @@ class Convolution:
             tile.blocks(layer),
             256,
             shared,
-            tile.resident,
+            _RESIDENT,
             self.beside,
         )

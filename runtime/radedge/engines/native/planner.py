@@ -33,7 +33,6 @@ from radedge.engines.static import CONVERSIONS, Node, Sliding, StaticGraph, chec
 # The costliest formula that is computed again for each reader, and that is left to a single reader.
 _SHARED_COST, _OWN_COST = 8, 24
 _UNROLLED_TERMS = 4
-BESIDE = True
 _SHORT_ROW = 256  # Every block of a product may work out a row this long for itself.
 
 
@@ -190,9 +189,7 @@ class Planner:
             source, weight, steps, bias, sliding, target, activation, residual, silu, self._flags
         )
         last = self.steps[-1] if self.steps else None
-        self.steps.append(
-            replace(step, beside=BESIDE and isinstance(last, Convolution) and step.may_run_beside(last))
-        )
+        self.steps.append(replace(step, beside=isinstance(last, Convolution) and step.may_run_beside(last)))
         self._values[name] = target.sliced([0] * 4, [1] * 4, shape)
 
     def _next(self, name: str, kind: str) -> Node | None:

@@ -16,7 +16,6 @@ from radedge.engines.native.values import Buffer, Code, Element, Value, ceiling
 
 TILE = 16
 _MOST_WARPS, _MOST_GROUPS = 24, 8  # With more, a thread would have too few registers.
-EARLY = False
 
 
 class Matrix(NamedTuple):
@@ -86,8 +85,7 @@ class Product:
         numbers = ", ".join(map(str, (rows, depth, columns, int(matrix.transposed), warps, held, groups)))
         addresses = f"{code.pointer(matrix.tiles)}, {steps}, {code.pointer(self.target.stored_at.buffer)}"
         four = f"[&](unsigned row, unsigned place) {code.block(self._four)}"
-        body = f"multiply<Product<{numbers}>, {self.kind.name}>({addresses}, {four}, [&] {{{sending * (not EARLY)}}});"
-        body = sending * EARLY + body
+        body = f"multiply<Product<{numbers}>, {self.kind.name}>({addresses}, {four}, [&] {{{sending}}});"
         return Kernel(
             f"multiply_{rows}x{columns}x{depth}",
             f"({code.parameters}) {{\n{body}\n}}",
