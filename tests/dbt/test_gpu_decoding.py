@@ -3,7 +3,6 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 
 import imagecodecs
@@ -14,7 +13,6 @@ from PIL import Image
 import radedge
 from radedge import contrast, findings
 from radedge.cuda.arrays import GpuImage
-from radedge.cuda.gpu import Gpu
 from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
 from radedge.dbt import model as dbt_model
 from radedge.dbt.cuda_steps import CudaSlices
@@ -23,7 +21,7 @@ from radedge.errors import DeviceError, InputError
 from radedge.geometry import Box
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import decoding_on, with_decoder
-from support.places import on_gpu, real_gpu, simulated
+from support.places import real_gpu, simulated
 from support.steps import put
 from support.volumes import write_volume
 
@@ -45,16 +43,6 @@ def volume(tmp_path):
 def cpu(dbt_bundle):
     with radedge.load(dbt_bundle, "cpu") as model:
         yield model
-
-
-@pytest.fixture(params=["kernels", "kernels-backwards", *on_gpu("gpu")])
-def gpu(request):
-    if request.param == "gpu":
-        with closing(Gpu(real_gpu())) as gpu, gpu.in_use():
-            yield gpu
-    else:
-        with simulated(request.param != "kernels") as device, closing(Gpu(device)) as gpu, gpu.in_use():
-            yield gpu
 
 
 def image_of(gpu, values):

@@ -1,6 +1,5 @@
 """The breast region: its geometry, its steps on the host and as kernels, and the model that uses it."""
 
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,6 @@ import pytest
 import radedge
 from radedge import contrast
 from radedge.bundle import Bundle
-from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
 from radedge.dbt.cuda_steps import CudaDetection
 from radedge.dbt.host_detection import HostDetection, letterboxed
@@ -21,7 +19,6 @@ from radedge.geometry import Box, Letterbox
 from radedge.running.contract import Picture
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import with_decoder
-from support.places import on_gpu, real_gpu, simulated
 from support.steps import put
 from support.volumes import write_volume
 
@@ -79,16 +76,6 @@ def test_a_label_a_faint_edge_or_a_noisy_background_only_widens_the_search():
     noisy = values + np.random.default_rng(0).integers(0, 9, SHAPE, np.uint16)
     assert regions.around(survey(faint)[1], SHAPE).area.x1 > 150
     assert regions.around(survey(labelled)[1], SHAPE) is regions.around(survey(noisy)[1], SHAPE) is None
-
-
-@pytest.fixture(params=["kernels", "kernels-backwards", *on_gpu("gpu")])
-def gpu(request):
-    if request.param == "gpu":
-        with closing(Gpu(real_gpu())) as gpu, gpu.in_use():
-            yield gpu
-    else:
-        with simulated(request.param != "kernels") as device, closing(Gpu(device)) as gpu, gpu.in_use():
-            yield gpu
 
 
 def view_of(gpu, picture):
