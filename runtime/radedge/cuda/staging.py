@@ -35,7 +35,7 @@ def pixel_view(address: int) -> tuple[int, ...]:
 
 
 class Uploader:
-    """Starts each batch. A kernel starts sooner than a copy, and runs while the graph is being launched."""
+    """Starts each batch. It is outside the graph, so that it runs while the graph is being launched."""
 
     def __init__(self, gpu: Gpu, views: DeviceArray) -> None:
         self._kernels, self._views = gpu.kernels(HEADERS / "upload.cu"), views

@@ -87,9 +87,10 @@ class CudaRunner:
 
     def _prove(self, engine: str | Custom) -> None:
         pipeline, who = self._pipeline, f"{engine} on {self.gpu.device.name}"
+        known = answerable(pipeline)
         for graph in pipeline.graphs.values():
             run = partial(self._run_engine, graph.name)
-            if graph in answerable(pipeline):
+            if graph in known:
                 prove(graph, run, who, self.batch)
             elif kind_of(engine).plan_for_each_shape:
                 hold_to(answers_by_cpu(graph, pipeline.buffers), graph, run, who, self.batch)

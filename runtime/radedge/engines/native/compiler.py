@@ -28,10 +28,7 @@ _LARGE = 2 << 20  # Bytes of weights that take longer to read than a launch does
 
 def build_plan(graph: GraphFile, shapes: Mapping[str, Shape], target: Target) -> tuple[Plan, bytes]:
     """The plan, and its packed weights."""
-    return plan_of(list(kernels_of(StaticGraph(gpu_model(graph), shapes), target)), target)
-
-
-def plan_of(kernels: Sequence[Kernel], target: Target) -> tuple[Plan, bytes]:
+    kernels = list(kernels_of(StaticGraph(gpu_model(graph), shapes), target))
     distinct = list({kernel.definition: kernel for kernel in kernels}.values())
     modules = min(usable_cores(), len(distinct))
     names = {each.definition: (n % modules, f"{each.label}_{n}") for n, each in enumerate(distinct)}

@@ -15,9 +15,8 @@ from onnx import helper
 from radedge.engines.native.values import ELEMENTS, FLOAT, HALF, INT8, Element
 from radedge.engines.static import CONVERSIONS, Node, StaticGraph
 
-Whole = tuple[
-    NDArray[np.int8], NDArray[np.float32]
-]  # Weights, and their steps, which broadcast against them.
+# Weights, and their steps, which broadcast against them.
+Whole = tuple[NDArray[np.int8], NDArray[np.float32]]
 
 
 def fold_conversions(graph: StaticGraph) -> dict[str, Element]:

@@ -116,11 +116,8 @@ class Planner:
             value = elementwise("{} + {}", value.shape, value, flags)
         if value.place and value.lies_as(wanted.strides):
             own = value.place.buffer
-            if (own.type, own.elements, own.tensor) == (
-                FLOAT,
-                wanted.buffer.elements,
-                None,
-            ) and own.content is None:
+            scratch = own.tensor is None and own.content is None
+            if scratch and own.type == FLOAT and own.elements == wanted.buffer.elements:
                 own.tensor = wanted.buffer.tensor
                 return
         self._store(value, output)

@@ -71,10 +71,10 @@ class Product:
         tiles, cores = depth // TILE, self.kind.size == 2
         # With few rows, a block holds all of its weights before they are needed. With many, it needs the
         # registers for sums.
-        held = (16 if cores else 8) // (1 if rows <= 4 else 2)
-        warps = min(
-            max(ceiling(tiles, held), 4), _MOST_WARPS if rows <= 4 and cores else 16 if rows <= 4 else 8
-        )
+        few = rows <= 4
+        held = (16 if cores else 8) // (1 if few else 2)
+        most_warps = (_MOST_WARPS if cores else 16) if few else 8
+        warps = min(max(ceiling(tiles, held), 4), most_warps)
         held = min(held, ceiling(tiles, warps))
         groups = min(ceiling(rows, 8), _MOST_GROUPS if cores else 1)
         blocks = columns // TILE * ceiling(rows, 8 * groups)
@@ -93,7 +93,7 @@ class Product:
             blocks,
             32 * warps,
             (1 if cores else 8) * warps * min(rows, 8 * groups) * TILE * 4,
-            max(_MOST_WARPS // warps, 1) if rows <= 4 else 2,
+            max(_MOST_WARPS // warps, 1) if few else 2,
         )
 
     def _four(self, code: Code) -> str:
