@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 from typer.core import TyperCommand
 
-from radedge.labels import cells_of
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
+from radedge.readers.labels import cells_of
 from support.shared import ROOT
 
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from radedge.geometry import Box, Window
+from radedge.core.geometry import Box, Window
 
 
 def windows():

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
-from radedge.geometry import Box
-from radedge.labels import GBCU_CLASSES, Case, read_cases, with_classes
-from radedge.tables import read_table
+from radedge.readers.labels import GBCU_CLASSES, Case, read_cases, with_classes
+from radedge.readers.tables import read_table
 
 
 @pytest.fixture

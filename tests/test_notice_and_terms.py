@@ -10,13 +10,12 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
-from radedge.findings import Finding, Prototype, Screening
-from radedge.geometry import Box
-from radedge.outputs import lettering
-from radedge.outputs.drawing import BACKGROUND, MARGIN, NOTICE
-from radedge.outputs.finding_picture import draw_finding
-from radedge.outputs.lettering import font, legible, wrap
-from radedge.outputs.picture import draw
+from radedge.core.findings import Finding, Prototype, Screening
+from radedge.core.geometry import Box
+from radedge.outputs import drawing
+from radedge.outputs.drawing import BACKGROUND, MARGIN, NOTICE, font, legible, wrap
+from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.pipelines.radformer.pictures import draw
 from support.models import scan
 
 SHORT = "Demonstration weights, not for diagnosis."
@@ -114,6 +113,6 @@ def test_wrapping_keeps_every_letter_or_says_that_it_does_not():
 
 
 def test_with_no_font_for_it_text_is_simplified_or_replaced(monkeypatch):
-    monkeypatch.setattr(lettering, "SYSTEM_FONTS", ("no-such-font.ttf",))
+    monkeypatch.setattr(drawing, "SYSTEM_FONTS", ("no-such-font.ttf",))
     assert legible("Stěna \u2014 3\nmm 壁", 15, "other") == ("Stena - 3 mm ?", font(15))
     assert legible("壁肥厚", 15, "other") == ("other", font(15))

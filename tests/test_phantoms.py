@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.dbt.scan import needs_turning
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
+from radedge.pipelines.dbt.search import needs_turning
 
 
 def middle(values, box):

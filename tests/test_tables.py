@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import pytest
 
-from radedge import tables
 from radedge.errors import UsageError
-from radedge.tables import as_text, read_table
+from radedge.readers import tables
+from radedge.readers.tables import as_text, read_table
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from radedge.bundle.installed import DEMO_DBT, DEMO_ULTRASOUND
+from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
 

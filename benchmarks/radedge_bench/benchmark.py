@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from radedge.dbt.model import DbtModel
-from radedge.engines.choice import describe
+from radedge.engines.selection import describe
 from radedge.errors import DeviceError, UsageError
-from radedge.radformer.model import RadFormerModel
-from radedge.running.model import MAX_BATCH
-from radedge.volumes import usable_cores
+from radedge.execution.model import MAX_BATCH
+from radedge.pipelines.dbt.model import DbtModel
+from radedge.pipelines.radformer.model import RadFormerModel
+from radedge.system.cores import usable_cores
 from radedge_bench import dbt, radformer
 from radedge_bench.contest import Contest
 from radedge_bench.floor import peak_rates

@@ -12,8 +12,8 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from radedge.core.frames import PICTURE_MARK
 from radedge.errors import UsageError
-from radedge.frames import PICTURE_MARK
 from radedge_bench.table import Json, agreement_of, is_ungated, number
 
 _OURS, _PEER, _INK = "#0072b2", "0.72", "0.25"

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from radedge.cuda.driver import Device
-from radedge.volumes import usable_cores
+from radedge.system.cores import usable_cores
 from radedge_bench.lineup import EAGER, OURS, TUNED, Entry
 from radedge_bench.seat import Job, Lap, Seat
 from radedge_bench.worker import FailedError, Worker

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.contrast import is_blank, span_of
-from radedge.dbt import decoding
+from radedge.core.contrast import is_blank, span_of
+from radedge.core.geometry import Box
+from radedge.core.results import Floats
+from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, InputError
-from radedge.geometry import Box
-from radedge.loading import load
+from radedge.pipelines.base import load
+from radedge.pipelines.dbt import slices as decoding
 from radedge.readers import discover_volumes
-from radedge.results import Floats
-from radedge.volumes import Volume
 from radedge_bench.lineup import EAGER, Entry
 from radedge_bench.seat import Job, Seat
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from radedge.bundle import Bundle
-from radedge.frames import Frame
-from radedge.geometry import Box
-from radedge.radformer.host_steps import Array, HostSteps
-from radedge.radformer.settings import HEAT_SIDE, SIDE, Settings
-from radedge.running.intake import picture_of
-from radedge.running.tracing import TRACE, Stage
-from radedge.volumes import usable_cores
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
+from radedge.execution.inputs import picture_of
+from radedge.execution.tracing import TRACE, Stage
+from radedge.pipelines.radformer.host_steps import Array, HostSteps
+from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
+from radedge.system.cores import usable_cores
 from radedge_bench.radformer import WORDS, Answer
 from radedge_build.radformer.restore import restore_radformer
 

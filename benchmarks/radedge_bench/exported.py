@@ -15,8 +15,8 @@ from unittest.mock import patch
 import numpy as np
 
 from radedge.bundle import Bundle, GraphFile
-from radedge.dbt.settings import Detector
-from radedge.geometry import Size
+from radedge.core.geometry import Size
+from radedge.pipelines.dbt.settings import Detector
 from radedge_bench.researcher import Array, Researcher, open_yolo, read_in_parallel
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_yolo

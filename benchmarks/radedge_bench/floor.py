@@ -12,9 +12,9 @@ from typing import NamedTuple
 import onnx
 import torch
 
-from radedge.engines.static import StaticGraph
+from radedge.engines.graphs import StaticGraph
 from radedge.engines.torch.engine import true_precision
-from radedge.running.tracing import Stage
+from radedge.execution.tracing import Stage
 from radedge_bench.tuned import TYPES
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from radedge.engines.choice import CPU_ENGINES, GPU_ENGINES, Place, cpu_name, describe
-from radedge.engines.precision import accelerates
+from radedge.engines.selection import CPU_ENGINES, GPU_ENGINES, Place, accelerates, cpu_name, describe
 from radedge.errors import DeviceError, UsageError
-from radedge.running.model import Model
+from radedge.execution.model import Model
 
 OURS, EAGER = "radedge", "eager"
 TUNED = "graphs", "compiled"

@@ -16,10 +16,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from radedge.bundle.installed import DEMO_ULTRASOUND
+from radedge.bundle.folder import DEMO_ULTRASOUND
 from radedge.cli.options import Device, Engine, Precision
 from radedge.cli.terminal import say_running, show_logs
-from radedge.engines.choice import cpu_name
+from radedge.engines.selection import cpu_name
 from radedge.live.access import Access
 from radedge.live.captures import Source
 from radedge.live.cine import Cine
@@ -28,9 +28,9 @@ from radedge.live.server import Server
 from radedge.live.session import Analysis, Session
 from radedge.live.sources import open_source
 from radedge.live.viewers import Viewers
-from radedge.loading import load
 from radedge.phantoms import ultrasound
 from radedge.phantoms.dicom import write_cine
+from radedge.pipelines.base import load
 from radedge.readers.files import read_frames
 
 WARM_UP, SAMPLES = 60, 10

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from radedge._version import __version__
-from radedge.engines.choice import cpu_name, describe
-from radedge.running.model import Model
+from radedge.engines.selection import cpu_name, describe
+from radedge.execution.model import Model
 
 _LIBRARIES = (
     "torch",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.engines import Custom, Engine
-from radedge.engines.choice import ordinal_of
+from radedge.engines.selection import ordinal_of
 from radedge_bench.seat import Job
 from radedge_calibration.lint import FREE_AXES
 from radedge_calibration.reference import import_onnxruntime

@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from radedge.bundle import Bundle
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
+from radedge.core.results import Floats
 from radedge.errors import BlankFrameError, InputError
-from radedge.frames import Frame
-from radedge.geometry import Box
-from radedge.loading import load
-from radedge.radformer.model import RadFormerModel
+from radedge.pipelines.base import load
+from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers import discover
-from radedge.results import Floats
 from radedge_bench.lineup import EAGER, Entry
 from radedge_bench.seat import Job, Seat
 

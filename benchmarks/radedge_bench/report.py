@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.running.tracing import Span, Stage
+from radedge.execution.tracing import Span, Stage
 from radedge_bench import dbt, radformer
 from radedge_bench.contest import Contender, Contest
 from radedge_bench.floor import cost_of

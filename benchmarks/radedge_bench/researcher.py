@@ -17,16 +17,15 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
-from radedge.dbt import decoding
-from radedge.dbt.crops import square_around
-from radedge.dbt.host_detection import HostDetection
-from radedge.dbt.merge import in_pixels, merge
-from radedge.dbt.model import MAX_FINDINGS
-from radedge.dbt.scan import needs_turning
-from radedge.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
-from radedge.geometry import Letterbox, Size
-from radedge.results import Floats
-from radedge.volumes import Volume
+from radedge.core.geometry import Letterbox, Size
+from radedge.core.results import Floats
+from radedge.core.volumes import Volume
+from radedge.pipelines.dbt import slices as decoding
+from radedge.pipelines.dbt.host_steps import HostDetection
+from radedge.pipelines.dbt.lesions import in_pixels, merge, square_around
+from radedge.pipelines.dbt.model import MAX_FINDINGS
+from radedge.pipelines.dbt.search import needs_turning
+from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
 from radedge_bench.dbt import Found
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from radedge.bundle import Bundle
-from radedge.running.tracing import Span, Trace
+from radedge.execution.tracing import Span, Trace
 from radedge_bench.lineup import OURS, TUNED, Entry
 
 

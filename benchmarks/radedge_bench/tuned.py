@@ -18,10 +18,10 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE
-from radedge.dbt.settings import CLASSIFIER
 from radedge.engines import Custom, Engine
 from radedge.engines.torch.engine import CudaTorchEngine, Run
-from radedge.loading import load
+from radedge.pipelines.base import load
+from radedge.pipelines.dbt.settings import CLASSIFIER
 from radedge_build.backbones import Branch
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo

@@ -17,7 +17,7 @@ from torch import Tensor
 from radedge._version import __version__
 from radedge.bundle import Bundle, Manifest
 from radedge.bundle.answers import KnownAnswers, Tensors, compare
-from radedge.bundle.checksums import sha256_of
+from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.engines.graphs import to_half
 from radedge.errors import BundleError, CheckpointError, UsageError

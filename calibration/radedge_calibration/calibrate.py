@@ -15,10 +15,9 @@ from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, LOWER, Report
 from radedge.bundle.rewrite import check_rewritable
 from radedge.cli.terminal import counter
-from radedge.engines.choice import Place, choose, describe
-from radedge.engines.precision import WITHOUT_INT8, check_engine
+from radedge.core.results import Unanswered
+from radedge.engines.selection import WITHOUT_INT8, Place, check_engine, choose, describe
 from radedge.errors import UsageError
-from radedge.results import Unanswered
 from radedge_calibration.cases import Case, distinct, split, unseen
 from radedge_calibration.drafts import Drafts, Plan
 from radedge_calibration.fallback import Fallback

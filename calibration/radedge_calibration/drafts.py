@@ -12,7 +12,7 @@ import onnx
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
-from radedge.bundle.checksums import sha256_of
+from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import Variant
 from radedge.errors import RadedgeError
 from radedge_calibration.lint import lint

@@ -16,10 +16,9 @@ from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
 from radedge.engines import Custom
-from radedge.engines.choice import Place
-from radedge.engines.precision import WITHOUT_INT8, accelerates
+from radedge.engines.selection import WITHOUT_INT8, Place, accelerates
 from radedge.errors import BlankFrameError, InputError
-from radedge.loading import load
+from radedge.pipelines.base import load
 from radedge_calibration.cases import Case
 from radedge_calibration.emulator import EMULATOR
 from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from radedge.classes import MALIGNANT, class_index
+from radedge.core.results import MALIGNANT, class_index
 from radedge.errors import UsageError
 from radedge_calibration.cases import Case
 from radedge_calibration.headroom import HEADROOM

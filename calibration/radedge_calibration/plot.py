@@ -9,7 +9,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from radedge.frames import PICTURE_MARK
+from radedge.core.frames import PICTURE_MARK
 from radedge_calibration.measures import RULES, Measure
 from radedge_calibration.report import Sheet, limit_of, number
 

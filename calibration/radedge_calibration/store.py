@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from radedge.bundle import Bundle
-from radedge.bundle.checksums import sha256_of
+from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import Variant
 from radedge.bundle.rewrite import rewrite
 from radedge_calibration.report import Sheet

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from radedge.bundle import Bundle
+from radedge.core.results import Unanswered
 from radedge.errors import UsageError
-from radedge.results import Unanswered
 from radedge_calibration.cases import Case
 from radedge_calibration.measures import Comparison
 

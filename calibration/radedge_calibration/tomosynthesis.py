@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
-from radedge.dbt.model import DbtModel
-from radedge.dbt.region import regions_of
-from radedge.dbt.settings import Settings
+from radedge.core.findings import Finding
+from radedge.core.geometry import Box, overlaps
+from radedge.core.results import Unanswered
 from radedge.errors import InputError
-from radedge.findings import Finding
-from radedge.geometry import Box, overlaps
+from radedge.pipelines.dbt.model import DbtModel
+from radedge.pipelines.dbt.region import regions_of
+from radedge.pipelines.dbt.settings import Settings
 from radedge.readers import FilePaths, discover_volumes
-from radedge.results import Unanswered
 from radedge_calibration.cases import Case, digest_of
 from radedge_calibration.measures import (
     Comparison,

@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge import labels
 from radedge.bundle import Bundle
+from radedge.core.geometry import Box
+from radedge.core.results import RANKINGS, Classification, Unanswered
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
-from radedge.geometry import Box
-from radedge.radformer.lexicon import word_count
-from radedge.radformer.model import RadFormerModel
-from radedge.radformer.settings import Settings
-from radedge.readers import discover, empty_folders
-from radedge.results import RANKINGS, Classification, Unanswered
+from radedge.pipelines.radformer.lexicon import word_count
+from radedge.pipelines.radformer.model import RadFormerModel
+from radedge.pipelines.radformer.settings import Settings
+from radedge.readers import discover, empty_folders, labels
 from radedge_calibration.cases import Case, digest_of
 from radedge_calibration.measures import (
     Comparison,

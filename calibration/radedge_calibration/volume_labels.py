@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from radedge import labels
+from radedge.core.volumes import Volume
 from radedge.errors import UsageError
-from radedge.tables import Row, read_table
-from radedge.volumes import Volume
+from radedge.readers import labels
+from radedge.readers.tables import Row, read_table
 from radedge_calibration.measures import malignant_classes
 
 _TRUTH = f"{labels.LABEL}|Cancer"

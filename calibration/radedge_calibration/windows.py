@@ -9,9 +9,9 @@ import onnx
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, probes_of
-from radedge.bundle.checksums import sha256_of
-from radedge.dbt.region import regions_of
-from radedge.dbt.settings import USUAL_SLICE, Settings, answers_file
+from radedge.bundle.folder import sha256_of
+from radedge.pipelines.dbt.region import regions_of
+from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings, answers_file
 from radedge_calibration.drafts import answers_of, link_files
 from radedge_calibration.reference import ReferenceRunner
 

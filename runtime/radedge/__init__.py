@@ -14,12 +14,12 @@ from radedge._version import __version__
 from radedge.errors import RadedgeError
 
 if TYPE_CHECKING:
-    from radedge.findings import Finding, Lesion, Screening
-    from radedge.frames import Frame
-    from radedge.loading import load
+    from radedge.core.findings import Finding, Lesion, Screening
+    from radedge.core.frames import Frame
+    from radedge.core.results import Classification, Unanswered
+    from radedge.core.volumes import Volume
+    from radedge.pipelines.base import load
     from radedge.readers import read, read_volume
-    from radedge.results import Classification, Unanswered
-    from radedge.volumes import Volume
 
 __all__ = [
     "Classification",
@@ -37,14 +37,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classification": "results",
-    "Finding": "findings",
-    "Frame": "frames",
-    "Lesion": "findings",
-    "Screening": "findings",
-    "Unanswered": "results",
-    "Volume": "volumes",
-    "load": "loading",
+    "Classification": "core.results",
+    "Finding": "core.findings",
+    "Frame": "core.frames",
+    "Lesion": "core.findings",
+    "Screening": "core.findings",
+    "Unanswered": "core.results",
+    "Volume": "core.volumes",
+    "load": "pipelines.base",
     "read": "readers",
     "read_volume": "readers",
 }

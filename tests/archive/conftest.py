@@ -72,7 +72,7 @@ class Runs:
 
 @pytest.fixture
 def analysed(monkeypatch):
-    from radedge.archive.analyst import Analyst
+    from radedge.archive.worker import Analyst
 
     names, run = [], Analyst.run
 

@@ -9,18 +9,18 @@ import numpy as np
 from PIL import Image
 
 from radedge.archive import cluster
-from radedge.archive.crew import Crew
 from radedge.archive.jobs import Job, Recipe
-from radedge.archive.process import Process
-from radedge.dbt import model as dbt_model
+from radedge.archive.pool import Process
+from radedge.archive.scheduler import Crew
+from radedge.pipelines.dbt import model as dbt_model
 from support.detectors import phantom
 from support.gpu_decoder import decoding_on
 from support.volumes import write_volume
 
 # In new processes, a worker with room for three volumes and no model. A source's name says what it does.
 _WORKER = """
-import ctypes, threading, radedge.screen
-from radedge.archive.analyst import Analyst, Loaded
+import ctypes, threading, radedge.pipelines.dbt.pipeline
+from radedge.archive.worker import Analyst, Loaded
 meeting, running = threading.Barrier(3), set()
 def screen_volume(model, source, read, writers, progress):
     running.add(source)
@@ -33,7 +33,7 @@ def screen_volume(model, source, read, writers, progress):
     beside = len(running) - 1
     running.remove(source)
     return {"source": source, "status": "ok", "beside": beside}
-radedge.screen.screen_volume = screen_volume
+radedge.pipelines.dbt.pipeline.screen_volume = screen_volume
 Analyst.load = lambda self, recipe: Loaded({}, {"device": "cpu"}, 3)
 """
 

@@ -12,9 +12,9 @@ import pydicom
 import pytest
 from PIL import Image
 
-from radedge.archive.analyst import Analyst
 from radedge.archive.ledger import Ledger
 from radedge.archive.records import cause_of
+from radedge.archive.worker import Analyst
 from radedge.outputs import explanations
 from radedge.outputs.tables import Tables
 from support.detectors import phantom
@@ -203,7 +203,7 @@ def test_a_series_is_done_again_when_it_gains_a_slice_and_not_otherwise(screen, 
     assert sorted(line["slices"] for line in screen.lines) == [2, 4]
     rows = (screen.out / "predictions.csv").read_text().splitlines()
     assert len(rows) - 1 == sum(len(line["findings"]) for line in screen.lines)
-    monkeypatch.setattr("radedge.readers.pool.open_file", None)
+    monkeypatch.setattr("radedge.readers.series.open_file", None)
     assert (screen(folder), screen.analysed, screen.pictures_are_whole()) == (0, [], True)
 
 
@@ -270,7 +270,7 @@ def test_a_copy_stands_in_for_an_original_that_vanished_before_its_turn(classify
     shutil.copy(write_ultrasound(folder / "x", scan()), folder / "y")
     with monkeypatch.context() as patch:
         patch.setattr("radedge.archive.run._WALK_SECONDS", 600)
-        patch.setattr("radedge.archive.analyst.digest", lambda files, beat: files[0].unlink())
+        patch.setattr("radedge.archive.worker.digest", lambda files, beat: files[0].unlink())
         assert (classify(folder), classify.statuses) == (1, [("x", "failed"), ("y", "skipped")])
     assert (classify(folder), dict(classify.statuses)["y"]) == (0, "ok")
 

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from radedge.archive import machine
-from radedge.archive.crew import Crew
+from radedge.archive import pool
 from radedge.archive.jobs import Done, Job, Recipe
+from radedge.archive.scheduler import Crew
 from radedge.cli import progress
 from radedge.errors import DeviceError
 from support.detectors import phantom
@@ -155,20 +155,19 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
 def test_a_machine_has_a_worker_for_each_gpu_or_every_four_cores(simulator, monkeypatch):
     def crew(wanted=None, most=99, **changes):
         return [
-            (w._device, w._threads)
-            for w in machine.Machine(replace(RECIPE, **changes), wanted, most).workers()
+            (w._device, w._threads) for w in pool.Machine(replace(RECIPE, **changes), wanted, most).workers()
         ]
 
     monkeypatch.setenv("RADEDGE_THREADS", "10")
-    monkeypatch.setattr(machine, "_memory", lambda: 64 << 30)
+    monkeypatch.setattr(pool, "_memory", lambda: 64 << 30)
     assert crew() == [("auto", None)]
-    monkeypatch.setattr(machine, "_gpus", lambda: ["cuda:0", "cuda:1"])
+    monkeypatch.setattr(pool, "_gpus", lambda: ["cuda:0", "cuda:1"])
     assert crew() == [("cuda:0", 5), ("cuda:1", 5)]
     assert crew(device="cuda:0") == [("cuda:0", None)]
     assert crew(3) == [("cuda:0", 4), ("cuda:1", 3), ("cuda:0", 3)]
     assert crew(device="cpu") == [("cpu", 5)] * 2
     assert crew(most=1, device="cpu") == [("cpu", None)]
-    monkeypatch.setattr(machine, "_memory", lambda: 2 << 30)
+    monkeypatch.setattr(pool, "_memory", lambda: 2 << 30)
     assert crew(device="cpu") == [("cpu", None)]
 
 

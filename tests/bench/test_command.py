@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from radedge.bundle import Bundle
-from radedge.bundle.installed import DEMO_DBT
-from radedge.frames import Frame
+from radedge.bundle.folder import DEMO_DBT
+from radedge.core.frames import Frame
 from radedge_bench import archive, benchmark, chart, lineup, radformer, screen, tuned
 from radedge_bench.contest import Contest
 from radedge_bench.lineup import Entry

@@ -7,8 +7,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from radedge.bundle import Bundle
-from radedge.frames import Frame
-from radedge.running.tracing import Stage
+from radedge.core.frames import Frame
+from radedge.execution.tracing import Stage
 from radedge_bench import dbt, radformer
 from radedge_bench.eager import EagerRadFormer
 from radedge_bench.floor import cost_of

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.running.tracing import Trace
+from radedge.execution.tracing import Trace
 from support.models import scan
 from support.places import CUDA_PLACES, options_for
 

@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 import radedge
-from radedge.dbt.settings import Settings
+from radedge.core.geometry import Letterbox
 from radedge.errors import CheckpointError, UsageError
-from radedge.geometry import Letterbox
+from radedge.pipelines.dbt.settings import Settings
 from radedge_build.dbt.build import build_dbt
 from radedge_build.dbt.load_protopnet import load_protopnet
 from radedge_build.dbt.load_yolo import load_yolo
@@ -310,9 +310,9 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
 
 
 def assert_rtx_builds(bundle):
-    from radedge import cache
-    from radedge.dbt.pipeline import DetectionPipeline
     from radedge.engines.tensorrt.builder import build_plan
+    from radedge.pipelines.dbt.sequence import DetectionPipeline
+    from radedge.system import cache
 
     graph = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
     assert build_plan(pytest.importorskip("tensorrt_rtx"), graph, 1, cache.Entry("rtx", "t"), target="SM86")

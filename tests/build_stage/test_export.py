@@ -8,7 +8,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import compare
 from radedge.engines.graphs import to_half
 from radedge.errors import CheckpointError, UsageError
-from radedge.radformer.settings import Settings
+from radedge.pipelines.radformer.settings import Settings
 from radedge_build.radformer import build, export_branches
 from radedge_build.radformer.build import build_radformer, export
 from radedge_build.radformer.probes import probe_pictures, probe_tokens

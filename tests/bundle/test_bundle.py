@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.bundle import Bundle, checksums
+from radedge.bundle import Bundle, folder
 from radedge.errors import BundleError, DeviceError, RadedgeError
 from support.manifests import mangled
 from support.models import scan
@@ -48,7 +48,7 @@ def test_a_manifest_past_its_limit_is_not_read_whole(copy):
 def test_openvino_must_give_the_known_answers_too(copy):
     stored = dict(np.load(path := copy / "answers/fusion.npz"))
     np.savez(path, **stored | {"word_scores": stored["word_scores"][:, ::-1]})
-    edit(copy, lambda manifest: manifest["files"].update({"answers/fusion.npz": checksums.sha256_of(path)}))
+    edit(copy, lambda manifest: manifest["files"].update({"answers/fusion.npz": folder.sha256_of(path)}))
     with pytest.raises(DeviceError, match="known answers: word_scores is off"):
         radedge.load(copy, "cpu")
 
@@ -65,11 +65,11 @@ def test_one_changed_weight_is_noticed(copy):
 def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monkeypatch, change):
     path, content = tmp_path / "large", bytearray(np.random.default_rng(0).bytes(9_000_000))
     path.write_bytes(content)
-    expected, status = checksums.sha256_of(path), path.stat()
-    assert checksums.has_sha256(path, expected)
+    expected, status = folder.sha256_of(path), path.stat()
+    assert folder.has_sha256(path, expected)
     with monkeypatch.context() as patch:
-        patch.delattr(checksums, "sha256_of")
-        assert checksums.has_sha256(path, expected)
+        patch.delattr(folder, "sha256_of")
+        assert folder.has_sha256(path, expected)
     if change == "manifest":
         expected = expected[::-1]
     else:
@@ -80,7 +80,7 @@ def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monke
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
         if "decay" in change:
             monkeypatch.setattr(os, "fstat", lambda descriptor: status)
-    assert not checksums.has_sha256(path, expected)
+    assert not folder.has_sha256(path, expected)
 
 
 @pytest.mark.parametrize(

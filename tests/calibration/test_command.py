@@ -10,10 +10,10 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle, rewrite
 from radedge.bundle.manifest import Report, Variant
-from radedge.engines import precision as choosing
-from radedge.engines.choice import Place
+from radedge.core.volumes import Identity, Volume
+from radedge.engines import selection
+from radedge.engines.selection import Place
 from radedge.errors import DeviceError, UsageError
-from radedge.volumes import Identity, Volume
 from radedge_calibration.volume_labels import VolumeLabels
 from support import bare
 from support.models import scan
@@ -229,7 +229,7 @@ def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelera
             for name, rows in reports.items()
         }
         manifest = replace(bundle.manifest, variants={**bundle.manifest.variants, **variants})
-        return choosing.candidates(replace(bundle, manifest=manifest), "auto", place)
+        return selection.candidates(replace(bundle, manifest=manifest), "auto", place)
 
     passed = [(cpu, "passed", 1.5)]
     assert order(gpu, bf16=passed) == ["fp32"]  # TensorRT has none on Orin.
@@ -270,5 +270,5 @@ def test_volumes_are_labelled_by_any_usual_table(tmp_path, table):
 
 
 def test_asking_for_the_region_on_a_gpu_does_not_put_fp32_first(demo_dbt, simulator):
-    order = choosing.candidates(Bundle.open(demo_dbt), "auto", Place(simulator, "tensorrt"), region=True)
+    order = selection.candidates(Bundle.open(demo_dbt), "auto", Place(simulator, "tensorrt"), region=True)
     assert order == ["int8", "fp16", "fp32"]

@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import radedge
+from radedge.core.geometry import Box
 from radedge.engines.graphs import layer_of
-from radedge.geometry import Box
 from radedge_calibration.cases import Case, distinct, split, unseen
 from radedge_calibration.gate import Gate
 from radedge_calibration.measures import compare_decisions, judge, malignant_classes

@@ -10,10 +10,10 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.manifest import Report
-from radedge.dbt.model import DbtModel
-from radedge.dbt.region import Regions
-from radedge.engines.choice import Place
+from radedge.engines.selection import Place
 from radedge.errors import DeviceError
+from radedge.pipelines.dbt.model import DbtModel
+from radedge.pipelines.dbt.region import Regions
 from radedge_calibration.calibrate import Calibrator
 from radedge_calibration.measures import Measure
 from support.detectors import phantom
@@ -76,7 +76,7 @@ def test_no_variant_runs_by_default_in_a_mode_that_it_did_not_pass(
     dbt_bundle, monkeypatch, caplog, whole, region, asked, expected
 ):
     monkeypatch.setattr(DbtModel, "_runner_for", lambda *arguments: None)
-    monkeypatch.setattr("radedge.engines.precision.accelerates", lambda *arguments: True)
+    monkeypatch.setattr("radedge.engines.selection.accelerates", lambda *arguments: True)
     bundle, hardware = Bundle.open(dbt_bundle), Place(None, "").hardware
     fp32 = bundle.manifest.variants["fp32"]
     reports = (Report("openvino", hardware, region, 2.0, {}),) if region else ()

@@ -8,18 +8,17 @@ import pytest
 from onnx import helper, numpy_helper
 
 import radedge
-from radedge import cache
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
-from radedge.bundle.checksums import sha256_of
-from radedge.dbt.pipeline import DetectionPipeline
-from radedge.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
+from radedge.bundle.folder import sha256_of
 from radedge.engines import host_engine
-from radedge.engines.choice import Place
 from radedge.engines.graphs import Index, layer_of
-from radedge.engines.precision import accelerates
+from radedge.engines.selection import Place, accelerates
 from radedge.engines.tensorrt.builder import build_plan
 from radedge.errors import UsageError
+from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
+from radedge.system import cache
 from radedge_calibration.lint import lint
 from radedge_calibration.ranges import Statistics
 from radedge_calibration.reference import ReferenceRunner

@@ -12,11 +12,11 @@ import pytest
 import radedge
 from radedge.acceptance import checks, report, timing
 from radedge.bundle import Bundle
-from radedge.bundle.installed import DEMO_ULTRASOUND
-from radedge.dbt.cuda_steps import CudaDetection, CudaSlices
-from radedge.engines.choice import Place
+from radedge.bundle.folder import DEMO_ULTRASOUND
+from radedge.engines.selection import Place
 from radedge.errors import DeviceError, UnavailableError
-from radedge.radformer.cuda_steps import CudaSteps
+from radedge.pipelines.dbt.cuda_steps import CudaDetection, CudaSlices
+from radedge.pipelines.radformer.cuda_steps import CudaSteps
 from support import bare, fake_tensorrt
 from support.gpu_decoder import decoding_on
 from support.places import real_gpu

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.bundle import Bundle, installed
+from radedge.bundle import Bundle
+from radedge.bundle import folder as installed
 from radedge.evaluation import evaluate_classifications, evaluate_detections
 from radedge.phantoms import breast, ultrasound
 from radedge_build.train.phantoms import write_dbt, write_ultrasound

@@ -5,13 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from radedge.contrast import span_of, stretch
-from radedge.dbt import crops
-from radedge.dbt.crops import Cutter, square_around
-from radedge.dbt.merge import Merged, in_pixels, merge, whole_pixels
-from radedge.dbt.settings import Settings
-from radedge.geometry import Box, Letterbox, overlaps
-from radedge.volumes import Volume
+from radedge.core.contrast import span_of, stretch
+from radedge.core.geometry import Box, Letterbox, overlaps
+from radedge.core.volumes import Volume
+from radedge.pipelines.dbt import lesions
+from radedge.pipelines.dbt.lesions import Cutter, Merged, in_pixels, merge, square_around, whole_pixels
+from radedge.pipelines.dbt.settings import Settings
 from support.shared import shared
 
 
@@ -43,7 +42,7 @@ def test_slices_squares_and_crops_are_the_authors(way):
 
 
 def test_only_the_best_squares_are_held_and_a_slice_is_decoded_once_for_the_rest(monkeypatch):
-    monkeypatch.setattr(crops, "HELD_BYTES", 2 * 2 * 10 * 10)
+    monkeypatch.setattr(lesions, "HELD_BYTES", 2 * 2 * 10 * 10)
     slices = np.random.default_rng(0).integers(0, 1024, (3, 40, 90), np.uint16)
     boxes = [
         np.array([[x, 5, x + 10, 15, score] for x, score in each])

@@ -11,14 +11,14 @@ import pytest
 from PIL import Image
 
 import radedge
-from radedge import contrast, findings
+from radedge.core import contrast, findings
+from radedge.core.geometry import Box
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
-from radedge.dbt import model as dbt_model
-from radedge.dbt.cuda_steps import CudaSlices
-from radedge.dbt.tissue import survey
 from radedge.errors import DeviceError, InputError
-from radedge.geometry import Box
+from radedge.pipelines.dbt import model as dbt_model
+from radedge.pipelines.dbt.cuda_steps import CudaSlices
+from radedge.pipelines.dbt.region import survey
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import decoding_on, with_decoder
 from support.places import real_gpu, simulated

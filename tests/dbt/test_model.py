@@ -12,9 +12,9 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle
-from radedge.dbt import model as dbt_model
+from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, BundleError, DeviceError, InputError, NonFiniteError, UsageError
-from radedge.volumes import Volume
+from radedge.pipelines.dbt import model as dbt_model
 from support.detectors import assert_same_findings, phantom
 from support.places import CUDA_PLACES, options_for
 from support.volumes import write_volume

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 import radedge
-from radedge.geometry import overlaps
+from radedge.core.geometry import overlaps
 from radedge_build.dbt.build import build_dbt
 from radedge_build.dbt.offline import import_ultralytics
 from support.detectors import as_detected, make_yolo, phantom

@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge import contrast
 from radedge.bundle import Bundle
+from radedge.core import contrast
+from radedge.core.geometry import Box, Letterbox
 from radedge.cuda.staging import VIEW, Staging
-from radedge.dbt.cuda_steps import CudaDetection
-from radedge.dbt.host_detection import HostDetection, letterboxed
-from radedge.dbt.region import Regions, regions_of
-from radedge.dbt.settings import MAX_BOXES, Settings
-from radedge.dbt.tissue import survey
 from radedge.errors import UsageError
-from radedge.geometry import Box, Letterbox
-from radedge.running.contract import Picture
+from radedge.execution.sequence import Picture
+from radedge.pipelines.dbt.cuda_steps import CudaDetection
+from radedge.pipelines.dbt.host_steps import HostDetection, letterboxed
+from radedge.pipelines.dbt.region import Regions, regions_of, survey
+from radedge.pipelines.dbt.settings import MAX_BOXES, Settings
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import with_decoder
 from support.steps import put

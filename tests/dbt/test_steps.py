@@ -9,16 +9,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from radedge.core.geometry import Letterbox, Window, overlaps
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
-from radedge.dbt.cuda_steps import CudaClassification, CudaDetection
-from radedge.dbt.host_classification import HostClassification
-from radedge.dbt.host_detection import HostDetection
-from radedge.dbt.pipeline import FULL, NOT_FINITE
-from radedge.dbt.scan import needs_turning
-from radedge.dbt.settings import MAX_BOXES
-from radedge.geometry import Letterbox, Window, overlaps
-from radedge.running.contract import Picture
+from radedge.execution.sequence import Picture
+from radedge.pipelines.dbt.cuda_steps import CudaClassification, CudaDetection
+from radedge.pipelines.dbt.host_steps import HostClassification, HostDetection
+from radedge.pipelines.dbt.search import needs_turning
+from radedge.pipelines.dbt.sequence import FULL, NOT_FINITE
+from radedge.pipelines.dbt.settings import MAX_BOXES
 from support.places import on_gpu, real_gpu, simulated
 from support.shared import shared, shared_json
 from support.steps import put

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.dbt.stride import waves
+from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, UsageError
 from radedge.phantoms import breast
-from radedge.volumes import Volume
+from radedge.pipelines.dbt.search import waves
 from support.shared import ROOT
 
 DEMO = ROOT / "engines/demo-dbt"

@@ -11,10 +11,9 @@ from radedge.acceptance import timing
 from radedge.bundle import Bundle
 from radedge.bundle.manifest import Report, Variant
 from radedge.cuda import nvrtc
-from radedge.engines import choice
-from radedge.engines.choice import GPU_ENGINES, Place
+from radedge.engines import selection as choice
 from radedge.engines.native import engine as native
-from radedge.engines.precision import arranged, candidates, record
+from radedge.engines.selection import GPU_ENGINES, Place, arranged, candidates, record
 from radedge.engines.tensorrt.engine import TensorRtEngine
 from radedge.errors import DeviceError
 from support import fake_tensorrt

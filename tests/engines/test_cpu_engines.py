@@ -9,8 +9,6 @@ import torch
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
-from radedge.dbt.pipeline import DetectionPipeline
-from radedge.dbt.settings import Settings
 from radedge.engines import host_engine
 from radedge.engines.graphs import gpu_model
 from radedge.engines.openvino.compiling import compile_model, import_openvino
@@ -18,6 +16,8 @@ from radedge.engines.openvino.products import by_digits, tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
+from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.settings import Settings
 from radedge_calibration.reference import ReferenceRunner
 from support.detectors import as_detected, phantom
 

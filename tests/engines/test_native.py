@@ -10,10 +10,9 @@ import pytest
 import radedge
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import Signature
-from radedge.engines.graphs import Index, gpu_model, layer_of, to_half
+from radedge.engines.graphs import Index, StaticGraph, gpu_model, layer_of, to_half
 from radedge.engines.native import compiler, convolution
 from radedge.engines.native.convolution import Layer
-from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
 from radedge_calibration.int8 import to_int8
 from radedge_calibration.placement import Placement, quantisable

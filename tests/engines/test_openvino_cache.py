@@ -7,12 +7,12 @@ import onnx
 import pytest
 
 import radedge
-from radedge import cache
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.engines import host_engine, prove
 from radedge.engines.openvino import engine, plans
 from radedge.errors import BundleError, DeviceError
+from radedge.system import cache
 from support.models import scan
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge import cache
 from radedge.bundle import Bundle
-from radedge.dbt.pipeline import DetectionPipeline
-from radedge.dbt.settings import USUAL_SLICE, Settings
 from radedge.engines.tensorrt.builder import build_plan, progress_monitor
 from radedge.engines.tensorrt.library import import_tensorrt
 from radedge.errors import DeviceError, UnavailableError
-from radedge.running.cuda import CudaRunner
+from radedge.execution.cuda import CudaRunner
+from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings
+from radedge.system import cache
 from support import fake_tensorrt
 from support.models import scan
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from radedge.contrast import equalise, stretch
+from radedge.core.contrast import equalise, stretch
 from radedge.errors import UsageError
 from radedge.evaluation import evaluate_crops
 

@@ -12,8 +12,8 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
 from radedge.errors import BundleError, UsageError
-from radedge.radformer.lexicon_images import read_annotated
-from radedge.radformer.model import RadFormerModel
+from radedge.pipelines.radformer.lexicon_fitting import read_annotated
+from radedge.pipelines.radformer.model import RadFormerModel
 from support.models import scan
 
 STORED = {"rank": "gradient", "epsilon": 0.1, "terms": {"cyst": list(range(32))}}

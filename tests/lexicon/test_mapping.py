@@ -5,9 +5,9 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from radedge.radformer.lexicon import Lexicon
-from radedge.radformer.lexicon_mapping import Sighting, map_terms, unmatched
-from radedge.results import Ranking
+from radedge.core.results import Ranking
+from radedge.pipelines.radformer.lexicon import Lexicon
+from radedge.pipelines.radformer.lexicon_fitting import Sighting, map_terms, unmatched
 
 PLANTED = {"A": {1, 2}, "B": {3}, "C": {4, 5}, "D": {6}}
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import radedge
-from radedge.geometry import Box
+from radedge.core.geometry import Box
 from radedge.live.captures import ENDED, Gap
 from radedge.live.sources import open_source
 from support.browser import Tab, chromium

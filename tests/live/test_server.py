@@ -11,8 +11,8 @@ import pytest
 from PIL import Image
 
 import radedge
+from radedge.core.geometry import Box
 from radedge.errors import UsageError
-from radedge.geometry import Box
 from radedge.live import saving, server, viewers
 from radedge.live.access import Access
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
 from radedge.errors import UsageError
-from radedge.frames import Frame
-from radedge.geometry import Box
 from radedge.live import messages
 from radedge.live.captures import Gap
 from radedge.live.framing import WHOLE_FRAME, parse_region, parse_size

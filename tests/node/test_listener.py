@@ -10,7 +10,7 @@ from pydicom import dcmread, uid
 from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
-from radedge.frames import PICTURE_MARK
+from radedge.core.frames import PICTURE_MARK
 from radedge.node.courier import UnreachableError
 from radedge.node.peers import Tls
 from radedge.node.transfer import Transfer

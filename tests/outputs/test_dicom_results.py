@@ -11,14 +11,14 @@ from pydicom import config, dcmread, uid
 from pydicom.dataelem import DataElement
 from pydicom.sr.codedict import codes
 
-from radedge.findings import Finding, Prototype, Screening
-from radedge.geometry import Box
+from radedge.core.findings import Finding, Prototype, Screening
+from radedge.core.geometry import Box
+from radedge.core.results import Provenance
 from radedge.outputs.dicom.writer import DicomWriter
 from radedge.outputs.explanations import Explanations
 from radedge.phantoms import breast as phantom
-from radedge.readers.volume_files import reopen
-from radedge.results import Provenance
-from radedge.screen import screen_volume
+from radedge.pipelines.dbt.pipeline import screen_volume
+from radedge.readers.volumes import reopen
 from support.dicom import PATIENT_NAME, encode, picture, write_ultrasound
 from support.programs import dciodvfy_errors, run
 from support.shared import ROOT, shared

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 
 import radedge
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
 from radedge.errors import BlankFrameError, InputError, UsageError
-from radedge.frames import Frame
-from radedge.geometry import Box
 from support.models import assert_same, scan
 from support.places import CUDA_PLACES, PLACES, options_for
 

@@ -8,9 +8,9 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
 from radedge.errors import BlankFrameError, NonFiniteError
-from radedge.frames import Frame
-from radedge.geometry import Box
 from support.models import assert_same, scan
 from support.places import CUDA_PLACES, options_for
 from support.variants import with_second_look

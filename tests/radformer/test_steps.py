@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from radedge.frames import Frame
-from radedge.geometry import Box, Window
-from radedge.radformer.host_roi import enlarge, otsu
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box, Window
+from radedge.pipelines.radformer.host_steps import enlarge, otsu
 from support.models import scan
 from support.places import on_gpu, real_gpu, simulated
 from support.shared import shared, shared_json

@@ -7,13 +7,12 @@ import pydicom
 import pytest
 from pydicom import uid
 
+from radedge.core.volumes import Volume
 from radedge.errors import WrongKindError
 from radedge.readers import Found, discover_volumes, read, read_volume
-from radedge.readers.dicom.frame_bytes import locate_frames
 from radedge.readers.dicom.header import read_header
-from radedge.readers.dicom.stored import Encoding, codestream, decode_frame
-from radedge.readers.integrity import check_jpeg_2000, check_lossless_jpeg
-from radedge.volumes import Volume
+from radedge.readers.dicom.stored import Encoding, codestream, decode_frame, locate_frames
+from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
 from support.shared import shared, shared_json
 
 pytestmark = pytest.mark.filterwarnings("error")

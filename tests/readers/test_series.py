@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
+from radedge.core.volumes import Volume
 from radedge.errors import InputError, WrongKindError
 from radedge.readers import discover_volumes, read, read_volume
-from radedge.volumes import Volume
 from support.dicom import picture, write_ultrasound
 from support.volumes import breast, write_series, write_volume
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image, PngImagePlugin
 
-from radedge.contrast import stretch
+from radedge.core.contrast import stretch
+from radedge.core.frames import PICTURE_MARK
 from radedge.errors import InputError, WrongKindError
-from radedge.frames import PICTURE_MARK
 from radedge.readers import as_volume, read, read_volume
 from support.dicom import picture, write_ultrasound
 from support.tiff import tiff_encode

@@ -8,11 +8,11 @@ import pydicom
 import pytest
 from pydicom import uid
 
-from radedge.contrast import stretch
+from radedge.core.contrast import stretch
 from radedge.errors import InputError, WrongKindError
+from radedge.execution.inputs import check_stream, picture_of
 from radedge.readers import Found, read, read_volume
 from radedge.readers.dicom import tomosynthesis
-from radedge.running.intake import check_stream, picture_of
 from support.dicom import BIRTH_DATE, LOSSLESS, PATIENT_NAME
 from support.volumes import breast, item, write_volume
 

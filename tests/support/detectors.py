@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from radedge import contrast
+from radedge.core import contrast
 from radedge_build.dbt.offline import import_ultralytics
 
 

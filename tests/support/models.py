@@ -7,7 +7,7 @@ import numpy as np
 def small_radformer(seed=0, bottleneck=False, depths=(1, 1, 1, 1), classes=3, heads=16, width=32):
     import torch
 
-    from radedge.radformer.settings import Settings
+    from radedge.pipelines.radformer.settings import Settings
     from radedge_build.backbones import Backbone, Stage
     from radedge_build.radformer.architecture import Architecture
     from radedge_build.radformer.model import RadFormer

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import pytest
 
 from radedge.cuda import driver, nvrtc
-from radedge.engines import choice
-from radedge.engines.choice import describe
+from radedge.engines import selection
+from radedge.engines.selection import describe
 from radedge.errors import DeviceError
 
 
@@ -48,7 +48,7 @@ def simulated(backwards=False):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(driver, "open_device", open_device)
-        patch.setattr(choice, "GPU_ENGINES", ("tensorrt",))
+        patch.setattr(selection, "GPU_ENGINES", ("tensorrt",))
         patch.setattr(nvrtc, "version", lambda: (13, 0))
         patch.setattr(nvrtc, "cubin_of", lambda source, capability: str(source).encode())
         patch.setattr(nvrtc, "compiled", lambda source, text, capability: bytes(source) + b"\n" + text)

@@ -12,10 +12,9 @@ from radedge.bundle.answers import error_of
 from radedge.bundle.manifest import Signature
 from radedge.cuda.gpu import Gpu
 from radedge.engines import cuda_engine
-from radedge.engines.graphs import gpu_model
+from radedge.engines.graphs import StaticGraph, gpu_model
 from radedge.engines.native.compiler import kernels_of
 from radedge.engines.native.plan import Target
-from radedge.engines.static import StaticGraph
 from radedge_calibration.reference import ReferenceRunner
 from support.places import real_gpu, simulated
 

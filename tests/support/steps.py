@@ -6,10 +6,10 @@ import numpy as np
 
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader
-from radedge.radformer.cuda_steps import CudaSteps
-from radedge.radformer.host_steps import HostSteps
-from radedge.radformer.settings import Settings
-from radedge.running.intake import picture_of
+from radedge.execution.inputs import picture_of
+from radedge.pipelines.radformer.cuda_steps import CudaSteps
+from radedge.pipelines.radformer.host_steps import HostSteps
+from radedge.pipelines.radformer.settings import Settings
 
 _PICTURE = [((3, 224, 224), "f4")]
 _OUTPUTS = {

@@ -9,9 +9,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import radedge
-from radedge.dbt.host_detection import HostDetection
+from radedge.core.geometry import Box
 from radedge.errors import UsageError
-from radedge.geometry import Box
+from radedge.pipelines.dbt.host_steps import HostDetection
 from radedge.readers import read_volume
 from radedge_build.dbt.load_protopnet import load_protopnet
 from radedge_build.dbt.load_yolo import load_yolo

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import radedge
 from radedge.errors import CheckpointError
-from radedge.labels import read_cases
+from radedge.readers.labels import read_cases
 from radedge_build.backbones import ResNet
 from radedge_build.radformer.architecture import Architecture
 from radedge_build.radformer.load import load_radformer

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 
-from radedge.dbt.settings import Detector, detector_tensors
 from radedge.engines.graphs import KEEP_FP32
 from radedge.errors import CheckpointError
+from radedge.pipelines.dbt.settings import Detector, detector_tensors
 from radedge_build.dbt.detector import free_tensors
 from radedge_build.graph import declare
 from radedge_calibration.lint import OPSET, lint

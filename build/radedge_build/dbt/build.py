@@ -18,8 +18,11 @@ from PIL import Image
 from radedge.bundle import Bundle
 from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import Weights
-from radedge.dbt.pipeline import LEVELS
-from radedge.dbt.settings import (
+from radedge.core.geometry import Size
+from radedge.engines.torch.program import Program
+from radedge.errors import UsageError
+from radedge.pipelines.dbt.sequence import LEVELS
+from radedge.pipelines.dbt.settings import (
     CLASSIFIER,
     FAMILIES,
     MAX_INPUT_SIDE,
@@ -33,9 +36,6 @@ from radedge.dbt.settings import (
     detector_tensors,
     picture_file,
 )
-from radedge.engines.torch.program import Program
-from radedge.errors import UsageError
-from radedge.geometry import Size
 from radedge_build.dbt.detector import PAPER_SIZE, Imported
 from radedge_build.dbt.examples import read_examples
 from radedge_build.dbt.export_protopnet import export_protopnet

@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 from numpy.typing import NDArray
 
-from radedge.dbt.settings import Detector, detector_tensors
+from radedge.pipelines.dbt.settings import Detector, detector_tensors
 from radedge_build.graph import Axes
 from radedge_calibration.lint import FREE_AXES
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
-from radedge.dbt.pipeline import LEVELS
-from radedge.dbt.settings import SIDE
+from radedge.core.findings import Example
+from radedge.core.geometry import Box
 from radedge.errors import CheckpointError
-from radedge.findings import Example
-from radedge.geometry import Box
+from radedge.pipelines.dbt.sequence import LEVELS
+from radedge.pipelines.dbt.settings import SIDE
 from radedge_build.dbt.protopnet import ProtoPNet
 
 _SAMPLE = 16

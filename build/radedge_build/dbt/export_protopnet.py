@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 from onnx import helper
 
-from radedge.dbt.settings import CLASSIFIER, classifier_tensors
+from radedge.pipelines.dbt.settings import CLASSIFIER, classifier_tensors
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.export_layers import write_conv, write_resnet
 from radedge_build.graph import Graph

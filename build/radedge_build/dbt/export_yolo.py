@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from radedge.geometry import Size
+from radedge.core.geometry import Size
 from radedge_build.dbt.detector import free_tensors
 from radedge_build.export_layers import for_grey, write_conv
 from radedge_build.graph import Graph

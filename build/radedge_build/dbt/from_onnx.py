@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from radedge.dbt.settings import USUAL_SLICE, Detector
+from radedge.core.geometry import Size
 from radedge.errors import CheckpointError
-from radedge.geometry import Size
+from radedge.pipelines.dbt.settings import USUAL_SLICE, Detector
 from radedge_build.dbt.adapt_onnx import adapt
 from radedge_build.dbt.detector import ASSUMED_LICENCE, Imported
 from radedge_build.pickles import unreadable

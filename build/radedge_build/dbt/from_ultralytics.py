@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from onnx import helper
 
-from radedge.dbt.settings import Detector
 from radedge.errors import CheckpointError
+from radedge.pipelines.dbt.settings import Detector
 from radedge_build.dbt.detector import ASSUMED_LICENCE, PAPER_SIZE, Imported
 from radedge_build.dbt.export_yolo import export_yolo
 from radedge_build.dbt.load_yolo import load_yolo

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from radedge.dbt.settings import SIDE
 from radedge.errors import CheckpointError, UsageError
+from radedge.pipelines.dbt.settings import SIDE
 from radedge_build.checkpoint import read_checkpoint
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.pickles import Record, torch_layers

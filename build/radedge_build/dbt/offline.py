@@ -11,7 +11,7 @@ import cv2
 import torch
 from PIL import Image
 
-from radedge import cache
+from radedge.system import cache
 
 
 def import_ultralytics() -> Any:

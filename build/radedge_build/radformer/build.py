@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 
 from radedge.bundle import Bundle
-from radedge.radformer.settings import PIPELINE, tensors
+from radedge.pipelines.radformer.settings import PIPELINE, tensors
 from radedge_build.graph import Graph
 from radedge_build.radformer.export_branches import write_global, write_local
 from radedge_build.radformer.export_fusion import write_fusion

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from radedge.radformer.settings import MAP_SIDE
+from radedge.pipelines.radformer.settings import MAP_SIDE
 from radedge_build.backbones import ResNet
 from radedge_build.export_layers import write_block, write_conv, write_resnet
 from radedge_build.graph import Graph

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from radedge.errors import CheckpointError, UsageError
-from radedge.radformer.settings import Settings
+from radedge.pipelines.radformer.settings import Settings
 from radedge_build.checkpoint import filled, read_checkpoint
 from radedge_build.radformer.architecture import RELEASE_HEADS, Architecture
 from radedge_build.radformer.model import RadFormer

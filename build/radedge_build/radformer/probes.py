@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from radedge.radformer.settings import SIDE, Settings
+from radedge.pipelines.radformer.settings import SIDE, Settings
 from radedge_build.radformer.model import RadFormer
 
 PROBES = 2

@@ -12,11 +12,11 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from radedge.contrast import equalise
-from radedge.dbt.host_detection import PADDING, letterboxed
-from radedge.frames import Pixels
-from radedge.geometry import Letterbox, Size
-from radedge.results import Floats
+from radedge.core.contrast import equalise
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Letterbox, Size
+from radedge.core.results import Floats
+from radedge.pipelines.dbt.host_steps import PADDING, letterboxed
 from radedge_build.train.marks import Mark
 from radedge_build.train.slices import from_slices
 

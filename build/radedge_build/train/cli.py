@@ -59,8 +59,8 @@ def radformer(
     force: Force = False,
 ) -> None:
     """Train RadFormer on ultrasound: its global branch, its local branch, then the whole."""
-    from radedge.labels import read_cases, with_classes
-    from radedge.radformer.settings import Settings
+    from radedge.pipelines.radformer.settings import Settings
+    from radedge.readers.labels import read_cases, with_classes
     from radedge_build.train import presets, splits
     from radedge_build.train.machine import Setup
     from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer

@@ -11,13 +11,13 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from radedge.contrast import stretch
-from radedge.dbt.crops import square_around
-from radedge.dbt.pipeline import LEVELS
-from radedge.dbt.settings import SIDE
-from radedge.frames import Pixels
-from radedge.geometry import Window
-from radedge.running.resample import resample
+from radedge.core.contrast import stretch
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Window
+from radedge.execution.host import resample
+from radedge.pipelines.dbt.lesions import square_around
+from radedge.pipelines.dbt.sequence import LEVELS
+from radedge.pipelines.dbt.settings import SIDE
 from radedge_build.train.marks import Mark
 from radedge_build.train.slices import from_slices
 

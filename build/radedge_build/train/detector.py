@@ -20,13 +20,13 @@ from numpy.random import Generator
 from torch import Tensor
 
 from radedge._version import __version__
-from radedge.dbt.settings import MAX_INPUT_SIDE, Settings
+from radedge.core.frames import Pixels
+from radedge.core.geometry import overlaps
+from radedge.core.results import Floats
 from radedge.errors import CheckpointError, UsageError
-from radedge.evaluation.matching import MIN_IOU
-from radedge.frames import Pixels
-from radedge.geometry import overlaps
-from radedge.labels import SPLITS
-from radedge.results import Floats
+from radedge.evaluation.dbtex import MIN_IOU
+from radedge.pipelines.dbt.settings import MAX_INPUT_SIDE, Settings
+from radedge.readers.labels import SPLITS
 from radedge_build.dbt.load_yolo import read_yolo
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.train.canvases import STRIDE, Canvas, augmented, canvases_of

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from radedge._version import __version__
 from radedge.errors import UsageError
-from radedge.outputs.files import create
-from radedge.tables import as_text
+from radedge.readers.tables import as_text
+from radedge.system.files import create
 
 FORMAT = 1
 FOLD = "fold-{}"

@@ -20,8 +20,9 @@ from rich.progress import track
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from radedge.core.volumes import DECODERS
 from radedge.errors import CheckpointError
-from radedge.volumes import DECODERS, usable_cores
+from radedge.system.cores import usable_cores
 from radedge_build.train.folder import HISTORY, STATE, TrainingFolder, write_pickle, write_table
 
 log = logging.getLogger(__name__)

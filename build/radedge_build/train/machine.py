@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from radedge.engines.choice import ordinal_of
+from radedge.engines.selection import ordinal_of
 from radedge.errors import DeviceError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

@@ -9,14 +9,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from radedge import labels
-from radedge.classes import MALIGNANT
+from radedge.core.geometry import Box
+from radedge.core.results import MALIGNANT
+from radedge.core.volumes import Identity
 from radedge.errors import InputError, UsageError
-from radedge.geometry import Box
-from radedge.labels import BOX, LABEL, PATH, PATIENT, Case
-from radedge.readers import FilePaths, read_volume
-from radedge.tables import Row, read_table
-from radedge.volumes import Identity
+from radedge.readers import FilePaths, labels, read_volume
+from radedge.readers.labels import BOX, LABEL, PATH, PATIENT, Case
+from radedge.readers.tables import Row, read_table
 from radedge_build.train import splits
 
 SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}

@@ -8,9 +8,9 @@ import numpy as np
 from PIL import Image
 
 from radedge.errors import UsageError
-from radedge.labels import cells_of
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_volume
+from radedge.readers.labels import cells_of
 from radedge_build.train.folder import write_table
 from radedge_build.train.loop import shown
 

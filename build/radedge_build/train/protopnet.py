@@ -12,11 +12,11 @@ from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
 
+from radedge.core.frames import Pixels
+from radedge.core.results import check_classes
 from radedge.errors import UsageError
 from radedge.evaluation.measures import measure
-from radedge.frames import Pixels
-from radedge.labels import SPLITS
-from radedge.results import check_classes
+from radedge.readers.labels import SPLITS
 from radedge_build.backbones import ResNet
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.train.crops import Crop, as_input, augmented, crops_of

@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from radedge.dbt.host_classification import peak_box
-from radedge.geometry import Box
-from radedge.outputs.files import create
+from radedge.core.geometry import Box
+from radedge.pipelines.dbt.host_steps import peak_box
+from radedge.system.files import create
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.train.crops import Crop, as_input
 from radedge_build.train.loop import batches

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from radedge.evaluation.measures import measure
-from radedge.radformer.host_steps import HostSteps
-from radedge.radformer.settings import HEAT_SIDE, SIDE, Settings
+from radedge.pipelines.radformer.host_steps import HostSteps
+from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
 from radedge_build.radformer.architecture import Architecture
 from radedge_build.radformer.model import RadFormer
 from radedge_build.train.folder import FOLD, RECORD, TrainingFolder, fingerprint, training_folder

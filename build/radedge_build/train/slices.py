@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from radedge.contrast import is_blank, span_of, stretch
-from radedge.dbt.scan import needs_turning
+from radedge.core.contrast import is_blank, span_of, stretch
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
-from radedge.frames import Pixels
-from radedge.geometry import Box
+from radedge.pipelines.dbt.search import needs_turning
 from radedge.readers import read_volume
 from radedge_build.train.loop import batches
 from radedge_build.train.marks import Mark

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from radedge.errors import UsageError
-from radedge.labels import SPLITS, Case
+from radedge.readers.labels import SPLITS, Case
 
 log = logging.getLogger(__name__)
 

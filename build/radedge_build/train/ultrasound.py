@@ -10,13 +10,13 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from radedge.core.frames import Frame, Pixels
+from radedge.core.geometry import Box, Window
 from radedge.errors import InputError, UsageError
-from radedge.frames import Frame, Pixels
-from radedge.geometry import Box, Window
-from radedge.labels import Case
-from radedge.radformer.host_steps import HostSteps
-from radedge.radformer.settings import SIDE, Settings
-from radedge.running.intake import picture_of
+from radedge.execution.inputs import picture_of
+from radedge.pipelines.radformer.host_steps import HostSteps
+from radedge.pipelines.radformer.settings import SIDE, Settings
+from radedge.readers.labels import Case
 from radedge_build.train.loop import batches
 
 FRAMES_PER_CINE = 8  # Neighbours hardly differ, and one long loop must not outweigh the rest.

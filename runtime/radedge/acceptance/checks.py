@@ -21,26 +21,26 @@ from radedge.acceptance.timing import phantoms
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE, ENGINE_TOLERANCE, KnownAnswers, Tensors, compare
 from radedge.bundle.manifest import Shape, Signature, Weights
-from radedge.contrast import stretch
+from radedge.core.contrast import stretch
+from radedge.core.geometry import Box, Window
 from radedge.cuda import jpeg2000
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
-from radedge.dbt import settings as dbt
-from radedge.dbt.cuda_steps import CudaSlices
-from radedge.dbt.pipeline import ClassificationPipeline, DetectionPipeline
-from radedge.dbt.tissue import survey
 from radedge.engines import Custom, Engine, blame, cuda_engine
-from radedge.engines.choice import Place
+from radedge.engines.selection import Place
 from radedge.errors import DeviceError, UnavailableError
-from radedge.geometry import Box, Window
-from radedge.radformer import settings as radformer
-from radedge.radformer.pipeline import RadFormerPipeline
-from radedge.running.contract import Outputs, Picture, Pipeline
-from radedge.running.cuda import CudaRunner
-from radedge.running.host import HostRunner
-from radedge.running.intake import picture_of
-from radedge.running.stream import run_one, run_stream
+from radedge.execution.cuda import CudaRunner
+from radedge.execution.host import HostRunner
+from radedge.execution.inputs import picture_of
+from radedge.execution.sequence import Outputs, Picture, Pipeline
+from radedge.execution.stream import run_one, run_stream
+from radedge.pipelines.dbt import settings as dbt
+from radedge.pipelines.dbt.cuda_steps import CudaSlices
+from radedge.pipelines.dbt.region import survey
+from radedge.pipelines.dbt.sequence import ClassificationPipeline, DetectionPipeline
+from radedge.pipelines.radformer import settings as radformer
+from radedge.pipelines.radformer.sequence import RadFormerPipeline
 
 _OVERFLOW = 1e6  # FP16 ends at 65,504.
 _CROPS = 8  # The classifier's usual batch, so that no further plan is built.

@@ -18,15 +18,14 @@ from radedge._version import __version__
 from radedge.acceptance import checks
 from radedge.acceptance.timing import latency, phantoms, power
 from radedge.bundle import Bundle
-from radedge.bundle.installed import DEMO_DBT, DEMO_ULTRASOUND, REMEDIES, installed
+from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND, REMEDIES, installed
 from radedge.cuda import nvrtc
 from radedge.cuda.driver import Device
-from radedge.engines import choice
-from radedge.engines.choice import Place
-from radedge.engines.precision import accelerates
+from radedge.engines import selection
+from radedge.engines.selection import Place, accelerates
 from radedge.errors import DeviceError, RadedgeError, UnavailableError
-from radedge.loading import load
-from radedge.outputs.files import create
+from radedge.pipelines.base import load
+from radedge.system.files import create
 
 PASSED, FAILED, NOT_CHECKED, MEASURED = "passed", "failed", "not checked", "measured"
 
@@ -45,7 +44,7 @@ class AcceptanceTest:
             "radedge": __version__,
             "python": platform.python_version(),
             "platform": platform.platform(),
-            "cpu": choice.cpu_name(),
+            "cpu": selection.cpu_name(),
             "gpu": None,
             "bundles": {},
             "checks": self._rows,
@@ -53,14 +52,14 @@ class AcceptanceTest:
 
     def run(self, device: str, engine: str, paths: Sequence[Path]) -> Counter[str]:
         """How many checks had each status. With no ``paths``, it takes the demo bundles."""
-        on_gpu, on_cpu = choice.engines_for(device, engine)
+        on_gpu, on_cpu = selection.engines_for(device, engine)
         demos = [DEMO_ULTRASOUND, *filter(installed, [DEMO_DBT])]
         bundles = [Bundle.open(path) for path in paths or map(Path, demos)]
         self._report["bundles"] = {bundle.manifest.name: bundle.hash for bundle in bundles}
         if not paths and not installed(DEMO_DBT):
             with self._check("bundle", bundle=DEMO_DBT):
                 raise UnavailableError(f"it is not installed. {REMEDIES[DEMO_DBT]}")
-        gpu = self._open(choice.ordinal_of(device), required=not on_cpu) if on_gpu else None
+        gpu = self._open(selection.ordinal_of(device), required=not on_cpu) if on_gpu else None
         if gpu:
             with self._check("all kernels") as row:
                 row["detail"] = checks.every_kernel(Bundle.open(DEMO_ULTRASOUND), gpu)
@@ -84,9 +83,9 @@ class AcceptanceTest:
     def _open(self, ordinal: int, *, required: bool) -> Device | None:
         with self._check("GPU") as row:
             try:
-                gpu = choice.open_gpu(ordinal)
+                gpu = selection.open_gpu(ordinal)
             except DeviceError as error:
-                raise (DeviceError if required or choice.has_gpu(error) else UnavailableError)(
+                raise (DeviceError if required or selection.has_gpu(error) else UnavailableError)(
                     error
                 ) from None
             row["detail"] = Place(gpu, "").hardware
@@ -104,7 +103,7 @@ class AcceptanceTest:
     def _engine(self, place: Place, bundles: Sequence[Bundle], *, required: bool) -> None:
         with self._check("import", engine=place.engine) as row:
             try:
-                row["detail"] = choice.describe(place.engine, place.gpu)
+                row["detail"] = selection.describe(place.engine, place.gpu)
             except UnavailableError as error:
                 raise (DeviceError if required else UnavailableError)(error) from None
         if row["status"] == PASSED:

@@ -17,7 +17,7 @@ from typing import Any
 
 from radedge._version import __version__
 from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, WorkerLeftError, WorkerLostError
-from radedge.archive.process import Process
+from radedge.archive.pool import Process
 from radedge.errors import DeviceError, RadedgeError, UsageError
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from radedge.errors import InputError
-from radedge.readers.faults import reading
-from radedge.readers.kinds import identify
+from radedge.readers.faults import identify, reading
 
 _SOP_INSTANCE_UID = 0x00080018
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from radedge.results import Line
+from radedge.core.results import Line
 
 
 @dataclass(frozen=True)

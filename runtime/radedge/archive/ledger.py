@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from radedge.core.results import Line
 from radedge.errors import UsageError
-from radedge.outputs.files import private
-from radedge.results import Line
+from radedge.system.files import private
 
 VERSION = 1
 

@@ -11,13 +11,13 @@ from itertools import chain
 from pathlib import Path
 
 from radedge.archive.ledger import VERSION, Ledger, Stamp
+from radedge.core.results import Line
+from radedge.core.volumes import Identity
 from radedge.outputs.explanations import Explanations
-from radedge.outputs.files import create
 from radedge.outputs.folder import REPORT, RunFolder
 from radedge.outputs.tables import Tables, named_lines
 from radedge.outputs.worklist import write_worklist
-from radedge.results import Line
-from radedge.volumes import Identity
+from radedge.system.files import create
 
 # The tables and the worklist are made anew this often, unless that would take over 2% of the time.
 _REFRESH_SECONDS, _REFRESH_SHARE = 120, 0.02

@@ -13,18 +13,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from radedge.archive.crew import Crew, chunk_of
-from radedge.archive.intake import Intake
 from radedge.archive.jobs import Recipe, Site
 from radedge.archive.ledger import Ledger
-from radedge.archive.promises import Promises
 from radedge.archive.records import Records
-from radedge.archive.request import adopt, request_of
+from radedge.archive.resume import Intake, Promises, adopt, request_of
+from radedge.archive.scheduler import Crew, chunk_of
 from radedge.archive.survey import Sighting, survey_files, survey_volumes, walk
+from radedge.core.results import Line
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
 from radedge.readers import FilePaths
-from radedge.results import Line
 
 log = logging.getLogger(__name__)
 
@@ -167,7 +165,7 @@ class Run:
             from radedge.archive.cluster import Cluster
 
             return Cluster(self.scheduler)
-        from radedge.archive.machine import Machine
+        from radedge.archive.pool import Machine
 
         if self.workers is not None:
             return Machine(self.recipe, self.workers, self.workers)

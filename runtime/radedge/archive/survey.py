@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from radedge.archive.ledger import Row
+from radedge.core.results import Unanswered
+from radedge.core.volumes import Identity
 from radedge.errors import InputError
 from radedge.outputs.explanations import FOLDERS
 from radedge.outputs.folder import RunFolder
@@ -17,10 +19,8 @@ from radedge.readers import FilePaths, Found, discover, empty_folders
 from radedge.readers.faults import reading
 from radedge.readers.files import open_file
 from radedge.readers.images import ImageFile
-from radedge.readers.pool import Outcome, Pool
-from radedge.readers.volume_files import pooled
-from radedge.results import Unanswered
-from radedge.volumes import Identity
+from radedge.readers.series import Outcome, Pool
+from radedge.readers.volumes import pooled
 
 Recall = Callable[[Found], Row | None]  # The finished input that an unchanged file is part of.
 

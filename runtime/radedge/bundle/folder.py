@@ -8,12 +8,13 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from importlib.util import find_spec
 from pathlib import Path
 
-from radedge.bundle.checksums import has_sha256
-from radedge.bundle.installed import REMEDIES, installed
 from radedge.bundle.manifest import FILE_NAME, MAX_BYTES, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError
+from radedge.system.cache import Entry, fingerprint
 
 
 @dataclass(frozen=True)
@@ -121,3 +122,56 @@ class Bundle:
 
 def damaged(path: Path, cause: str) -> BundleError:
     return BundleError(f"{path}: the bundle is damaged: {cause}. Copy it again, or rebuild it.")
+
+
+_WORTH_A_RECEIPT = 8 << 20
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def has_sha256(path: Path, expected: str) -> bool:
+    """SHA-256 runs on one core, at about 1 GB/s, so a large file that passes gets a receipt in the cache.
+
+    That stands only for the same inode, never written since, whose bytes have the same fingerprint. The
+    inode's times show any edit, even one made to keep the CRCs, and the CRCs show what the disk has lost.
+    """
+    if path.stat().st_size < _WORTH_A_RECEIPT:
+        return sha256_of(path) == expected
+    receipt = Entry("verified", hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32])
+    state = expected.encode() + _state_of(path)
+    if receipt.read() == state:
+        return True
+    if sha256_of(path) != expected:
+        return False
+    if expected.encode() + _state_of(path) == state:  # Or what was hashed is not what the receipt describes.
+        receipt.note(state)
+    return True
+
+
+def _state_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        stamp = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+        return repr(stamp).encode() + fingerprint(file, status.st_size)
+
+
+DEMO_ULTRASOUND, DEMO_DBT = "demo-ultrasound", "demo-dbt"
+REMEDIES = {
+    DEMO_ULTRASOUND: "Install radedge again.",
+    DEMO_DBT: "Its detectors are AGPL-3.0, so it is a package of its own. "
+    "In a clone of radedge, run: pip install ./engines/demo-dbt",
+}
+
+
+def installed(name: str) -> Path | None:
+    """An entry point in ``radedge.bundles`` names a package that is the bundle. It is not imported."""
+    for entry in entry_points(group="radedge.bundles", name=name):
+        if (spec := find_spec(entry.module)) and spec.submodule_search_locations:
+            return Path(next(iter(spec.submodule_search_locations)))
+    return None

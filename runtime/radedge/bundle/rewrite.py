@@ -10,11 +10,10 @@ from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from radedge.bundle.folder import Bundle
-from radedge.bundle.installed import installed
+from radedge.bundle.folder import Bundle, installed
 from radedge.bundle.manifest import FILE_NAME, Manifest
 from radedge.errors import UsageError
-from radedge.outputs.files import sync
+from radedge.system.files import sync
 
 _COPY = "Add -o DIR to change a copy."
 

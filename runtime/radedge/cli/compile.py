@@ -13,7 +13,7 @@ from radedge.errors import DeviceError, UnavailableError
 
 if TYPE_CHECKING:
     from radedge.bundle import Bundle
-    from radedge.engines.choice import Place
+    from radedge.engines.selection import Place
 
 
 class _Timed(NamedTuple):
@@ -32,11 +32,10 @@ def compile_bundle(
     batch: Batch = None,
 ) -> None:
     """Build, check and time this device's engines. From then on, auto takes the fastest."""
-    from radedge import cache
     from radedge.bundle import Bundle
-    from radedge.engines.choice import Place, choose, engines_for
-    from radedge.engines.precision import arranged, record
+    from radedge.engines.selection import Place, arranged, choose, engines_for, record
     from radedge.engines.table import ENGINES
+    from radedge.system import cache
 
     opened, gpu = Bundle.open(bundle), choose(device, engine).gpu
     names = engines_for(device, engine)[0 if gpu else 1]
@@ -64,8 +63,7 @@ def compile_bundle(
 
 def _time_engine(bundle: Bundle, place: Place, wanted: str, batch: int | None) -> list[_Timed]:
     """Each precision that ``wanted`` allows on one engine. As on loading, FP32 is only the last resort."""
-    from radedge.engines.choice import describe
-    from radedge.engines.precision import candidates
+    from radedge.engines.selection import candidates, describe
 
     try:
         describe(place.engine, place.gpu)
@@ -87,8 +85,8 @@ def _time_engine(bundle: Bundle, place: Place, wanted: str, batch: int | None) -
 def _time(bundle: Bundle, place: Place, precision: str, batch: int | None) -> float:
     from radedge.acceptance.checks import overflow
     from radedge.acceptance.timing import latency
-    from radedge.dbt.model import DbtModel
-    from radedge.loading import load
+    from radedge.pipelines.base import load
+    from radedge.pipelines.dbt.model import DbtModel
 
     with load(bundle, place.device, precision, engine=place.engine, batch=batch) as model:
         if isinstance(model, DbtModel):

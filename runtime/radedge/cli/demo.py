@@ -21,7 +21,7 @@ def demo(
     force: Annotated[bool, typer.Option("--force", help="Replace results that are not a demo's.")] = False,
 ) -> None:
     """Make two DICOM phantoms, and run both pipelines on them."""
-    from radedge.bundle.installed import DEMO_DBT, REMEDIES, installed
+    from radedge.bundle.folder import DEMO_DBT, REMEDIES, installed
     from radedge.cli.demonstration import Demonstration
 
     run = Demonstration(output, device, engine, precision, force)

@@ -12,18 +12,18 @@ from pathlib import Path
 import numpy as np
 
 from radedge.archive.run import Run
-from radedge.bundle.installed import DEMO_DBT, DEMO_ULTRASOUND
+from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND
 from radedge.cli.progress import Progress
 from radedge.cli.runs import recipe_of
 from radedge.cli.terminal import say, show
+from radedge.core.geometry import overlaps
+from radedge.core.results import Line
 from radedge.errors import UsageError
-from radedge.evaluation.matching import MIN_IOU
-from radedge.geometry import overlaps
+from radedge.evaluation.dbtex import MIN_IOU
 from radedge.outputs.explanations import PICTURES
 from radedge.outputs.folder import REPORT, RESULTS, RunFolder
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
-from radedge.results import Line
 
 _SWEEP = 12  # Frames over each scene.
 _LOOKS = {"normal": "no lesion", "benign": "smooth", "malignant": "spiculated", "cancer": "spiculated"}

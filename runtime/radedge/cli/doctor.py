@@ -74,9 +74,9 @@ def _test(output: Path, bundles: list[Path], device: str, engine: str) -> None:
 
 
 def _survey() -> None:
-    from radedge import cache
     from radedge.cuda import driver
-    from radedge.engines.choice import choose, cpu_name, describe, engines_for
+    from radedge.engines.selection import choose, cpu_name, describe, engines_for
+    from radedge.system import cache
 
     on_gpu, on_cpu = engines_for("auto", "auto")
     print(
@@ -128,9 +128,9 @@ def _try_kernels(device: Device) -> str:
 
     from radedge.cuda import nvrtc
     from radedge.cuda.gpu import Gpu
-    from radedge.dbt import cuda_steps as dbt
-    from radedge.engines.choice import open_gpu
-    from radedge.radformer import cuda_steps as radformer
+    from radedge.engines.selection import open_gpu
+    from radedge.pipelines.dbt import cuda_steps as dbt
+    from radedge.pipelines.radformer import cuda_steps as radformer
 
     with closing(Gpu(open_gpu(device.ordinal))) as gpu, gpu.in_use():
         gpu.kernels(radformer.SOURCE)

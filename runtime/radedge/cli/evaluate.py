@@ -52,8 +52,8 @@ def evaluate(
 ) -> None:
     """Measure results against labels, or against true boxes."""
     from radedge.evaluation import evaluate_classifications, evaluate_crops, evaluate_detections
-    from radedge.loading import load
     from radedge.outputs.folder import RESULTS, RUN
+    from radedge.pipelines.base import load
 
     is_run = any((source / name).exists() for name in (RUN, RESULTS))
     if (boxes or is_run) and {device, engine, precision} != {"auto"}:
@@ -84,7 +84,7 @@ def evaluate(
 
 def _check_bundle(source: Path) -> None:
     """A mistyped run folder is the likelier slip, and the loader would speak only of bundles."""
-    from radedge.bundle.installed import REMEDIES, installed
+    from radedge.bundle.folder import REMEDIES, installed
     from radedge.bundle.manifest import FILE_NAME
 
     if not ((source / FILE_NAME).exists() or str(source) in REMEDIES or installed(str(source))):
@@ -94,7 +94,7 @@ def _check_bundle(source: Path) -> None:
 
 def _report(result: Evaluation, folder: Path | None) -> None:
     from radedge.evaluation import save
-    from radedge.evaluation.summary import summary
+    from radedge.evaluation.results import summary
 
     for line in summary(result):
         show(line)

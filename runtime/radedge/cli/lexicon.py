@@ -15,10 +15,9 @@ from radedge.errors import InputError, UsageError
 
 if TYPE_CHECKING:
     from radedge.bundle import Bundle
-    from radedge.radformer.lexicon import Lexicon
-    from radedge.radformer.lexicon_images import AnnotatedImage
-    from radedge.radformer.lexicon_mapping import Sighting, Words
-    from radedge.radformer.model import RadFormerModel
+    from radedge.pipelines.radformer.lexicon import Lexicon
+    from radedge.pipelines.radformer.lexicon_fitting import AnnotatedImage, Sighting, Words
+    from radedge.pipelines.radformer.model import RadFormerModel
 
 
 def lexicon(
@@ -41,11 +40,10 @@ def lexicon(
     """Name an ultrasound bundle's visual words. It takes images with radiological terms."""
     from radedge.bundle import Bundle
     from radedge.bundle.rewrite import check_rewritable, rewrite
-    from radedge.loading import load
-    from radedge.radformer.lexicon import KEY, Lexicon, with_lexicon, word_count
-    from radedge.radformer.lexicon_images import read_annotated
-    from radedge.radformer.lexicon_mapping import map_terms
-    from radedge.radformer.settings import PIPELINE, Settings
+    from radedge.pipelines.base import load
+    from radedge.pipelines.radformer.lexicon import KEY, Lexicon, with_lexicon, word_count
+    from radedge.pipelines.radformer.lexicon_fitting import map_terms, read_annotated
+    from radedge.pipelines.radformer.settings import PIPELINE, Settings
 
     if remove == (table is not None):
         raise UsageError("Give either a TABLE of images and their terms, or --remove.")
@@ -86,7 +84,7 @@ def lexicon(
 
 def _remove(bundle: Bundle, output: Path | None) -> None:
     from radedge.bundle.rewrite import rewrite
-    from radedge.radformer.lexicon import KEY, with_lexicon
+    from radedge.pipelines.radformer.lexicon import KEY, with_lexicon
 
     if KEY in bundle.manifest.settings or output:
         say(f"{rewrite(bundle, with_lexicon(bundle.manifest, None), output)} now has no lexicon.")
@@ -125,7 +123,7 @@ def _terms(
 
 
 def _words(made: Lexicon, sightings: Sequence[Sighting], classes: Sequence[str]) -> Iterator[str]:
-    from radedge.radformer.lexicon_mapping import TOP, unmatched
+    from radedge.pipelines.radformer.lexicon_fitting import TOP, unmatched
 
     names = made.names()
     if shared := [word for word, terms in made.claims().items() if len(terms) > 1]:

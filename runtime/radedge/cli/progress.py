@@ -12,7 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from radedge.cli.terminal import say, say_running
-from radedge.results import Line
+from radedge.core.results import Line
 
 _LOG_SECONDS = 30
 

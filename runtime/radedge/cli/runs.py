@@ -37,7 +37,7 @@ from radedge.errors import UsageError
 if TYPE_CHECKING:
     from radedge.archive.jobs import Recipe
     from radedge.archive.run import Run, Summary
-    from radedge.results import Line
+    from radedge.core.results import Line
 
 _CAUSES = 10  # Shown for each status.
 
@@ -111,8 +111,8 @@ def recipe_of(
     """``how`` has the recipe's further fields. A choice that is left out has its default."""
     from radedge.archive.jobs import Recipe
     from radedge.bundle import Bundle
-    from radedge.engines.choice import ordinal_of
-    from radedge.loading import PIPELINES, check_pipeline
+    from radedge.engines.selection import ordinal_of
+    from radedge.pipelines.base import PIPELINES, check_pipeline
 
     opened = Bundle.open(bundle)
     _, command, defaults = PIPELINES[check_pipeline(opened, pipeline)]
@@ -164,7 +164,7 @@ def _carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None])
 
 
 def _say_file(lines: Sequence[Line]) -> None:
-    from radedge.classes import suspicion
+    from radedge.core.results import suspicion
 
     by_status = {
         each: [line for line in lines if line["status"] == each] for each in ("ok", "failed", "skipped")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from radedge.geometry import Box
+from radedge.core.geometry import Box
 
 LEGACY_STREAM = 1  # The same number in the array interface and in the driver.
 

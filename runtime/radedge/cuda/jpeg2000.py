@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from radedge.core.volumes import Stored
 from radedge.cuda import driver
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.gpu import Gpu
-from radedge.volumes import Stored
 
 log = logging.getLogger(__name__)
 

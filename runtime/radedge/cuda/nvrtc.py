@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from radedge import cache
 from radedge.errors import DeviceError, UnavailableError
+from radedge.system import cache
 
 HEADERS = Path(__file__).parent / "kernels"
 

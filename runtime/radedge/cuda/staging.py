@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from radedge.core.frames import MAX_SIDE
+from radedge.core.geometry import Box
 from radedge.cuda.arrays import LEGACY_STREAM, DeviceArray, GpuImage
-from radedge.cuda.gpu import Gpu, bytes_at
+from radedge.cuda.gpu import THREADS, Gpu, Kernels, bytes_at
 from radedge.cuda.nvrtc import HEADERS
 from radedge.errors import InputError
-from radedge.frames import MAX_SIDE
-from radedge.geometry import Box
 
 if TYPE_CHECKING:
-    from radedge.running.contract import Picture
+    from radedge.execution.sequence import Picture
 
 # struct View in view.cuh.
 VIEW = np.dtype(
@@ -125,3 +125,23 @@ class _Room:
         if self.capacity:
             self.capacity = 0
             self._free(self._address)
+
+
+_SIDE = 224
+_TAPS = (2 + 152, _SIDE)  # struct Taps.
+
+
+class Resampler:
+    """``levels`` is channels×256: the value that each grey level becomes."""
+
+    def __init__(self, gpu: Gpu, kernels: Kernels, levels: NDArray[np.float32], batch: int) -> None:
+        self._launch = kernels.launch
+        self._levels = gpu.array(levels.shape, np.float32)
+        gpu.write(self._levels, levels)
+        self._plans = gpu.array((batch, 2, *_TAPS), np.int32)
+
+    def __call__(self, views: DeviceArray, images: DeviceArray) -> None:
+        batch, channels, _, _ = images.shape
+        self._launch("plan_resample", (2, batch, 1), views, self._plans)
+        grid = (_SIDE * _SIDE // THREADS, batch, 1)
+        self._launch("resample", grid, views, self._plans, self._levels, channels, images)

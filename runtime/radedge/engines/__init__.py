@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import KnownAnswers, Tensors
-from radedge.bundle.checksums import sha256_of
-from radedge.cache import Entry, key_of
+from radedge.bundle.folder import sha256_of
 from radedge.engines.table import ENGINES, function, kind_of
 from radedge.errors import DeviceError, RadedgeError
-from radedge.volumes import usable_cores
+from radedge.system.cache import Entry, key_of
+from radedge.system.cores import usable_cores
 
 if TYPE_CHECKING:
     from radedge.cuda.arrays import DeviceArray

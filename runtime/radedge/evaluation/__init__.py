@@ -1,7 +1,6 @@
 """Results measured against the truth."""
 
-from radedge.evaluation.annotated import evaluate_crops
-from radedge.evaluation.classification import evaluate_classifications
+from radedge.evaluation.classification import evaluate_classifications, evaluate_crops
 from radedge.evaluation.detection import evaluate_detections
 from radedge.evaluation.measures import Measures, measure
 from radedge.evaluation.report import save

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.classes import MALIGNANT, class_index, log_odds
+from radedge.core.geometry import Box
+from radedge.core.results import MALIGNANT, class_index, log_odds
 from radedge.errors import UsageError
 
 FIGURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
@@ -151,3 +153,40 @@ def _wilson(right: int, cases: int) -> tuple[float, float]:
         return (count + _Z**2 / 2 - spread) / (cases + _Z**2) if count else 0.0
 
     return low(right), 1 - low(cases - right)
+
+
+class Placed(NamedTuple):
+    """A result's boxes, in stored pixels."""
+
+    roi: Box
+    region: Box
+    analysed_area: Box
+
+
+@dataclass(frozen=True)
+class RoiMeasures:
+    """Means over images. The areas are over those with a result, and None if there are none."""
+
+    images: int
+    mean_iou: float
+    mean_intersection: float
+    """The share of the true box that the ROI covers."""
+    area_of_image: float | None
+    """The ROI's area over that of the tissue region, or of the whole frame where none is known."""
+    area_of_input: float | None
+    """The ROI's area over that of the centre square which the model sees."""
+
+
+def measure_roi(images: Sequence[tuple[Box, Placed | None]]) -> RoiMeasures:
+    """An image with no result overlaps nothing."""
+    answered = [(true, found) for true, found in images if found]
+    of_image = [found.roi.area / found.region.area for _, found in answered]
+    of_input = [found.roi.area / found.analysed_area.area for _, found in answered]
+    return RoiMeasures(
+        images=len(images),
+        mean_iou=sum(true.iou(found.roi) for true, found in answered) / len(images),
+        mean_intersection=sum(true.shared_area(found.roi) / true.area for true, found in answered)
+        / len(images),
+        area_of_image=fmean(of_image) if answered else None,
+        area_of_input=fmean(of_input) if answered else None,
+    )

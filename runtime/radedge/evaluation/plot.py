@@ -10,10 +10,17 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from radedge.core.frames import PICTURE_MARK
 from radedge.evaluation.measures import Measures
-from radedge.evaluation.results import RATE_ALL, RATES, Curve, DetectionEvaluation, Evaluation
-from radedge.evaluation.summary import NO_RESULT, classifier_of
-from radedge.frames import PICTURE_MARK
+from radedge.evaluation.results import (
+    NO_RESULT,
+    RATE_ALL,
+    RATES,
+    Curve,
+    DetectionEvaluation,
+    Evaluation,
+    classifier_of,
+)
 from radedge.outputs.folder import CONFUSION, FIGURES, FROC, ROC
 
 _BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct with any colour vision.

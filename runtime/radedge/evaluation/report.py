@@ -10,8 +10,8 @@ from pathlib import Path
 from radedge._version import __version__
 from radedge.errors import UsageError
 from radedge.evaluation.results import Evaluation
-from radedge.outputs.files import create
 from radedge.outputs.folder import EVALUATION, FIGURES, is_evaluation
+from radedge.system.files import create
 
 FORMAT = 1
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Literal, Protocol
 
-from radedge.frames import Pixels
-from radedge.geometry import Box
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
 
 State = Literal["opening", "blank", "unusable", "stalled", "lost", "ended"]
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
+from radedge.core.frames import MAX_SIDE, Frame
+from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
-from radedge.frames import MAX_SIDE, Frame
-from radedge.geometry import Box
 from radedge.live.captures import Capture, Source
 
 WHOLE_FRAME = "The whole frame is shown and saved, with any name on it. Choose the scan area with --region."

@@ -23,8 +23,8 @@ from typing import Any
 
 import numpy as np
 
+from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
-from radedge.geometry import Box
 from radedge.live import grab
 from radedge.live.captures import ENDED, USUAL_INTERVAL, Capture, Gap
 

@@ -8,7 +8,7 @@ from collections import deque
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.results import Floats
+from radedge.core.results import Floats
 
 SMOOTHING = 0.5  # The time constant, in seconds.
 WINDOW = 10.0  # Seconds of trace and of timings.

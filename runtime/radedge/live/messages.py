@@ -9,11 +9,11 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
+from radedge.core.results import Classification, softmax
 from radedge.live.history import WINDOW
 from radedge.live.session import Analysis
 from radedge.outputs.drawing import colour_of
-from radedge.outputs.picture import draw
-from radedge.results import Classification, softmax
+from radedge.pipelines.radformer.pictures import draw
 
 Message = dict[str, Any]
 

@@ -13,9 +13,9 @@ from PIL import Image
 from radedge.errors import UsageError
 from radedge.live.session import Analysis
 from radedge.outputs.explanations import Explanations
-from radedge.outputs.files import create, sync
 from radedge.outputs.folder import RESULTS
-from radedge.outputs.picture import draw
+from radedge.pipelines.radformer.pictures import draw
+from radedge.system.files import create, sync
 
 SCAN = "scan.png"
 

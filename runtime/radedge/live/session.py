@@ -13,13 +13,13 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
+from radedge.core.frames import Frame, Pixels
+from radedge.core.geometry import Box
+from radedge.core.results import Classification
 from radedge.errors import BlankFrameError, InputError
-from radedge.frames import Frame, Pixels
-from radedge.geometry import Box
 from radedge.live.captures import ENDED, Capture, Gap, Source
 from radedge.live.framing import Framing
 from radedge.live.history import Meter, Point, Smoother
-from radedge.results import Classification
 
 log = logging.getLogger(__name__)
 

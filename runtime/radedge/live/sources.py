@@ -10,9 +10,8 @@ from radedge.errors import InputError, UsageError, WrongKindError
 from radedge.live.captures import Source
 from radedge.live.cine import Cine
 from radedge.live.grabber import Grabber
-from radedge.readers.faults import reading
+from radedge.readers.faults import REMEDY, identify, reading
 from radedge.readers.files import read_frames
-from radedge.readers.kinds import REMEDY, identify
 
 KINDS = "a device such as /dev/video0, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline"
 

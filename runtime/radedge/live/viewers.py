@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from radedge.core.results import Provenance
 from radedge.errors import RadedgeError
 from radedge.live import messages
 from radedge.live.captures import Gap
 from radedge.live.messages import Message
 from radedge.live.saving import save
 from radedge.live.session import Analysis, Session
-from radedge.results import Provenance
 
 log = logging.getLogger(__name__)
 

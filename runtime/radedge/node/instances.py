@@ -8,10 +8,17 @@ from typing import NamedTuple
 
 from radedge.errors import InputError, WrongKindError
 from radedge.readers.dicom import breast, placement
-from radedge.readers.dicom.header import UNDEFINED_LENGTH, Header, read_header
-from radedge.readers.dicom.modalities import describe, is_own
+from radedge.readers.dicom.header import (
+    UIDS,
+    UNDEFINED_LENGTH,
+    Header,
+    describe,
+    is_own,
+    read_header,
+    uid_of,
+    word,
+)
 from radedge.readers.dicom.ultrasound import is_ultrasound
-from radedge.readers.dicom.values import UIDS, uid_of, word
 from radedge.readers.faults import reading
 
 SERIES = "series"  # A job that gathers single slices. The others are named for their command.

@@ -23,8 +23,8 @@ from radedge.node.instances import COMMANDS, Instance, kind_of
 from radedge.node.peers import NETWORK_SECONDS, Caller
 from radedge.node.spool import Spool
 from radedge.node.transfer import Room, StreamingProvider, Transfer
-from radedge.readers.dicom.layer import LOSSY
 from radedge.readers.dicom.stored import SYNTAXES
+from radedge.readers.dicom.tomosynthesis import LOSSY
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from pydicom.uid import UID
 from pynetdicom import _config
 
 from radedge.archive.jobs import Recipe, WorkerLostError
-from radedge.archive.process import Process
+from radedge.archive.pool import Process
 from radedge.errors import RadedgeError, UsageError
 from radedge.node.courier import Courier
 from radedge.node.desk import Desk

@@ -21,7 +21,7 @@ from typing import Literal
 
 from radedge.errors import InputError, UsageError
 from radedge.node.instances import SERIES, Instance, kind_of
-from radedge.outputs.files import create, sync
+from radedge.system.files import create, sync
 
 FORMAT = 1
 RESULTS, REASON = "results", "reason.txt"

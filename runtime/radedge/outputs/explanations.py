@@ -15,9 +15,9 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image
 
-from radedge.frames import PICTURE_MARK
-from radedge.outputs.files import create
-from radedge.results import Classification
+from radedge.core.frames import PICTURE_MARK
+from radedge.core.results import Classification
+from radedge.system.files import create
 
 FOLDERS = PICTURES, ARRAYS, DICOM = "pictures", "arrays", "dicom"
 OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png)|-(sr|pr|sc\d\d)\.dcm)")

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from radedge._version import __version__
+from radedge.core.frames import PICTURE_MARK
 from radedge.errors import UsageError
-from radedge.frames import PICTURE_MARK
 from radedge.outputs.explanations import FOLDERS, OWN_FILE
-from radedge.outputs.files import create
+from radedge.system.files import create
 
 FORMAT = 1
 RESULTS, RUN, LEDGER = "results.jsonl", "run.json", "ledger.sqlite"

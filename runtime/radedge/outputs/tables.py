@@ -1,7 +1,9 @@
-"""``results.jsonl`` and ``predictions.csv``."""
+"""``results.jsonl`` and ``csv``."""
 
 from __future__ import annotations
 
+import csv
+import io
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,10 +11,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from radedge.outputs import predictions
-from radedge.outputs.files import create
+from radedge.core.geometry import Box
+from radedge.core.volumes import Identity
 from radedge.outputs.folder import PREDICTIONS, RESULTS
-from radedge.volumes import Identity
+from radedge.readers.tables import as_text
+from radedge.system.files import create
 
 Line = Mapping[str, Any]
 Results = Iterable[tuple[Identity, Sequence[Line]]]
@@ -27,7 +30,7 @@ class Tables:
         with ExitStack() as stack:
             self._files: list[IO[bytes]] = [stack.enter_context(create(path)) for path in paths]
             for table in self._files[1:]:
-                table.write(predictions.header(self._notice))
+                table.write(header(self._notice))
             for identity, lines in results:
                 self._write(identity, lines)
         self._files = [path.open("ab") for path in paths]
@@ -49,7 +52,7 @@ class Tables:
         for line in self._names.given(identity, lines):
             self._files[0].write(json.dumps(line).encode() + b"\n")
             if "findings" in line:
-                self._files[1].write(predictions.rows(identity.patient, line, self._notice))
+                self._files[1].write(rows(identity.patient, line, self._notice))
 
 
 def named_lines(results: Results) -> Iterator[list[Line]]:
@@ -73,3 +76,32 @@ class _Names:
                 view = f"{view}-{repeat}"
         names = {key: value for key, value in (("study", study), ("view", view)) if value}
         return [{**line, **names} for line in lines]
+
+
+_COLUMNS = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
+
+
+def header(notice: str) -> bytes:
+    return _encoded([[*_COLUMNS, *["Notice"] * bool(notice)]])
+
+
+def rows(patient: str, line: Mapping[str, Any], notice: str) -> bytes:
+    """One for each finding in a line of ``results.jsonl``."""
+    names, end = list(map(as_text, (patient, line["study"], line["view"]))), [as_text(notice)] * bool(notice)
+
+    boxes = ((finding, box_of(finding, line)) for finding in line["findings"])
+    # The metric takes only the middle of Z and Depth.
+    return _encoded(
+        [*names, b.x0, b.width, b.y0, b.height, f["slice"], 1, f["score"], *end] for f, b in boxes
+    )
+
+
+def box_of(finding: Mapping[str, Any], line: Mapping[str, Any]) -> Box:
+    """In the turned image, as BCS-DBT's boxes are."""
+    return Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
+
+
+def _encoded(table: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(table)
+    return text.getvalue().encode(errors="backslashreplace")

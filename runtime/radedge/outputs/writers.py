@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from radedge.findings import Screening
-from radedge.frames import Pixels
+from radedge.core.findings import Screening
+from radedge.core.frames import Pixels
+from radedge.core.results import Classification
+from radedge.core.volumes import Volume
 from radedge.outputs.explanations import Explanations
-from radedge.outputs.finding_picture import draw_finding
-from radedge.outputs.picture import draw
-from radedge.results import Classification
-from radedge.volumes import Volume
+from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.pipelines.radformer.pictures import draw
 
 Keys = Mapping[str, Any]  # To add to a result's lines.
 

@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from radedge.geometry import Box
+from radedge.core.geometry import Box
+from radedge.core.results import Floats
+from radedge.core.volumes import Stored
 from radedge.phantoms.shapes import blurred, mass, texture
-from radedge.results import Floats
-from radedge.volumes import Stored
 
 SLICES, SHAPE = 22, (640, 512)
 LABELS = ("benign", "cancer")

@@ -14,9 +14,9 @@ from pydicom import dcmwrite, uid
 from pydicom.dataset import Dataset, FileMetaDataset
 from pydicom.encaps import encapsulate
 
-from radedge.frames import Pixels
-from radedge.outputs.files import create
-from radedge.volumes import Stored
+from radedge.core.frames import Pixels
+from radedge.core.volumes import Stored
+from radedge.system.files import create
 
 _MARGIN = 24  # Around the tissue region, where a scanner has its text.
 

@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
-from radedge.frames import Pixels
-from radedge.geometry import Box
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
+from radedge.core.results import Floats
 from radedge.phantoms.shapes import blurred, mass, texture
-from radedge.results import Floats
 
 SHAPE = (400, 480)
 LABELS = ("normal", "benign", "malignant")

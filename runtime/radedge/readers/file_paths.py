@@ -8,10 +8,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from radedge.core.volumes import Identity, Volume
 from radedge.errors import InputError, UsageError
-from radedge.readers.discovery import discover
-from radedge.tables import read_table
-from radedge.volumes import Identity, Volume
+from radedge.readers.files import discover
+from radedge.readers.tables import read_table
 
 Tail = tuple[str, ...]
 

@@ -18,9 +18,8 @@ from PIL import ExifTags, Image, _imaging
 from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
 
 from radedge.errors import InputError
-from radedge.readers.depth import Samples
 from radedge.readers.faults import check_count, check_size, damaged
-from radedge.readers.pillow import full_depth
+from radedge.readers.pixels import Samples, full_depth
 
 _Tag = ExifTags.Base
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
+from radedge.engines.graphs import CONVERSIONS, Node, StaticGraph
 from radedge.engines.native.values import ELEMENTS, FLOAT, HALF, INT8, Element
-from radedge.engines.static import CONVERSIONS, Node, StaticGraph
 
 # Weights, and their steps, which broadcast against them.
 Whole = tuple[NDArray[np.int8], NDArray[np.float32]]

@@ -11,7 +11,6 @@ import numpy as np
 
 from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
-from radedge.cache import Entry, key_of, key_of_code
 from radedge.cuda import nvrtc
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
@@ -19,6 +18,7 @@ from radedge.cuda.gpu import Gpu
 from radedge.engines import Engine
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, Plan, Target
 from radedge.errors import UnavailableError
+from radedge.system.cache import Entry, key_of, key_of_code
 
 log = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import Shape
+from radedge.engines.graphs import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
 from radedge.engines.native.conversions import fold_conversions, whole_weights
 from radedge.engines.native.convolution import Convolution
 from radedge.engines.native.loops import Loop, Reduction
@@ -28,7 +29,6 @@ from radedge.engines.native.values import (
     ceiling,
     dense,
 )
-from radedge.engines.static import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
 
 # The costliest formula that is computed again for each reader, and that is left to a single reader.
 _SHARED_COST, _OWN_COST = 8, 24

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from radedge.engines.openvino.products import tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
-from radedge.volumes import usable_cores
+from radedge.system.cores import usable_cores
 
 _IMPORTING = threading.Lock()
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from radedge.engines.choice import cpu_info
 from radedge.engines.openvino.products import LEAST_WEIGHTS, by_digits
+from radedge.engines.selection import cpu_info
 
 _PICKERS = {"Concat": None} | dict.fromkeys(("Interpolate", "MaxPool", "Slice", "Split", "VariadicSplit"), 1)
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from radedge.cache import Entry, key_of, key_of_code, trim
-from radedge.engines.choice import cpu_info
 from radedge.engines.openvino.compiling import core, import_openvino, options
+from radedge.engines.selection import cpu_info
+from radedge.system.cache import Entry, key_of, key_of_code, trim
 
 _KIND = "openvino"
 _BUDGET = 4 << 30  # Each size of slice, each batch size and each of calibration's trials has its own plans.

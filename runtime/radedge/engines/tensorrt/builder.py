@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from radedge.bundle import GraphFile
-from radedge.cache import Entry
 from radedge.engines.tensorrt.library import REMEDY, is_rtx, logger_of
 from radedge.errors import DeviceError
+from radedge.system.cache import Entry
 
 
 def build_plan(
@@ -32,7 +32,7 @@ def build_plan(
 
     ``workspace`` limits the bytes that a layer may use as scratch, which by default is the whole GPU.
     """
-    from radedge.engines.graphs import gpu_model  # A cached plan needs no onnx.
+    from radedge.engines.graphs import gpu_model
 
     logger = logger_of(trt)
     builder = trt.Builder(logger)

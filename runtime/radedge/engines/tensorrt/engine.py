@@ -12,13 +12,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from radedge.bundle import GraphFile
-from radedge.cache import Entry, key_of, key_of_code
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.engines.tensorrt.builder import build_plan
 from radedge.engines.tensorrt.library import REMEDY, import_tensorrt, is_rtx, logger_of
 from radedge.errors import DeviceError
+from radedge.system.cache import Entry, key_of, key_of_code
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from onnx import TensorProto
 from torch import Tensor
 from torch.nn import functional
 
-from radedge.engines.static import Attributes, Sliding
+from radedge.engines.graphs import Attributes, Sliding
 
 Operation = Callable[..., Tensor]
 

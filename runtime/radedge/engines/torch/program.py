@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.static import Node, StaticGraph, check_supported
+from radedge.engines.graphs import Node, StaticGraph, check_supported
 from radedge.engines.torch.operators import OPERATORS, Operation, conv_relu
 
 

@@ -8,13 +8,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from highdicom.sc import SCImage
+from PIL import Image
 from pydicom.dataset import Dataset
 
 from radedge._version import __version__
-from radedge.frames import PICTURE_MARK
-from radedge.outputs.dicom.source import Source
-from radedge.outputs.dicom.text import one_line
-from radedge.results import Provenance
+from radedge.core.frames import PICTURE_MARK
+from radedge.core.results import Provenance
+from radedge.outputs.dicom.source import Source, one_line
+from radedge.readers.dicom.header import word
 
 MAKER = "radedge"
 CAUTION = "Research use only, not a diagnosis."
@@ -74,3 +77,25 @@ class Envelope:
     @property
     def _maker(self) -> object:
         return __version__, self.origin.bundle_hash, sorted(self.settings.items())
+
+
+def build_capture(envelope: Envelope, picture: Image.Image, index: int, number: int) -> Dataset:
+    """``index`` is the stored frame or slice that it shows."""
+    source = envelope.source
+    capture = SCImage(
+        np.asarray(picture),
+        "RGB",
+        8,
+        "PATIENT",
+        source.images[0].StudyInstanceUID,
+        patient_orientation=("L", "F"),
+        **envelope.arguments("explanation", number),
+    )
+    capture.PatientOrientation = []  # highdicom wants one, but a page of panels has none.
+    capture.ConversionType, capture.ImageComments = "WSD", envelope.caution
+    # Whatever the scanner burnt into the frame may be in the picture.
+    capture.BurnedInAnnotation = "NO" if word(source.dataset, "BurnedInAnnotation") == "NO" else "YES"
+    if word(source.dataset, "LossyImageCompression") == "01":
+        capture.LossyImageCompression = "01"
+    capture.SourceImageSequence = source.references([index])
+    return envelope.seal(capture)

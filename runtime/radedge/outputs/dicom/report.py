@@ -15,12 +15,11 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from radedge._version import __version__
-from radedge.classes import MALIGNANT
-from radedge.findings import Finding
-from radedge.geometry import Box
+from radedge.core.findings import Finding
+from radedge.core.geometry import Box
+from radedge.core.results import MALIGNANT, Classification
 from radedge.outputs.dicom.envelope import MAKER, Envelope, derived_uid
-from radedge.outputs.dicom.text import one_line
-from radedge.results import Classification
+from radedge.outputs.dicom.source import one_line
 
 SCHEME = "99RADEDGE"
 

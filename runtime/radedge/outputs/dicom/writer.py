@@ -11,21 +11,20 @@ from typing import Any
 from PIL import Image
 from pydicom.dataset import Dataset
 
-from radedge.findings import Finding, Screening
-from radedge.frames import Pixels
-from radedge.outputs.dicom.capture import build_capture
-from radedge.outputs.dicom.envelope import Envelope
+from radedge.core.findings import Finding, Screening
+from radedge.core.frames import Pixels
+from radedge.core.results import Classification
+from radedge.core.volumes import Volume
+from radedge.outputs.dicom.envelope import Envelope, build_capture
 from radedge.outputs.dicom.presentation import build_presentation, other_slices
 from radedge.outputs.dicom.report import Entry, build_report
 from radedge.outputs.dicom.source import Source, UnfiledError
-from radedge.outputs.files import create
-from radedge.outputs.finding_picture import draw_finding
-from radedge.outputs.picture import draw
 from radedge.outputs.writers import Keys, Writer
+from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.dicom import placement
 from radedge.readers.faults import quiet
-from radedge.results import Classification
-from radedge.volumes import Volume
+from radedge.system.files import create
 
 Objects = Iterator[tuple[str, Dataset]]
 

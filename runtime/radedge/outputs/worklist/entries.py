@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import numpy as np
 
-from radedge.classes import class_index, suspicion
+from radedge.core.results import class_index, suspicion
 
 Line = Mapping[str, Any]
 Entry = dict[str, Any]

@@ -8,11 +8,9 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from radedge.errors import WrongKindError
-from radedge.readers.dicom.header import Header
-from radedge.readers.dicom.modalities import SECONDARY_CAPTURE, describe, is_own, remedy_for
+from radedge.readers.dicom.header import SECONDARY_CAPTURE, Header, describe, is_own, remedy_for, word
 from radedge.readers.dicom.placement import image_type, is_single
-from radedge.readers.dicom.values import word
-from radedge.readers.kinds import VOLUME_REMEDY
+from radedge.readers.faults import VOLUME_REMEDY
 
 
 class Kind(Enum):

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import io
+import re
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
+import numpy as np
 from pydicom import uid
 from pydicom.dataelem import RawDataElement
 from pydicom.dataset import Dataset
 from pydicom.filereader import read_dataset
+from pydicom.multival import MultiValue
 
-from radedge.readers.dicom.inflate import Deflated
+from radedge.core.frames import PICTURE_MARK
 from radedge.readers.faults import damaged
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 UNDEFINED_LENGTH = 0xFFFFFFFF
 
@@ -113,3 +122,160 @@ def _cut_short(dataset: Dataset) -> bool:
         and len(element.value or b"") < element.length
         for element in dataset.values()
     )
+
+
+_BLOCK = 2 << 20  # a saved state takes about 50 kB; a read inflates at most two spare blocks
+_CHUNK = 16 << 10
+
+
+class Deflated:
+    """The raw deflate stream at ``start`` of a file. The inflater's state is saved at each block."""
+
+    def __init__(self, path: Path, start: int) -> None:
+        self._path = path
+        self._states = {0: (start, zlib.decompressobj(-zlib.MAX_WBITS))}
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_View(self))
+
+    def block(self, index: int) -> bytes:
+        for earlier in range(len(self._states) - 1, index):
+            if len(self._inflate(earlier)) < _BLOCK:
+                return b""
+        return self._inflate(index)
+
+    def _inflate(self, index: int) -> bytes:
+        position, saved = self._states[index]
+        inflater = saved.copy()
+        block = bytearray()
+        with self._path.open("rb") as file:
+            file.seek(position)
+            while len(block) < _BLOCK and not inflater.eof:
+                chunk = inflater.unconsumed_tail or file.read(_CHUNK)
+                block += inflater.decompress(chunk, _BLOCK - len(block))
+                if not chunk:
+                    break
+            if len(block) == _BLOCK:
+                self._states.setdefault(index + 1, (file.tell(), inflater))
+        return bytes(block)
+
+
+class _View(io.RawIOBase):
+    def __init__(self, deflated: Deflated) -> None:
+        self._deflated = deflated
+        self._position = 0
+        self._index, self._block = -1, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position}[whence]
+        return self._position
+
+    def readinto(self, buffer: WriteableBuffer, /) -> int:
+        index, start = divmod(self._position, _BLOCK)
+        if index != self._index:
+            self._index, self._block = index, self._deflated.block(index)
+        target = memoryview(buffer)
+        data = self._block[start : start + len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID")
+
+
+def numbers(dataset: Dataset, keyword: str) -> list[float]:
+    try:
+        values = np.array(dataset.get(keyword), float, ndmin=1)
+    except Exception:  # pydicom parses on access, and has no one error for a bad value
+        return []
+    return list(values.tolist()) if np.isfinite(values).all() else []
+
+
+def number(dataset: Dataset, keyword: str) -> float | None:
+    return next(iter(numbers(dataset, keyword)), None)
+
+
+def words(dataset: Dataset, keyword: str) -> list[str]:
+    with suppress(Exception):
+        value = dataset.get(keyword)
+        values = value if isinstance(value, MultiValue) else [value]
+        return [each.strip() for each in values if isinstance(each, str)]
+    return []
+
+
+def word(dataset: Dataset, keyword: str) -> str:
+    return next(iter(words(dataset, keyword)), "")
+
+
+def uid_of(dataset: Dataset, keyword: str) -> str:
+    """Digits and dots, or else empty. Leading zeros are against the standard, but scanners write them."""
+    value = word(dataset, keyword)
+    return value if re.fullmatch(r"[0-9][0-9.]{0,63}", value) else ""
+
+
+def items(dataset: Dataset, keyword: str) -> list[Dataset]:
+    with suppress(Exception):
+        return [item for item in dataset.get(keyword) or () if isinstance(item, Dataset)]
+    return []
+
+
+SECONDARY_CAPTURE = {
+    uid.SecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleByteSecondaryCaptureImageStorage,
+    uid.MultiFrameGrayscaleWordSecondaryCaptureImageStorage,
+    uid.MultiFrameTrueColorSecondaryCaptureImageStorage,
+}
+_MODALITIES = {
+    "CR": "computed radiography",
+    "CT": "computed tomography",
+    "DOC": "document",
+    "DX": "digital radiography",
+    "ECG": "electrocardiography",
+    "ES": "endoscopy",
+    "IVUS": "intravascular ultrasound",
+    "KO": "key object selection",
+    "MG": "mammography",
+    "MR": "magnetic resonance",
+    "NM": "nuclear medicine",
+    "OT": "other",
+    "PR": "presentation state",
+    "PT": "positron emission tomography",
+    "RF": "fluoroscopy",
+    "RTDOSE": "radiotherapy dose",
+    "RTIMAGE": "radiotherapy image",
+    "RTPLAN": "radiotherapy plan",
+    "RTSTRUCT": "radiotherapy structure set",
+    "SEG": "segmentation",
+    "SM": "slide microscopy",
+    "SR": "structured report",
+    "US": "ultrasound",
+    "XA": "X-ray angiography",
+    "XC": "photography",
+}
+
+
+def is_own(header: Header) -> bool:
+    """Whether radedge wrote it as a result. An archive may have given it the study's modality since."""
+    return word(header.dataset, "ManufacturerModelName") == PICTURE_MARK
+
+
+def remedy_for(header: Header, usual: str) -> str:
+    return "Give the folder that it is in." if header.sop_class == uid.MediaStorageDirectoryStorage else usual
+
+
+def describe(header: Header) -> str:
+    """Such as "DICOM CT Image Storage (modality CT, computed tomography)"."""
+    if is_own(header):
+        return "one of radedge's own results"
+    if header.sop_class == uid.MediaStorageDirectoryStorage:
+        return "a DICOMDIR index (Media Storage Directory Storage)"
+    name = f"DICOM {header.sop_class.name}" if header.sop_class.keyword else "DICOM of a private SOP class"
+    modality = str(header.dataset.get("Modality"))
+    return f"{name} (modality {modality}, {_MODALITIES[modality]})" if modality in _MODALITIES else name

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 import numpy as np
 from pydicom.dataset import Dataset
 
-from radedge.readers.dicom.values import items, number, numbers, word, words
-from radedge.volumes import Identity
+from radedge.core.volumes import Identity
+from radedge.readers.dicom.header import items, number, numbers, word, words
 
 # SNOMED CT and the older SNOMED RT (PS3.16, CID 4014).
 _VIEW_CODES = {

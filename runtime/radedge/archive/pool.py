@@ -1,0 +1,256 @@
+"""A worker in a process of its own, so that a decoder which crashes or hangs takes nothing else with it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, Worker, WorkerLostError
+from radedge.cuda import driver
+from radedge.engines.selection import choose
+from radedge.errors import DeviceError, RadedgeError
+from radedge.system.cores import usable_cores
+
+log = logging.getLogger(__name__)
+
+# With this process's search path, and not the working folder, which may be the archive.
+_START = "import sys; sys.path[:] = sys.argv[2:]; from radedge.archive.pool import serve; serve()"
+_THREAD_LIMITS = ("RADEDGE_THREADS", "OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
+_BEAT_SECONDS = 0.1
+
+
+class Process:
+    """Started on first use, and again after each loss. ``device`` replaces the recipe's."""
+
+    def __init__(self, name: str, threads: int | None, device: str | None = None) -> None:
+        self.name, self._threads, self._device = name, threads, device
+        self.tell: Callable[[int, str], None] = log.log
+        """Takes the process's messages, with their levels."""
+        self._child: subprocess.Popen[bytes] | None = None
+        self._loaded: Loaded | None = None
+        self._lock, self._closed = threading.Lock(), False
+
+    def load(self, recipe: Recipe) -> Loaded:
+        if self._loaded is None:
+            self._start(recipe)
+            try:  # Building engines can take any time.
+                (self._loaded,) = self._ask(replace(recipe, device=self._device or recipe.device), None, None)
+            except WorkerLostError as loss:
+                raise DeviceError(
+                    f"{recipe.bundle}: {self.name} {loss} while loading it. Check that it has enough memory."
+                ) from None
+        assert self._loaded is not None
+        self._device = self._loaded.description["device"]  # After a loss, it must not fall back.
+        return self._loaded
+
+    def run(
+        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+    ) -> Iterator[Done]:
+        if self._child and self._child.poll() is not None:  # It ended while idle, which is no input's fault.
+            self._stop()
+        self.load(recipe)
+        yield from self._ask(list(jobs), recipe.timeout, beat, more)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._child:
+                self._child.kill()
+                self._child.wait()
+                assert self._child.stdin
+                self._child.stdin.close()
+
+    def _start(self, recipe: Recipe) -> None:
+        limits = dict.fromkeys(_THREAD_LIMITS, str(self._threads)) if self._threads else {}
+        self._pipe, theirs = Pipe()
+        with self._lock, theirs:
+            if self._closed:
+                raise WorkerLostError("was stopped")
+            try:
+                self._child = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                    cwd=recipe.working_folder,
+                    env=os.environ | limits,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # Ctrl-C is for the run, which then stops its workers.
+                )
+            except OSError as error:
+                raise DeviceError(
+                    f"{self.name} cannot start in {recipe.working_folder}: {error.strerror}. "
+                    "Every worker must see the same folders."
+                ) from None
+
+    def _ask(
+        self,
+        request: object,
+        timeout: float | None,
+        beat: Callable[[int], None] | None,
+        more: More | None = None,
+    ) -> Iterator[Any]:
+        try:
+            self._pipe.send(request)
+            heard = time.monotonic()
+            while True:
+                left = None if timeout is None else heard + timeout - time.monotonic()
+                if (left is not None and left < 0) or not self._pipe.poll(left):
+                    self._stop()
+                    raise WorkerLostError(f"made no progress for {timeout:g} s")
+                kind, content = self._pipe.recv()
+                if kind == "more":  # Asking for work is no progress.
+                    self._pipe.send(more and more())
+                    continue
+                if kind == "answer":
+                    yield content
+                elif kind == "beat" and beat:
+                    beat(content)
+                elif kind == "log":
+                    self.tell(*content)
+                elif kind == "end":
+                    break
+                heard = time.monotonic()
+        except (EOFError, OSError):
+            raise WorkerLostError(_ending(self._stop(wait=5))) from None
+        if content is not None:
+            self._stop()
+            raise content
+
+    def _stop(self, wait: float = 0) -> int | None:
+        child, self._loaded = self._child, None
+        assert child
+        assert child.stdin
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(wait)
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):  # One that is stuck on a dead disk cannot be killed.
+            child.wait(5)
+        child.stdin.close()
+        self._pipe.close()
+        self._child = None
+        return child.returncode
+
+
+def _ending(code: int | None) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for lack of memory"
+    return f"crashed ({signal.strsignal(-code) if code and code < 0 else f'exit status {code}'})"
+
+
+def serve() -> None:
+    """The other end: a recipe comes first, and then lists of jobs."""
+    from radedge.archive.worker import Analyst
+
+    pipe, lock, analyst = Connection(int(sys.argv[1])), threading.Lock(), Analyst()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    unsent, due = 0, 0.0
+
+    def send(kind: str, content: object) -> None:
+        with lock:
+            pipe.send((kind, content))
+
+    def beat(count: int) -> None:
+        nonlocal unsent, due
+        with lock:
+            unsent += count
+            if time.monotonic() > due:
+                pipe.send(("beat", unsent))
+                unsent, due = 0, time.monotonic() + _BEAT_SECONDS
+
+    def more() -> Job | None:
+        send("more", None)
+        job: Job | None = pipe.recv()
+        return job
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            send("log", (record.levelno, record.getMessage()))
+
+    logging.getLogger("radedge").addHandler(Forward())
+    logging.getLogger("radedge").setLevel(logging.INFO)
+    with suppress(EOFError, BrokenPipeError, ConnectionResetError):
+        request = recipe = pipe.recv()
+        while True:
+            try:
+                for answer in (
+                    [analyst.load(recipe)] if request is recipe else analyst.run(recipe, request, beat, more)
+                ):
+                    send("answer", answer)
+            except (RadedgeError, OSError) as error:  # An input's own faults are answers.
+                send("end", error)
+            else:
+                send("end", None)
+            request = pipe.recv()
+
+
+def _end_with_parent() -> None:
+    """Or after ``kill -9`` it would go on writing pictures beside the next run."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+_CORES = 4  # For each worker. Each holds its own model, so fewer would cost memory.
+_MEMORY = 4 << 30  # For each worker. Full-size detectors with every shape of region take 3.3 GB in FP32.
+
+
+class Machine:
+    """``wanted`` workers, where 0 is this process itself; or as many as pay, up to ``most``."""
+
+    def __init__(self, recipe: Recipe, wanted: int | None, most: int) -> None:
+        self._workers: list[Worker]
+        if wanted == 0:
+            from radedge.archive.worker import Analyst
+
+            self._workers = [Analyst()]
+            return
+        if (wanted or most) <= 1:  # There is nothing to share out, so only the worker need open the device.
+            self._workers = [Process("worker 1", None, recipe.device)]
+            return
+        place, cores = choose(recipe.device, recipe.engine), usable_cores()
+        devices = _gpus() if place.gpu and ":" not in recipe.device else [place.device]
+        fitting = len(devices) if place.gpu else min(cores // _CORES, _memory() // _MEMORY)
+        number = wanted or max(min(fitting, most), 1)
+        if number == 1:  # A lone worker may go on to the CPU if no engine works on the GPU.
+            devices = [recipe.device]
+        shares = [max(len(range(index, cores, number)), 1) for index in range(number)]
+        self._workers = [
+            Process(f"worker {index + 1}", share if number > 1 else None, devices[index % len(devices)])
+            for index, share in enumerate(shares)
+        ]
+
+    def workers(self) -> list[Worker]:
+        return self._workers
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+def _gpus() -> list[str]:
+    found = []
+    with suppress(DeviceError):
+        for ordinal in count():
+            driver.open_device(ordinal)
+            found.append(f"cuda:{ordinal}")
+    return found
+
+
+def _memory() -> int:
+    """A container may allow less than the machine has."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total

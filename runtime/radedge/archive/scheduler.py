@@ -1,0 +1,189 @@
+"""Hands jobs to workers, and decides what a lost worker means for each."""
+
+from __future__ import annotations
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from radedge.archive.jobs import (
+    Done,
+    Job,
+    Loaded,
+    More,
+    Recipe,
+    Site,
+    Worker,
+    WorkerLeftError,
+    WorkerLostError,
+)
+from radedge.core.results import Unanswered
+from radedge.errors import BundleError, DeviceError, RadedgeError
+from radedge.outputs.explanations import Explanations
+
+log = logging.getLogger(__name__)
+
+# A worker can be lost for reasons of its own, so a job fails only when it has been there this often.
+# Nodes leave a cluster all the time, which gets one more.
+_STRIKES = 2
+_MORE, _MORE_SECONDS = "more", 0.05  # A busy worker's request for a further job, and how long it waits.
+
+
+def chunk_of(recipe: Recipe) -> int:
+    """Images go out together, so that batches, decoding and drawing can span them."""
+    return max(16, 4 * (recipe.batch or 1)) if recipe.command == "classify" else 1
+
+
+class Crew:
+    """Used from one thread. ``open_site`` is called when a worker is first needed."""
+
+    def __init__(self, recipe: Recipe, open_site: Callable[[], Site], beat: Callable[[int], None]) -> None:
+        self.recipe, self._open_site, self._beat = recipe, open_site, beat
+        self._site: Site | None = None
+        self._waiting: deque[int] = deque()
+        self._suspects: deque[int] = deque()
+        self._strikes: Counter[int] = Counter()
+        self._busy: dict[str, dict[int, Job]] = {}
+        self._further: dict[str, queue.SimpleQueue[Job]] = {}  # For busy workers that may take more.
+        self._asking: set[str] = set()
+        self._retired: dict[str, RadedgeError] = {}
+        self._events: queue.SimpleQueue[tuple[str, Done | BaseException | str | None]] = queue.SimpleQueue()
+        self._deserted = False
+
+    def __len__(self) -> int:
+        """How many jobs are not done."""
+        return len(self._waiting) + len(self._suspects) + sum(map(len, self._busy.values()))
+
+    def load(self) -> Loaded:
+        """On the first worker that can."""
+        while True:
+            for worker in self._usable():
+                try:
+                    return worker.load(self.recipe)
+                except (DeviceError, BundleError) as error:
+                    self._retire(worker.name, error)
+            if not self._usable():
+                time.sleep(0.2)
+
+    def add(self, job: int) -> None:
+        self._waiting.append(job)
+
+    def dispatch(self, job_of: Callable[[int], Job | None]) -> None:
+        """``job_of`` gives None for a job that is no longer wanted."""
+        if not (self._waiting or self._suspects):
+            return
+        workers = self._usable()
+        for worker in (each for each in workers if each.name not in self._busy):
+            size = min(chunk_of(self.recipe), math.ceil(len(self._waiting) / len(workers)))
+            alone = bool(self._suspects)
+            ids = [self._suspects.popleft()] if alone else [self._waiting.popleft() for _ in range(size)]
+            if jobs := {job.id: job for job in map(job_of, ids) if job}:
+                self._busy[worker.name] = jobs
+                more = None
+                if not alone:
+                    more = partial(
+                        self._more, worker.name, self._further.setdefault(worker.name, queue.SimpleQueue())
+                    )
+                watching = worker, list(jobs.values()), more
+                threading.Thread(target=self._watch, args=watching, daemon=True).start()
+        # While a suspect waits, workers run dry, so that one can take it alone.
+        while self._asking and self._waiting and not self._suspects:
+            name = self._asking.pop()
+            if self._further[name].empty() and (job := job_of(self._waiting.popleft())):
+                self._busy[name][job.id] = job
+                self._further[name].put(job)
+
+    def collect(self, wait: float) -> Iterator[Done]:
+        """What has been done, after waiting this long for something."""
+        while True:
+            try:
+                name, event = self._events.get(timeout=wait)
+            except queue.Empty:
+                return
+            wait = 0
+            if isinstance(event, str):
+                self._asking.add(name)
+                continue
+            if isinstance(event, Done):
+                del self._busy[name][event.id]
+                self._strikes.pop(event.id, None)
+                yield event
+                continue
+            left, further = self._busy.pop(name), self._further.pop(name, None)
+            self._asking.discard(name)
+            while further and not further.empty():  # It came too late for the worker to take it.
+                self._waiting.appendleft(left.pop(further.get().id).id)
+            if isinstance(event, WorkerLostError):
+                yield from self._blame(name, event, left)
+            elif isinstance(event, RadedgeError):  # Its device or its bundle is at fault.
+                self._waiting.extendleft(reversed(left))
+                self._retire(name, event)
+            elif event is not None:
+                raise event
+
+    def close(self) -> None:
+        site, self._site = self._site, None
+        if site:
+            site.close()
+
+    def _usable(self) -> list[Worker]:
+        """Raises the last fault once every worker that is there has had one."""
+        present = self._workers()
+        usable = [each for each in present if each.name not in self._retired]
+        if present and not usable and not self._busy:
+            raise next(reversed(self._retired.values()))
+        return usable
+
+    def _retire(self, name: str, fault: RadedgeError) -> None:
+        self._retired[name] = fault
+        if any(each.name not in self._retired for each in self._workers()):
+            log.warning("Going on without %s: %s", name, fault)
+
+    def _blame(self, name: str, loss: WorkerLostError, jobs: dict[int, Job]) -> Iterator[Done]:
+        limit = _STRIKES + isinstance(loss, WorkerLeftError)
+        self._strikes.update(list(jobs))
+        for job in jobs.values():
+            if self._strikes[job.id] < limit:
+                self._suspects.append(job.id)
+            else:
+                source = job.files[0]
+                Explanations(Path(self.recipe.output), {source: job.id}).remove_all(source)
+                reason = (
+                    f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
+                )
+                yield Done(job.id, [Unanswered.failure(source, reason).to_dict()])
+        if any(self._strikes[job] < limit for job in jobs):
+            log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
+
+    def _more(self, name: str, further: queue.SimpleQueue[Job]) -> Job | None:
+        """On the worker's thread, which may not read the ledger."""
+        if further.empty():
+            self._events.put((name, _MORE))
+        with suppress(queue.Empty):
+            return further.get(timeout=_MORE_SECONDS)
+        return None
+
+    def _watch(self, worker: Worker, jobs: list[Job], more: More | None) -> None:
+        try:
+            for done in worker.run(self.recipe, jobs, self._beat, more):
+                self._events.put((worker.name, done))
+        except BaseException as error:
+            self._events.put((worker.name, error))
+        else:
+            self._events.put((worker.name, None))
+
+    def _workers(self) -> list[Worker]:
+        self._site = self._site or self._open_site()
+        if workers := list(self._site.workers()):
+            self._deserted = False
+        elif not self._deserted:
+            self._deserted = True
+            log.warning("The cluster has no workers. Waiting for one.")
+        return workers

@@ -1,0 +1,152 @@
+"""What the DBT model returns and writers take. The caller owns every array."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box, Size
+from radedge.core.results import Floats, Provenance
+
+_PREVIEW_SIDE = 600  # No less than a picture gives a slice.
+
+
+def reduction(shape: Size) -> int:
+    """How many of a slice's pixels, each way, make one of its preview's."""
+    return max(max(shape) // _PREVIEW_SIDE, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """The training crop that a prototype was taken from. Results share it, so it is read-only."""
+
+    pixels: Pixels = field(repr=False)
+    box: Box
+
+
+@dataclass(frozen=True)
+class Prototype:
+    """How much a crop looks like one prototype, and where."""
+
+    id: int
+    label: str
+    """The prototype's own class."""
+    similarity: float
+    weight: float
+    """Towards the predicted class, whose logit is the sum of every similarity × weight."""
+    crop_box: Box
+    example: Example | None = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "class": self.label,
+            "similarity": self.similarity,
+            "weight": self.weight,
+            "crop_box": list(self.crop_box),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Lesion:
+    """ProtoPNet's answer for one crop, and its explanation."""
+
+    classes: tuple[str, ...]
+    logits: Floats
+    probabilities: Floats
+    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    prototypes: tuple[Prototype, ...]
+    """Most similar first."""
+    similarity_maps: Floats = field(repr=False)
+    """Prototypes×7×7 over the crop, by id."""
+    crop: Pixels = field(repr=False)
+    """224×224, as the classifier saw it."""
+    notice: str = field(default="", kw_only=True)
+    """The bundle's, for a lone crop. A finding's is in its screening's provenance."""
+
+    @property
+    def label(self) -> str:
+        return self.classes[int(self.logits.argmax())]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "label": self.label,
+            "logits": self.logits.tolist(),
+            "probabilities": dict(zip(self.classes, self.probabilities.tolist(), strict=True)),
+            "prototypes": [prototype.to_dict() for prototype in self.prototypes],
+            **({"notice": self.notice} if self.notice else {}),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Finding(Lesion):
+    """A lesion in a volume. Its boxes and slices are the stored ones, whether or not it was turned."""
+
+    box: Box
+    slice: int
+    """Where the detectors were surest, and the crop was cut."""
+    slice_range: tuple[int, int]
+    """The first slice on which it was seen, and one past the last."""
+    score: float
+    """The detectors' confidence that there is a lesion, of any class."""
+    crop_area: Box
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "box": list(self.box),
+            "slice": self.slice,
+            "slice_range": list(self.slice_range),
+            "score": self.score,
+            "crop_area": list(self.crop_area),
+            **super().to_dict(),
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Screening:
+    """Everything that was found in one volume."""
+
+    status: ClassVar[Literal["ok"]] = "ok"
+
+    source: str | None
+    provenance: Provenance
+    slices: int
+    shape: Size
+    """Rows and columns."""
+    turned: bool
+    """Whether the slices were turned by 180° for the models."""
+    findings: tuple[Finding, ...]
+    """Best first."""
+    truncated: bool = False
+    """Whether there were more boxes than there is room for, so that the weakest were dropped."""
+    notes: tuple[str, ...] = ()
+    region: Box | None = None
+    """In stored pixels, around all that the detectors searched. None if that is the whole slice."""
+    stride: int = 1
+    searched: int = 0
+    """How many slices the detectors searched. Blank ones do not count."""
+    previews: Mapping[int, Pixels] = field(default_factory=dict, repr=False)
+    """If asked for, those findings' slices that were on a GPU: as a viewer shows them, and reduced."""
+
+    def as_seen(self, box: Box) -> Box:
+        """A stored box, in the slice that the models saw."""
+        return box.turned(self.shape) if self.turned else box
+
+    def to_dict(self) -> dict[str, Any]:
+        """One line of ``results.jsonl``."""
+        return {
+            "source": self.source,
+            "status": self.status,
+            "slices": self.slices,
+            "shape": list(self.shape),
+            "turned": self.turned,
+            "region": list(self.region) if self.region else None,
+            "stride": self.stride,
+            "searched": self.searched,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "truncated": self.truncated,
+            "notes": list(self.notes),
+            **self.provenance.to_dict(),
+        }

@@ -1,0 +1,221 @@
+"""What models return and writers take. The caller owns every array: no later frame changes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from radedge.core.geometry import Box
+
+Floats = NDArray[np.float32]
+
+Line = dict[str, Any]  # Of results.jsonl.
+
+Doubt = Literal["margin", "overflow"]  # The two best classes were close, or an output was not finite.
+
+RANKINGS = ("contribution", "gradient", "local_contribution")
+
+
+def check_classes(classes: Sequence[object]) -> None:
+    names = {name.casefold() for name in classes if isinstance(name, str) and name}
+    if len(names) != len(classes) or len(names) < 2:
+        raise ValueError(f"the classes {list(classes)} are not two or more different names")
+
+
+def softmax(logits: Floats) -> Floats:
+    odds = np.exp(logits - max(logits.tolist()))
+    return np.asarray(odds / np.add.reduce(odds), np.float32)
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What gave a result."""
+
+    bundle_name: str
+    bundle_hash: str
+    device: str
+    engine: str
+    precision: str
+    gate: str
+    notice: str = ""
+    """What the bundle says about its weights, such as that they are for demonstration."""
+
+    def overflow(self, cause: object) -> str:
+        """What to tell a user when an output is not finite."""
+        remedy = "Check the weights" if self.precision == "fp32" else "Use --precision fp32"
+        return f"the model overflowed in {self.precision} ({cause}). {remedy}."
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "bundle": {"name": self.bundle_name, "hash": self.bundle_hash},
+            "device": self.device,
+            "engine": self.engine,
+            "precision": self.precision,
+            "gate": self.gate,
+            **({"notice": self.notice} if self.notice else {}),
+        }
+
+
+@dataclass(frozen=True)
+class Roi:
+    box: Box
+    """In the stored pixels of the frame."""
+    input_box: Box
+    """In the 224×224 input."""
+    threshold: int
+    """The level at which the heat map was cut."""
+
+
+@dataclass(frozen=True)
+class Word:
+    id: int
+    weight: float
+    lexicon: str | None = None
+    """Its radiological term, if the bundle has one for it. Several are joined by " / "."""
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """The top visual words by one measure, best first."""
+
+    ids: NDArray[np.int32]
+    weights: Floats
+    maps: Floats
+    """Words×24×24: where each word fires, over ``Classification.word_area``."""
+    terms: Mapping[int, str] = field(default_factory=dict)
+    """By id, for those of these words that the bundle's lexicon names."""
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        ids = self.ids.tolist()
+        return tuple(map(Word, ids, self.weights.tolist(), map(self.terms.get, ids)))
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    """RadFormer's answer for one frame, and its explanation."""
+
+    status: ClassVar[Literal["ok"]] = "ok"
+
+    source: str | None
+    frame: int
+    provenance: Provenance
+    classes: tuple[str, ...]
+    probabilities: Floats
+    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    logits: Mapping[str, Floats]
+    """Of the ``global``, ``local`` and ``fusion`` heads. Only the last decides."""
+    region: Box
+    """The tissue region, or the whole frame."""
+    analysed_area: Box
+    """The centre square of ``region``: all that the model sees."""
+    heat_map: Floats
+    """7×7, from 0 to at most 255, over ``analysed_area``."""
+    roi: Roi
+    rank: str
+    rankings: Mapping[str, Ranking]
+    word_area: tuple[float, float, float, float]
+    """x0, y0, x1, y1 in the frame. Cut into 24×24 tiles, each is centred on the patch that its cell sees."""
+    attention: Floats
+    """Layers×heads×query×key. Token 0 is the global branch and token 1 the local."""
+    notes: tuple[str, ...] = ()
+    second_look: Doubt | None = None
+    """Why the frame ran again in FP32, if it did. All of this result then comes from FP32."""
+
+    @property
+    def label(self) -> str:
+        return self.classes[int(self.logits["fusion"].argmax())]
+
+    @property
+    def margin(self) -> float:
+        """How far the label's logit is above the next class's."""
+        logits: list[float] = sorted(self.logits["fusion"].tolist())
+        return logits[-1] - logits[-2]
+
+    @property
+    def suspicion(self) -> float:
+        """What frames are ranked by: the log odds of malignancy."""
+        return suspicion(self.logits["fusion"], self.classes)
+
+    @property
+    def words(self) -> tuple[Word, ...]:
+        return self.rankings[self.rank].words
+
+    @property
+    def word_maps(self) -> Floats:
+        return self.rankings[self.rank].maps
+
+    def to_dict(self) -> dict[str, Any]:
+        """One line of ``results.jsonl``."""
+        return {
+            "source": self.source,
+            "status": self.status,
+            "frame": self.frame,
+            "label": self.label,
+            "probabilities": dict(zip(self.classes, self.probabilities.tolist(), strict=True)),
+            "logits": {head: values.tolist() for head, values in self.logits.items()},
+            "region": list(self.region),
+            "analysed_area": list(self.analysed_area),
+            "roi": {
+                "box": list(self.roi.box),
+                "input_box": list(self.roi.input_box),
+                "threshold": self.roi.threshold,
+            },
+            "rank": self.rank,
+            "words": [{"id": word.id, "weight": word.weight, "lexicon": word.lexicon} for word in self.words],
+            "notes": list(self.notes),
+            **({"second_look": self.second_look} if self.second_look else {}),
+            **self.provenance.to_dict(),
+        }
+
+
+@dataclass(frozen=True)
+class Unanswered:
+    """A frame or a file that got no verdict."""
+
+    label: ClassVar[None] = None
+
+    source: str | None
+    frame: int | None
+    status: Literal["skipped", "failed"]
+    reason: str
+
+    @classmethod
+    def failure(cls, source: str | None, reason: object) -> Unanswered:
+        """Of a whole file."""
+        return cls(source, None, "failed", str(reason))
+
+    def to_dict(self) -> dict[str, Any]:
+        frame = {} if self.frame is None else {"frame": self.frame}
+        return {"source": self.source, "status": self.status, **frame, "reason": self.reason}
+
+
+MALIGNANT = ("malignant", "cancer")  # Two names for one class.
+
+
+def class_index(classes: Sequence[str], name: str) -> int | None:
+    """Letter case does not matter, and malignant and cancer stand in for each other."""
+    names, name = [each.casefold() for each in classes], name.casefold()
+    spellings = (name, *MALIGNANT) if name in MALIGNANT else (name,)
+    return next((names.index(spelling) for spelling in spellings if spelling in names), None)
+
+
+def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
+    """Of one class against the rest, by row. Probabilities would round to 1, and tie, on clear cases."""
+    # Shifted and sorted first, so that rounding cannot part rows whose odds are equal.
+    others = np.sort(np.delete(logits, index, axis=1) - logits[:, [index]], axis=1)
+    return np.asarray(-np.logaddexp.reduce(others, axis=1))
+
+
+def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
+    """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
+    row = np.asarray(logits, np.float64)[None]
+    if (index := class_index(classes, MALIGNANT[0])) is not None:
+        return float(log_odds(row, index)[0])
+    if (index := class_index(classes, "normal")) is not None:
+        return -float(log_odds(row, index)[0])
+    return float(log_odds(row, len(classes) - 1)[0])

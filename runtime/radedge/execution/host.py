@@ -1,0 +1,142 @@
+"""Runs a pipeline on the CPU, in buffers that its steps and engines share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from radedge.bundle import GraphFile
+from radedge.bundle.answers import KnownAnswers, Tensors
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Window
+from radedge.cuda.arrays import GpuImage
+from radedge.engines import Custom, host_engine, host_engines, prove
+from radedge.engines.selection import choose
+from radedge.engines.table import kind_of
+from radedge.errors import InputError, UsageError
+from radedge.execution.sequence import BufferSpec, Outputs, Picture, Pipeline, answerable
+from radedge.execution.tracing import TRACE, staged
+
+
+class HostRunner:
+    depth = 1
+
+    def __init__(
+        self, pipeline: Pipeline, engine: str | Custom, batch: int, observe: Callable[[Tensors], None]
+    ) -> None:
+        self.batch = batch
+        self._observe = observe
+        self._pipeline = pipeline
+        self._lock = threading.Lock()
+        self._steps = pipeline.host_steps()
+        self._buffers = {name: _buffer(spec, batch, engine) for name, spec in pipeline.buffers.items()}
+        self._engines = host_engines(engine, pipeline.graphs, self._buffers)
+        for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
+            made = self._engines[graph.name]
+            graph, identity = replace(graph, narrowed=graph.narrowed and made.narrows), made.identity
+            prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)
+
+    @contextmanager
+    def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:
+        yield _HostSlot(self, keep_copies=streaming and self.batch > 1)
+
+    def run(self, pictures: list[Picture]) -> list[Outputs]:
+        returned = [name for name, spec in self._pipeline.buffers.items() if spec.returned]
+        # Engines have one batch size, so a short batch is filled with its first frame.
+        padded = pictures + pictures[:1] * (self.batch - len(pictures))
+        with self._lock:
+            if not self._engines:
+                raise UsageError("The model is closed. Load it again.")
+            parts: tuple[Any, Any] = self._steps, self._engines
+            if trace := TRACE.get():
+                parts = staged(self._pipeline, *parts, self.batch, trace.timing)
+            self._pipeline.run(*parts, padded, self._buffers)
+            self._observe(self._buffers)
+            return [
+                {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
+            ]
+
+    def close(self) -> None:
+        with self._lock:
+            self._engines.clear()
+            self._buffers.clear()
+
+    def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
+        for key, value in inputs.items():
+            self._buffers[key][...] = value
+        engine = self._engines[name]
+        engine()
+        engine.complete()
+        return self._buffers
+
+
+def answers_by_cpu(graph: GraphFile, specs: Mapping[str, BufferSpec]) -> KnownAnswers:
+    """For a shape that the bundle has none for: its first input, cut or repeated to fit, on the CPU."""
+    known, inputs = KnownAnswers.load(graph), {}
+    buffers = {name: np.zeros((1, *specs[name].shape), np.float32) for name in graph.signature.tensors}
+    for name, probe in known.inputs.items():
+        places = (np.arange(new) % old for new, old in zip(buffers[name].shape, probe.shape, strict=True))
+        buffers[name][...] = inputs[name] = probe[np.ix_(*places)]
+    engine = host_engine(choose("cpu", "auto").engine, graph, buffers)
+    engine()
+    engine.complete()
+    outputs = {name: buffers[name] for name in graph.signature.outputs}
+    return replace(KnownAnswers.record(inputs, outputs), noise=known.noise)
+
+
+def _buffer(spec: BufferSpec, batch: int, engine: str | Custom) -> NDArray[Any]:
+    if spec.any_strides and kind_of(engine).channels_last:
+        channels, *sides = spec.shape
+        return np.zeros((batch, *sides, channels), spec.dtype).transpose(0, 3, 1, 2)
+    return np.zeros((batch, *spec.shape), spec.dtype)
+
+
+class _HostSlot:
+    def __init__(self, runner: HostRunner, *, keep_copies: bool) -> None:
+        self._runner = runner
+        self._keep_copies = keep_copies
+        self._pictures: list[Picture] = []
+        self._launched: list[Picture] = []
+        self._outputs: list[Outputs] = []
+
+    def add(self, picture: Picture) -> None:
+        if isinstance(picture.pixels, GpuImage):
+            raise InputError(
+                "the frame is on a GPU but the model runs on the CPU. Load it with device='cuda'."
+            )
+        self._pictures.append(
+            picture._replace(pixels=picture.pixels.copy()) if self._keep_copies else picture
+        )
+
+    def launch(self) -> None:
+        self._launched, self._pictures = self._pictures, []
+        self._outputs = self._runner.run(self._launched)
+
+    def collect(self) -> list[Outputs]:
+        return self._outputs
+
+    def pixels(self, row: int) -> NDArray[Any]:
+        pixels, window = self._launched[row]
+        return np.asarray(pixels)[window.region.slices]
+
+
+def resample(pixels: Pixels, window: Window) -> Pixels:
+    """The window's square."""
+    source = as_image(pixels[window.region.slices])
+    # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
+    wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
+    kept = wide.crop((window.left, 0, window.left + window.side, source.height))
+    tall = kept.resize((window.side, window.height), Image.Resampling.BILINEAR)
+    return np.asarray(tall)[window.top : window.top + window.side]
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels))

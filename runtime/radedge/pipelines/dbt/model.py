@@ -1,0 +1,303 @@
+"""A loaded DBT bundle."""
+
+from __future__ import annotations
+
+import logging
+import queue
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from radedge.bundle import Bundle, GraphFile
+from radedge.core.contrast import is_blank, span_of
+from radedge.core.findings import Finding, Lesion, Screening
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box, Size, Window
+from radedge.core.volumes import Volume
+from radedge.cuda.arrays import GpuImage
+from radedge.cuda.jpeg2000 import open_decoder
+from radedge.engines import Custom, receipt_for
+from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
+from radedge.execution.inputs import picture_of, single
+from radedge.execution.model import Model
+from radedge.execution.sequence import Picture, Runner
+from radedge.execution.stream import run_stream
+from radedge.pipelines.dbt.lesions import Cutter, Explainer, Merged, merge, square_around
+from radedge.pipelines.dbt.region import regions_of
+from radedge.pipelines.dbt.search import Scan
+from radedge.pipelines.dbt.sequence import ClassificationPipeline, DetectionPipeline
+from radedge.pipelines.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
+from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
+from radedge.readers import as_volume
+
+log = logging.getLogger(__name__)
+
+MAX_FINDINGS = 1000
+_SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
+# One slice fills a GPU with fewer processors, whose memory a batch's activations would also strain.
+_LARGE_GPU, _SLICES_AT_ONCE = 100, 4
+_MOST_BYTES = (
+    2 << 30
+)  # Of one volume's slices on a GPU, which get an eighth of its free memory if that is less.
+
+
+class DbtModel(Model):
+    def __init__(
+        self,
+        bundle: Bundle,
+        *,
+        device: str,
+        precision: str,
+        engine: str | Custom,
+        batch: int | None,
+        region: bool | None = None,
+        stride: int = 1,
+    ) -> None:
+        if not isinstance(stride, int) or stride < 1:
+            raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
+        self.stride, self.settings = stride, Settings.of(bundle)
+        self._regions = regions_of(bundle) if region else None
+        self._memories: list[SliceMemory] = []
+        super().__init__(bundle, device, engine)
+        gpu = self.place.gpu
+        self._explain = Explainer(bundle, self.settings)
+        self._batch = (8 if gpu else 1) if batch is None else batch
+        self._prepared: dict[Hashable, DetectionPipeline] = {}  # The last used is last.
+        self._detecting, self._classifying = threading.Lock(), threading.Lock()
+        large = gpu is not None and gpu.processors >= _LARGE_GPU
+        # A detector that came as ONNX may have a batch of one built in.
+        rigid = any(each.weights.origin.lower().endswith(".onnx") for each in self.settings.detectors)
+        self._slices_at_once = min(_SLICES_AT_ONCE, self._batch) if large and not rigid else 1
+        self.concurrency = 3 if large else 2 if gpu else 1
+        """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
+
+        def prepare(graphs: dict[str, GraphFile]) -> None:
+            self._graphs, self._classifier = graphs, ClassificationPipeline(graphs)
+            self._prepared.clear()
+            self._choose_region(region)
+            self._runner_for(self._batch, self._classifier, self._batch)
+            self._prove_detectors()
+
+        self._start(precision, prepare, region=bool(region))
+        if gpu and (decoder := open_decoder(gpu.ordinal)):
+            with gpu.current():
+                budget = min(gpu.free_memory() // 8, _MOST_BYTES)
+            self._memories = [SliceMemory(gpu, decoder, budget) for _ in range(self.concurrency)]
+        # The last to be given back is lent first, so that memory grows only as volumes do overlap.
+        self._turns: queue.LifoQueue[SliceMemory | None] = queue.LifoQueue()
+        for turn in range(self.concurrency):
+            self._turns.put(self._memories[turn] if self._memories else None)
+
+    @property
+    def region(self) -> bool:
+        """Whether the detectors search only around the breast."""
+        return self._regions is not None
+
+    def __call__(
+        self, volume: object, progress: Callable[[int], None] = lambda slices: None, *, previews: bool = False
+    ) -> Screening:
+        """Find, classify and explain the lesions in a volume.
+
+        ``volume`` comes from ``radedge.read``, or is a NumPy array of uint8 or uint16, H×W or
+        slices×H×W. ``progress`` is told how many more slices are done. With ``previews``, the result
+        has those that a GPU can make. A volume that is blank, or has a frame that cannot be read,
+        raises ``InputError``.
+        """
+        volume, memory = as_volume(volume), self._turns.get()
+        try:
+            with self._overflow_of(_subject(volume)):
+                # The CPU decodes one slice in any case, to check the GPU.
+                if not (memory and volume.codestreams and len(volume) > 1):
+                    return self._screen(volume, None, progress, previews)
+                return self._screen_on_gpu(volume, memory, progress, previews)
+        finally:
+            self._turns.put(memory)
+
+    def classify_crop(self, crop: object) -> Lesion:
+        """Classify and explain one crop: uint8, grey, and already stretched. It is resized to 224×224."""
+        if isinstance(crop, np.ndarray) and crop.dtype != np.uint8:
+            raise InputError(f"The crop is {crop.dtype}, not uint8. Stretch it to 0 to 255.")
+        pixels = picture_of(single(crop), SIDE).pixels
+        if not isinstance(pixels, np.ndarray) or (pixels.ndim == 3 and np.ptp(pixels, axis=2).any()):
+            raise InputError("The crop is in colour or on a GPU. Give a grey NumPy array of uint8.")
+        grey = np.ascontiguousarray(np.atleast_3d(pixels)[:, :, 0])
+        if is_blank(span_of(grey)):
+            raise BlankFrameError("The crop is blank, so it gets no verdict. Check where it was cut.")
+        with self._overflow_of("The crop"):
+            return replace(self._classify([(0, grey)], 1)[0], notice=self.provenance.notice)
+
+    def prepare(self) -> None:
+        """Build and check the detectors now, for the usual size of slice and for each window."""
+        with self._detecting:
+            for window in (None, *(self._regions.shapes if self._regions else ())):
+                self._detectors(USUAL_SLICE, window)
+
+    def close(self) -> None:
+        super().close()
+        memories, self._memories = self._memories, []
+        if memories:
+            memories[0].decoder.close()  # Before the streams that it has used.
+        for memory in memories:
+            memory.gpu.close()
+
+    def _screen_on_gpu(
+        self, volume: Volume, memory: SliceMemory, progress: Callable[[int], None], previews: bool
+    ) -> Screening:
+        untold = len(volume)
+
+        def advance(slices: int) -> None:
+            """A slice that is searched twice counts once."""
+            nonlocal untold
+            progress(slices := min(slices, untold))
+            untold -= slices
+
+        try:
+            with memory.holding(volume, searching=2 * self._slices_at_once + 1) as slices:
+                return self._screen(volume, slices, advance, previews)
+        except DecoderError as error:
+            log.warning("%s: %s, so the CPU decodes it all.", volume.source, error)
+        return self._screen(volume, None, advance, previews)
+
+    def _screen(
+        self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
+    ) -> Screening:
+        settings, cutter = self.settings, Cutter(volume, self.settings)
+        scan = Scan(volume, on_gpu, self._lend_detectors, self._regions, cutter, progress)
+        scan.run(self.stride)
+        if len(scan.blank) == len(volume):
+            what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
+            raise BlankFrameError(
+                f"{_subject(volume)}: {what} blank, so it gets no verdict. Check the export."
+            )
+        merging = merge(scan.boxes, volume.depths, scan.shape, settings.merge_iou, settings.merge_reach)
+        merged = list(islice(merging, MAX_FINDINGS))
+        crowded = next(merging, None) is not None
+        lesions = self._classify(self._crops(merged, scan, cutter, on_gpu), self._batch)
+        return Screening(
+            source=volume.source,
+            provenance=self.provenance,
+            slices=len(volume),
+            shape=scan.shape,
+            turned=scan.turned,
+            findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
+            truncated=crowded or bool(scan.full),
+            notes=(*volume.notes, *_notes(scan, crowded)),
+            region=scan.region,
+            stride=self.stride,
+            searched=scan.searched,
+            previews=on_gpu.previews(sorted({each.slice for each in merged})) if on_gpu and previews else {},
+        )
+
+    def _crops(
+        self, findings: Sequence[Merged], scan: Scan, cutter: Cutter, on_gpu: GpuSlices | None
+    ) -> Iterator[tuple[int, Pixels | GpuImage]]:
+        """Each is cut where its slice is. One that needs CLAHE is cut on the host."""
+        squares = {}
+        if on_gpu and not self.settings.crop_clahe:
+            squares = {
+                number: (found.slice, _stored(square_around(found.box, scan.shape), scan))
+                for number, found in enumerate(findings)
+                if found.slice in on_gpu
+            }
+            for number, crop in on_gpu.crops(squares):
+                yield number, crop.turned() if scan.turned else crop
+        rest = [number for number in range(len(findings)) if number not in squares]
+        for position, pixels in cutter.crops([findings[number] for number in rest], turned=scan.turned):
+            yield rest[position], pixels
+
+    def _classify(self, crops: Iterable[tuple[int, Pixels | GpuImage]], batch: int) -> dict[int, Lesion]:
+        jobs = (
+            (number, Picture(crop, Window.whole((crop.shape[0], crop.shape[1]), SIDE)))
+            for number, crop in crops
+        )
+        runner, lesions = self._runner_for(batch, self._classifier, batch), {}
+        with self._classifying, closing(run_stream(runner, jobs)) as answers:
+            for number, outputs in answers:
+                if isinstance(outputs, InputError):
+                    raise outputs
+                lesions[number] = self._explain(outputs)
+        return lesions
+
+    def _prove_detectors(self) -> None:
+        """On the usual size, which always has known answers. With that on record, a load prepares none."""
+        receipt = receipt_for(self._host_engine, self.bundle.hash, self.provenance.precision)
+        if receipt is None or receipt.read() is None:
+            self._detectors(USUAL_SLICE)
+            if receipt:
+                receipt.note(b"")
+
+    def _choose_region(self, wanted: bool | None) -> None:
+        """For the variant that is about to be prepared."""
+        precision = self.provenance.precision
+        gate = self.bundle.manifest.variants[precision].region_gate_on(self.place.engine, self.place.hardware)
+        if wanted is None:
+            self._regions = regions_of(self.bundle) if gate == "passed" else None
+        elif wanted and gate != "passed":
+            self.provenance = replace(self.provenance, gate=gate)
+            log.warning(
+                "%s with the breast region has not been shown to agree with fp32 on whole slices (gate: %s): "
+                "findings may differ. Gate it with `radedge calibrate --region`.",
+                precision,
+                gate,
+            )
+
+    @contextmanager
+    def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionPipeline, Runner]]:
+        """To one volume at a time, so that volumes in flight are at different stages."""
+        with self._detecting:
+            yield self._detectors(shape, window)
+
+    def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionPipeline, Runner]:
+        key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
+        pipeline = self._prepared.pop(key, None) or DetectionPipeline(
+            self.bundle, self.settings, self._graphs, shape, window, self.provenance.precision
+        )
+        self._prepared[key] = pipeline
+        # Every window, or an archive would prepare them again and again. Few breasts fit none.
+        if len(self._prepared) > (len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT):
+            del self._prepared[oldest := next(iter(self._prepared))]
+            self._drop_runner(oldest)
+        return pipeline, self._runner_for(key, pipeline, self._slices_at_once)
+
+    @contextmanager
+    def _overflow_of(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except NonFiniteError as error:
+            raise NonFiniteError(f"{subject}: {self.provenance.overflow(error)}") from None
+
+
+def _subject(volume: Volume) -> str:
+    return volume.source or "The volume"
+
+
+def _stored(box: Box, scan: Scan) -> Box:
+    return box.turned(scan.shape) if scan.turned else box
+
+
+def _finding(found: Merged, lesion: Lesion, scan: Scan) -> Finding:
+    return Finding(
+        **vars(lesion),
+        box=_stored(found.box, scan),
+        slice=found.slice,
+        slice_range=found.slice_range,
+        score=found.score,
+        crop_area=_stored(square_around(found.box, scan.shape), scan),
+    )
+
+
+def _notes(scan: Scan, crowded: bool) -> Iterator[str]:
+    if scan.blank:
+        yield f"Blank slices were not searched: {_listed(scan.blank)}."
+    if scan.full:
+        yield f"Only a detector's best {MAX_BOXES} boxes were kept on slices {_listed(scan.full)}."
+    if crowded:
+        yield f"Only the best {MAX_FINDINGS} findings were kept."
+
+
+def _listed(slices: Sequence[int]) -> str:
+    return ", ".join(map(str, sorted(slices)))

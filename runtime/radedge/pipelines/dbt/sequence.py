@@ -1,0 +1,185 @@
+"""DBT's two sequences of steps, written once for every device: from a slice to its boxes, and from a
+batch of crops to their classes and explanations. Between them, ``DbtModel`` merges boxes and cuts crops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+import numpy as np
+
+from radedge.bundle import Bundle, GraphFile
+from radedge.bundle.answers import CONFIDENCE
+from radedge.bundle.manifest import Signature
+from radedge.core.geometry import Size
+from radedge.execution.sequence import BufferSpec, graph_buffers
+from radedge.pipelines.dbt.settings import (
+    CLASSIFIER,
+    MAX_BOXES,
+    MAX_RANKED,
+    USUAL_SLICE,
+    Settings,
+    answers_file,
+    detector_tensors,
+)
+
+if TYPE_CHECKING:
+    from radedge.cuda.arrays import DeviceArray
+    from radedge.cuda.gpu import Gpu
+    from radedge.pipelines.dbt.host_steps import Array, HostSlices
+
+F = TypeVar("F", contravariant=True)
+B = TypeVar("B", contravariant=True)
+
+FULL, NOT_FINITE = 1, 2  # A detector's flags. boxes.cuh has the same numbers.
+LEVELS = (np.arange(256, dtype=np.float32) / np.float32(127.5) - np.float32(1))[None]
+
+
+class DetectionSteps(Protocol[F, B]):
+    """The image steps, over slices ``F`` of uint16, already turned, and buffers ``B``.
+
+    The host's take one slice. The kernels take a batch, and treat each slice by itself.
+
+    A list of boxes is rows of x0, y0, x1, y1, as fractions of the slice, and confidence. A row
+    whose confidence is 0 is empty.
+    """
+
+    def equalise(self, slices: F, span: B) -> None:
+        """Stretch, CLAHE and stretch again, for ``letterbox``. ``span`` is the least and largest value."""
+
+    def letterbox(self, slices: F, limit: Size | None, image: B) -> None:
+        """Resize as OpenCV does, pad with 114, and divide by 255. With no limit, by the slice's window."""
+
+    def select_boxes(
+        self, slices: F, canvas: Size | None, boxes: B, confidence: B, kept: B, flags: B
+    ) -> None:
+        """Threshold, decode and suppress. Best first, with the lowest cell on a tie.
+
+        With no canvas, the cells are those of the slice's window.
+        """
+
+    def ensemble(self, first: B, second: B, found: B) -> None:
+        """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s."""
+
+
+class DetectionPipeline:
+    """It serves every slice that has the same canvases.
+
+    Given the size of a ``window``, it serves every such window, wherever it lies in whatever slice.
+    ``variant`` is the precision whose known answers for that size are used, if it has any.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        settings: Settings,
+        graphs: Mapping[str, GraphFile],
+        shape: Size,
+        window: Size | None = None,
+        variant: str = "fp32",
+    ) -> None:
+        self.settings, self._windowed = settings, window is not None
+        self.canvases = {
+            name: window or each.canvas(shape) for name, each in settings.named_detectors.items()
+        }
+        self.graphs = {name: replace(graphs[name], floor=settings.confidence) for name in self.canvases}
+        self.buffers = graph_buffers(self.graphs) | {"span": BufferSpec((2,), "int32", returned=True)}
+        for name, detector in settings.named_detectors.items():
+            self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
+            self.buffers[f"{name}_flags"] = BufferSpec((1,), "int32", returned=True)
+            if not detector.fixed:
+                canvas, least = self.canvases[name], detector.step
+                inputs, outputs = detector_tensors(name, canvas, detector.cells(canvas))
+                self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
+                # One TensorRT plan serves every canvas, so a new size of slice starts no build.
+                sizes = (1, least, least), (1, *detector.canvas(USUAL_SLICE)), (1, *detector.limit)
+                graph = replace(self.graphs[name], profile=dict.fromkeys(inputs, sizes))
+                if (answers := answers_file(name, canvas)) in bundle.manifest.files:
+                    graph = replace(
+                        graph,
+                        signature=Signature(inputs, outputs, answers),
+                        answers=bundle.file(answers),
+                        own_answers=bundle.own_answers(graph.precision, answers),
+                    )
+                elif window and (own := bundle.own_answers(variant, answers)):
+                    signature = replace(graph.signature, inputs=inputs, outputs=outputs)
+                    graph = replace(graph, signature=signature, own_answers=own)
+                self.graphs[name] = graph
+        self.found = "found" if len(self.graphs) == 2 else "detector0_kept"
+        """The buffer that holds the slice's boxes."""
+        self.buffers.setdefault(self.found, BufferSpec((2 * MAX_BOXES, 5), "float64", returned=True))
+
+    def run(
+        self,
+        steps: DetectionSteps[F, B],
+        engines: Mapping[str, Callable[[], None]],
+        frames: F,
+        buffers: Mapping[str, B],
+    ) -> None:
+        b = buffers
+        steps.equalise(frames, b["span"])
+        for name, detector in self.settings.named_detectors.items():
+            limit, canvas = (None, None) if self._windowed else (detector.limit, self.canvases[name])
+            steps.letterbox(frames, limit, b[f"{name}_image"])
+            engines[name]()  # image → boxes, confidence
+            raw = b[f"{name}_boxes"], b[name + CONFIDENCE]
+            steps.select_boxes(frames, canvas, *raw, b[f"{name}_kept"], b[f"{name}_flags"])
+        if len(self.graphs) == 2:
+            steps.ensemble(b["detector0_kept"], b["detector1_kept"], b["found"])
+
+    def host_steps(self) -> DetectionSteps[HostSlices, Array]:
+        from radedge.pipelines.dbt.host_steps import HostDetection
+
+        return HostDetection(self.settings)
+
+    def cuda_steps(self, gpu: Gpu, batch: int) -> DetectionSteps[DeviceArray, DeviceArray]:
+        from radedge.pipelines.dbt.cuda_steps import CudaDetection
+
+        cells = max(self.buffers[name + CONFIDENCE].shape[0] for name in self.graphs)
+        return CudaDetection(self.settings, gpu, cells, batch)
+
+
+class ClassificationSteps(Protocol[F, B]):
+    def prepare_crops(self, crops: F, images: B) -> None:
+        """Resize as Pillow does, and look up ``LEVELS``."""
+
+    def rank_prototypes(self, maps: B, ids: B) -> None:
+        """By their best similarity, with the lowest id on a tie."""
+
+    def box_prototypes(self, maps: B, ids: B, boxes: B) -> None:
+        """x0, y0, x1, y1 around the top 5% of each ranked map, once enlarged to the crop."""
+
+
+class ClassificationPipeline:
+    def __init__(self, graphs: Mapping[str, GraphFile]) -> None:
+        self.graphs = {CLASSIFIER: graphs[CLASSIFIER]}
+        ranked = min(graphs[CLASSIFIER].signature.outputs["similarity_maps"][0], MAX_RANKED)
+        self.buffers = graph_buffers(self.graphs, "crop", "similarity_maps", "logits") | {
+            "prototype_ids": BufferSpec((ranked,), "int32", returned=True),
+            "prototype_boxes": BufferSpec((ranked, 4), "int32", returned=True),
+        }
+
+    def run(
+        self,
+        steps: ClassificationSteps[F, B],
+        engines: Mapping[str, Callable[[], None]],
+        frames: F,
+        buffers: Mapping[str, B],
+    ) -> None:
+        b = buffers
+        steps.prepare_crops(frames, b["crop"])
+        engines[CLASSIFIER]()  # crop → similarity_maps, logits
+        steps.rank_prototypes(b["similarity_maps"], b["prototype_ids"])
+        steps.box_prototypes(b["similarity_maps"], b["prototype_ids"], b["prototype_boxes"])
+
+    def host_steps(self) -> ClassificationSteps[HostSlices, Array]:
+        from radedge.pipelines.dbt.host_steps import HostClassification
+
+        return HostClassification()
+
+    def cuda_steps(self, gpu: Gpu, batch: int) -> ClassificationSteps[DeviceArray, DeviceArray]:
+        from radedge.pipelines.dbt.cuda_steps import CudaClassification
+
+        return CudaClassification(gpu, batch)

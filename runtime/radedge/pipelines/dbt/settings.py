@@ -1,0 +1,176 @@
+"""What a DBT bundle fixes besides its weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from radedge.bundle import Bundle
+from radedge.bundle.answers import CONFIDENCE
+from radedge.bundle.folder import damaged
+from radedge.bundle.manifest import FILE_NAME, Shape, Weights, field
+from radedge.core.geometry import Box, Letterbox, Size
+from radedge.core.results import check_classes
+
+PIPELINE = "dbt"
+CLASSIFIER = "classifier"
+SIDE = 224  # Of a crop.
+MAP_SIDE = 7
+MAX_INPUT_SIDE = 4096
+MAX_BOXES = 300  # From one detector on one slice, as in Ultralytics. boxes.cuh has the same number.
+MAX_RANKED = 100  # Prototypes that are listed for a crop.
+FAMILIES = ("yolov5", "yolov5u", "yolov8")
+USUAL_SLICE, NARROW_SLICE = (2457, 1996), (2457, 1890)  # Those of BCS-DBT. Each has known answers.
+
+Tensors = tuple[dict[str, Shape], dict[str, Shape]]
+
+
+@dataclass(frozen=True)
+class Detector:
+    family: str
+    weights: Weights
+    limit: Size
+    """The rows and columns that a slice is scaled to fit."""
+    fixed: bool
+    """Whether the graph takes only an input of ``limit``."""
+    strides: tuple[int, ...]
+    """Of each grid of boxes. An anchor-based detector has several grids at each stride."""
+
+    def __post_init__(self) -> None:
+        if self.family not in FAMILIES:
+            raise ValueError(f"the detector family {self.family!r} is not one of {', '.join(FAMILIES)}")
+        sizes = (*self.limit, *self.strides)
+        if len(self.limit) != 2 or not all(type(n) is int and 0 < n <= MAX_INPUT_SIDE for n in sizes):
+            raise ValueError(f"a detector's sizes {list(sizes)} are not all from 1 to {MAX_INPUT_SIDE}")
+        if not self.fixed and any(side % self.step for side in self.limit):
+            raise ValueError(f"the size {self.limit[0]} is not a multiple of {self.step}")
+
+    @property
+    def step(self) -> int:
+        return max((32, *self.strides))
+
+    def canvas(self, shape: Size) -> Size:
+        """The graph's input for a slice: padded only as far as its coarsest grid needs."""
+        return self.limit if self.fixed else Letterbox.least_canvas(shape, self.limit, self.step)
+
+    def cells(self, canvas: Size) -> int:
+        return sum((canvas[0] // stride) * (canvas[1] // stride) for stride in self.strides)
+
+
+@dataclass(frozen=True)
+class Classifier:
+    weights: Weights
+    prototype_classes: tuple[int, ...]
+    last_layer: tuple[tuple[float, ...], ...]
+    """Classes×prototypes."""
+    source_boxes: tuple[Box, ...] = ()
+    """Where each prototype lies in its picture, if the bundle has the pictures."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    detectors: tuple[Detector, ...]
+    """Of two, the second's boxes seek partners among the first's."""
+    classifier: Classifier
+    classes: tuple[str, ...] = ("benign", "cancer")
+    confidence: float = 0.1
+    nms_iou: float = 0.1
+    ensemble_iou: float = 0.3
+    ensemble_confidence: float = 0.05
+    merge_iou: float = 0.3
+    merge_reach: float = 0.25
+    """As a share of the slices."""
+    crop_clahe: bool = False
+
+    def __post_init__(self) -> None:
+        check_classes(self.classes)
+        if len(self.detectors) not in (1, 2):
+            raise ValueError(f"there are {len(self.detectors)} detectors, not one or two")
+        for name in _SHARES:
+            if not 0 <= getattr(self, name) <= 1:
+                raise ValueError(f"{name} is {getattr(self, name)}, not from 0 to 1")
+        classifier, count = self.classifier, len(self.classifier.prototype_classes)
+        if [len(row) for row in classifier.last_layer] != [count] * len(self.classes):
+            raise ValueError(
+                f"the classifier has {len(classifier.last_layer)} classes, not {len(self.classes)}"
+            )
+        if not all(math.isfinite(weight) for row in classifier.last_layer for weight in row):
+            raise ValueError("the last layer holds NaN or infinity")
+        if not set(classifier.prototype_classes) <= set(range(len(self.classes))):
+            raise ValueError("a prototype belongs to no class")
+        if len(classifier.source_boxes) not in (0, count):
+            raise ValueError("only some prototypes have a picture")
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> Settings:
+        """Also checks that the bundle's graphs are those that the pipeline runs."""
+        try:
+            settings = cls._from_json(bundle.manifest.settings)
+            found = {name: (graph.inputs, graph.outputs) for name, graph in bundle.manifest.graphs.items()}
+            wanted = {
+                CLASSIFIER: classifier_tensors(
+                    len(settings.classifier.prototype_classes), len(settings.classes)
+                )
+            }
+            for name, detector in settings.named_detectors.items():
+                canvas = detector.canvas(USUAL_SLICE)
+                wanted[name] = detector_tensors(name, canvas, detector.cells(canvas))
+            if found != wanted:
+                raise ValueError("its tensors are not those of these detectors and this classifier")
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+            raise damaged(bundle.path / FILE_NAME, cause) from None
+        return settings
+
+    @property
+    def named_detectors(self) -> dict[str, Detector]:
+        return {f"detector{index}": detector for index, detector in enumerate(self.detectors)}
+
+    @classmethod
+    def _from_json(cls, data: Any) -> Settings:
+        classifier = field(data, "classifier", dict)
+        shares: dict[str, Any] = {name: field(data, name, float) for name in _SHARES}
+        return cls(
+            tuple(
+                Detector(
+                    field(item, "family", str),
+                    Weights.from_json(field(item, "weights", dict)),
+                    tuple(field(item, "limit", list)),
+                    field(item, "fixed", bool),
+                    tuple(field(item, "strides", list)),
+                )
+                for item in field(data, "detectors", list)
+            ),
+            Classifier(
+                Weights.from_json(field(classifier, "weights", dict)),
+                tuple(map(int, field(classifier, "prototype_classes", list))),
+                tuple(tuple(map(float, row)) for row in field(classifier, "last_layer", list)),
+                tuple(Box(*map(int, box)) for box in field(classifier, "source_boxes", list)),
+            ),
+            tuple(field(data, "classes", list)),
+            crop_clahe=field(data, "crop_clahe", bool),
+            **shares,
+        )
+
+
+_SHARES = ("confidence", "nms_iou", "ensemble_iou", "ensemble_confidence", "merge_iou", "merge_reach")
+
+
+def detector_tensors(name: str, canvas: Size, cells: int) -> Tensors:
+    """Grey from 0 to 1 in. Out come each cell's centre x, centre y, width and height, and its confidence."""
+    return {f"{name}_image": (1, *canvas)}, {f"{name}_boxes": (4, cells), name + CONFIDENCE: (cells,)}
+
+
+def classifier_tensors(prototypes: int, classes: int) -> Tensors:
+    outputs = {"similarity_maps": (prototypes, MAP_SIDE, MAP_SIDE), "logits": (classes,)}
+    return {"crop": (1, SIDE, SIDE)}, outputs
+
+
+def answers_file(detector: str, canvas: Size) -> str:
+    """For a canvas other than that of the graph's signature."""
+    return f"answers/{detector}-{canvas[0]}x{canvas[1]}.npz"
+
+
+def picture_file(prototype: int) -> str:
+    return f"prototypes/{prototype}.png"

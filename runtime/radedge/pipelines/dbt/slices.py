@@ -1,0 +1,219 @@
+"""A volume's slices, decoded on the GPU and left there: checked, cut into crops and reduced for pictures."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from radedge.core.contrast import Span, is_blank, span_of
+from radedge.core.findings import reduction
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
+from radedge.core.volumes import DECODERS, Stored, Volume
+from radedge.cuda.arrays import DeviceArray, GpuImage
+from radedge.cuda.driver import Device
+from radedge.cuda.gpu import Gpu
+from radedge.cuda.jpeg2000 import GpuDecoder
+from radedge.errors import DeviceError, NonFiniteError
+from radedge.execution.stream import feed
+from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices, Survey
+from radedge.system.cores import usable_cores
+
+log = logging.getLogger(__name__)
+
+_ALIGNMENT = 256
+_SPARE = 2  # Places beside the slices': one for crops and previews, one for the slice that is checked.
+_SHORT_BATCH = 8  # Slices decoded at once, if the volume does not fit.
+
+
+class DecoderError(Exception):
+    """The GPU cannot decode a volume, or was wrong, so nothing that came from it may be used."""
+
+
+class GpuSlice(NamedTuple):
+    image: GpuImage
+    survey: Survey
+
+
+class SliceMemory:
+    """Streams and memory for one volume at a time. The memory grows to ``budget`` bytes, and is kept."""
+
+    def __init__(self, device: Device, decoder: GpuDecoder, budget: int) -> None:
+        self.gpu, self.decoder, self.budget = Gpu(device), decoder, budget
+        self._address = self._size = 0
+        with self.gpu.in_use():
+            self.gpu.resources.callback(self._free)
+            self.steps = CudaSlices(self.gpu)
+
+    @contextmanager
+    def holding(self, volume: Volume, searching: int) -> Iterator[GpuSlices]:
+        """Raises ``DecoderError``, in place of whatever the block gave, if the decoder was wrong."""
+        with closing(GpuSlices(volume, self, searching)) as slices:
+            try:
+                yield slices
+            except NonFiniteError:
+                slices.confirm()
+                raise
+            slices.confirm()
+
+    def reserve(self, size: int) -> int:
+        with self.gpu.in_use() as device:
+            if size > self._size:
+                self._free()  # It waits for the whole GPU, so the memory doubles.
+                size = max(size, min(1 << size.bit_length(), self.budget))
+                try:
+                    self._address, self._size = device.allocate(size), size
+                except DeviceError:  # Another program may have taken the memory.
+                    raise DecoderError(f"the GPU has no {size >> 20} MiB for its slices") from None
+        return self._address
+
+    def _free(self) -> None:
+        if self._size:
+            self._size = 0
+            self.gpu.device.free(self._address)
+
+
+class GpuSlices:
+    """``searching`` is how many slices the detectors may have taken and not yet given to ``keep``."""
+
+    def __init__(self, volume: Volume, memory: SliceMemory, searching: int) -> None:
+        assert volume.codestreams is not None
+        self._volume, self._codestreams, self._memory = volume, volume.codestreams, memory
+        self._shape = volume.codestreams.shape
+        self._size = -(-2 * math.prod(self._shape) // _ALIGNMENT) * _ALIGNMENT
+        passing = 2 * _SHORT_BATCH + searching
+        places = min(max(memory.budget // self._size - _SPARE, passing), len(volume))
+        # A volume that fits is decoded as early as can be. Any other keeps one batch ahead.
+        self._batch, self._ahead, self._room = (
+            (TASKS, places, places) if places == len(volume) else (_SHORT_BATCH, 1, places - passing)
+        )
+        start = memory.reserve((places + _SPARE) * self._size)
+        self._scratch, self._sample, *self._free = (start + n * self._size for n in range(places + _SPARE))
+        self._held: dict[int, tuple[float, GpuSlice]] = {}
+        self._reference: tuple[int, Future[Stored]] | None = None
+        self._warned = False
+        self._reading, self._decoding, self._checking = (
+            ThreadPoolExecutor(1, f"radedge-{job}") for job in ("read", "decode", "check")
+        )
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._held
+
+    def decode(self, indices: Sequence[int]) -> Generator[tuple[int, Stored | GpuSlice], None, None]:
+        """In order. The CPU decodes again any slice that comes back missing, blank or too bright."""
+        coming: deque[tuple[Sequence[int], Future[list[GpuSlice | None]]]] = deque()
+        for start in range(0, len(indices), self._batch):
+            batch = indices[start : start + self._batch]
+            data = self._reading.submit(list, map(self._codestreams.fetch, batch))
+            coming.append((batch, self._decoding.submit(self._decode, batch, data)))
+            while len(coming) > (self._ahead if start + self._batch < len(indices) else 0):
+                batch, slices = coming.popleft()
+                yield from self._completed(dict(zip(batch, slices.result(), strict=True)))
+
+    def keep(self, index: int, item: GpuSlice, score: float) -> None:
+        """Once the detectors are done with it. ``score`` is its best box's, or 0. The best slices stay."""
+        self._held[index] = score, item
+        if not score or len(self._held) > self._room:
+            weakest = min(self._held, key=lambda each: self._held[each][0]) if score else index
+            self._free.append(self._held.pop(weakest)[1].image.address)
+
+    def crops(self, squares: Mapping[int, tuple[int, Box]]) -> Iterator[tuple[int, GpuImage]]:
+        """Stretched twice, by number, from each slice's index and a square in its stored pixels.
+
+        They are as stored too. Each must be copied on its stream before the next is asked for.
+        """
+        numbers, step = list(squares), max((box.area for _, box in squares.values()), default=1)
+        for group, targets in self._groups(numbers, step):
+            parts: list[tuple[GpuImage, Span]] = []
+            for index, box in map(squares.__getitem__, group):
+                image, survey = self._held[index][1]
+                parts.append((image.part(box), survey.span))
+            with self._memory.gpu.in_use():
+                crops = self._memory.steps.cut_crops(parts, targets)
+            yield from zip(group, crops, strict=True)
+
+    def previews(self, indices: Sequence[int]) -> dict[int, Pixels]:
+        """Of those slices that are held."""
+        factor = reduction(self._shape)
+        previews: dict[int, Pixels] = {}
+        rows, columns = (-(-side // factor) for side in self._shape)
+        for group, targets in self._groups([index for index in indices if index in self], rows * columns):
+            slices = [self._held[index][1] for index in group]
+            shades = [self._codestreams.shades(index, self._held[index][1].survey.span) for index in group]
+            target = DeviceArray(targets[0], (len(group), rows, columns), np.dtype(np.uint8))
+            with self._memory.gpu.in_use():
+                reduced = self._memory.steps.reduce([each.image for each in slices], shades, factor, target)
+            previews |= dict(zip(group, reduced, strict=True))
+        return previews
+
+    def confirm(self) -> None:
+        """Raises ``DecoderError`` unless the first slice that was used is the CPU's, to the bit."""
+        if self._reference:
+            index, values = self._reference[0], self._reference[1].result()
+            with self._memory.gpu.in_use():
+                if self._memory.steps.differs(self._image(self._sample), values, self._scratch):
+                    raise DecoderError(f"nvImageCodec does not reproduce frame {index}")
+
+    def close(self) -> None:
+        for pool in (self._decoding, self._reading, self._checking):
+            pool.shutdown(cancel_futures=True)
+        self._memory.gpu.drain()
+
+    def _decode(self, indices: Sequence[int], data: Future[list[bytes]]) -> list[GpuSlice | None]:
+        gpu, steps, codestreams = self._memory.gpu, self._memory.steps, data.result()
+        images = [self._image(self._free.pop()) for _ in indices]
+        targets = [DeviceArray(image.address, (*self._shape, 1), image.dtype) for image in images]
+        slices: list[GpuSlice | None] = []
+        with gpu.in_use() as device:
+            steps.clear(images)
+            decoded = self._memory.decoder.decode(codestreams, targets, gpu.stream)
+            for index, image, done, survey in zip(
+                indices, images, decoded, steps.survey(images), strict=True
+            ):
+                sound = done and not is_blank(survey.span) and survey.span[1] <= self._codestreams.largest
+                slices.append(GpuSlice(image, survey) if sound else None)
+                if not sound:
+                    self._free.append(image.address)
+                elif self._reference is None:
+                    device.copy(self._sample, image.address, self._size, gpu.stream)
+                    self._reference = index, self._checking.submit(self._volume.decode, index)
+        return slices
+
+    def _completed(self, slices: Mapping[int, GpuSlice | None]) -> Iterator[tuple[int, Stored | GpuSlice]]:
+        doubted = [index for index, item in slices.items() if item is None]
+        with closing(on_cpu(self._volume, doubted)) as again:
+            for index, item in slices.items():
+                if item:
+                    yield index, item
+                    continue
+                _, values = next(again)
+                if not (self._warned or is_blank(span_of(values))):
+                    self._warned = True
+                    message = "%s: nvImageCodec fails on frame %d, so the CPU decodes any such frame."
+                    log.warning(message, self._volume.source, index)
+                yield index, values
+
+    def _groups(self, items: Sequence[int], size: int) -> Iterator[tuple[Sequence[int], range]]:
+        """As many items of ``size`` bytes at a time as the scratch memory holds, and their addresses."""
+        count = min(self._size // size, TASKS)
+        for start in range(0, len(items), count):
+            group = items[start : start + count]
+            yield group, range(self._scratch, self._scratch + len(group) * size, size)
+
+    def _image(self, address: int) -> GpuImage:
+        # A slice is whole before it is handed on. So its readers wait for a stream that is idle, and not
+        # for the one on which later slices are being decoded.
+        strides, idle = (2 * self._shape[1], 2), self._memory.gpu.copy_stream
+        return GpuImage(address, self._shape, strides, np.dtype(np.uint16), idle, None)
+
+
+def on_cpu(volume: Volume, indices: Sequence[int]) -> Generator[tuple[int, Stored], None, None]:
+    slices = [volume[index] for index in indices]
+    return feed(slices, lambda item, _: (item.index, np.asarray(item)), ahead=min(usable_cores(), DECODERS))

@@ -1,0 +1,1 @@
+"""What radedge needs of the machine: a cache, whole files, and its cores."""
