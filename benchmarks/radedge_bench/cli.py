@@ -53,7 +53,7 @@ def bench(
     nvtx: Annotated[bool, typer.Option("--nvtx", help="Mark runs and stages for Nsight Systems.")] = False,
 ) -> None:
     """Time a bundle beside PyTorch and other runtimes doing the same work, explanations included."""
-    from radedge.pipelines.base import load
+    from radedge.pipelines.loading import load
     from radedge_bench import table
     from radedge_bench.benchmark import Benchmark, Options  # Before loading: a missing extra is told at once.
     from radedge_bench.report import chrome_trace, save

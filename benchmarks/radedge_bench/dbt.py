@@ -18,8 +18,8 @@ from radedge.core.geometry import Box
 from radedge.core.results import Floats
 from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, InputError
-from radedge.pipelines.base import load
 from radedge.pipelines.dbt import slices as decoding
+from radedge.pipelines.loading import load
 from radedge.readers import discover_volumes
 from radedge_bench.lineup import EAGER, Entry
 from radedge_bench.seat import Job, Seat

@@ -30,7 +30,7 @@ from radedge.live.sources import open_source
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
 from radedge.phantoms.dicom import write_cine
-from radedge.pipelines.base import load
+from radedge.pipelines.loading import load
 from radedge.readers.files import read_frames
 
 WARM_UP, SAMPLES = 60, 10

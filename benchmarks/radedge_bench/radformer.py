@@ -17,7 +17,7 @@ from radedge.core.frames import Frame
 from radedge.core.geometry import Box
 from radedge.core.results import Floats
 from radedge.errors import BlankFrameError, InputError
-from radedge.pipelines.base import load
+from radedge.pipelines.loading import load
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers import discover
 from radedge_bench.lineup import EAGER, Entry

@@ -20,8 +20,8 @@ from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE
 from radedge.engines import Custom, Engine
 from radedge.engines.torch.engine import CudaTorchEngine, Run
-from radedge.pipelines.base import load
 from radedge.pipelines.dbt.settings import CLASSIFIER
+from radedge.pipelines.loading import load
 from radedge_build.backbones import Branch
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo

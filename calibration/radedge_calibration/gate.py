@@ -18,7 +18,7 @@ from radedge.cli.terminal import counter
 from radedge.engines import Custom
 from radedge.engines.selection import WITHOUT_INT8, Place, accelerates
 from radedge.errors import BlankFrameError, InputError
-from radedge.pipelines.base import load
+from radedge.pipelines.loading import load
 from radedge_calibration.cases import Case
 from radedge_calibration.emulator import EMULATOR
 from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from radedge.core.frames import Frame
     from radedge.core.results import Classification, Unanswered
     from radedge.core.volumes import Volume
-    from radedge.pipelines.base import load
+    from radedge.pipelines.loading import load
     from radedge.readers import read, read_volume
 
 __all__ = [
@@ -44,7 +44,7 @@ _HOMES = {
     "Screening": "core.findings",
     "Unanswered": "core.results",
     "Volume": "core.volumes",
-    "load": "pipelines.base",
+    "load": "pipelines.loading",
     "read": "readers",
     "read_volume": "readers",
 }

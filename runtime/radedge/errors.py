@@ -1,5 +1,10 @@
 """Errors that a user can act on. Each message gives the subject, the cause and the remedy."""
 
+from typing import Literal
+
+# An input whose frames differ takes the first of these that any has.
+Status = Literal["failed", "ok", "declined", "skipped"]
+
 
 class RadedgeError(Exception):
     """Base of every error that radedge raises on purpose."""
@@ -11,6 +16,14 @@ class UsageError(RadedgeError, ValueError):
 
 class InputError(RadedgeError, ValueError):
     """An image cannot be analysed. Other images still can."""
+
+    status: Status = "failed"
+
+
+class DeclinedError(InputError):
+    """A picture is sound, but the model is not fit to judge it."""
+
+    status = "declined"
 
 
 class WrongKindError(InputError):

@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from radedge.archive import cluster
-from radedge.archive.jobs import Job, Recipe
+from radedge.archive.jobs import Recipe
 from radedge.archive.pool import Process
 from radedge.archive.scheduler import Crew
+from radedge.pipelines.base import Job
 from radedge.pipelines.dbt import model as dbt_model
 from support.detectors import phantom
 from support.gpu_decoder import decoding_on
@@ -19,10 +20,12 @@ from support.volumes import write_volume
 
 # In new processes, a worker with room for three volumes and no model. A source's name says what it does.
 _WORKER = """
-import ctypes, threading, radedge.pipelines.dbt.pipeline
+import ctypes, threading
+from radedge.pipelines.dbt.pipeline import PIPELINE
 from radedge.archive.worker import Analyst, Loaded
 meeting, running = threading.Barrier(3), set()
-def screen_volume(model, source, read, writers, progress):
+def screen(model, jobs, writer, progress):
+    source = jobs[0].source
     running.add(source)
     if source == "crash":
         ctypes.string_at(0)
@@ -32,8 +35,8 @@ def screen_volume(model, source, read, writers, progress):
         meeting.wait()
     beside = len(running) - 1
     running.remove(source)
-    return {"source": source, "status": "ok", "beside": beside}
-radedge.pipelines.dbt.pipeline.screen_volume = screen_volume
+    yield [{"source": source, "status": "ok", "beside": beside}]
+PIPELINE.run = screen
 Analyst.load = lambda self, recipe: Loaded({}, {"device": "cpu"}, 3)
 """
 

@@ -15,7 +15,7 @@ from PIL import Image
 from radedge.archive.ledger import Ledger
 from radedge.archive.records import cause_of
 from radedge.archive.worker import Analyst
-from radedge.outputs import explanations
+from radedge.outputs import writer
 from radedge.outputs.tables import Tables
 from support.detectors import phantom
 from support.dicom import write_ultrasound
@@ -131,9 +131,7 @@ def test_another_bundle_an_old_run_or_a_strangers_files_are_left_alone(cli, clas
 
 @pytest.mark.parametrize("place", ["picture", "table", "ledger"])
 def test_after_a_full_disk_nothing_is_lost_or_listed_twice(classify, scans, monkeypatch, place):
-    owner, name = {"picture": (explanations, "_png"), "table": (Tables, "add"), "ledger": (Ledger, "finish")}[
-        place
-    ]
+    owner, name = {"picture": (writer, "_png"), "table": (Tables, "add"), "ledger": (Ledger, "finish")}[place]
     real, calls = getattr(owner, name), []
 
     def filling(self, *arguments, **options):

@@ -14,10 +14,11 @@ import pytest
 from PIL import Image
 
 from radedge.archive import pool
-from radedge.archive.jobs import Done, Job, Recipe
+from radedge.archive.jobs import Done, Recipe
 from radedge.archive.scheduler import Crew
 from radedge.cli import progress
 from radedge.errors import DeviceError
+from radedge.pipelines.base import Job
 from support.detectors import phantom
 from support.models import scan
 from support.variants import contents

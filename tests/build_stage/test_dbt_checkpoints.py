@@ -311,10 +311,10 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
 
 def assert_rtx_builds(bundle):
     from radedge.engines.tensorrt.builder import build_plan
-    from radedge.pipelines.dbt.sequence import DetectionPipeline
+    from radedge.pipelines.dbt.sequence import DetectionSequence
     from radedge.system import cache
 
-    graph = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
+    graph = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
     assert build_plan(pytest.importorskip("tensorrt_rtx"), graph, 1, cache.Entry("rtx", "t"), target="SM86")
 
 

@@ -16,7 +16,7 @@ from radedge.engines.graphs import Index, layer_of
 from radedge.engines.selection import Place, accelerates
 from radedge.engines.tensorrt.builder import build_plan
 from radedge.errors import UsageError
-from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.system import cache
 from radedge_calibration.lint import lint
@@ -34,7 +34,7 @@ def graphs_of(path, precision):
     bundle = Bundle.open(path)
     graphs = bundle.graphs(precision)
     if bundle.manifest.pipeline == "dbt":
-        graphs |= DetectionPipeline(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
+        graphs |= DetectionSequence(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
     return graphs
 
 

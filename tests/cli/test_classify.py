@@ -113,7 +113,8 @@ def test_blank_frames_are_skipped_unless_there_is_nothing_else(classify, tmp_pat
 def test_a_cine_gets_one_picture_of_its_most_suspicious_frame(classify, tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(
-        "radedge.outputs.writers.draw", lambda *seen: drawn.append(seen) or Image.new("L", (1, 1))
+        "radedge.pipelines.radformer.pipeline.draw",
+        lambda *seen: drawn.append(seen) or Image.new("L", (1, 1)),
     )
     _, lines, _ = classify(write_ultrasound(tmp_path / "cine", [scan(seed) for seed in range(6)]))
     worst = max(lines, key=lambda line: line["probabilities"]["malignant"])["frame"]
@@ -151,7 +152,7 @@ def test_earlier_results_are_replaced_only_on_request(classify, scans, tmp_path)
 
 def test_our_own_pictures_are_never_taken_for_scans(classify, scans):
     assert [line["status"] for line in classify(scans, out=scans)[1]] == ["ok", "ok"]
-    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * 6
+    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * 7
 
 
 def test_a_users_own_pictures_folder_is_still_read(classify, scans):
@@ -184,7 +185,7 @@ def test_a_full_disk_leaves_no_broken_picture_and_marks_the_run(classify, scans,
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("radedge.outputs.explanations._png", full)
+    monkeypatch.setattr("radedge.outputs.writer._png", full)
     status, _, messages = classify(scans)
     assert status == 2
     assert ".png: No space left" in messages

@@ -16,7 +16,7 @@ from radedge.engines.openvino.products import by_digits, tile_products
 from radedge.engines.openvino.winograd import apply_winograd
 from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
-from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import Settings
 from radedge_calibration.reference import ReferenceRunner
 from support.detectors import as_detected, phantom
@@ -133,7 +133,7 @@ def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, colu
 @pytest.mark.parametrize("shape", [(2457, 1996), (90, 700)])
 def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bundle, shape):
     bundle = Bundle.open(dbt_bundle)
-    pipeline = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp32"), shape)
+    pipeline = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp32"), shape)
     buffers = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()}
     image, boxes = buffers["detector1_image"], buffers["detector1_boxes"]
     image[...] = as_detected(phantom(0, image.shape[2:]))[:, :, 0] / 255

@@ -14,7 +14,7 @@ from radedge.engines.tensorrt.builder import build_plan, progress_monitor
 from radedge.engines.tensorrt.library import import_tensorrt
 from radedge.errors import DeviceError, UnavailableError
 from radedge.execution.cuda import CudaRunner
-from radedge.pipelines.dbt.sequence import DetectionPipeline
+from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings
 from radedge.system import cache
 from support import fake_tensorrt
@@ -116,7 +116,7 @@ def test_shapes_share_a_plan_and_each_has_one_scratch_of_its_own_size(simulator,
     bundle = Bundle.open(dbt_bundle)
     graphs, settings, runners = bundle.graphs("fp32"), Settings.of(bundle), []
     for window in ((320, 128), (160, 96)):
-        pipeline = DetectionPipeline(bundle, settings, graphs, USUAL_SLICE, window)
+        pipeline = DetectionSequence(bundle, settings, graphs, USUAL_SLICE, window)
         runners.append(CudaRunner(pipeline, "tensorrt", 1, simulator))
         # The fake asks for as much as its input takes. So there are two inputs and one scratch.
         assert list(simulator.memory.values()).count(4 * np.prod(window)) == 3
@@ -154,7 +154,7 @@ def test_tensorrt_rtx_builds_every_graph(request, rtx, bundle, batch, precision)
 def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
     bundle = Bundle.open(authors_bundle)
     graphs = bundle.graphs(precision)
-    detectors = DetectionPipeline(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
+    detectors = DetectionSequence(bundle, Settings.of(bundle), graphs, USUAL_SLICE).graphs
     assert all(graph.profile for graph in detectors.values())
     for graph, batch in [*((graph, 1) for graph in detectors.values()), (graphs["classifier"], 8)]:
         assert build_plan(rtx, graph, batch, cache.Entry("rtx", "timings"), target="SM86")
@@ -162,7 +162,7 @@ def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
 
 def test_tensorrt_rtx_builds_weights_stored_in_half(rtx):
     bundle = Bundle.open("demo-dbt")
-    detector = DetectionPipeline(bundle, Settings.of(bundle), bundle.graphs("fp32"), USUAL_SLICE).graphs[
+    detector = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp32"), USUAL_SLICE).graphs[
         "detector1"
     ]
     for graph in (detector, *Bundle.open("demo-ultrasound").graphs("fp32").values()):

@@ -14,10 +14,10 @@ from pydicom.sr.codedict import codes
 from radedge.core.findings import Finding, Prototype, Screening
 from radedge.core.geometry import Box
 from radedge.core.results import Provenance
-from radedge.outputs.dicom.writer import DicomWriter
-from radedge.outputs.explanations import Explanations
+from radedge.outputs.writer import Writer
 from radedge.phantoms import breast as phantom
-from radedge.pipelines.dbt.pipeline import screen_volume
+from radedge.pipelines.base import Job
+from radedge.pipelines.dbt import pipeline
 from radedge.readers.volumes import reopen
 from support.dicom import PATIENT_NAME, encode, picture, write_ultrasound
 from support.programs import dciodvfy_errors, run
@@ -36,18 +36,19 @@ def finding(box=(4, 6, 20, 30), index=1, extent=(1, 2), classes=("benign", "canc
 
 
 @pytest.fixture
-def objects(tmp_path):
+def objects(tmp_path, monkeypatch):
     """The files that a volume gets for these findings, by kind."""
 
     def write(files, *findings, origin=ORIGIN, digest="content", captures=1):
         files = list(map(str, files))
-        folder = Explanations(tmp_path, {files[0]: 1})
+        monkeypatch.setattr(pipeline, "CAPTURES", captures)
 
         def model(volume, progress, previews):
             return Screening(files[0], origin, len(volume), volume.decode(0).shape, False, findings)
 
-        writer = DicomWriter(folder, {files[0]: (files, digest)}, {"stride": 1}, captures)
-        line = screen_volume(model, files[0], lambda: reopen(files), [writer], lambda count: None)
+        writer = Writer(tmp_path, {files[0]: 1}, dicom=True, settings={"stride": 1}, digest=lambda _: digest)
+        job = Job(1, files, reopen(files).laterality)
+        ((line,),) = pipeline.PIPELINE.run(model, [job], writer, lambda count: None)
         return {name[:-4].rpartition("-")[2]: tmp_path / name for name in line["dicom"]}
 
     return write
@@ -302,7 +303,7 @@ def test_inputs_without_a_study_or_a_verdict_get_no_objects_and_results_are_neve
     relabelled = dcmread(capture)  # As some archives do.
     relabelled.Modality = "US"
     relabelled.save_as(capture)
-    assert cli("classify", ULTRASOUND, capture.parent, "-o", tmp_path / "again", *options)[0] == 0
+    assert cli("classify", ULTRASOUND, capture.parent, "-o", tmp_path / "again", *options)[0] == 1
     assert ["own results" in line["reason"] for line in read_lines(tmp_path / "again")] == [True, True]
 
 

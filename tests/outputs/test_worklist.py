@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from radedge.outputs.worklist import write_worklist
-from radedge.outputs.worklist.entries import gravity
+from radedge.outputs.worklist.page import gravity
 from support.browser import Tab, chromium
 
 DBT, ULTRASOUND = ("benign", "cancer"), ("normal", "benign", "malignant")
@@ -139,7 +139,7 @@ def test_filters(show):
 
 def test_failures_skips_and_duplicates_are_one_click_away(show):
     page = show(run_of("screen"), ARCHIVE)
-    counts = ["8 inputs", "5 done", "0 done in part", "1 failed", "1 skipped", "1 duplicates"]
+    counts = ["8 inputs", "5 done", "0 done in part", "1 failed", "0 declined", "1 skipped", "1 duplicates"]
     assert texts(page, "#counts button") == counts
     page.fill("#least", "0.5")
     for status, reason in [("failed", "the pixel data is truncated"), ("skipped", "this is a text file")]:
@@ -162,7 +162,7 @@ def test_a_study_opens_to_its_findings_and_only_then_loads_pictures(show, tab, t
     assert texts(row, "h3 .chip") == ["cancer", "benign"]
     assert texts(row.locator(".card").first, "td")[:3] == ["0", "cancer", "9.00 × -0.50 = -4.50"]
     assert row.locator("td").count() == 2 * 3 * 3
-    for text in ("slice 3 is blank", "searched within 0, 8, 500, 600", "Slice 4, seen on 3 to 6"):
+    for text in ("slice 3 is blank", "searched within 0, 8, 500, 600", "Slice 5, seen on 4 to 7"):
         assert text in row.inner_text()
     image = row.locator("img").first
     assert image.get_attribute("loading") == "lazy"
@@ -181,7 +181,7 @@ def test_a_cine_shows_its_most_suspicious_frame_and_its_gravest_label(show):
     assert texts(page, ".verdict") == ["benign"]
     assert "2 files · 3 frames: 1 benign, 2 normal" in page.inner_text("summary")
     row = opened(page)
-    assert "Frame 1, the most suspicious" in row.inner_text()
+    assert "Frame 2, which decides" in row.inner_text()
     assert texts(row, "td")[:3] == ["0", "0.25", "thick wall"]
     assert row.locator("img").count() == 0
 
@@ -207,7 +207,7 @@ def test_what_failed_in_part_never_looks_normal(show):
     caveats = ["1 of 2 frames failed", "5 of 7 frames failed", "failed in part", "1 failed"]
     assert texts(page, "summary > :last-child .broken") == caveats
     cine = opened(page, 1).inner_text()
-    for text in ("Frame 1 failed: it is corrupt", "Frame 6 skipped: it is blank", "2 more frames"):
+    for text in ("Frame 2 failed: it is corrupt", "Frame 7 skipped: it is blank", "2 more frames"):
         assert text in cine
     assert "The file failed: the decoder crashed" in opened(page, 2).inner_text()
     page.select_option("#show", "verdict normal")

@@ -33,14 +33,14 @@ from radedge.errors import DeviceError, UnavailableError
 from radedge.execution.cuda import CudaRunner
 from radedge.execution.host import HostRunner
 from radedge.execution.inputs import picture_of
-from radedge.execution.sequence import Outputs, Picture, Pipeline
+from radedge.execution.sequence import Outputs, Picture, StepSequence
 from radedge.execution.stream import run_one, run_stream
 from radedge.pipelines.dbt import settings as dbt
 from radedge.pipelines.dbt.cuda_steps import CudaSlices
 from radedge.pipelines.dbt.region import survey
-from radedge.pipelines.dbt.sequence import ClassificationPipeline, DetectionPipeline
+from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.radformer import settings as radformer
-from radedge.pipelines.radformer.sequence import RadFormerPipeline
+from radedge.pipelines.radformer.sequence import RadFormerSequence
 
 _OVERFLOW = 1e6  # FP16 ends at 65,504.
 _CROPS = 8  # The classifier's usual batch, so that no further plan is built.
@@ -49,7 +49,7 @@ _CROPS = 8  # The classifier's usual batch, so that no further plan is built.
 class Case(NamedTuple):
     """A sequence, and pictures of several sizes to put through one recording of it."""
 
-    pipeline: Pipeline
+    pipeline: StepSequence
     pictures: Sequence[Picture]
     batch: int = 1
 
@@ -159,7 +159,7 @@ def _gpu_of(place: Place) -> Device:
 
 def _radformer_case(settings: radformer.Settings, graphs: Mapping[str, GraphFile]) -> Case:
     pictures = [picture_of(frame, radformer.SIDE) for frame in phantoms("radformer")]
-    return Case(RadFormerPipeline(settings, graphs, words=1), pictures)
+    return Case(RadFormerSequence(settings, graphs, words=1), pictures)
 
 
 def _dbt_cases(bundle: Bundle, settings: dbt.Settings, graphs: Mapping[str, GraphFile]) -> list[Case]:
@@ -167,8 +167,8 @@ def _dbt_cases(bundle: Bundle, settings: dbt.Settings, graphs: Mapping[str, Grap
     slices = [Picture(each, Window.whole(each.shape, 1)) for each in (large, small[::-1, ::-1])]
     squares = [(large[200:, 100:][:side, :side] >> 2).astype(np.uint8) for side in (57, 300)]
     crops = [Picture(each, Window.whole(each.shape, dbt.SIDE)) for each in squares]
-    detection = DetectionPipeline(bundle, settings, graphs, dbt.USUAL_SLICE)
-    return [Case(detection, slices), Case(ClassificationPipeline(graphs), crops, _CROPS)]
+    detection = DetectionSequence(bundle, settings, graphs, dbt.USUAL_SLICE)
+    return [Case(detection, slices), Case(ClassificationSequence(graphs), crops, _CROPS)]
 
 
 def _made_up_dbt() -> tuple[dbt.Settings, dict[str, GraphFile]]:
@@ -202,7 +202,7 @@ def _made_up(graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu, sca
 class _Exposed:
     """A pipeline that returns every one of its buffers."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: StepSequence) -> None:
         self._pipeline = pipeline
         self.buffers = {name: replace(spec, returned=True) for name, spec in pipeline.buffers.items()}
 
@@ -212,7 +212,7 @@ class _Exposed:
 
 def _against_host(case: Case, engine: str | Custom, gpu: Device) -> list[Outputs]:
     """The GPU's buffers for each picture. Given the same network outputs, the host's must agree."""
-    pipeline = cast(Pipeline, _Exposed(case.pipeline))
+    pipeline = cast(StepSequence, _Exposed(case.pipeline))
     with closing(CudaRunner(pipeline, engine, case.batch, gpu)) as runner:
         if case.batch == 1:
             results = [run_one(runner, picture) for picture in case.pictures]

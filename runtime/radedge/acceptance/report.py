@@ -24,7 +24,7 @@ from radedge.cuda.driver import Device
 from radedge.engines import selection
 from radedge.engines.selection import Place, accelerates
 from radedge.errors import DeviceError, RadedgeError, UnavailableError
-from radedge.pipelines.base import load
+from radedge.pipelines.loading import load
 from radedge.system.files import create
 
 PASSED, FAILED, NOT_CHECKED, MEASURED = "passed", "failed", "not checked", "measured"

@@ -16,9 +16,10 @@ from contextlib import suppress
 from typing import Any
 
 from radedge._version import __version__
-from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, WorkerLeftError, WorkerLostError
+from radedge.archive.jobs import Done, Loaded, More, Recipe, WorkerLeftError, WorkerLostError
 from radedge.archive.pool import Process
 from radedge.errors import DeviceError, RadedgeError, UsageError
+from radedge.pipelines.base import Job
 
 log = logging.getLogger(__name__)
 

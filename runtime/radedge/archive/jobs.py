@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from radedge.core.results import Line
+from radedge.pipelines.base import Job, Pipeline, pipeline_for
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,10 @@ class Recipe:
     """Seconds without a finished frame, slice or picture, after which a worker is taken to hang."""
     dicom: bool = False
 
+    @property
+    def pipeline(self) -> Pipeline[Any]:
+        return pipeline_for(self.command)
+
 
 class Loaded(NamedTuple):
     choices: dict[str, Any]
@@ -38,15 +43,6 @@ class Loaded(NamedTuple):
     """For run.json."""
     in_flight: int = 1
     """How many volumes the worker has under way at once."""
-
-
-class Job(NamedTuple):
-    """A file, or the files of a volume in order, with what discovery learnt from their surroundings."""
-
-    id: int
-    files: Sequence[str]
-    laterality: str | None = None
-    notes: Sequence[str] = ()
 
 
 class Done(NamedTuple):

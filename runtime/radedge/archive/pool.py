@@ -18,10 +18,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from radedge.archive.jobs import Done, Job, Loaded, More, Recipe, Worker, WorkerLostError
+from radedge.archive.jobs import Done, Loaded, More, Recipe, Worker, WorkerLostError
 from radedge.cuda import driver
 from radedge.engines.selection import choose
 from radedge.errors import DeviceError, RadedgeError
+from radedge.pipelines.base import Job
 from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)

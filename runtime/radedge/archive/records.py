@@ -7,16 +7,17 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 
 from radedge.archive.ledger import VERSION, Ledger, Stamp
-from radedge.core.results import Line
+from radedge.core.results import Line, status_of
 from radedge.core.volumes import Identity
-from radedge.outputs.explanations import Explanations
 from radedge.outputs.folder import REPORT, RunFolder
-from radedge.outputs.tables import Tables, named_lines
+from radedge.outputs.tables import Tables
 from radedge.outputs.worklist import write_worklist
+from radedge.outputs.writer import Writer
+from radedge.pipelines.base import pipeline_for
 from radedge.system.files import create
 
 # The tables and the worklist are made anew this often, unless that would take over 2% of the time.
@@ -36,6 +37,7 @@ class Records:
         self.ledger, self._folder, self._announce = ledger, folder, announce
         self._begin = begin
         self._description = {**ledger.get("description"), "ledger": VERSION}
+        self._pipeline = pipeline_for(self._description["command"])
         self._tables: Tables | None = None
         self._entered: list[tuple[Identity, Sequence[Line]]] = []
         self._open = self._outdated = False
@@ -58,7 +60,7 @@ class Records:
             yield
         if old:
             self._stop_appending()  # Or an input would be listed twice.
-            Explanations(self._folder.path).remove(old)
+            Writer(self._folder.path).remove(old)
         self._outdated = True
         for identity, lines in self._entered:
             if self._tables:
@@ -67,10 +69,8 @@ class Records:
 
     def enter(self, number: int, lines: Sequence[Line], *, original: int | None = None) -> None:
         """Call it inside ``changing``."""
-        statuses = {line["status"] for line in lines}
-        status = next(each for each in ("failed", "ok", "skipped") if each in statuses)
         tally = Counter((line["status"], cause_of(line)) for line in lines)
-        self.ledger.finish(number, status, lines, list(tally.items()), original)
+        self.ledger.finish(number, status_of(lines), lines, list(tally.items()), original)
         self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines))
 
     def move(self, number: int, files: Sequence[str], stamps: Sequence[Stamp]) -> None:
@@ -120,10 +120,10 @@ class Records:
         return ((Identity(*facts["identity"]), lines) for facts, lines in self.ledger.results())
 
     def _write_tables(self) -> Tables:
-        return Tables(self._folder.path, self._description, self._results())
+        return Tables(self._folder.path, self._description, self._pipeline, self._results())
 
     def _write_report(self, *, complete: bool) -> None:
-        lines = chain.from_iterable(named_lines(self._results()))
+        lines = chain.from_iterable(starmap(self._pipeline.name_lines(), self._results()))
         with create(self._folder.path / REPORT) as file:
             write_worklist(file, {**self._description, "complete": complete}, lines)
 

@@ -12,13 +12,31 @@ from pathlib import Path
 from typing import Any
 
 from radedge.archive import duplicates
-from radedge.archive.jobs import Job, Recipe
+from radedge.archive.jobs import Recipe
 from radedge.archive.ledger import Ledger, Row, Stamp
 from radedge.archive.records import Records, duplicate_line
-from radedge.archive.survey import Sighting, walk
 from radedge.errors import UsageError
 from radedge.outputs.folder import RunFolder
-from radedge.readers import FilePaths, Found
+from radedge.outputs.writer import FOLDERS
+from radedge.pipelines.base import Input, Job
+from radedge.readers import FilePaths, Found, discover, empty_folders
+
+
+def walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Found]:
+    """All but the output folder. If that is itself an input, all but the run's own files."""
+    output = os.path.realpath(folder.path)
+    excluded = [] if output in map(os.path.realpath, inputs) else [output]
+    # Even if they are named: closing the ledger's file would let go of its lock.
+    return (
+        found for found in discover(inputs, excluded) if not folder.wrote(Path(os.path.realpath(found.path)))
+    )
+
+
+def empty_inputs(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Input]:
+    own = {folder.path.resolve() / name for name in FOLDERS}
+    folders = [path for path in inputs if os.path.isdir(path) and path.resolve() not in own]  # noqa: PTH112
+    faults = empty_folders(folders, lambda paths: walk(paths, folder))
+    return (Input([Path(str(fault.source))], True, fault) for fault in faults)
 
 
 class Intake:
@@ -43,33 +61,33 @@ class Intake:
         self.seen.add(row.id)
         return row
 
-    def admit(self, sighting: Sighting) -> int | None:
+    def admit(self, item: Input) -> int | None:
         """Gives the input's number if it needs a worker."""
-        ledger, stamps = self._ledger, [Stamp.of(path) for path in sighting.files]
+        ledger, stamps = self._ledger, [Stamp.of(path) for path in item.files]
         owners = sorted({owner[0] for stamp in stamps if (owner := ledger.owner(stamp.path))})
-        if len(owners) == 1 and self._covers(owners[0], sighting, stamps):
+        if len(owners) == 1 and self._covers(owners[0], item, stamps):
             self.seen.add(owners[0].id)
             return None
         earlier = owners or self._departed(stamps[0])
         gone = [row.id for row in owners or [row for row in earlier if row.status != "ok"][:1]]
-        if sighting.fault:
-            with self._adding(sighting, stamps, gone, None) as number:
-                self._records.enter(number, [sighting.fault.to_dict()])
+        if item.fault:
+            with self._adding(item, stamps, gone, None) as number:
+                self._records.enter(number, [item.fault.to_dict()])
             return None
 
-        content = _Content(sighting)
+        content = _Content(item)
         same = (row.id for row in earlier if row.status == "ok" and content.equals(*ledger.content(row.id)))
         kept, twin = next(same, None) if len(owners) < 2 else None, None
         if kept is None and (twin := self._original(content, gone)) is not None and not owners:
             kept = twin if ledger.stamps(twin)[0].now().is_missing else None  # It was renamed.
         if kept is not None:
-            self._records.move(kept, list(map(str, sighting.files)), stamps)
+            self._records.move(kept, list(map(str, item.files)), stamps)
             self.seen.add(kept)
             return None
-        with self._adding(sighting, stamps, gone, content) as number:
+        with self._adding(item, stamps, gone, content) as number:
             if twin is None:
                 return number
-            line = duplicate_line(str(sighting.files[0]), ledger.facts(twin)["files"][0])
+            line = duplicate_line(str(item.files[0]), ledger.facts(twin)["files"][0])
             self._records.enter(number, [line], original=twin)
         return None
 
@@ -97,15 +115,15 @@ class Intake:
             with self._records.changing(dead):
                 pass
 
-    def _covers(self, row: Row, sighting: Sighting, stamps: Sequence[Stamp]) -> bool:
+    def _covers(self, row: Row, item: Input, stamps: Sequence[Stamp]) -> bool:
         """Whether a finished input is this one, or the whole series of which these are some slices."""
         then = self._ledger.stamps(row.id)
         if row.status == "ok" and set(stamps) < set(then):
             return all(stamp.now() == stamp for stamp in then)
-        if then != stamps or not self._stands(row, sighting.named):
+        if then != stamps or not self._stands(row, item.named):
             return False
         disputed = row.status == "failed" and self._ledger.facts(row.id)["disputed"]
-        return not disputed or self._ledger.lines(row.id) == [sighting.fault and sighting.fault.to_dict()]
+        return not disputed or self._ledger.lines(row.id) == [item.fault and item.fault.to_dict()]
 
     def _stands(self, row: Row, named: bool) -> bool:
         if row.status == "pending" or (row.status == "failed" and self._retry and row.id not in self.fresh):
@@ -151,14 +169,14 @@ class Intake:
 
     @contextmanager
     def _adding(
-        self, sighting: Sighting, stamps: Sequence[Stamp], gone: Sequence[int], content: _Content | None
+        self, item: Input, stamps: Sequence[Stamp], gone: Sequence[int], content: _Content | None
     ) -> Iterator[int]:
         """The input takes the place of those that had its files."""
-        facts = {name: getattr(sighting, name) for name in ("identity", "laterality", "notes", "disputed")}
-        facts["files"] = list(map(str, sighting.files))
+        facts = {name: getattr(item, name) for name in ("identity", "laterality", "notes", "disputed")}
+        facts["files"] = list(map(str, item.files))
         place, likeness = min(gone, default=None), content.likeness if content else None
         with self._records.changing(gone):
-            number = self._ledger.add(place, stamps, facts, named=sighting.named, likeness=likeness)
+            number = self._ledger.add(place, stamps, facts, named=item.named, likeness=likeness)
             if content and "digest" in vars(content):  # Only if it has been read.
                 self._ledger.set_digest(number, content.digest)
             self.seen.add(number)
@@ -167,9 +185,9 @@ class Intake:
 
 
 class _Content:
-    def __init__(self, sighting: Sighting) -> None:
-        self._files = sighting.files
-        self.likeness = duplicates.likeness(sighting.files, sighting.identity, sighting.laterality)
+    def __init__(self, item: Input) -> None:
+        self._files = item.files
+        self.likeness = duplicates.likeness(item.files, item.identity, item.laterality)
 
     @cached_property
     def digest(self) -> str | None:

@@ -16,12 +16,12 @@ from typing import Any, Protocol
 from radedge.archive.jobs import Recipe, Site
 from radedge.archive.ledger import Ledger
 from radedge.archive.records import Records
-from radedge.archive.resume import Intake, Promises, adopt, request_of
-from radedge.archive.scheduler import Crew, chunk_of
-from radedge.archive.survey import Sighting, survey_files, survey_volumes, walk
+from radedge.archive.resume import Intake, Promises, adopt, empty_inputs, request_of, walk
+from radedge.archive.scheduler import Crew
 from radedge.core.results import Line
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
+from radedge.pipelines.base import Input
 from radedge.readers import FilePaths
 
 log = logging.getLogger(__name__)
@@ -123,17 +123,16 @@ class Run:
         watcher.started(ledger.get("description"), resumed=stored is not None)
         return ledger
 
-    def _survey(self, folder: RunFolder, intake: Intake, ledger: Ledger) -> Iterator[Sighting | None]:
+    def _survey(self, folder: RunFolder, intake: Intake, ledger: Ledger) -> Iterator[Input | None]:
         inputs = self.inputs
         if ledger.get("description")["working_folder"] != self.recipe.working_folder:
             inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
-        if self.recipe.command == "classify":
-            return survey_files(inputs, folder, intake.recall)
-        return survey_volumes(inputs, folder, intake.recall, self.table)
+        yield from self.recipe.pipeline.discover(inputs, walk(inputs, folder), intake.recall, self.table)
+        yield from empty_inputs(inputs, folder)
 
     def _work(
         self,
-        survey: Iterator[Sighting | None],
+        survey: Iterator[Input | None],
         intake: Intake,
         records: Records,
         crew: Crew,
@@ -143,8 +142,8 @@ class Run:
         walking, done = True, 0
         while walking or len(crew):
             until = time.monotonic() + _WALK_SECONDS
-            for sighting in survey if walking else ():
-                if sighting and (number := intake.admit(sighting)) is not None:
+            for item in survey if walking else ():
+                if item and (number := intake.admit(item)) is not None:
                     crew.add(number)
                 if time.monotonic() > until:
                     break
@@ -170,6 +169,6 @@ class Run:
         if self.workers is not None:
             return Machine(self.recipe, self.workers, self.workers)
         # A few files are done sooner by one worker with every core.
-        chunk = chunk_of(self.recipe)
+        chunk = self.recipe.pipeline.chunk(self.recipe.batch)
         files = sum(1 for _ in islice(walk(self.inputs, folder), _MOST_WORKERS * chunk))
         return Machine(self.recipe, None, files // chunk)

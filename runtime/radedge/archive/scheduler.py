@@ -13,20 +13,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from radedge.archive.jobs import (
-    Done,
-    Job,
-    Loaded,
-    More,
-    Recipe,
-    Site,
-    Worker,
-    WorkerLeftError,
-    WorkerLostError,
-)
+from radedge.archive.jobs import Done, Loaded, More, Recipe, Site, Worker, WorkerLeftError, WorkerLostError
 from radedge.core.results import Unanswered
 from radedge.errors import BundleError, DeviceError, RadedgeError
-from radedge.outputs.explanations import Explanations
+from radedge.outputs.writer import Writer
+from radedge.pipelines.base import Job
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +25,6 @@ log = logging.getLogger(__name__)
 # Nodes leave a cluster all the time, which gets one more.
 _STRIKES = 2
 _MORE, _MORE_SECONDS = "more", 0.05  # A busy worker's request for a further job, and how long it waits.
-
-
-def chunk_of(recipe: Recipe) -> int:
-    """Images go out together, so that batches, decoding and drawing can span them."""
-    return max(16, 4 * (recipe.batch or 1)) if recipe.command == "classify" else 1
 
 
 class Crew:
@@ -81,7 +67,9 @@ class Crew:
             return
         workers = self._usable()
         for worker in (each for each in workers if each.name not in self._busy):
-            size = min(chunk_of(self.recipe), math.ceil(len(self._waiting) / len(workers)))
+            size = min(
+                self.recipe.pipeline.chunk(self.recipe.batch), math.ceil(len(self._waiting) / len(workers))
+            )
             alone = bool(self._suspects)
             ids = [self._suspects.popleft()] if alone else [self._waiting.popleft() for _ in range(size)]
             if jobs := {job.id: job for job in map(job_of, ids) if job}:
@@ -154,7 +142,7 @@ class Crew:
                 self._suspects.append(job.id)
             else:
                 source = job.files[0]
-                Explanations(Path(self.recipe.output), {source: job.id}).remove_all(source)
+                Writer(Path(self.recipe.output), {source: job.id}).remove_all(source)
                 reason = (
                     f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
                 )

@@ -85,8 +85,8 @@ def _time_engine(bundle: Bundle, place: Place, wanted: str, batch: int | None) -
 def _time(bundle: Bundle, place: Place, precision: str, batch: int | None) -> float:
     from radedge.acceptance.checks import overflow
     from radedge.acceptance.timing import latency
-    from radedge.pipelines.base import load
     from radedge.pipelines.dbt.model import DbtModel
+    from radedge.pipelines.loading import load
 
     with load(bundle, place.device, precision, engine=place.engine, batch=batch) as model:
         if isinstance(model, DbtModel):

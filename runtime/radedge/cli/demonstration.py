@@ -20,8 +20,8 @@ from radedge.core.geometry import overlaps
 from radedge.core.results import Line
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import MIN_IOU
-from radedge.outputs.explanations import PICTURES
 from radedge.outputs.folder import REPORT, RESULTS, RunFolder
+from radedge.outputs.writer import PICTURES
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
 
@@ -91,7 +91,9 @@ class Demonstration:
         lines: list[Line] = []
         start = time.perf_counter()
         with Progress("files", f"{unit}s", lines.extend) as progress:
-            Run(recipe, [phantom], workers=0, force=True)(RunFolder(path, screening=screening), progress)
+            Run(recipe, [phantom], workers=0, force=True)(
+                RunFolder(path, [table.name for table in recipe.pipeline.tables]), progress
+            )
         for line in lines:
             if line["status"] != "ok":
                 say(f"{line['status']}: {line['reason']}")

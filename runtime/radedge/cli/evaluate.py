@@ -53,7 +53,7 @@ def evaluate(
     """Measure results against labels, or against true boxes."""
     from radedge.evaluation import evaluate_classifications, evaluate_crops, evaluate_detections
     from radedge.outputs.folder import RESULTS, RUN
-    from radedge.pipelines.base import load
+    from radedge.pipelines.loading import load
 
     is_run = any((source / name).exists() for name in (RUN, RESULTS))
     if (boxes or is_run) and {device, engine, precision} != {"auto"}:

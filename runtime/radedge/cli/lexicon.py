@@ -40,7 +40,7 @@ def lexicon(
     """Name an ultrasound bundle's visual words. It takes images with radiological terms."""
     from radedge.bundle import Bundle
     from radedge.bundle.rewrite import check_rewritable, rewrite
-    from radedge.pipelines.base import load
+    from radedge.pipelines.loading import load
     from radedge.pipelines.radformer.lexicon import KEY, Lexicon, with_lexicon, word_count
     from radedge.pipelines.radformer.lexicon_fitting import map_terms, read_annotated
     from radedge.pipelines.radformer.settings import PIPELINE, Settings
@@ -63,7 +63,7 @@ def lexicon(
 
     # Without its old lexicon, which may be damaged; and with every word, so that none within epsilon is cut.
     bare, words = Bundle(opened.path, with_lexicon(opened.manifest, None)), word_count(opened)
-    with load(bare, device, precision, engine=engine, rank=rank, words=words) as model:
+    with load(bare, device, precision, engine=engine, rank=rank, words=words, pipeline="radformer") as model:
         sightings = list(_look(model, annotated, epsilon))
     solved = map_terms(sightings)
     made = Lexicon(rank, epsilon, {term: sorted(ids) for term, ids in solved.items() if ids})

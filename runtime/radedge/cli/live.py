@@ -55,7 +55,7 @@ def live(
     from radedge.live.session import Session
     from radedge.live.sources import open_source
     from radedge.live.viewers import Viewers
-    from radedge.pipelines.base import load
+    from radedge.pipelines.loading import load
 
     if re.search(r"rtsps?:/", str(bundle), re.IGNORECASE):  # The bundle's errors would quote its password.
         raise UsageError("BUNDLE comes first, and then SOURCE. Swap them.")

@@ -22,6 +22,7 @@ class Progress:
 
     def __init__(self, unit: str, part: str, report: Callable[[Sequence[Line]], None]) -> None:
         self.finished, self.has_started = report, False
+        self.classes: Sequence[str] = ()
         self._unit, self._part = unit, part
         console = Console(stderr=True, soft_wrap=True)
         self._bar = bars.Progress(
@@ -51,6 +52,7 @@ class Progress:
         if notice := description.get("notice"):
             say(notice)
         settings = description["settings"]
+        self.classes = settings["classes"]
         if (rank := settings.get("lexicon", settings).get("rank")) != settings.get("rank"):
             say(f"note: few words may have terms. The lexicon was made with --rank {rank}.")
         self.has_started = True

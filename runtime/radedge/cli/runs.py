@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from radedge.archive.jobs import Recipe
     from radedge.archive.run import Run, Summary
     from radedge.core.results import Line
+    from radedge.pipelines.base import Pipeline
 
 _CAUSES = 10  # Shown for each status.
 
@@ -67,7 +68,7 @@ def classify(
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "arrays": npz, "dicom": dicom}
     recipe = recipe_of(bundle, "radformer", output, how | outputs, precision, rank=rank, words=words)
-    _carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output, _say_file)
+    _carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output)
 
 
 def screen(
@@ -97,7 +98,7 @@ def screen(
     outputs = {"pictures": pictures, "dicom": dicom}
     recipe = recipe_of(bundle, "dbt", output, how | outputs, precision, region=region, stride=stride)
     table = FilePaths.read(paths) if paths else None
-    _carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output, _say_volume)
+    _carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output)
 
 
 def recipe_of(
@@ -112,15 +113,15 @@ def recipe_of(
     from radedge.archive.jobs import Recipe
     from radedge.bundle import Bundle
     from radedge.engines.selection import ordinal_of
-    from radedge.pipelines.base import PIPELINES, check_pipeline
+    from radedge.pipelines.base import pipeline_of
 
     opened = Bundle.open(bundle)
-    _, command, defaults = PIPELINES[check_pipeline(opened, pipeline)]
+    kind = pipeline_of(opened, pipeline)
     ordinal_of(how["device"])
     if how.get("dicom"):
         require("highdicom", "Writing DICOM")
     places = str(opened.path.absolute()), opened.hash, str(output.absolute()), str(Path.cwd())
-    return Recipe(command, *places, choices={"precision": precision, **defaults, **choices}, **how)
+    return Recipe(kind.command, *places, choices={"precision": precision, **kind.options, **choices}, **how)
 
 
 def require(package: str, purpose: str) -> None:
@@ -128,20 +129,16 @@ def require(package: str, purpose: str) -> None:
         raise UsageError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
 
 
-def _say_unfiled(line: Line) -> None:
-    if cause := line.get("no_dicom"):
-        say(printable(f"no DICOM results for {line['source']}: {cause}"))
-
-
-def _carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None]) -> NoReturn:
+def _carry_out(run: Run, output: Path) -> NoReturn:
     from radedge.cli.progress import Progress
     from radedge.outputs.folder import REPORT, RESULTS, RunFolder
 
     if run.scheduler and run.workers is not None:
         raise UsageError("A cluster has its own workers. Leave out --workers or --scheduler.")
-    screening = run.recipe.command == "screen"
-    folder = RunFolder(output, screening=screening)
-    with Progress(*(("volumes", "slices") if screening else ("files", "frames")), report) as progress:
+    pipeline = run.recipe.pipeline
+    folder = RunFolder(output, [table.name for table in pipeline.tables])
+    nouns = f"{pipeline.input_noun}s", f"{pipeline.step_noun}s"
+    with Progress(*nouns, lambda lines: _say_input(pipeline, lines, progress.classes)) as progress:
         try:
             summary = run(folder, progress)
         except KeyboardInterrupt:
@@ -157,50 +154,38 @@ def _carry_out(run: Run, output: Path, report: Callable[[Sequence[Line]], None])
         )
         say(f"An earlier run had done {summary.earlier:,} of the inputs.{again}")
     if not totals["ok"]:
-        say(f"Nothing was {'screened' if screening else 'classified'}.")
-    counts = f"{totals['ok']} ok, {totals['skipped']} skipped, {totals['failed']} failed"
+        say("No input got a verdict.")
+    counted = "ok", *["declined"] * bool(totals["declined"]), "skipped", "failed"
+    counts = ", ".join(f"{totals[status]} {status}" for status in counted)
     say(f"{counts}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
-    raise typer.Exit(1 if totals["failed"] else 0)
+    raise typer.Exit(1 if totals["failed"] or not totals["ok"] else 0)
 
 
-def _say_file(lines: Sequence[Line]) -> None:
-    from radedge.core.results import suspicion
+def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence[str]) -> None:
+    from radedge.core.results import status_of
 
-    by_status = {
-        each: [line for line in lines if line["status"] == each] for each in ("ok", "failed", "skipped")
-    }
-    if faults := by_status["failed"] or by_status["skipped"]:
-        some = f" {len(faults)} of {len(lines)} frames" if by_status["ok"] else ""
-        say(f"{faults[0]['status']}{some}: {printable(faults[0]['reason'])}")
-    if by_status["ok"]:
-        line = max(
-            by_status["ok"], key=lambda each: suspicion(each["logits"]["fusion"], list(each["probabilities"]))
-        )
-        frame = f" (frame {line['frame']}, the most suspicious of {len(lines)})" if len(lines) > 1 else ""
-        show(f"{line['label']:<10} {line['probabilities'][line['label']]:.3f}  {line['source']}{frame}")
-        _say_unfiled(line)
-
-
-def _say_volume(lines: Sequence[Line]) -> None:
-    (line,) = lines
-    if line["status"] != "ok":
-        say(f"{line['status']}: {printable(line['reason'])}")
-        return
-    findings = line["findings"]
-    labels = Counter(finding["label"] for finding in findings)
-    found = ", ".join(f"{count} {label}" for label, count in sorted(labels.items())) or "no findings"
-    best = f" (best score {findings[0]['score']:.2f})" if findings else ""
-    show(f"{found}{best}  {line['source']}")
-    for note in line["notes"]:
-        say(printable(f"note: {line['source']}: {note}"))
-    _say_unfiled(line)
+    answered = [line for line in lines if line["status"] == "ok"]
+    if faults := [line for line in lines if line["status"] != "ok"]:
+        status = status_of(faults)
+        faults = [line for line in faults if line["status"] == status]
+        some = f" {len(faults)} of {len(lines)} {pipeline.step_noun}s" if answered else ""
+        say(f"{status}{some}: {printable(faults[0]['reason'])}")
+    if answered:
+        summary, source = pipeline.summarise(answered, classes), lines[0]["source"]
+        show(summary.headline)
+        for note in summary.notes:
+            say(printable(f"note: {source}: {note}"))
+        if cause := answered[0].get("no_dicom"):
+            say(printable(f"no DICOM results for {source}: {cause}"))
 
 
 def _say_causes(summary: Summary) -> Counter[str]:
+    from radedge.core.results import STATUSES
+
     totals: Counter[str] = Counter()
     for (status, _), count in summary.tally.items():
         totals[status] += count
-    for status in ("skipped", "failed"):
+    for status in (each for each in reversed(STATUSES) if each != "ok"):
         causes = Counter({cause: n for (own, cause), n in summary.tally.items() if own == status})
         shown = causes.most_common(_CAUSES)
         if rest := totals[status] - sum(count for _, count in shown):

@@ -9,9 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from radedge.core.geometry import Box
+from radedge.core.geometry import Box, Orientation
 
 Pixels = NDArray[np.uint8]
+
+ANATOMIES = (
+    *("abdomen", "breast", "eye", "fetus", "head", "heart", "lung", "musculoskeletal"),
+    *("neck", "pelvis", "prostate", "scrotum", "vessels"),
+)
 
 MAX_SIDE = 16_384
 MAX_PIXELS = 100_000_000
@@ -40,6 +45,14 @@ class Frame:
     """The tissue region, inside the frame, where the header gives one."""
     notes: tuple[str, ...] = ()
     """What the reader had to decide about this file; copied to the result."""
+    panes: tuple[Box, ...] = ()
+    """Every tissue region in the header, of which ``region`` is the largest. A dual view has two."""
+    aspect: float = 1.0
+    """A pixel's height over its width, as displayed."""
+    orientation: Orientation = Orientation()  # noqa: RUF009 (a tuple)
+    """How the stored pixels were turned for display."""
+    anatomy: str | None = None
+    """The body part that the header names, as one of ``ANATOMIES``."""
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.decode(), dtype=dtype)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Size = tuple[int, int]
+Corners = tuple[Any, Any, Any, Any]  # x0, y0, x1, y1, whole or not.
 
 
 class Box(NamedTuple):
@@ -69,6 +70,39 @@ class Box(NamedTuple):
     def turned(self, shape: Size) -> Box:
         """The same pixels after an image of these rows and columns is turned by 180°, or turned back."""
         return Box(shape[1] - self.x1, shape[0] - self.y1, shape[1] - self.x0, shape[0] - self.y0)
+
+
+class Orientation(NamedTuple):
+    """From stored pixels to displayed ones: first rows and columns change places, then axes are reversed."""
+
+    transposed: bool = False
+    flip_x: bool = False
+    flip_y: bool = False
+
+    def displayed(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return self._flipped(stored.swapaxes(0, 1) if self.transposed else stored)
+
+    def stored(self, displayed: NDArray[Any]) -> NDArray[Any]:
+        flipped = self._flipped(displayed)
+        return flipped.swapaxes(0, 1) if self.transposed else flipped
+
+    def to_stored(self, box: Corners, shape: Sequence[int]) -> Corners:
+        """``shape`` is the rows and columns of the displayed frame."""
+        x0, y0, x1, y1 = box
+        if self.flip_x:
+            x0, x1 = shape[1] - x1, shape[1] - x0
+        if self.flip_y:
+            y0, y1 = shape[0] - y1, shape[0] - y0
+        return (y0, x0, y1, x1) if self.transposed else (x0, y0, x1, y1)
+
+    def to_displayed(self, box: Corners, shape: Sequence[int]) -> Corners:
+        """``shape`` is again the displayed frame's."""
+        x0, y0, x1, y1 = box
+        swapped = (y0, x0, y1, x1) if self.transposed else box
+        return self._replace(transposed=False).to_stored(swapped, shape)
+
+    def _flipped(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return pixels[:: -1 if self.flip_y else 1, :: -1 if self.flip_x else 1]
 
 
 @dataclass(frozen=True)

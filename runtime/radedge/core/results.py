@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from radedge.core.geometry import Box
+from radedge.errors import InputError, Status
 
 Floats = NDArray[np.float32]
 
 Line = dict[str, Any]  # Of results.jsonl.
 
 Doubt = Literal["margin", "overflow"]  # The two best classes were close, or an output was not finite.
+
+STATUSES: tuple[Status, ...] = get_args(Status)
 
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
@@ -172,6 +175,30 @@ class Classification:
             **self.provenance.to_dict(),
         }
 
+    def to_arrays(self) -> dict[str, NDArray[Any]]:
+        """The content of an ``.npz`` file."""
+        arrays = {
+            "classes": np.array(self.classes),
+            "probabilities": self.probabilities,
+            **{f"{head}_logits": values for head, values in self.logits.items()},
+            "heat_map": self.heat_map,
+            "threshold": np.array(self.roi.threshold),
+            "box": np.array(self.roi.box),
+            "input_box": np.array(self.roi.input_box),
+            "analysed_area": np.array(self.analysed_area),
+            "word_area": np.array(self.word_area),
+            "attention": self.attention,
+        }
+        if notice := self.provenance.notice:
+            arrays["notice"] = np.array(notice)
+        for rank, ranking in self.rankings.items():
+            arrays |= {
+                f"{rank}_ids": ranking.ids,
+                f"{rank}_weights": ranking.weights,
+                f"{rank}_maps": ranking.maps,
+            }
+        return arrays
+
 
 @dataclass(frozen=True)
 class Unanswered:
@@ -181,7 +208,7 @@ class Unanswered:
 
     source: str | None
     frame: int | None
-    status: Literal["skipped", "failed"]
+    status: Status
     reason: str
 
     @classmethod
@@ -189,9 +216,46 @@ class Unanswered:
         """Of a whole file."""
         return cls(source, None, "failed", str(reason))
 
+    @classmethod
+    def of(cls, source: str | None, error: InputError, frame: int | None = None) -> Unanswered:
+        return cls(source, frame, error.status, str(error))
+
     def to_dict(self) -> dict[str, Any]:
         frame = {} if self.frame is None else {"frame": self.frame}
         return {"source": self.source, "status": self.status, **frame, "reason": self.reason}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One input's verdict, as the terminal, the tables and the worklist give it."""
+
+    label: str
+    suspicion: float
+    """From 0 to 1."""
+    odds: float
+    """The log odds behind it, which part two inputs whose probabilities have saturated."""
+    headline: str
+    """A line for the terminal."""
+    labels: Sequence[tuple[str, int]] = ()
+    """How many of its frames or findings have each label."""
+    notes: Sequence[str] = ()
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """What else the worklist shows. Its size is bounded."""
+
+
+def status_of(lines: Iterable[Line]) -> Status:
+    """Of the input that has these lines."""
+    found = {line["status"] for line in lines}
+    return next(status for status in STATUSES if status in found)
+
+
+def short(value: float, digits: int) -> float:
+    """To so many significant digits."""
+    return float(f"{value:.{digits}g}")
+
+
+def probability(log_odds: float) -> float:
+    return float(np.exp(-np.logaddexp(0, -log_odds)))
 
 
 MALIGNANT = ("malignant", "cancer")  # Two names for one class.

@@ -31,6 +31,11 @@ class Identity(NamedTuple):
     view: str = ""
     """In lower case, such as ``rcc`` or ``lmlo1``."""
 
+    @property
+    def names(self) -> dict[str, str]:
+        """What a line of results is told. The patient stays out of it."""
+        return {key: value for key, value in (("study", self.study), ("view", self.view)) if value}
+
 
 class Codestreams(NamedTuple):
     """Lossless JPEG 2000 that decodes straight to a volume's values, if none exceeds ``largest``."""

@@ -22,7 +22,7 @@ from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
 from radedge.engines import Custom, blame, cuda_engine, hold_to, prove
 from radedge.engines.table import kind_of
 from radedge.execution.host import answers_by_cpu
-from radedge.execution.sequence import Outputs, Picture, Pipeline, answerable
+from radedge.execution.sequence import Outputs, Picture, StepSequence, answerable
 from radedge.execution.tracing import TRACE, Around, Span, Stage, Trace, staged
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
@@ -31,7 +31,7 @@ _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 class CudaRunner:
     depth = 2
 
-    def __init__(self, pipeline: Pipeline, engine: str | Custom, batch: int, device: Device) -> None:
+    def __init__(self, pipeline: StepSequence, engine: str | Custom, batch: int, device: Device) -> None:
         self.batch = batch
         self.gpu = Gpu(device)
         self._pipeline = pipeline

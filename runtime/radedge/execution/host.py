@@ -22,7 +22,7 @@ from radedge.engines import Custom, host_engine, host_engines, prove
 from radedge.engines.selection import choose
 from radedge.engines.table import kind_of
 from radedge.errors import InputError, UsageError
-from radedge.execution.sequence import BufferSpec, Outputs, Picture, Pipeline, answerable
+from radedge.execution.sequence import BufferSpec, Outputs, Picture, StepSequence, answerable
 from radedge.execution.tracing import TRACE, staged
 
 
@@ -30,7 +30,7 @@ class HostRunner:
     depth = 1
 
     def __init__(
-        self, pipeline: Pipeline, engine: str | Custom, batch: int, observe: Callable[[Tensors], None]
+        self, pipeline: StepSequence, engine: str | Custom, batch: int, observe: Callable[[Tensors], None]
     ) -> None:
         self.batch = batch
         self._observe = observe

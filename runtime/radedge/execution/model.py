@@ -16,7 +16,7 @@ from radedge.engines.selection import Place, candidates, choose, ordinal_of
 from radedge.errors import DeviceError, UsageError
 from radedge.execution.cuda import CudaRunner
 from radedge.execution.host import HostRunner
-from radedge.execution.sequence import Pipeline, Runner
+from radedge.execution.sequence import Runner, StepSequence
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -75,7 +75,7 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _runner_for(self, key: Hashable, pipeline: Pipeline, batch: int) -> Runner:
+    def _runner_for(self, key: Hashable, pipeline: StepSequence, batch: int) -> Runner:
         if not 1 <= batch <= MAX_BATCH:
             raise UsageError(f"A batch of {batch} cannot be run. Choose from 1 to {MAX_BATCH}.")
         with self._lock:

@@ -46,7 +46,7 @@ def graph_buffers(graphs: Mapping[str, GraphFile], *returned: str) -> dict[str, 
     }
 
 
-def answerable(pipeline: Pipeline) -> list[GraphFile]:
+def answerable(pipeline: StepSequence) -> list[GraphFile]:
     """The graphs that run at the shapes of their known answers."""
     return [
         graph
@@ -55,7 +55,7 @@ def answerable(pipeline: Pipeline) -> list[GraphFile]:
     ]
 
 
-class Pipeline(Protocol):
+class StepSequence(Protocol):
     @property
     def graphs(self) -> Mapping[str, GraphFile]: ...
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from radedge.bundle.manifest import Shape
 from radedge.engines import Engine
-from radedge.execution.sequence import Pipeline
+from radedge.execution.sequence import StepSequence
 
 
 class Stage(NamedTuple):
@@ -57,7 +57,7 @@ TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def staged(
-    pipeline: Pipeline, steps: Any, engines: Mapping[str, Engine], batch: int, around: Around
+    pipeline: StepSequence, steps: Any, engines: Mapping[str, Engine], batch: int, around: Around
 ) -> tuple[Any, Mapping[str, Engine]]:
     """The same steps and engines, with each call inside ``around``."""
 

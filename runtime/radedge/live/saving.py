@@ -12,8 +12,8 @@ from PIL import Image
 
 from radedge.errors import UsageError
 from radedge.live.session import Analysis
-from radedge.outputs.explanations import Explanations
 from radedge.outputs.folder import RESULTS
+from radedge.outputs.writer import Writer
 from radedge.pipelines.radformer.pictures import draw
 from radedge.system.files import create, sync
 
@@ -46,14 +46,13 @@ def save(analysis: Analysis, output: Path) -> Path:
 
 def _write(analysis: Analysis, folder: Path) -> None:
     result = analysis.result
-    explanations = Explanations(folder, {str(result.source): 0})
+    writer = Writer(folder, {str(result.source): 0})
     line = result.to_dict() | {
         "captured": analysis.clock.isoformat(timespec="milliseconds"),
-        "picture": explanations.picture_name(result.source),
-        "arrays": explanations.add_arrays(result),
+        "picture": writer.add_picture(result.source, draw(analysis.pixels, result)),
+        "arrays": writer.add_arrays(result.source, result.frame, result.to_arrays()),
         "scan": SCAN,
     }
-    explanations.add_picture(line["picture"], draw(analysis.pixels, result))
     with create(folder / SCAN) as file:
         Image.fromarray(analysis.pixels[result.region.slices]).save(file, "PNG", compress_level=1)
     with create(folder / RESULTS) as file:

@@ -9,11 +9,12 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from radedge.archive.jobs import Job, Recipe, Worker, WorkerLostError
+from radedge.archive.jobs import Recipe, Worker, WorkerLostError
 from radedge.core.results import Line
 from radedge.errors import InputError, WrongKindError
 from radedge.node.instances import COMMANDS, SERIES, kind_of
 from radedge.node.spool import Spool, images_of
+from radedge.pipelines.base import Job
 from radedge.readers import Found
 from radedge.readers.series import Pool
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,12 @@ from typing import Any
 from radedge._version import __version__
 from radedge.core.frames import PICTURE_MARK
 from radedge.errors import UsageError
-from radedge.outputs.explanations import FOLDERS, OWN_FILE
+from radedge.outputs.writer import FOLDERS, OWN_FILE
 from radedge.system.files import create
 
 FORMAT = 1
 RESULTS, RUN, LEDGER = "results.jsonl", "run.json", "ledger.sqlite"
-PREDICTIONS, REPORT = "predictions.csv", "report.html"
+INPUTS, PREDICTIONS, REPORT = "inputs.csv", "predictions.csv", "report.html"
 FIGURES, FROC, ROC, CONFUSION = "evaluation.json", "froc.png", "roc.png", "confusion.png"
 EVALUATION = (FIGURES, FROC, ROC, CONFUSION)  # From `radedge evaluate`.
 
@@ -25,7 +25,8 @@ _LEDGER_FILES = {LEDGER, f"{LEDGER}-wal", f"{LEDGER}-journal"}
 
 
 class RunFolder:
-    def __init__(self, path: Path, *, screening: bool = False) -> None:
+    def __init__(self, path: Path, tables: Iterable[str] = ()) -> None:
+        """``tables`` names those of the run's pipeline."""
         self.path = path
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path}: it is a file. Give a folder with -o.")
@@ -35,12 +36,13 @@ class RunFolder:
                 f"{path}: it has format {version}, and this radedge reads {FORMAT}. Upgrade radedge."
             )
         # These names are common ones, so such a file is a run's own only if run.json accounts for it.
-        common = {PREDICTIONS: run.get("command") == "screen", REPORT: "ledger" in run}
-        self._wanted = {RESULTS, RUN, REPORT, *[PREDICTIONS] * screening}
-        for name in sorted(self._wanted & common.keys()):
-            if not common[name] and (path / name).exists():
+        own = {*_tables_of(run), *[REPORT] * ("ledger" in run)}
+        self._tables = [INPUTS, *tables]
+        for name in sorted({REPORT, *self._tables} - own):
+            if (path / name).exists():
                 raise UsageError(f"{path / name}: radedge did not write it. Move it, or change -o.")
-        self._names = self._wanted | {name for name, own in common.items() if own}
+        self._wanted = {RESULTS, RUN, REPORT, *self._tables}
+        self._names = self._wanted | own
 
     def check_continues(self, *, has_ledger: bool) -> None:
         """Refuses results that no ledger accounts for, such as an earlier release's."""
@@ -78,7 +80,10 @@ class RunFolder:
     def describe(self, run: Mapping[str, Any]) -> None:
         with create(self.path / RUN) as file:
             file.write(
-                json.dumps({"format": FORMAT, "radedge": __version__, **run}, indent=2).encode() + b"\n"
+                json.dumps(
+                    {"format": FORMAT, "radedge": __version__, **run, "tables": self._tables}, indent=2
+                ).encode()
+                + b"\n"
             )
 
     def _described(self) -> dict[str, Any]:
@@ -86,6 +91,12 @@ class RunFolder:
             return dict(json.loads((self.path / RUN).read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+
+def _tables_of(run: Mapping[str, Any]) -> list[str]:
+    """A run.json from before 0.7 lists none, and only `screen` wrote one."""
+    listed = run.get("tables", [PREDICTIONS] * (run.get("command") == "screen"))
+    return [name for name in listed if str(name).endswith(".csv")] if isinstance(listed, list) else []
 
 
 def is_evaluation(file: Path) -> bool:

@@ -1,94 +1,197 @@
-"""The front door: from a bundle's path to a model that is ready to run."""
+"""What a pipeline is. Runs, the node and outputs ask it, and never test which one it is.
+
+Another package adds a pipeline by naming an instance in the entry-point group ``radedge.pipelines``.
+"""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from radedge.bundle import Bundle
-from radedge.errors import BundleError, UsageError
+from radedge.core.results import Line, Summary, Unanswered
+from radedge.core.volumes import Identity
+from radedge.errors import BundleError, InputError, UsageError
+from radedge.outputs.tables import Table
+from radedge.outputs.writer import Writer
+from radedge.readers import FilePaths, Found
+from radedge.readers.faults import reading
+from radedge.readers.files import open_file
+from radedge.readers.images import ImageFile
 
 if TYPE_CHECKING:
-    from radedge.engines import Custom
+    from radedge.execution.model import Model
 
+M = TypeVar("M", bound="Model")
 
-class PipelineKind(NamedTuple):
-    images: str
-    command: str
-    choices: Mapping[str, Any]
-    """The defaults of those options of ``load`` that are its own, and change a result."""
+Progress = Callable[[int], None]  # Is told of further frames or slices, and given 0 for any other work.
 
-
-PIPELINES = {
-    "radformer": PipelineKind("ultrasound", "classify", {"rank": "contribution", "words": 10}),
-    "dbt": PipelineKind("tomosynthesis", "screen", {"region": None, "stride": 1}),
+_BUILT_IN = {
+    "radformer": "radedge.pipelines.radformer.pipeline:PIPELINE",
+    "dbt": "radedge.pipelines.dbt.pipeline:PIPELINE",
 }
 
 
-def load(
-    bundle: str | os.PathLike[str] | Bundle,
-    device: str = "auto",
-    precision: str = "auto",
-    *,
-    engine: str | Custom = "auto",
-    rank: str = "contribution",
-    words: int = 10,
-    batch: int | None = None,
-    region: bool | None = None,
-    stride: int = 1,
-    pipeline: str | None = None,
-) -> Any:
-    """Open a bundle, compile it for this machine if need be, and check it against its known answers.
+@dataclass(frozen=True)
+class Input:
+    """A file, or the files of one volume in order, whose headers have been read."""
 
-    Gives a ``RadFormerModel`` or a ``DbtModel``, as the bundle says.
+    files: Sequence[Path]
+    named: bool
+    fault: Unanswered | None = None
+    identity: Identity = Identity()  # noqa: RUF009 (a tuple)
+    laterality: str | None = None
+    notes: Sequence[str] = ()
+    disputed: bool = False
+    """Whether its fault is a series', which a file beside it may have caused."""
 
-    Args:
-        bundle: a folder made by ``radedge build``, or ``demo-ultrasound`` or ``demo-dbt``.
-        device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
-        precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
-        engine: ``native``, ``tensorrt``, ``torch`` or ``openvino``. ``auto`` is the fastest that
-            ``radedge compile`` found, or else the first that builds and gives the known answers.
-        rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
-        words: how many words each of RadFormer's rankings has.
-        batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
-            classified at once (8 on a GPU, else 1).
-        region: whether DBT's detectors search only around the breast. By default they do if the
-            variant has passed its gate that way.
-        stride: DBT searches every so many slices, and then the neighbours of any hit.
-        pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other.
-    """
-    opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
-    make: Callable[..., Any]
-    if check_pipeline(opened, pipeline) == "dbt":
-        from radedge.pipelines.dbt.model import DbtModel
+    @classmethod
+    def unusable(
+        cls, found: Found, files: Sequence[Path], error: InputError, table: FilePaths | None = None
+    ) -> Input:
+        """A failure names its study if it can, so that the study does not pass for whole."""
+        fault, source = found.unanswered(error), str(found.path)
+        identity = table.identity_of(source) if table and fault.status == "failed" else None
+        if fault.status == "failed" and not identity:
+            with suppress(InputError), reading(source):
+                if not isinstance(header := open_file(source), ImageFile):
+                    from radedge.readers.dicom import placement
 
-        make = partial(DbtModel, batch=batch, region=region, stride=stride)
-    elif region is not None or stride != 1:
-        raise UsageError(f"{opened.path}: region and stride are for tomosynthesis. Leave them out.")
-    else:
-        from radedge.pipelines.radformer.model import RadFormerModel
-
-        make = partial(RadFormerModel, rank=rank, words=words, batch=1 if batch is None else batch)
-    if not isinstance(engine, str):
-        return make(opened, device=device, precision=precision, engine=engine)
-    from radedge.engines.selection import arranged, first_working
-
-    return first_working(
-        device,
-        engine,
-        lambda place: make(opened, device=place.device, precision=precision, engine=place.engine),
-        partial(arranged, opened, precision),
-    )
+                    identity = placement.identity(header.dataset)
+        return cls(files, found.named, fault, identity or Identity())
 
 
-def check_pipeline(bundle: Bundle, wanted: str | None) -> str:
-    """The bundle's pipeline, if it is one that is known and wanted."""
-    found = bundle.manifest.pipeline
-    if found not in PIPELINES:
-        raise BundleError(f"{bundle.path}: this radedge has no {found!r} pipeline. Upgrade radedge.")
-    if wanted not in (None, found):
-        images, command, _ = PIPELINES[found]
-        raise UsageError(f"{bundle.path}: the bundle is for {images}. Run it with `radedge {command}`.")
-    return found
+class Job(NamedTuple):
+    """An input on its way to a worker, with what discovery learnt from its surroundings."""
+
+    id: int
+    files: Sequence[str]
+    laterality: str | None = None
+    notes: Sequence[str] = ()
+
+    @property
+    def source(self) -> str:
+        return self.files[0]
+
+
+class Finished(Hashable, Protocol):
+    """An input that an earlier run has done."""
+
+    @property
+    def files(self) -> int: ...
+
+
+Recall = Callable[[Found], Finished | None]  # The finished input that an unchanged file is part of.
+
+
+class Pipeline(ABC, Generic[M]):
+    """Holds no state. A subclass sets the names, and fills in ``load``, ``run`` and ``summarise``."""
+
+    name: str
+    """As a manifest gives it."""
+    command: str
+    """The command that runs it over files, as a run folder records it."""
+    images: str
+    """What it looks at, such as "ultrasound"."""
+    input_noun = "file"
+    step_noun = "frame"
+    """What its progress is counted in."""
+    result_noun = "frame"
+    """What has a label."""
+    suspicion = ""
+    """A sentence for the worklist, which follows "Suspicion is". ``{}`` stands for the positive class."""
+    options: Mapping[str, Any] = {}
+    """The defaults of those options of ``load`` that are its own. All of them change a result."""
+    tables: Sequence[Table] = ()
+    """Besides those that every run has."""
+
+    @abstractmethod
+    def load(self, bundle: Bundle, **arguments: Any) -> M:
+        """``arguments`` are the model's own, and ``options``."""
+
+    def discover(
+        self, inputs: Sequence[Path], files: Iterable[Found], recall: Recall, table: FilePaths | None
+    ) -> Iterator[Input | None]:
+        """Sorts the ``files`` under ``inputs`` into inputs, reading only headers. By default each is one.
+
+        It yields None for a file that is done or held back, so that no step takes long.
+        """
+        for found in files:
+            try:
+                item = (
+                    None if recall(found) else Input([found.path], found.named, None, found.read().identity)
+                )
+            except InputError as error:
+                item = Input.unusable(found, [found.path], error)
+            yield item
+
+    @abstractmethod
+    def run(self, model: M, jobs: Sequence[Job], writer: Writer, progress: Progress) -> Iterator[list[Line]]:
+        """Each job's lines in order, once it is drawn. A bad input gets a line, and costs only itself."""
+
+    @abstractmethod
+    def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
+        """One input's verdict, from its ``ok`` lines. There is at least one, and they can be read only once."""
+
+    def name_lines(self) -> Callable[[Identity, Sequence[Line]], list[Line]]:
+        """A function that adds each input's study and view to its lines. It is given a run's in order."""
+        return lambda identity, lines: [line | identity.names for line in lines]
+
+    def chunk(self, batch: int | None) -> int:
+        """How many jobs a worker is given at a time."""
+        return 1
+
+    def in_flight(self, model: M) -> int:
+        """How many jobs are worth running side by side, each on a thread."""
+        return 1
+
+    def chosen(self, model: M) -> dict[str, Any]:
+        """What the model chose for those ``options`` that may be left to it."""
+        return {}
+
+    def describe(self, model: M) -> dict[str, Any]:
+        """The bundle's settings, for run.json. They include ``classes``."""
+        return dict(model.bundle.manifest.settings)
+
+
+@cache
+def pipeline_named(name: str) -> Pipeline[Any] | None:
+    if name in _BUILT_IN:
+        found: Pipeline[Any] = resolve_name(_BUILT_IN[name])
+        return found
+    return next((entry.load() for entry in entry_points(group="radedge.pipelines", name=name)), None)
+
+
+def pipeline_of(bundle: Bundle, wanted: str | None = None) -> Pipeline[Any]:
+    """Refuses a bundle whose pipeline is not installed, or is not the one that is wanted."""
+    name = bundle.manifest.pipeline
+    if (pipeline := pipeline_named(name)) is None:
+        raise BundleError(f"{bundle.path}: this radedge has no {name!r} pipeline. Upgrade radedge.")
+    if wanted not in (None, name):
+        raise UsageError(
+            f"{bundle.path}: the bundle is for {pipeline.images}. Run it with `radedge {pipeline.command}`."
+        )
+    return pipeline
+
+
+def built_in() -> Iterator[Pipeline[Any]]:
+    return map(resolve_name, _BUILT_IN.values())
+
+
+@cache
+def pipeline_for(command: str) -> Pipeline[Any]:
+    """The pipeline behind a run folder or a job, which record its command."""
+    for pipeline in built_in():
+        if pipeline.command == command:
+            return pipeline
+    for entry in entry_points(group="radedge.pipelines"):
+        if (added := pipeline_named(entry.name)) and added.command == command:
+            return added
+    raise UsageError(f"This radedge has no pipeline for `{command}`. Upgrade radedge.")

@@ -60,7 +60,9 @@ class Found(NamedTuple):
         return isinstance(error, WrongKindError) and not self.named
 
     def unanswered(self, error: InputError) -> Unanswered:
-        return Unanswered(str(self.path), None, "skipped" if self.excuses(error) else "failed", str(error))
+        return Unanswered(
+            str(self.path), None, "skipped" if self.excuses(error) else error.status, str(error)
+        )
 
 
 def discover(

@@ -22,6 +22,7 @@ from radedge.outputs.dicom.envelope import MAKER, Envelope, derived_uid
 from radedge.outputs.dicom.source import one_line
 
 SCHEME = "99RADEDGE"
+UNCALIBRATED = "Probabilities rank the classes, and are not calibrated."
 
 _CLASSES = {
     "normal": codes.SCT.Normal,
@@ -81,6 +82,10 @@ def build_report(
         **envelope.arguments("report", number),
     )
     return envelope.seal(report)
+
+
+def verdict(answer: Classification | Finding) -> str:
+    return f"{answer.label} {answer.probabilities.max():.1%}"
 
 
 def outline(box: Box) -> NDArray[np.float64]:

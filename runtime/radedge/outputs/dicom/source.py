@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -38,6 +38,9 @@ _SUCCESSORS = {
     "1.2.840.10008.5.1.4.1.1.6": uid.UltrasoundImageStorage,
     "1.2.840.10008.5.1.4.1.1.3": uid.UltrasoundMultiFrameImageStorage,
 }
+
+
+Objects = Iterator[tuple[str, Dataset]]  # Each with the end of its file's name.
 
 
 class UnfiledError(InputError):

@@ -8,7 +8,7 @@ const GRAVE = 2;
 const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("run").textContent);
 const inputs = JSON.parse(byId("entries").textContent);
-const screening = run.command === "screen";
+const terms = run.terms;
 const gravity = new Map(run.gravity);
 
 // Text
@@ -53,13 +53,17 @@ const STATUSES = new Map([
   ["ok", (input) => isDone(input) && !isIncomplete(input)],
   ["incomplete", isIncomplete],
   ["failed", isFailed],
+  ["declined", (input) => input.status === "declined"],
   ["skipped", (input) => input.status === "skipped"],
   ["duplicate", (input) => input.status === "duplicate"],
 ]);
-const UNRANKED = ["failed", "skipped", "duplicate"];
+const UNRANKED = ["failed", "declined", "skipped", "duplicate"];
+const TONES = { failed: "broken", declined: "warning" };
+const toneOfStatus = (status) => TONES[status] ?? "absent";
 
 const viewOf = (input) => (input.view || "").replace(/-\d+$/, ""); // A repeated view is "lcc-2".
 const resultsOf = (input) => sum(input.labels || [], ([, count]) => count);
+const unanswered = (input) => sum(UNRANKED, (status) => input[status]);
 const gravityOf = (label) => gravity.get(label) ?? 1;
 const toneOf = (label) => ["plain", "mild", "grave"][gravityOf(label)];
 
@@ -71,12 +75,12 @@ function bySuspicion(a, b) {
 /** Of some inputs, most suspicious first. Where part is missing, only a grave verdict stands as it is. */
 function verdictOf(group) {
   const { status } = group[0];
-  if (status !== "ok") return { text: status, tone: status === "failed" ? "broken" : "absent" };
-  const labels = group.flatMap((input) => (input.labels || []).map(([label]) => label));
+  if (status !== "ok") return { text: status, tone: toneOfStatus(status) };
+  const labels = group.filter((input) => input.labels).map((input) => input.verdict);
   const label = labels.reduce((best, each) => (gravityOf(each) > gravityOf(best) ? each : best), labels[0]);
-  const text = label ?? "no findings";
+  const text = label ?? group[0].verdict;
   const tone = labels.length ? toneOf(label) : "plain";
-  const partial = group.some((input) => isFailed(input) || isIncomplete(input));
+  const partial = group.some((input) => isFailed(input) || input.status === "declined" || isIncomplete(input));
   return partial && tone !== "grave" ? { text: `incomplete: ${text}`, tone: "warning" } : { text, tone };
 }
 
@@ -91,9 +95,9 @@ function makeRows() {
 }
 
 function searchable(input) {
-  const terms = (input.words || []).map(([, , term]) => term);
+  const named = (input.words || []).map(([, , term]) => term);
   const faults = (input.faults || []).map(([, , reason]) => reason);
-  const texts = [input.source, input.study, input.view, input.reason, input.original, input.notes, terms, faults];
+  const texts = [input.source, input.study, input.view, input.reason, input.original, input.notes, named, faults];
   return printable(texts.flat().join(" ")).toLowerCase();
 }
 
@@ -102,13 +106,14 @@ function searchable(input) {
 /** What is missing from some inputs' results. */
 function caveats(group) {
   const count = (test) => group.filter(test).length;
-  const frames = sum(group, (input) => resultsOf(input) + (input.failed || 0) + (input.skipped || 0));
-  const [failed, skipped] = ["failed", "skipped"].map((key) => sum(group, (input) => input[key]));
+  const frames = sum(group, (input) => resultsOf(input) + unanswered(input));
+  const [failed, declined, skipped] = ["failed", "declined", "skipped"].map((key) => sum(group, (input) => input[key]));
   const others = UNRANKED.map((status) => [status, group.length > 1 && count(STATUSES.get(status))]);
   return [
-    ...others.map(([status, n]) => n && chip(status === "failed" ? "broken" : "absent", `${number(n)} ${status}`)),
+    ...others.map(([status, n]) => n && chip(toneOfStatus(status), `${number(n)} ${status}`)),
     failed && chip("broken", `${number(failed)} of ${counted(frames, "frame")} failed`),
     !failed && count((input) => isIncomplete(input) && !input.truncated) && chip("broken", "failed in part"),
+    declined && chip("warning", `${counted(declined, "frame")} declined`),
     skipped && chip("absent", `${counted(skipped, "frame")} skipped`),
     count((input) => input.truncated) && chip("warning", "findings truncated"),
     count((input) => input.stride) && chip("warning", "not every slice searched"),
@@ -129,10 +134,10 @@ function content(group) {
   if (!isDone(group[0])) return element("span", "reason", caveats(group), group[0].reason);
   const done = group.filter(isDone);
   const views = done.length <= 4 && done.every((input) => input.view && input.view !== "unknown");
-  const files = (screening || done.length > 1) && counted(done.length, screening ? "volume" : "file");
+  const files = (done[0].slices || done.length > 1) && counted(done.length, terms.input_noun);
   const what = views ? done.map((input) => input.view).sort().join(" ") : files;
   const results = sum(done, resultsOf);
-  const found = results && `${counted(results, screening ? "finding" : "frame")}: ${tally(done)}`;
+  const found = results && `${counted(results, terms.result_noun)}: ${tally(done)}`;
   return element("span", "", caveats(group), [what, found].filter(Boolean).join(" · "));
 }
 
@@ -183,10 +188,10 @@ function findingCard([label, probability, score, suspicion, slice, [first, end],
     id, own, `${similarity.toFixed(2)} × ${weight.toFixed(2)} = ${(similarity * weight).toFixed(2)}`,
   ]);
   return card(
-    url, `The finding on slice ${slice}, with its most similar prototypes`,
+    url, `The finding on slice ${slice + 1}, with its most similar prototypes`,
     element("h3", "", chip(toneOf(label), label), `Suspicion ${share(suspicion)}`),
     element("p", "", `Probability of ${label} ${share(probability)} · score ${score.toFixed(3)}`),
-    element("p", "quiet", `Slice ${slice}, seen on ${first} to ${end - 1} · box ${box.join(", ")}`),
+    element("p", "quiet", `Slice ${slice + 1}, seen on ${first + 1} to ${end} · box ${box.join(", ")}`),
     table(["Prototype", "Its class", `Similarity × weight to ${label}`], evidence),
   );
 }
@@ -212,17 +217,17 @@ function volumeParts(input) {
 function frameParts(input) {
   const cine = resultsOf(input) > 1 || input.faults;
   const faults = input.faults || [];
-  const left = (input.failed || 0) + (input.skipped || 0) - faults.filter(([, frame]) => frame !== null).length;
+  const left = unanswered(input) - faults.filter(([, frame]) => frame !== null).length;
   const words = input.words || [];
   const columns = words.some(([, , term]) => term) ? 3 : 2;
   return [
     cine && element("p", "quiet", `Frames: ${tally([input])}`),
     ...faults.map(([status, frame, reason]) =>
-      element("p", "", element("b", "", `${frame === null ? "The file" : `Frame ${frame}`} ${status}: `), reason)),
+      element("p", "", element("b", "", `${frame === null ? "The file" : `Frame ${frame + 1}`} ${status}: `), reason)),
     left > 0 && element("p", "", `${counted(left, "more frame")} gave no result: see results.jsonl.`),
     card(
-      input.picture, `Frame ${input.frame}, with its region of interest and visual words`,
-      element("h3", "", chip(toneOf(input.label), input.label), cine && `Frame ${input.frame}, the most suspicious`),
+      input.picture, `Frame ${input.frame + 1}, with its region of interest and visual words`,
+      element("h3", "", chip(toneOf(input.label), input.label), cine && `Frame ${input.frame + 1}, which decides the clip`),
       element("p", "", input.probabilities.map(([name, value]) => `${name} ${share(value)}`).join(" · ")),
       element("p", "quiet", `Log odds ${input.rank[1].toFixed(2)} · ROI ${input.box.join(", ")}`),
       words.length > 0 && table(["Word", "Weight", "Term"].slice(0, columns), words.map((word) => word.slice(0, columns))),
@@ -243,7 +248,7 @@ function unansweredParts(input) {
 
 function inputSection(input) {
   const { tone, text } = verdictOf([input]);
-  const parts = !isDone(input) ? unansweredParts : screening ? volumeParts : frameParts;
+  const parts = !isDone(input) ? unansweredParts : input.slices ? volumeParts : input.box ? frameParts : () => [];
   return element(
     "section", "input",
     element("h2", "", chip(tone, text), caveats([input]), input.view && `${input.view} · `, element("bdi", "", input.source)),
@@ -319,14 +324,14 @@ function turnTo(page) {
 // The head of the page
 
 function describeRun() {
-  const title = screening ? "Tomosynthesis worklist" : "Ultrasound worklist";
+  const title = `${terms.images[0].toUpperCase()}${terms.images.slice(1)} worklist`;
   document.title = `${run.complete ? "" : "Incomplete: "}${title}`;
   document.querySelector("h1").append(title);
   const { name, hash } = run.bundle;
   const facts = [`${name} (${hash.slice(0, 12)})`, `${run.engine} on ${run.device}`, `${run.precision}, gate: ${run.gate}`];
   byId("provenance").append(printable([...facts, run.radedge && `radedge ${run.radedge}`].filter(Boolean).join(" · ")));
-  byId("suspect").append(printable(run.gravity.filter(([, level]) => level === GRAVE).map(([label]) => label).join(" or ")));
-  for (const part of document.querySelectorAll("[data-command]")) part.hidden = part.dataset.command !== run.command;
+  const positive = run.gravity.filter(([, level]) => level === GRAVE).map(([label]) => label).join(" or ");
+  byId("suspicion").append(printable(terms.suspicion.split("{}").join(positive)));
 
   const strided = inputs.filter((input) => input.stride).length;
   const gate = run.gate === "failed" ? "failed its gate" : `has not passed its gate (${run.gate})`;
@@ -343,7 +348,7 @@ function offerFilters() {
   const option = (value, text) => Object.assign(element("option", "", text), { value });
   const group = (label, options) => Object.assign(element("optgroup", "", options), { label });
   const names = { "": "inputs", ok: "done", incomplete: "done in part", duplicate: "duplicates" };
-  const tones = { failed: "broken", incomplete: "warning" };
+  const tones = { ...TONES, incomplete: "warning" };
   for (const status of ["", ...STATUSES.keys()]) {
     const count = status ? inputs.filter(STATUSES.get(status)).length : inputs.length;
     const parts = [element("b", "", number(count)), " ", names[status] ?? status];
@@ -360,6 +365,7 @@ function offerFilters() {
   );
   const views = [...new Set(inputs.map(viewOf))].filter(Boolean).sort();
   byId("view").append(...views.map((view) => option(`view ${view}`, view)));
+  byId("view").parentElement.hidden = !views.length;
 
   byId("filters").oninput = applyFilters;
   byId("filters").onsubmit = (event) => event.preventDefault();

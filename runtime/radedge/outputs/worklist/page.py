@@ -1,28 +1,40 @@
-"""Puts the page's markup, style, script and data into one file."""
+"""The worklist: one entry of bounded size for each input, in one file with the page's style and script."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
+from itertools import chain, groupby
 from string import Template
 from typing import IO, Any
 
-from radedge.outputs.worklist.entries import entries, gravity
+import numpy as np
+
+from radedge.core.results import STATUSES, Line, class_index, short, suspicion
+from radedge.pipelines.base import Pipeline, pipeline_for
 
 _SHOWN = ("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice", "complete")
+_FAULTS, _NOTES = 3, 10  # The most that an entry keeps: of each status, and in all.
+_NO_ODDS = -1e300  # JSON has no infinity.
+
+Entry = dict[str, Any]
 
 
-def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Mapping[str, Any]]) -> None:
+def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line]) -> None:
     """Writes the whole page, which belongs in the run folder, beside ``pictures``.
 
     ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one
     source adjacent. They are read once and not kept: the browser groups and sorts them.
     """
-    classes = run["settings"]["classes"]
+    pipeline, classes = pipeline_for(run["command"]), run["settings"]["classes"]
     about = {key: run[key] for key in _SHOWN if key in run} | {"gravity": gravity(classes)}
+    about["terms"] = {
+        name: getattr(pipeline, name) for name in ("images", "input_noun", "result_noun", "suspicion")
+    }
     style, script = _asset("page.css"), _asset("page.js")
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
@@ -30,9 +42,67 @@ def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Mapp
     )
     head, tail = map(Template, _asset("page.html").split("$entries"))
     file.write(head.substitute(policy=policy, style=style, run=_json(about)).encode())
-    for index, entry in enumerate(entries(lines, classes, screening=run["command"] == "screen")):
+    for index, own in enumerate(_by_input(lines)):
+        entry = {k: v for k, v in _entry(pipeline, own, classes).items() if v not in (None, "", [])}
         file.write((",\n" * bool(index) + _json(entry)).encode())
     file.write(tail.substitute(script=script).encode())
+
+
+def gravity(classes: Sequence[str]) -> list[tuple[str, int]]:
+    """By class: 2 if suspicion counts it, 0 if it is normal, and else 1."""
+    normal, certain = class_index(classes, "normal"), 100 * np.eye(len(classes))
+    return [
+        (name, 2 if suspicion(certain[index], classes) > 0 else int(index != normal))
+        for index, name in enumerate(classes)
+    ]
+
+
+def _by_input(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
+    """A line with no frame is about a whole input, and so is its last."""
+    ended = 0
+
+    def key(line: Line) -> tuple[str, int]:
+        nonlocal ended
+        own, ended = ended, ended + ("frame" not in line)
+        return line["source"], own
+
+    return (own for _, own in groupby(lines, key))
+
+
+def _entry(pipeline: Pipeline[Any], lines: Iterator[Line], classes: Sequence[str]) -> Entry:
+    kept: dict[str, list[Line]] = {status: [] for status in STATUSES}
+    frames: Counter[str] = Counter()
+
+    def is_answered(line: Line) -> bool:
+        if (status := line["status"]) != "ok":
+            frames[status] += "frame" in line
+            if len(kept[status]) < _FAULTS or "frame" not in line:
+                kept[status].append(line)
+        return bool(status == "ok")
+
+    answered = filter(is_answered, lines)
+    first = next(answered, None)
+    summary = pipeline.summarise(chain([first], answered), classes) if first else None
+    faults = list(chain.from_iterable(kept.values()))
+    first = first or faults[0]
+    entry = {key: first.get(key) for key in ("source", "status", "study", "view")}
+    if summary is None:
+        copy = {"status": "duplicate", "original": first["duplicate_of"]} if "duplicate_of" in first else {}
+        return {**entry, "reason": _reason(first), **copy}
+    return {
+        **entry,
+        **+frames,
+        "faults": [[line["status"], line.get("frame"), _reason(line)] for line in faults],
+        "rank": [short(value, 7) for value in (summary.suspicion, max(summary.odds, _NO_ODDS))],
+        "verdict": summary.label,
+        "labels": list(summary.labels),
+        "notes": list(summary.notes)[:_NOTES],
+        **summary.details,
+    }
+
+
+def _reason(line: Line) -> str:
+    return str(line["reason"]).removeprefix(f"{line['source']}: ")
 
 
 def _asset(name: str) -> str:

@@ -29,7 +29,7 @@ from radedge.execution.stream import run_stream
 from radedge.pipelines.dbt.lesions import Cutter, Explainer, Merged, merge, square_around
 from radedge.pipelines.dbt.region import regions_of
 from radedge.pipelines.dbt.search import Scan
-from radedge.pipelines.dbt.sequence import ClassificationPipeline, DetectionPipeline
+from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
 from radedge.readers import as_volume
@@ -66,7 +66,7 @@ class DbtModel(Model):
         gpu = self.place.gpu
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if batch is None else batch
-        self._prepared: dict[Hashable, DetectionPipeline] = {}  # The last used is last.
+        self._prepared: dict[Hashable, DetectionSequence] = {}  # The last used is last.
         self._detecting, self._classifying = threading.Lock(), threading.Lock()
         large = gpu is not None and gpu.processors >= _LARGE_GPU
         # A detector that came as ONNX may have a batch of one built in.
@@ -76,7 +76,7 @@ class DbtModel(Model):
         """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
 
         def prepare(graphs: dict[str, GraphFile]) -> None:
-            self._graphs, self._classifier = graphs, ClassificationPipeline(graphs)
+            self._graphs, self._classifier = graphs, ClassificationSequence(graphs)
             self._prepared.clear()
             self._choose_region(region)
             self._runner_for(self._batch, self._classifier, self._batch)
@@ -246,14 +246,14 @@ class DbtModel(Model):
             )
 
     @contextmanager
-    def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionPipeline, Runner]]:
+    def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionSequence, Runner]]:
         """To one volume at a time, so that volumes in flight are at different stages."""
         with self._detecting:
             yield self._detectors(shape, window)
 
-    def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionPipeline, Runner]:
+    def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionSequence, Runner]:
         key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
-        pipeline = self._prepared.pop(key, None) or DetectionPipeline(
+        pipeline = self._prepared.pop(key, None) or DetectionSequence(
             self.bundle, self.settings, self._graphs, shape, window, self.provenance.precision
         )
         self._prepared[key] = pipeline

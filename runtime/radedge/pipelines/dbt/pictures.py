@@ -31,11 +31,8 @@ _LEFTS = [_SLICE[0] + 2 * MARGIN + column * (_TILE + _GAP) for column in range(l
 _SIZE = (_LEFTS[-1] + 190 + MARGIN, _TOP + _SLICE[1] + 72)
 
 
-def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int = 0) -> Image.Image:
-    """``pixels`` is the finding's slice as stored, at any scale. It is turned as the models saw it.
-
-    ``first`` is the number that the caption gives to the first slice.
-    """
+def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
+    """``pixels`` is the finding's slice as stored, at any scale. It is turned as the models saw it."""
     finding = result.findings[number]
     canvas = Image.new("RGB", _SIZE, BACKGROUND)
     pen = ImageDraw.Draw(canvas)
@@ -51,7 +48,7 @@ def draw_finding(pixels: Pixels, result: Screening, number: int, *, first: int =
     area = (x0 - room) * across, (y0 - room) * down, (x1 + room) * across, (y1 + room) * down
     panel.outline(area, ANALYSED, 2)
     panel.paste(canvas, MARGIN, _TOP)
-    counted = f"Slice {finding.slice + first} of {result.slices}, counting from {first}"
+    counted = f"Slice {finding.slice + 1} of {result.slices}"
     place = counted if result.slices > 1 else "The slice"
     for x, heading in zip(
         (MARGIN, *_LEFTS), (place + ", turned by 180°" * result.turned, *_HEADINGS), strict=False

@@ -1,53 +1,222 @@
-"""Screening one volume into its line and its outputs."""
+"""Tomosynthesis volumes through the detectors and the classifier: their lines, pictures and verdicts."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
+from radedge.bundle import Bundle
 from radedge.core.findings import Screening, reduction
-from radedge.core.results import Line, Unanswered
-from radedge.core.volumes import DECODERS, Slice, Volume
+from radedge.core.geometry import Box
+from radedge.core.results import Line, Summary, Unanswered, probability, suspicion
+from radedge.core.volumes import DECODERS, Identity, Slice, Volume
 from radedge.errors import InputError
-from radedge.execution.stream import feed
-from radedge.outputs.writers import Writer
-from radedge.pipelines.dbt.model import DbtModel
+from radedge.outputs.folder import PREDICTIONS
+from radedge.outputs.tables import Table
+from radedge.outputs.writer import Writer, url_of
+from radedge.pipelines.base import Finished, Input, Job, Pipeline, Progress, Recall
+from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.readers import FilePaths, Found
+from radedge.readers.series import Outcome, Pool
+from radedge.readers.volumes import pooled, reopen
 
-Progress = Callable[[int], None]  # Is told of further slices, and given 0 for any other sign of life.
+if TYPE_CHECKING:
+    from radedge.pipelines.dbt.model import DbtModel
+
+CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
+_FINDINGS_LISTED, _PROTOTYPES_LISTED = 10, 3
+_DBTEX = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
 
 
-def screen_volume(
-    model: DbtModel, source: str, read: Callable[[], Volume], writers: Sequence[Writer], progress: Progress
-) -> Line:
+def box_of(finding: Line, line: Line) -> Box:
+    """In the turned image, as BCS-DBT's boxes are."""
+    return Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
+
+
+def _predictions(identity: Identity, lines: Sequence[Line]) -> Iterator[Sequence[object]]:
+    """Rows in the format of the DBTex challenge, whose metric takes only the middle of Z and Depth."""
+    (line,) = lines
+    for finding in line.get("findings", ()):
+        box, names = box_of(finding, line), (identity.patient, line["study"], line["view"])
+        yield *names, box.x0, box.width, box.y0, box.height, finding["slice"], 1, finding["score"]
+
+
+class DbtPipeline(Pipeline["DbtModel"]):
+    name, command, images = "dbt", "screen", "tomosynthesis"
+    input_noun, step_noun, result_noun = "volume", "slice", "finding"
+    suspicion = "a finding's probability of {} × its detection score."
+    options = {"region": None, "stride": 1}  # noqa: RUF012 (never changed)
+    tables = (Table(PREDICTIONS, _DBTEX, _predictions, "Notice"),)
+
+    def load(self, bundle: Bundle, **arguments: Any) -> DbtModel:
+        from radedge.pipelines.dbt.model import DbtModel
+
+        return DbtModel(bundle, **arguments)
+
+    def chosen(self, model: DbtModel) -> dict[str, Any]:
+        return {"region": model.region}
+
+    def describe(self, model: DbtModel) -> dict[str, Any]:
+        return asdict(model.settings)
+
+    def in_flight(self, model: DbtModel) -> int:
+        """On a GPU, as many volumes again are being hashed or drawn as are in the model."""
+        return 2 * model.concurrency if model.place.gpu else 1
+
+    def discover(
+        self, inputs: Sequence[Path], files: Iterable[Found], recall: Recall, table: FilePaths | None
+    ) -> Iterator[Input | None]:
+        for outcome in pooled(inputs, files, lambda: _ResumingPool(recall)):
+            yield outcome and _input_of(outcome, table)
+
+    def run(
+        self, model: DbtModel, jobs: Sequence[Job], writer: Writer, progress: Progress
+    ) -> Iterator[list[Line]]:
+        for job in jobs:
+            try:
+                volume = replace(reopen(job.files), laterality=job.laterality, notes=tuple(job.notes))
+                result = model(volume, progress, previews=writer.pictures or writer.dicom)
+                line = result.to_dict() | _write(writer, job, volume, result, progress)
+            except InputError as error:
+                line = Unanswered.of(job.source, error).to_dict()
+            yield [line]
+
+    def name_lines(self) -> Callable[[Identity, Sequence[Line]], list[Line]]:
+        """No two screened volumes share a study and a view, or their boxes would be pooled."""
+        seen: Counter[tuple[str, str]] = Counter()
+
+        def named(identity: Identity, lines: Sequence[Line]) -> list[Line]:
+            (line,) = lines
+            if line["status"] != "ok":
+                return [line | identity.names]
+            study, view = identity.study or line["source"], identity.view or "unknown"
+            seen[study, view] += 1
+            repeat = seen[study, view]
+            return [line | {"study": study, "view": f"{view}-{repeat}" if repeat > 1 else view}]
+
+        return named
+
+    def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
+        (line,) = lines
+        findings, pictures = line["findings"], dict(enumerate(line.get("pictures", ())))
+        odds = [suspicion(finding["logits"], classes) for finding in findings]
+        ranks = [(each["score"] * probability(own), own) for each, own in zip(findings, odds, strict=True)]
+        order = sorted(range(len(findings)), key=ranks.__getitem__, reverse=True)
+        labels = Counter(findings[index]["label"] for index in order)
+        found = ", ".join(f"{count} {label}" for label, count in sorted(labels.items())) or "no findings"
+        best = f" (best score {findings[0]['score']:.2f})" if findings else ""
+        rank: tuple[float, float] = max(ranks, default=(0, -math.inf))
+        strided = line.get("stride", 1) > 1
+        return Summary(
+            findings[int(np.argmax(odds))]["label"] if findings else found,
+            *rank,
+            headline=f"{found}{best}  {line['source']}",
+            labels=list(labels.items()),
+            notes=line.get("notes", ()),
+            details={
+                "findings": [
+                    _card(findings[n], ranks[n][0], pictures.get(n)) for n in order[:_FINDINGS_LISTED]
+                ],
+                "slices": line["slices"],
+                "stride": line["stride"] if strided else None,
+                "searched": line.get("searched") if strided else None,
+                "region": line.get("region"),
+                "truncated": line.get("truncated") or None,
+            },
+        )
+
+
+PIPELINE = DbtPipeline()
+
+
+def _input_of(outcome: Outcome, table: FilePaths | None) -> Input:
+    found, files = outcome.found, outcome.members or [outcome.found.path]
     try:
-        volume = read()
-        result = model(volume, progress, previews=bool(writers))
-        _show_findings(writers, volume, result, progress)
-        line = result.to_dict()
-        for writer in writers:
-            line |= writer.add_volume(result, volume)
+        volume = outcome.volume(table)
     except InputError as error:
-        return Unanswered.failure(source, error).to_dict()
-    return line
+        return replace(Input.unusable(found, files, error, table), disputed=bool(outcome.members))
+    return Input(files, found.named, None, volume.identity, volume.laterality, volume.notes)
 
 
-def _show_findings(writers: Sequence[Writer], volume: Volume, result: Screening, progress: Progress) -> None:
-    """A slice with no preview is decoded again, once for all writers, so that no volume is held in memory."""
+def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress: Progress) -> Line:
+    """Draws each finding once. A slice with no preview is decoded again, so no volume is held in memory."""
+    from radedge.execution.stream import feed
+
+    count = len(result.findings)
+    captured = min(count, CAPTURES) if writer.dicom else 0
     by_slice = defaultdict(list)
-    for writer in writers:
-        for number in range(writer.findings_wanted(result)):
-            by_slice[result.findings[number].slice].append((writer, number))
+    for number in range(count if writer.pictures else captured):
+        by_slice[result.findings[number].slice].append(number)
+    names: dict[int, str] = {}
+    captures: dict[int, Image.Image] = {}
 
-    def show(item: Slice, position: int) -> None:
+    def draw(item: Slice, position: int) -> None:
         pixels = result.previews.get(item.index)
         if pixels is None:
             pixels = np.asarray(Image.fromarray(volume.display(item.index)).reduce(reduction(result.shape)))
-        for writer, number in by_slice[item.index]:
-            writer.add_finding(result, number, pixels)
+        for number in by_slice[item.index]:
+            picture = draw_finding(pixels, result, number)
+            if number < captured:
+                captures[number] = picture
+            if writer.pictures:
+                names[number] = writer.add_picture(job.source, picture, number)
             progress(0)
 
-    for _ in feed([volume[index] for index in sorted(by_slice)], show, DECODERS):
-        pass
+    keys: Line = {}
+    try:
+        for _ in feed([volume[index] for index in sorted(by_slice)], draw, DECODERS):
+            pass
+        if writer.dicom:
+            from radedge.pipelines.dbt.dicom import objects
+
+            pictures = [captures[number] for number in range(captured)]
+            keys = writer.add_dicom(job.files, partial(objects, writer, result, volume, pictures))
+    except InputError:
+        writer.remove([{"pictures": list(names.values())}])
+        raise
+    return keys | ({"pictures": [names[number] for number in range(count)]} if writer.pictures else {})
+
+
+def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
+    """A list, since keys would double the page. ``findingCard`` in page.js names the items."""
+    prototypes = [
+        [each["id"], each["class"], round(each["similarity"], 3), round(each["weight"], 3)]
+        for each in finding["prototypes"][:_PROTOTYPES_LISTED]
+    ]
+    label, place = finding["label"], (finding["slice"], finding["slice_range"], finding["box"])
+    numbers = (round(value, 4) for value in (finding["probabilities"][label], finding["score"], suspicious))
+    return [label, *numbers, *place, prototypes, url_of(picture)]
+
+
+class _ResumingPool(Pool):
+    """Leaves finished files unread, unless something near them could change which slices go together."""
+
+    def __init__(self, recall: Recall) -> None:
+        super().__init__()
+        self._recall, self._any_new = recall, False
+        self._passed: list[Found] = []
+        self._members: Counter[Finished] = Counter()
+
+    def add(self, found: Found) -> list[Outcome]:
+        if (row := self._recall(found)) is None:
+            self._any_new = True
+            return super().add(found)
+        self._passed.append(found)
+        if row.files > 1:
+            self._members[row] += 1
+        return []
+
+    def close(self) -> Iterator[Outcome]:
+        whole = all(count == row.files for row, count in self._members.items())
+        if self._groups or not whole or (self._members and self._any_new):
+            for found in self._passed:
+                super().add(found)
+            yield from super().close()

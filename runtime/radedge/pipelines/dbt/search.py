@@ -20,7 +20,7 @@ from radedge.execution.stream import run_stream
 from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.lesions import Cutter, in_pixels
 from radedge.pipelines.dbt.region import Region, Regions, survey
-from radedge.pipelines.dbt.sequence import FULL, NOT_FINITE, DetectionPipeline
+from radedge.pipelines.dbt.sequence import FULL, NOT_FINITE, DetectionSequence
 from radedge.pipelines.dbt.slices import GpuSlice, GpuSlices
 
 Decoded = Generator[tuple[int, Stored | GpuSlice], None, None]
@@ -49,7 +49,7 @@ class Scan:
         self,
         volume: Volume,
         on_gpu: GpuSlices | None,
-        detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionPipeline, Runner]]],
+        detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]],
         regions: Regions | None,
         cutter: Cutter,
         advance: Callable[[int], None],
@@ -137,7 +137,7 @@ class Scan:
         self._done.add(index)
         self._advance(1)
 
-    def _take(self, job: Job, outputs: Outputs, pipeline: DetectionPipeline) -> None:
+    def _take(self, job: Job, outputs: Outputs, pipeline: DetectionSequence) -> None:
         index, values = job.slice, job.values
         low, high = outputs["span"].tolist()
         flags = [outputs[f"{name}_flags"][0] for name in pipeline.graphs]

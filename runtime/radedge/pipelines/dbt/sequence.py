@@ -64,7 +64,7 @@ class DetectionSteps(Protocol[F, B]):
         """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s."""
 
 
-class DetectionPipeline:
+class DetectionSequence:
     """It serves every slice that has the same canvases.
 
     Given the size of a ``window``, it serves every such window, wherever it lies in whatever slice.
@@ -152,7 +152,7 @@ class ClassificationSteps(Protocol[F, B]):
         """x0, y0, x1, y1 around the top 5% of each ranked map, once enlarged to the crop."""
 
 
-class ClassificationPipeline:
+class ClassificationSequence:
     def __init__(self, graphs: Mapping[str, GraphFile]) -> None:
         self.graphs = {CLASSIFIER: graphs[CLASSIFIER]}
         ranked = min(graphs[CLASSIFIER].signature.outputs["similarity_maps"][0], MAX_RANKED)

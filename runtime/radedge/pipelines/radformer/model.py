@@ -30,7 +30,7 @@ from radedge.execution.model import Model
 from radedge.execution.sequence import Outputs, Picture, Runner, Slot
 from radedge.execution.stream import feed, run_one, run_stream_in_slots
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
-from radedge.pipelines.radformer.sequence import RadFormerPipeline
+from radedge.pipelines.radformer.sequence import RadFormerSequence
 from radedge.pipelines.radformer.settings import HEADS, MAP_SIDE, SIDE, Settings, paper_cut, release_cut
 
 
@@ -58,8 +58,9 @@ class RadFormerModel(Model):
         engine: str | Custom,
         rank: str,
         words: int,
-        batch: int,
+        batch: int | None,
     ) -> None:
+        batch = 1 if batch is None else batch
         self.settings = Settings.of(bundle)
         self.lexicon = Lexicon.of(bundle)
         width = word_count(bundle)
@@ -71,11 +72,11 @@ class RadFormerModel(Model):
         self._batch = batch
 
         def prepare(graphs: dict[str, GraphFile]) -> None:
-            self._pipeline = RadFormerPipeline(self.settings, graphs, words)
+            self._pipeline = RadFormerSequence(self.settings, graphs, words)
             self._runner(batch)
             self._margin = bundle.manifest.variants[self.provenance.precision].second_look
             if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
-                reference = RadFormerPipeline(self.settings, bundle.graphs("fp32"), words)
+                reference = RadFormerSequence(self.settings, bundle.graphs("fp32"), words)
                 self._fp32 = self._runner_for("second look", reference, 1)
 
         self._start(precision, prepare)
@@ -150,7 +151,7 @@ class RadFormerModel(Model):
         except InputError as error:
             blank = isinstance(error, BlankFrameError)
             return Unanswered(
-                origin.source, origin.frame, "skipped" if blank else "failed", str(origin.named(error))
+                origin.source, origin.frame, "skipped" if blank else error.status, str(origin.named(error))
             )
 
 

@@ -33,11 +33,8 @@ _TILES_LEFT = _FRAME_WIDTH + 2 * MARGIN
 _WIDTH = _TILES_LEFT + _COLUMNS * (_TILE + _GAP) - _GAP + MARGIN
 
 
-def draw(pixels: Pixels, result: Classification, frames: int = 1, *, first: int = 0) -> Image.Image:
-    """``pixels`` is the whole frame, and ``frames`` the length of the cine that it was chosen from.
-
-    ``first`` is the number that the caption gives to the first frame.
-    """
+def draw(pixels: Pixels, result: Classification, frames: int = 1) -> Image.Image:
+    """``pixels`` is the whole frame, and ``frames`` the length of the cine that it was chosen from."""
     frame = Image.fromarray(pixels)
     words = result.words[: _COLUMNS * _ROWS - 1]
     terms = [legible(word.lexicon or "", 15, "(its term is in the results)") for word in words]
@@ -48,7 +45,7 @@ def draw(pixels: Pixels, result: Classification, frames: int = 1, *, first: int 
     pen = ImageDraw.Draw(canvas)
     verdict(pen, result, _TILES_LEFT, _WIDTH - MARGIN)
     if frames > 1:
-        text = f"The most suspicious of {frames} frames: frame {result.frame + first}, counting from {first}"
+        text = f"Frame {result.frame + 1} of {frames}, which decides the clip"
         pen.text((MARGIN, 96), text, MUTED, font(16), "lm")
 
     panel = Panel(frame, result.region, (_FRAME_WIDTH, height))

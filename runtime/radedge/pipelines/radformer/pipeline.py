@@ -1,55 +1,114 @@
-"""Classifying files into their lines and outputs. One bad file costs only itself."""
+"""Ultrasound files through RadFormer: their lines, pictures and verdicts."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import cache
+from dataclasses import asdict
+from functools import partial
 from itertools import chain, islice
+from typing import TYPE_CHECKING, Any
 
+from radedge.bundle import Bundle
 from radedge.core.frames import Frame
-from radedge.core.results import Classification, Line, Unanswered
+from radedge.core.results import Classification, Line, Summary, Unanswered, probability, short, suspicion
 from radedge.errors import InputError
-from radedge.outputs.writers import Writer
-from radedge.pipelines.radformer.model import RadFormerModel
+from radedge.outputs.writer import Writer, url_of
+from radedge.pipelines.base import Job, Pipeline, Progress
+from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
+if TYPE_CHECKING:
+    from radedge.pipelines.radformer.model import RadFormerModel
+
 Result = Classification | Unanswered
-Lines = list[Line]
 
 _PICTURES_AHEAD = 8
+_WORDS_LISTED = 10
 
 
-def classify_files(
-    model: RadFormerModel, sources: Sequence[str], writers: Sequence[Writer], progress: Callable[[int], None]
-) -> Iterator[Lines]:
-    """Each file's lines, once its outputs are on disk. All frames share one stream, so batches span files."""
-    drawing: deque[Future[Lines]] = deque()
-    with ThreadPoolExecutor(1, "radedge-draw") as painter:
-        for frames, results in _by_file(model, map(_open, sources)):
-            lines: Lines = []
-            worst: Classification | None = None
-            for result in results:
-                lines.append(result.to_dict())
-                if isinstance(result, Classification):
-                    worst = max(worst or result, result, key=lambda each: each.suspicion)
-                    for writer in writers:
-                        lines[-1] |= writer.add_frame(result)
-                progress(1)
-            drawing.append(painter.submit(_finish, writers, frames, lines, worst))
-            while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
+class RadFormerPipeline(Pipeline["RadFormerModel"]):
+    name, command, images = "radformer", "classify", "ultrasound"
+    suspicion = "the probability of {} in an image, or in the frame that decides a clip."
+    options = {"rank": "contribution", "words": 10}  # noqa: RUF012 (never changed)
+
+    def load(self, bundle: Bundle, **arguments: Any) -> RadFormerModel:
+        from radedge.pipelines.radformer.model import RadFormerModel
+
+        return RadFormerModel(bundle, **arguments)
+
+    def chunk(self, batch: int | None) -> int:
+        """Images go out together, so that batches, decoding and drawing can span them."""
+        return max(16, 4 * (batch or 1))
+
+    def describe(self, model: RadFormerModel) -> dict[str, Any]:
+        return asdict(model.settings) | ({"lexicon": asdict(model.lexicon)} if model.lexicon else {})
+
+    def run(
+        self, model: RadFormerModel, jobs: Sequence[Job], writer: Writer, progress: Progress
+    ) -> Iterator[list[Line]]:
+        drawing: deque[Future[list[Line]]] = deque()
+        with ThreadPoolExecutor(1, "radedge-draw") as painter:
+            for frames, results in _by_file(model, (_open(job.source) for job in jobs)):
+                lines: list[Line] = []
+                worst: Classification | None = None
+                for result in results:
+                    lines.append(result.to_dict())
+                    if isinstance(result, Classification):
+                        worst = max(worst or result, result, key=lambda each: each.suspicion)
+                        if writer.arrays:
+                            lines[-1]["arrays"] = writer.add_arrays(
+                                result.source, result.frame, result.to_arrays()
+                            )
+                    progress(1)
+                drawing.append(painter.submit(_finish, writer, frames, lines, worst))
+                while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
+                    yield drawing.popleft().result()
+            while drawing:
                 yield drawing.popleft().result()
-        while drawing:
-            yield drawing.popleft().result()
+
+    def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
+        labels: Counter[str] = Counter()
+        notes: dict[str, None] = {}
+
+        def odds_of(line: Line) -> float:
+            labels[line["label"]] += 1
+            notes.update(dict.fromkeys(line.get("notes", ())))
+            return suspicion(line["logits"]["fusion"], classes)
+
+        odds, line = max(((odds_of(each), each) for each in lines), key=lambda pair: pair[0])
+        label = line["label"]
+        frame = f" (frame {line['frame'] + 1})" if labels.total() > 1 else ""
+        return Summary(
+            label,
+            probability(odds),
+            odds,
+            headline=f"{label:<10} {line['probabilities'][label]:.3f}  {line['source']}{frame}",
+            labels=labels.most_common(),
+            notes=list(notes),
+            details={
+                "frame": line["frame"],
+                "label": label,
+                "probabilities": [[name, round(value, 4)] for name, value in line["probabilities"].items()],
+                "box": line["roi"]["box"],
+                "words": [
+                    [w["id"], short(w["weight"], 3), w["lexicon"]] for w in line["words"][:_WORDS_LISTED]
+                ],
+                "picture": url_of(line.get("picture")),
+            },
+        )
+
+
+PIPELINE = RadFormerPipeline()
 
 
 def _open(source: str) -> Sequence[Frame] | Unanswered:
     try:
         return read_frames(source)
     except InputError as error:
-        return Unanswered.failure(source, error)
+        return Unanswered.of(source, error)
 
 
 def _by_file(
@@ -65,9 +124,9 @@ def _by_file(
 
     with closing(model.stream(all_frames())) as results:
         for first in chain(results, [None]):
-            while opened and isinstance(declined := opened[0], Unanswered):
+            while opened and isinstance(unread := opened[0], Unanswered):
                 opened.popleft()
-                yield (), [declined]
+                yield (), [unread]
             if first is not None:
                 frames = opened.popleft()
                 assert not isinstance(frames, Unanswered)
@@ -75,8 +134,8 @@ def _by_file(
 
 
 def _finish(
-    writers: Sequence[Writer], frames: Sequence[Frame], lines: Lines, worst: Classification | None
-) -> Lines:
+    writer: Writer, frames: Sequence[Frame], lines: list[Line], deciding: Classification | None
+) -> list[Line]:
     source, count = lines[0]["source"], len(frames)
     # A blank frame among others is skipped, but a file with nothing else has failed.
     if all(line["status"] == "skipped" for line in lines):
@@ -84,13 +143,18 @@ def _finish(
         return [
             lines[0] | {"status": "failed"} if count == 1 else Unanswered.failure(source, reason).to_dict()
         ]
-    if not worst:
+    if not (deciding and (writer.pictures or writer.dicom)):
         return lines
-    pixels = cache(frames[worst.frame].decode)  # Decoded again, so that no cine is held in memory.
     keys: Line = {}
     try:
-        for writer in writers:
-            keys |= writer.add_file(worst, pixels, lines)
+        # Decoded again, so that no clip is held in memory.
+        picture = draw(frames[deciding.frame].decode(), deciding, len(lines))
+        if writer.dicom:  # It may fail, and no picture must be left then.
+            from radedge.pipelines.radformer.dicom import objects
+
+            keys = writer.add_dicom([source], partial(objects, writer, deciding, picture, lines))
     except InputError as error:  # The file has changed meanwhile.
-        return [Unanswered.failure(source, error).to_dict()]
+        return [Unanswered.of(source, error).to_dict()]
+    if writer.pictures:
+        keys["picture"] = writer.add_picture(source, picture)
     return [line | keys if line["status"] == "ok" else line for line in lines]

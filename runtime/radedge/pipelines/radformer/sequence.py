@@ -41,7 +41,7 @@ class Steps(Protocol[F, B]):
         """Best first, with the lowest id on a tie."""
 
 
-class RadFormerPipeline:
+class RadFormerSequence:
     def __init__(self, settings: Settings, graphs: Mapping[str, GraphFile], words: int) -> None:
         self.settings = settings
         self.graphs = graphs

@@ -1,4 +1,4 @@
-"""A run folder's pictures, arrays and DICOM objects: named by source, so any worker can write its own."""
+"""Writes each input's pictures, arrays and DICOM objects. They are named by source, so any worker can."""
 
 from __future__ import annotations
 
@@ -7,63 +7,72 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
+from urllib.parse import quote
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.core.frames import PICTURE_MARK
-from radedge.core.results import Classification
+from radedge.core.results import Line
+from radedge.readers.faults import quiet
 from radedge.system.files import create
+
+if TYPE_CHECKING:
+    from radedge.outputs.dicom.source import Objects, Source
 
 FOLDERS = PICTURES, ARRAYS, DICOM = "pictures", "arrays", "dicom"
 OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png)|-(sr|pr|sc\d\d)\.dcm)")
 
 
 @dataclass(frozen=True)
-class Explanations:
+class Writer:
+    """A pipeline draws what the three switches ask for, and hands it to the ``add_`` methods."""
+
     path: Path
     numbers: Mapping[str, int] = field(default_factory=dict)
     """By source, its number in the ledger. A path alone could later be another file's."""
+    pictures: bool = False
+    arrays: bool = False
+    dicom: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """The run's options, which DICOM objects record."""
+    digest: Callable[[str], str | None] = lambda source: None
+    """Of a source's content, from which DICOM objects derive their UIDs."""
 
-    def add_arrays(self, result: Classification) -> str:
-        name = f"{ARRAYS}/{self._stem(result.source)}-{result.frame:05d}.npz"
-        arrays = {
-            "classes": np.array(result.classes),
-            "probabilities": result.probabilities,
-            **{f"{head}_logits": values for head, values in result.logits.items()},
-            "heat_map": result.heat_map,
-            "threshold": np.array(result.roi.threshold),
-            "box": np.array(result.roi.box),
-            "input_box": np.array(result.roi.input_box),
-            "analysed_area": np.array(result.analysed_area),
-            "word_area": np.array(result.word_area),
-            "attention": result.attention,
-        }
-        if notice := result.provenance.notice:
-            arrays["notice"] = np.array(notice)
-        for rank, ranking in result.rankings.items():
-            arrays |= {
-                f"{rank}_ids": ranking.ids,
-                f"{rank}_weights": ranking.weights,
-                f"{rank}_maps": ranking.maps,
-            }
+    def add_arrays(self, source: str | None, frame: int, arrays: Mapping[str, NDArray[Any]]) -> str:
+        name = f"{ARRAYS}/{self._stem(source)}-{frame:05d}.npz"
         with create(self.path / name) as file:
             np.savez(file, allow_pickle=False, **arrays)
         return name
 
-    def picture_name(self, source: str | None, finding: int | None = None) -> str:
-        return f"{PICTURES}/{self._stem(source)}{'' if finding is None else f'-{finding:05d}'}.png"
-
-    def dicom_name(self, source: str, kind: str) -> str:
-        return f"{DICOM}/{self._stem(source)}-{kind}.dcm"
-
-    def add_picture(self, name: str, picture: Image.Image) -> None:
+    def add_picture(self, source: str | None, picture: Image.Image, number: int | None = None) -> str:
+        name = f"{PICTURES}/{self._stem(source)}{'' if number is None else f'-{number:05d}'}.png"
         with create(self.path / name) as file:
             _png(picture, file)
+        return name
+
+    def add_dicom(self, files: Sequence[str], objects: Callable[[Source], Objects]) -> Line:
+        """All of an input's objects or none. Gives the keys for its lines."""
+        from radedge.outputs.dicom.source import Source, UnfiledError
+
+        names = []
+        try:
+            with quiet:
+                for kind, dataset in objects(Source.read(files)):
+                    names.append(f"{DICOM}/{self._stem(files[0])}-{kind}.dcm")
+                    with create(self.path / names[-1]) as file:
+                        dataset.save_as(file, enforce_file_format=True)
+        except UnfiledError as error:
+            return {"dicom": [], "no_dicom": str(error).removeprefix(f"{files[0]}: ")}
+        except BaseException:
+            self.remove([{"dicom": names}])
+            raise
+        return {"dicom": names}
 
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""
@@ -85,6 +94,11 @@ class Explanations:
         readable = re.sub(r"[^\w-]+", "_", Path(str(source)).stem)[:48].lstrip("-")
         mark = os.fsencode(f"{self.numbers[str(source)]}:{source}")
         return f"{readable}-{hashlib.sha256(mark).hexdigest()[:12]}"
+
+
+def url_of(picture: str | None) -> str | None:
+    """With "./", no name can be taken for a scheme or a host."""
+    return "./" + quote(os.fsencode(picture)) if picture else None
 
 
 def _png(picture: Image.Image, file: IO[bytes]) -> None:

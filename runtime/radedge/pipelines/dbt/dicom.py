@@ -1,0 +1,72 @@
+"""The DICOM objects of a screening. Slices count from 1 here, as viewers count them."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from PIL import Image
+from pydicom.dataset import Dataset
+
+from radedge.core.findings import Finding, Screening
+from radedge.core.volumes import Volume
+from radedge.outputs.dicom.envelope import Envelope, build_capture
+from radedge.outputs.dicom.presentation import build_presentation, other_slices
+from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
+from radedge.outputs.dicom.source import Objects, Source
+from radedge.outputs.writer import Writer
+from radedge.readers.dicom import placement
+
+_PROTOTYPES = 3
+_SLICE_LIST = re.compile(r"(searched:|slices) \d")  # In a result's notes.
+
+
+def objects(
+    writer: Writer, result: Screening, volume: Volume, pictures: Sequence[Image.Image], source: Source
+) -> Objects:
+    """``pictures`` are of the best findings."""
+    found = [(each.slice, each.slice_range, tuple(each.box), each.label) for each in result.findings]
+    side = volume.laterality
+    content = writer.digest(str(result.source)), side, found
+    # A --paths table may have corrected the side, but not the header's view.
+    view = placement.identity(source.dataset).view if placement.laterality(source.dataset) == side else ""
+    envelope = Envelope(source, result.provenance, writer.settings, content, content, side, view)
+    for rank, (finding, picture) in enumerate(zip(result.findings, pictures, strict=False), 1):
+        yield f"sc{rank:02d}", build_capture(envelope, picture, finding.slice, rank)
+    if result.findings:
+        yield "pr", build_presentation(envelope, result, volume)
+    yield "sr", _report(envelope, result, volume, len(pictures))
+
+
+def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int) -> Dataset:
+    count = len(result.findings)
+    labels = Counter(finding.label for finding in result.findings)
+    found = ", ".join(f"{each} {label}" for label, each in sorted(labels.items()))
+    summary = f"{count} finding{'s' * (count > 1)}: {found}." if count else "No findings."
+    summary += f" {result.searched} of {result.slices} slices were searched."
+    notes = [note + " These numbers count from 0." * bool(_SLICE_LIST.search(note)) for note in result.notes]
+    if count > pictures:
+        notes.append(f"Only the best {pictures} findings have a picture.")
+    if count:
+        notes.append(f"Every finding is given a class, so weigh that by its certainty. {UNCALIBRATED}")
+    entries = [
+        Entry(f"Finding {rank}", each, each.box, each.slice, _about(each, volume))
+        for rank, each in enumerate(result.findings, 1)
+    ]
+    return build_report(
+        envelope, summary, notes, entries, breast=True, complete=not result.truncated, number=1
+    )
+
+
+def _about(finding: Finding, volume: Volume) -> list[str]:
+    first, end = finding.slice_range
+    extent = f", seen from {first + 1} to {end}" if other_slices(finding, volume.depths) else ""
+    prototypes = "; ".join(
+        f"{each.id} ({each.label}), similarity {each.similarity:.2f}, weight {each.weight:+.2f}"
+        for each in finding.prototypes[:_PROTOTYPES]
+    )
+    return [
+        f"{verdict(finding)} on slice {finding.slice + 1}{extent}.",
+        f"Nearest prototypes: {prototypes}.",
+    ]

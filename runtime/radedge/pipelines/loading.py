@@ -1,0 +1,109 @@
+"""``radedge.load``: from a bundle's path to a model that is ready to run."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
+
+from radedge.bundle import Bundle
+from radedge.errors import UsageError
+from radedge.pipelines.base import built_in, pipeline_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from radedge.engines import Custom
+    from radedge.pipelines.dbt.model import DbtModel
+    from radedge.pipelines.radformer.model import RadFormerModel
+
+Location = str | os.PathLike[str] | Bundle
+
+
+class Options(TypedDict, total=False):
+    engine: str | Custom
+    batch: int | None
+    rank: str
+    words: int
+    region: bool | None
+    stride: int
+
+
+@overload
+def load(
+    bundle: Location,
+    device: str = ...,
+    precision: str = ...,
+    *,
+    pipeline: Literal["radformer"],
+    **options: Unpack[Options],
+) -> RadFormerModel: ...
+@overload
+def load(
+    bundle: Location,
+    device: str = ...,
+    precision: str = ...,
+    *,
+    pipeline: Literal["dbt"],
+    **options: Unpack[Options],
+) -> DbtModel: ...
+@overload
+def load(
+    bundle: Location,
+    device: str = ...,
+    precision: str = ...,
+    *,
+    pipeline: str | None = ...,
+    **options: Unpack[Options],
+) -> RadFormerModel | DbtModel: ...
+def load(
+    bundle: Location,
+    device: str = "auto",
+    precision: str = "auto",
+    *,
+    pipeline: str | None = None,
+    engine: str | Custom = "auto",
+    batch: int | None = None,
+    **options: Any,
+) -> Any:
+    """Open a bundle, compile it for this machine if need be, and check it against its known answers.
+
+    Args:
+        bundle: a folder made by ``radedge build``, or ``demo-ultrasound`` or ``demo-dbt``.
+        device: ``auto``, ``cpu``, ``cuda`` or ``cuda:N``. A GPU that is named never falls back.
+        precision: ``auto`` is the fastest variant that passed its gate, else ``fp32``.
+        pipeline: ``radformer`` or ``dbt``, to refuse a bundle of the other. It also fixes the model's type.
+        engine: ``native``, ``tensorrt``, ``torch`` or ``openvino``. ``auto`` is the fastest that
+            ``radedge compile`` found, or else the first that builds and gives the known answers.
+        batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
+            classified at once (8 on a GPU, else 1).
+        rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
+        words: how many words each of RadFormer's rankings has.
+        region: whether DBT's detectors search only around the breast. By default they do if the
+            variant has passed its gate that way.
+        stride: DBT searches every so many slices, and then the neighbours of any hit.
+    """
+    opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
+    kind = pipeline_of(opened, pipeline)
+    for name in options.keys() - kind.options.keys():
+        _check_foreign(opened, name, options.pop(name))
+    make = partial(kind.load, opened, precision=precision, batch=batch, **{**kind.options, **options})
+    if not isinstance(engine, str):
+        return make(device=device, engine=engine)
+    from radedge.engines.selection import arranged, first_working
+
+    return first_working(
+        device,
+        engine,
+        lambda place: make(device=place.device, engine=place.engine),
+        partial(arranged, opened, precision),
+    )
+
+
+def _check_foreign(bundle: Bundle, name: str, value: object) -> None:
+    """Another pipeline's option is harmless at its default, so one call can load either kind of bundle."""
+    owner = next((each for each in built_in() if name in each.options), None)
+    if owner is None:
+        raise TypeError(f"load() got an unexpected keyword argument {name!r}")
+    if value != owner.options[name]:
+        raise UsageError(f"{bundle.path}: {name} is for {owner.images}. Leave it out.")

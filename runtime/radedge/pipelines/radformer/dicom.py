@@ -1,0 +1,57 @@
+"""The DICOM objects of a classification. Frames count from 1 here, as viewers count them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from PIL import Image
+from pydicom.dataset import Dataset
+
+from radedge.core.results import Classification, Line
+from radedge.outputs.dicom.envelope import Envelope, build_capture
+from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
+from radedge.outputs.dicom.source import Objects, Source
+from radedge.outputs.writer import Writer
+from radedge.readers.dicom import placement
+
+
+def objects(
+    writer: Writer, result: Classification, picture: Image.Image, lines: Sequence[Line], source: Source
+) -> Objects:
+    """``result`` is of the frame that decides, and ``lines`` are of all."""
+    content = writer.digest(str(result.source)), result.frame, result.label, tuple(result.roi.box)
+    series, side = placement.series(source.dataset), placement.laterality(source.dataset)
+    envelope = Envelope(source, result.provenance, writer.settings, content, series, side)
+    number = min(max(placement.instance(source.dataset) or 1, 1), 2**31 - 1)
+    yield "sc01", build_capture(envelope, picture, result.frame, number)
+    yield "sr", _report(envelope, result, lines, number)
+
+
+def _report(envelope: Envelope, result: Classification, lines: Sequence[Line], number: int) -> Dataset:
+    summary = f"{verdict(result)}."
+    counts = Counter(line["status"] for line in lines)
+    if len(lines) > 1:
+        labels = Counter(line["label"] for line in lines if line["status"] == "ok")
+        tally = [f"{count} {label}" for label, count in labels.most_common()]
+        tally += [f"{counts['skipped']} blank"] * bool(counts["skipped"])
+        summary = (
+            f"{verdict(result)} on frame {result.frame + 1}, the most suspicious of {len(lines)}. "
+            f"Frames: {', '.join(tally)}."
+        )
+    if counts["failed"]:
+        summary = f"INCOMPLETE: {counts['failed']} of {len(lines)} frames could not be analysed. {summary}"
+    words = "; ".join(
+        f"{word.id}{f' ({word.lexicon})' if word.lexicon else ''} {word.weight:+.3g}" for word in result.words
+    )
+    comments = [
+        "The box is where the model looked most closely. It is not a lesion's outline.",
+        f"Top visual words, by {result.rank.replace('_', ' ')}: {words}.",
+    ]
+    entry = Entry("Region of interest", result, result.roi.box, result.frame, comments)
+    x0, y0, x1, y1 = result.analysed_area
+    area = f"Only the square from ({x0}, {y0}) to ({x1}, {y1}) was analysed."
+    notes = [area, *result.notes, UNCALIBRATED]
+    return build_report(
+        envelope, summary, notes, [entry], breast=False, complete=not counts["failed"], number=number
+    )
