@@ -33,6 +33,13 @@ Region = Annotated[
         help="Search only around the breast. Default: if the bundle passed its gate so.", show_default=False
     ),
 ]
+AsPublished = Annotated[
+    bool,
+    typer.Option(
+        "--as-published", help="Prepare input to the letter of the authors' code, with no safeguard."
+    ),
+]
+AnyImage = Annotated[bool, typer.Option("--any-image", help="Decline nothing, whatever it shows.")]
 Stride = Annotated[int, typer.Option(min=1, help="Search every Nth slice, and those beside any hit.")]
 Workers = Annotated[
     int | None,

@@ -12,6 +12,8 @@ import typer
 
 from radedge.cli.options import (
     TIMEOUT,
+    AnyImage,
+    AsPublished,
     Batch,
     BundlePath,
     Device,
@@ -56,6 +58,8 @@ def classify(
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each file.")] = True,
     npz: Annotated[bool, typer.Option("--npz", help="Save each frame's explanation as arrays.")] = False,
     dicom: Dicom = False,
+    as_published: AsPublished = False,
+    any_image: AnyImage = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     timeout: Timeout = TIMEOUT,
@@ -67,7 +71,8 @@ def classify(
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "arrays": npz, "dicom": dicom}
-    recipe = recipe_of(bundle, "radformer", output, how | outputs, precision, rank=rank, words=words)
+    choices = {"rank": rank, "words": words, "as_published": as_published, "any_image": any_image}
+    recipe = recipe_of(bundle, "radformer", output, how | outputs, precision, **choices)
     _carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output)
 
 
@@ -84,6 +89,8 @@ def screen(
     region: Region = None,
     stride: Stride = 1,
     dicom: Dicom = False,
+    as_published: AsPublished = False,
+    any_image: AnyImage = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     timeout: Timeout = TIMEOUT,
@@ -96,7 +103,8 @@ def screen(
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "dicom": dicom}
-    recipe = recipe_of(bundle, "dbt", output, how | outputs, precision, region=region, stride=stride)
+    choices = {"region": region, "stride": stride, "as_published": as_published, "any_image": any_image}
+    recipe = recipe_of(bundle, "dbt", output, how | outputs, precision, **choices)
     table = FilePaths.read(paths) if paths else None
     _carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output)
 

@@ -46,6 +46,8 @@ class Provenance:
     gate: str
     notice: str = ""
     """What the bundle says about its weights, such as that they are for demonstration."""
+    as_published: bool = False
+    any_image: bool = False
 
     def overflow(self, cause: object) -> str:
         """What to tell a user when an output is not finite."""
@@ -60,6 +62,8 @@ class Provenance:
             "precision": self.precision,
             "gate": self.gate,
             **({"notice": self.notice} if self.notice else {}),
+            **({"as_published": True} if self.as_published else {}),
+            **({"any_image": True} if self.any_image else {}),
         }
 
 

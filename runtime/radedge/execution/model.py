@@ -29,8 +29,10 @@ MAX_BATCH = 128  # Beyond it, BagNet's largest tensor passes TensorRT's limit of
 class Model:
     """Made by ``radedge.load``. Any thread may call it. ``close``, or ``with``, frees its memory."""
 
-    def __init__(self, bundle: Bundle, device: str, engine: str | Custom) -> None:
-        self.bundle = bundle
+    def __init__(
+        self, bundle: Bundle, device: str, engine: str | Custom, as_published: bool, any_image: bool
+    ) -> None:
+        self.bundle, self._switches = bundle, (as_published, any_image)
         if isinstance(engine, Custom):
             self.place = Place(driver.open_device(ordinal_of(device)) if engine.on_gpu else None, engine.name)
         else:
@@ -51,7 +53,14 @@ class Model:
         for precision, fallback in zip(precisions, [*precisions[1:], None], strict=True):
             gate = manifest.variants[precision].gate_on(place.engine, place.hardware)
             self.provenance = Provenance(
-                manifest.name, bundle.hash, place.device, place.engine, precision, gate, manifest.notice
+                manifest.name,
+                bundle.hash,
+                place.device,
+                place.engine,
+                precision,
+                gate,
+                manifest.notice,
+                *self._switches,
             )
             try:
                 prepare(bundle.graphs(precision))

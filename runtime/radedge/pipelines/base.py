@@ -33,6 +33,9 @@ M = TypeVar("M", bound="Model")
 
 Progress = Callable[[int], None]  # Is told of further frames or slices, and given 0 for any other work.
 
+# Options that turn safeguards off. Every built-in pipeline has both.
+SWITCHES = {"as_published": False, "any_image": False}
+
 _BUILT_IN = {
     "radformer": "radedge.pipelines.radformer.pipeline:PIPELINE",
     "dbt": "radedge.pipelines.dbt.pipeline:PIPELINE",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
@@ -25,8 +26,10 @@ class Options(TypedDict, total=False):
     batch: int | None
     rank: str
     words: int
-    region: bool | None
+    region: bool | Sequence[int] | None
     stride: int
+    as_published: bool
+    any_image: bool
 
 
 @overload
@@ -80,8 +83,11 @@ def load(
         rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
         words: how many words each of RadFormer's rankings has.
         region: whether DBT's detectors search only around the breast. By default they do if the
-            variant has passed its gate that way.
+            variant has passed its gate that way. For ultrasound, x0, y0, x1, y1 of the scan area, in place
+            of the one that the header or the pixels give.
         stride: DBT searches every so many slices, and then the neighbours of any hit.
+        as_published: prepare the input to the letter of the authors' code, with no safeguard.
+        any_image: decline nothing.
     """
     opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
     kind = pipeline_of(opened, pipeline)

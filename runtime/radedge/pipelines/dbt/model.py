@@ -56,13 +56,15 @@ class DbtModel(Model):
         batch: int | None,
         region: bool | None = None,
         stride: int = 1,
+        as_published: bool,
+        any_image: bool,
     ) -> None:
         if not isinstance(stride, int) or stride < 1:
             raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
         self.stride, self.settings = stride, Settings.of(bundle)
         self._regions = regions_of(bundle) if region else None
         self._memories: list[SliceMemory] = []
-        super().__init__(bundle, device, engine)
+        super().__init__(bundle, device, engine, as_published, any_image)
         gpu = self.place.gpu
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if batch is None else batch

@@ -22,7 +22,7 @@ from radedge.errors import InputError
 from radedge.outputs.folder import PREDICTIONS
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
-from radedge.pipelines.base import Finished, Input, Job, Pipeline, Progress, Recall
+from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall
 from radedge.pipelines.dbt.pictures import draw_finding
 from radedge.readers import FilePaths, Found
 from radedge.readers.series import Outcome, Pool
@@ -53,7 +53,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
     name, command, images = "dbt", "screen", "tomosynthesis"
     input_noun, step_noun, result_noun = "volume", "slice", "finding"
     suspicion = "a finding's probability of {} × its detection score."
-    options = {"region": None, "stride": 1}  # noqa: RUF012 (never changed)
+    options = {"region": None, "stride": 1, **SWITCHES}  # noqa: RUF012 (never changed)
     tables = (Table(PREDICTIONS, _DBTEX, _predictions, "Notice"),)
 
     def load(self, bundle: Bundle, **arguments: Any) -> DbtModel:

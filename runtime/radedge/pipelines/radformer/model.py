@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -59,6 +59,9 @@ class RadFormerModel(Model):
         rank: str,
         words: int,
         batch: int | None,
+        region: Sequence[int] | None,
+        as_published: bool,
+        any_image: bool,
     ) -> None:
         batch = 1 if batch is None else batch
         self.settings = Settings.of(bundle)
@@ -68,7 +71,7 @@ class RadFormerModel(Model):
             raise UsageError(f"There is no ranking {rank!r}. Choose from {', '.join(RANKINGS)}.")
         if not 1 <= words <= width:
             raise UsageError(f"Cannot give {words} words: this model has {width}. Ask for 1 to {width}.")
-        super().__init__(bundle, device, engine)
+        super().__init__(bundle, device, engine, as_published, any_image)
         self._batch = batch
 
         def prepare(graphs: dict[str, GraphFile]) -> None:

@@ -16,7 +16,7 @@ from radedge.core.frames import Frame
 from radedge.core.results import Classification, Line, Summary, Unanswered, probability, short, suspicion
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
-from radedge.pipelines.base import Job, Pipeline, Progress
+from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress
 from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
@@ -32,7 +32,7 @@ _WORDS_LISTED = 10
 class RadFormerPipeline(Pipeline["RadFormerModel"]):
     name, command, images = "radformer", "classify", "ultrasound"
     suspicion = "the probability of {} in an image, or in the frame that decides a clip."
-    options = {"rank": "contribution", "words": 10}  # noqa: RUF012 (never changed)
+    options = {"rank": "contribution", "words": 10, "region": None, **SWITCHES}  # noqa: RUF012 (never changed)
 
     def load(self, bundle: Bundle, **arguments: Any) -> RadFormerModel:
         from radedge.pipelines.radformer.model import RadFormerModel
