@@ -72,15 +72,15 @@ class Runs:
 
 @pytest.fixture
 def analysed(monkeypatch):
-    from radedge.archive.worker import Analyst
+    from radedge.archive.worker import InlineWorker
 
-    names, run = [], Analyst.run
+    names, run = [], InlineWorker.run
 
-    def spy(analyst, recipe, jobs, *rest):
+    def spy(worker, config, jobs, *rest):
         names.extend(os.path.basename(job.files[0]) for job in jobs)  # noqa: PTH119
-        return run(analyst, recipe, jobs, *rest)
+        return run(worker, config, jobs, *rest)
 
-    monkeypatch.setattr(Analyst, "run", spy)
+    monkeypatch.setattr(InlineWorker, "run", spy)
     return names
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from radedge.archive import cluster
-from radedge.archive.jobs import Recipe
-from radedge.archive.pool import Process
-from radedge.archive.scheduler import Crew
+from radedge.archive.jobs import RunConfig
+from radedge.archive.pool import ProcessWorker
+from radedge.archive.scheduler import Scheduler
 from radedge.pipelines.base import Job
 from radedge.pipelines.dbt import model as dbt_model
 from support.detectors import phantom
@@ -22,7 +22,7 @@ from support.volumes import write_volume
 _WORKER = """
 import ctypes, threading
 from radedge.pipelines.dbt.pipeline import PIPELINE
-from radedge.archive.worker import Analyst, Loaded
+from radedge.archive.worker import InlineWorker, Loaded
 meeting, running = threading.Barrier(3), set()
 def screen(model, jobs, writer, progress):
     source = jobs[0].source
@@ -37,7 +37,7 @@ def screen(model, jobs, writer, progress):
     running.remove(source)
     yield [{"source": source, "status": "ok", "beside": beside}]
 PIPELINE.run = screen
-Analyst.load = lambda self, recipe: Loaded({}, {"device": "cpu"}, 3)
+InlineWorker.load = lambda self, config: Loaded({}, {"device": "cpu"}, 3)
 """
 
 
@@ -45,17 +45,17 @@ def run(tmp_path, monkeypatch, sources, timeout):
     """Each job is added only once the one before it has been handed out, as in a slow walk."""
     (tmp_path / "sitecustomize.py").write_text(_WORKER)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")]))
-    recipe = Recipe(
+    config = RunConfig(
         "screen", "", "", str(tmp_path), str(tmp_path), "cpu", "auto", None, {}, False, False, timeout
     )
-    worker, lines, coming = Process("worker", None), {}, list(range(len(sources)))
+    worker, lines, coming = ProcessWorker("worker", None), {}, list(range(len(sources)))
     site = SimpleNamespace(workers=lambda: [worker], close=worker.close)
-    with closing(Crew(recipe, lambda: site, lambda count: None)) as crew:
-        while coming or len(crew):
+    with closing(Scheduler(config, lambda: site, lambda count: None)) as scheduler:
+        while coming or len(scheduler):
             if coming:
-                crew.add(coming.pop(0))
-            crew.dispatch(lambda number: Job(number, [sources[number]]))
-            for done in crew.collect(0.05):
+                scheduler.add(coming.pop(0))
+            scheduler.dispatch(lambda number: Job(number, [sources[number]]))
+            for done in scheduler.collect(0.05):
                 assert sources[done.id] not in lines
                 (lines[sources[done.id]],) = done.lines
     return lines
@@ -75,10 +75,11 @@ def test_a_volume_that_crashes_or_hangs_beside_others_costs_only_itself(tmp_path
 
 
 def test_a_task_on_a_cluster_has_several_volumes_only_for_a_gpu(monkeypatch):
-    monkeypatch.setattr(cluster._Member, "_call", lambda self, recipe, jobs: jobs)
+    monkeypatch.setattr(cluster._ClusterWorker, "_call", lambda self, config, jobs: jobs)
     site, job = SimpleNamespace(in_flight={"gpu": 6, "cpu": 1}), Job(0, ["a"])
     sizes = [
-        len(cluster._Member(site, name, 1).run(None, [job], None, lambda: job)) for name in ("gpu", "cpu")
+        len(cluster._ClusterWorker(site, name, 1).run(None, [job], None, lambda: job))
+        for name in ("gpu", "cpu")
     ]
     assert sizes == [24, 1]
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from radedge.archive.ledger import Ledger
 from radedge.archive.records import cause_of
-from radedge.archive.worker import Analyst
+from radedge.archive.worker import InlineWorker
 from radedge.outputs import writer
 from radedge.outputs.tables import Tables
 from support.detectors import phantom
@@ -29,7 +29,7 @@ def test_only_what_is_new_or_changed_is_done(classify, scans, monkeypatch):
     assert classify(scans) == 0
     first, before = classify.lines, contents(classify.out)
     with monkeypatch.context() as patch:  # A finished run needs no model, and opens no input.
-        patch.setattr(Analyst, "load", None)
+        patch.setattr(InlineWorker, "load", None)
         patch.setattr("radedge.readers.files.open_file", None)
         assert classify(scans) == 0
     assert (contents(classify.out), "had done 4" in classify.messages) == (before, True)

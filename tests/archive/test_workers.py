@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 from radedge.archive import pool
-from radedge.archive.jobs import Done, Recipe
-from radedge.archive.scheduler import Crew
+from radedge.archive.jobs import Done, RunConfig
+from radedge.archive.scheduler import Scheduler
 from radedge.cli import progress
 from radedge.errors import DeviceError
 from radedge.pipelines.base import Job
@@ -23,7 +23,7 @@ from support.detectors import phantom
 from support.models import scan
 from support.variants import contents
 
-RECIPE = Recipe("screen", "", "", "", "", "auto", "auto", None, {}, False, False, 1)
+CONFIG = RunConfig("screen", "", "", "", "", "auto", "auto", None, {}, False, False, 1)
 
 
 def until(condition):
@@ -154,22 +154,23 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
 
 
 def test_a_machine_has_a_worker_for_each_gpu_or_every_four_cores(simulator, monkeypatch):
-    def crew(wanted=None, most=99, **changes):
+    def scheduler(wanted=None, most=99, **changes):
         return [
-            (w._device, w._threads) for w in pool.Machine(replace(RECIPE, **changes), wanted, most).workers()
+            (w._device, w._threads)
+            for w in pool.LocalPool(replace(CONFIG, **changes), wanted, most).workers()
         ]
 
     monkeypatch.setenv("RADEDGE_THREADS", "10")
     monkeypatch.setattr(pool, "_memory", lambda: 64 << 30)
-    assert crew() == [("auto", None)]
+    assert scheduler() == [("auto", None)]
     monkeypatch.setattr(pool, "_gpus", lambda: ["cuda:0", "cuda:1"])
-    assert crew() == [("cuda:0", 5), ("cuda:1", 5)]
-    assert crew(device="cuda:0") == [("cuda:0", None)]
-    assert crew(3) == [("cuda:0", 4), ("cuda:1", 3), ("cuda:0", 3)]
-    assert crew(device="cpu") == [("cpu", 5)] * 2
-    assert crew(most=1, device="cpu") == [("cpu", None)]
+    assert scheduler() == [("cuda:0", 5), ("cuda:1", 5)]
+    assert scheduler(device="cuda:0") == [("cuda:0", None)]
+    assert scheduler(3) == [("cuda:0", 4), ("cuda:1", 3), ("cuda:0", 3)]
+    assert scheduler(device="cpu") == [("cpu", 5)] * 2
+    assert scheduler(most=1, device="cpu") == [("cpu", None)]
     monkeypatch.setattr(pool, "_memory", lambda: 2 << 30)
-    assert crew(device="cpu") == [("cpu", None)]
+    assert scheduler(device="cpu") == [("cpu", None)]
 
 
 @pytest.mark.parametrize("sound", [True, False])
@@ -178,30 +179,30 @@ def test_a_broken_device_fails_no_input(sound, caplog):
         def __init__(self, name, works):
             self.name, self._works = name, works
 
-        def run(self, recipe, jobs, beat, more=None):
+        def run(self, config, jobs, beat, more=None):
             if not self._works:
                 raise DeviceError("It is out of memory.")
             return [Done(job.id, [{"status": "ok"}]) for job in jobs]
 
-        def load(self, recipe):
-            return self.run(recipe, [], None)
+        def load(self, config):
+            return self.run(config, [], None)
 
-    class Site:
+    class WorkerPool:
         def workers(self):
             return [Worker("first", False), Worker("second", sound)]
 
     def drain():
-        crew = Crew(RECIPE, Site, None)
+        scheduler = Scheduler(CONFIG, WorkerPool, None)
         for number in range(5):
-            crew.add(number)
-        while len(crew):
-            crew.dispatch(lambda number: Job(number, ["file"]))
-            yield from crew.collect(0.1)
+            scheduler.add(number)
+        while len(scheduler):
+            scheduler.dispatch(lambda number: Job(number, ["file"]))
+            yield from scheduler.collect(0.1)
 
     if sound:
         assert sorted(drain()) == [Done(number, [{"status": "ok"}]) for number in range(5)]
         assert "Going on without first" in caplog.text
-        assert Crew(RECIPE, Site, None).load() == []
+        assert Scheduler(CONFIG, WorkerPool, None).load() == []
     else:
         with pytest.raises(DeviceError, match="out of memory"):
             list(drain())

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from pydicom import dcmread
 
-from radedge.archive.jobs import Done, Recipe
+from radedge.archive.jobs import Done, RunConfig
 from radedge.node.courier import CLASSES, Courier
 from radedge.node.desk import Desk
 from radedge.node.listener import Listener
@@ -23,7 +23,7 @@ class Clerk:
     def __init__(self):
         self.jobs, self.faults = [], []
 
-    def run(self, recipe, jobs, beat):
+    def run(self, config, jobs, beat):
         (job,) = jobs
         self.jobs.append((job, [dcmread(file).get("InstanceNumber") for file in job.files]))
         if self.faults:
@@ -35,7 +35,7 @@ class Clerk:
             result.SOPInstanceUID = f"{result.SOPInstanceUID[:60]}.{number}"
             result.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2.1"
             names.append(f"{job.id}-{kind}.dcm")
-            result.save_as(Path(recipe.output, names[-1]), enforce_file_format=True)
+            result.save_as(Path(config.output, names[-1]), enforce_file_format=True)
         yield Done(job.id, [{"status": "ok", "dicom": names}])
 
 
@@ -58,8 +58,8 @@ class Parts:
 
     def desk(self, command="classify", settle=0):
         output = str(self.spool.scratch / command)
-        recipe = Recipe(command, "", "", output, "", "cpu", "auto", None, {}, False, False, 1, True)
-        return Desk(recipe, self.worker, self.spool, settle, threading.Event())
+        config = RunConfig(command, "", "", output, "", "cpu", "auto", None, {}, False, False, 1, True)
+        return Desk(config, self.worker, self.spool, settle, threading.Event())
 
     def courier(self, port, kinds=CLASSES, tls=None):
         wanted = {CLASSES[kind] for kind in kinds}

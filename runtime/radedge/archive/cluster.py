@@ -16,8 +16,8 @@ from contextlib import suppress
 from typing import Any
 
 from radedge._version import __version__
-from radedge.archive.jobs import Done, Loaded, More, Recipe, WorkerLeftError, WorkerLostError
-from radedge.archive.pool import Process
+from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerLeftError, WorkerLostError
+from radedge.archive.pool import ProcessWorker
 from radedge.errors import DeviceError, RadedgeError, UsageError
 from radedge.pipelines.base import Job
 
@@ -27,11 +27,11 @@ _CONNECT_SECONDS, _LOOK_SECONDS = 30, 1.0
 _TASK_ROUNDS = 4
 
 # On a worker: its process, by the token of the run that it serves.
-_held: dict[str, Process] = {}
+_held: dict[str, ProcessWorker] = {}
 _one_task = threading.Lock()
 
 
-class Cluster:
+class ClusterPool:
     def __init__(self, address: str) -> None:
         try:
             from distributed import Client
@@ -46,12 +46,12 @@ class Cluster:
             self.client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError):
             raise UsageError(f"{address}: no Dask scheduler answers there. Check the address.") from None
-        self._members: list[_Member] = []
+        self._members: list[_ClusterWorker] = []
         self.in_flight: dict[str, int] = {}
         """By worker, once it has loaded the model."""
         self._looked = -_LOOK_SECONDS
 
-    def workers(self) -> list[_Member]:
+    def workers(self) -> list[_ClusterWorker]:
         if time.monotonic() > self._looked + _LOOK_SECONDS:
             try:
                 present = self.client.nthreads()
@@ -59,7 +59,7 @@ class Cluster:
                 raise UsageError(
                     f"{self.address}: the scheduler is gone. Start it, and run this command again to resume."
                 ) from None
-            self._members = [_Member(self, name, threads) for name, threads in sorted(present.items())]
+            self._members = [_ClusterWorker(self, name, threads) for name, threads in sorted(present.items())]
             self._looked = time.monotonic()
         return self._members
 
@@ -70,33 +70,33 @@ class Cluster:
             self.client.close(timeout=5)
 
 
-class _Member:
-    def __init__(self, cluster: Cluster, name: str, threads: int) -> None:
+class _ClusterWorker:
+    def __init__(self, cluster: ClusterPool, name: str, threads: int) -> None:
         self._cluster, self.name, self._threads = cluster, name, threads
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, config: RunConfig) -> Loaded:
         try:
-            (loaded,) = self._call(recipe, None)
+            (loaded,) = self._call(config, None)
         except WorkerLostError as loss:
             raise DeviceError(f"{self.name} {loss} while loading the bundle. Check its log.") from None
         assert isinstance(loaded, Loaded)
         return loaded
 
     def run(
-        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+        self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
         # A task cannot be added to, so it gets enough volumes to keep the GPU busy for most of its time.
         jobs, in_flight = list(jobs), self._cluster.in_flight.get(self.name, 1)
         while more and in_flight > 1 and len(jobs) < _TASK_ROUNDS * in_flight and (job := more()):
             jobs.append(job)
-        return self._call(recipe, jobs)
+        return self._call(config, jobs)
 
     def close(self) -> None:
         """The cluster releases all at once."""
 
-    def _call(self, recipe: Recipe, jobs: Sequence[Job] | None) -> Iterator[Any]:
+    def _call(self, config: RunConfig, jobs: Sequence[Job] | None) -> Iterator[Any]:
         cluster = self._cluster
-        task = _Task(cluster.token, self.name, self._threads, recipe, jobs)
+        task = _Task(cluster.token, self.name, self._threads, config, jobs)
         future = cluster.client.submit(task, key=f"radedge-{uuid.uuid4().hex}", workers=[self.name])
         try:
             answers, messages, error = self._wait(future)
@@ -135,9 +135,9 @@ class _Task:
     """One opaque object, so that Dask neither searches the jobs for its own keys nor prints their paths."""
 
     def __init__(
-        self, token: str, name: str, threads: int, recipe: Recipe, jobs: Sequence[Job] | None
+        self, token: str, name: str, threads: int, config: RunConfig, jobs: Sequence[Job] | None
     ) -> None:
-        self._token, self._name, self._threads, self._recipe, self._jobs = token, name, threads, recipe, jobs
+        self._token, self._name, self._threads, self._config, self._jobs = token, name, threads, config, jobs
         self._version = __version__
 
     def __call__(self) -> tuple[list[Any], list[tuple[int, str]], Exception | None]:
@@ -149,12 +149,12 @@ class _Task:
         with _one_task:
             for token in _held.keys() - {self._token}:  # Of a run that was killed.
                 _release(token)
-            process = _held.setdefault(self._token, Process(self._name, self._threads))
+            process = _held.setdefault(self._token, ProcessWorker(self._name, self._threads))
             process.tell = lambda level, message: messages.append((level, message))
             try:
-                answers.append(process.load(self._recipe))
+                answers.append(process.load(self._config))
                 if self._jobs is not None:
-                    answers.extend(process.run(self._recipe, self._jobs, lambda count: None))
+                    answers.extend(process.run(self._config, self._jobs, lambda count: None))
             except (RadedgeError, OSError, WorkerLostError) as error:
                 return answers, messages, error
         return answers, messages, None

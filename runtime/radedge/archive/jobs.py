@@ -11,7 +11,7 @@ from radedge.pipelines.base import Job, Pipeline, pipeline_for
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunConfig:
     """All that a worker needs to know. Its paths are absolute."""
 
     command: str
@@ -23,7 +23,7 @@ class Recipe:
     device: str
     engine: str
     batch: int | None = None
-    choices: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
     """Those of ``load``'s options that change a result."""
     pictures: bool = True
     arrays: bool = False
@@ -37,8 +37,8 @@ class Recipe:
 
 
 class Loaded(NamedTuple):
-    choices: dict[str, Any]
-    """The recipe's, with what the model chose where they left it free."""
+    options: dict[str, Any]
+    """The config's, with what the model chose where they left it free."""
     description: dict[str, Any]
     """For run.json."""
     in_flight: int = 1
@@ -65,17 +65,21 @@ class WorkerLeftError(WorkerLostError):
     """A cluster no longer has the worker."""
 
 
+class WorkerStoppedError(WorkerLostError):
+    """The worker was closed, which is no job's fault."""
+
+
 class Worker(Protocol):
     """Holds one loaded model. One thread uses it at a time, but any may close it."""
 
     @property
     def name(self) -> str: ...
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, config: RunConfig) -> Loaded:
         """Quick, once it has been done."""
 
     def run(
-        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+        self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
         """``beat`` is told of further frames or slices done. Raises ``WorkerLostError``.
 
@@ -85,7 +89,7 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class Site(Protocol):
+class WorkerPool(Protocol):
     """A machine or a cluster."""
 
     def workers(self) -> Sequence[Worker]:

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from radedge.archive.jobs import Done, Loaded, More, Recipe, Worker, WorkerLostError
+from radedge.archive.jobs import Done, Loaded, More, RunConfig, Worker, WorkerLostError, WorkerStoppedError
 from radedge.cuda import driver
 from radedge.engines.selection import choose
 from radedge.errors import DeviceError, RadedgeError
@@ -33,8 +33,8 @@ _THREAD_LIMITS = ("RADEDGE_THREADS", "OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"
 _BEAT_SECONDS = 0.1
 
 
-class Process:
-    """Started on first use, and again after each loss. ``device`` replaces the recipe's."""
+class ProcessWorker:
+    """Started on first use, and again after each loss. ``device`` replaces the config's."""
 
     def __init__(self, name: str, threads: int | None, device: str | None = None) -> None:
         self.name, self._threads, self._device = name, threads, device
@@ -44,26 +44,26 @@ class Process:
         self._loaded: Loaded | None = None
         self._lock, self._closed = threading.Lock(), False
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, config: RunConfig) -> Loaded:
         if self._loaded is None:
-            self._start(recipe)
+            self._start(config)
             try:  # Building engines can take any time.
-                (self._loaded,) = self._ask(replace(recipe, device=self._device or recipe.device), None, None)
+                (self._loaded,) = self._ask(replace(config, device=self._device or config.device), None, None)
             except WorkerLostError as loss:
                 raise DeviceError(
-                    f"{recipe.bundle}: {self.name} {loss} while loading it. Check that it has enough memory."
+                    f"{config.bundle}: {self.name} {loss} while loading it. Check that it has enough memory."
                 ) from None
         assert self._loaded is not None
         self._device = self._loaded.description["device"]  # After a loss, it must not fall back.
         return self._loaded
 
     def run(
-        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+        self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
         if self._child and self._child.poll() is not None:  # It ended while idle, which is no input's fault.
             self._stop()
-        self.load(recipe)
-        yield from self._ask(list(jobs), recipe.timeout, beat, more)
+        self.load(config)
+        yield from self._ask(list(jobs), config.timeout, beat, more)
 
     def close(self) -> None:
         with self._lock:
@@ -74,16 +74,16 @@ class Process:
                 assert self._child.stdin
                 self._child.stdin.close()
 
-    def _start(self, recipe: Recipe) -> None:
+    def _start(self, config: RunConfig) -> None:
         limits = dict.fromkeys(_THREAD_LIMITS, str(self._threads)) if self._threads else {}
         self._pipe, theirs = Pipe()
         with self._lock, theirs:
             if self._closed:
-                raise WorkerLostError("was stopped")
+                raise WorkerStoppedError("was stopped")
             try:
                 self._child = subprocess.Popen(
                     [sys.executable, "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
-                    cwd=recipe.working_folder,
+                    cwd=config.working_folder,
                     env=os.environ | limits,
                     stdin=subprocess.PIPE,
                     stdout=subprocess.DEVNULL,
@@ -92,7 +92,7 @@ class Process:
                 )
             except OSError as error:
                 raise DeviceError(
-                    f"{self.name} cannot start in {recipe.working_folder}: {error.strerror}. "
+                    f"{self.name} cannot start in {config.working_folder}: {error.strerror}. "
                     "Every worker must see the same folders."
                 ) from None
 
@@ -125,7 +125,10 @@ class Process:
                     break
                 heard = time.monotonic()
         except (EOFError, OSError):
-            raise WorkerLostError(_ending(self._stop(wait=5))) from None
+            code = self._stop(wait=5)
+            raise (
+                WorkerStoppedError("was stopped") if self._closed else WorkerLostError(_ending(code))
+            ) from None
         if content is not None:
             self._stop()
             raise content
@@ -152,10 +155,10 @@ def _ending(code: int | None) -> str:
 
 
 def serve() -> None:
-    """The other end: a recipe comes first, and then lists of jobs."""
-    from radedge.archive.worker import Analyst
+    """The other end: a config comes first, and then lists of jobs."""
+    from radedge.archive.worker import InlineWorker
 
-    pipe, lock, analyst = Connection(int(sys.argv[1])), threading.Lock(), Analyst()
+    pipe, lock, worker = Connection(int(sys.argv[1])), threading.Lock(), InlineWorker()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     unsent, due = 0, 0.0
 
@@ -183,11 +186,11 @@ def serve() -> None:
     logging.getLogger("radedge").addHandler(Forward())
     logging.getLogger("radedge").setLevel(logging.INFO)
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
-        request = recipe = pipe.recv()
+        request = config = pipe.recv()
         while True:
             try:
                 for answer in (
-                    [analyst.load(recipe)] if request is recipe else analyst.run(recipe, request, beat, more)
+                    [worker.load(config)] if request is config else worker.run(config, request, beat, more)
                 ):
                     send("answer", answer)
             except (RadedgeError, OSError) as error:  # An input's own faults are answers.
@@ -207,28 +210,28 @@ _CORES = 4  # For each worker. Each holds its own model, so fewer would cost mem
 _MEMORY = 4 << 30  # For each worker. Full-size detectors with every shape of region take 3.3 GB in FP32.
 
 
-class Machine:
+class LocalPool:
     """``wanted`` workers, where 0 is this process itself; or as many as pay, up to ``most``."""
 
-    def __init__(self, recipe: Recipe, wanted: int | None, most: int) -> None:
+    def __init__(self, config: RunConfig, wanted: int | None, most: int) -> None:
         self._workers: list[Worker]
         if wanted == 0:
-            from radedge.archive.worker import Analyst
+            from radedge.archive.worker import InlineWorker
 
-            self._workers = [Analyst()]
+            self._workers = [InlineWorker()]
             return
         if (wanted or most) <= 1:  # There is nothing to share out, so only the worker need open the device.
-            self._workers = [Process("worker 1", None, recipe.device)]
+            self._workers = [ProcessWorker("worker 1", None, config.device)]
             return
-        place, cores = choose(recipe.device, recipe.engine), usable_cores()
-        devices = _gpus() if place.gpu and ":" not in recipe.device else [place.device]
+        place, cores = choose(config.device, config.engine), usable_cores()
+        devices = _gpus() if place.gpu and ":" not in config.device else [place.device]
         fitting = len(devices) if place.gpu else min(cores // _CORES, _memory() // _MEMORY)
         number = wanted or max(min(fitting, most), 1)
         if number == 1:  # A lone worker may go on to the CPU if no engine works on the GPU.
-            devices = [recipe.device]
+            devices = [config.device]
         shares = [max(len(range(index, cores, number)), 1) for index in range(number)]
         self._workers = [
-            Process(f"worker {index + 1}", share if number > 1 else None, devices[index % len(devices)])
+            ProcessWorker(f"worker {index + 1}", share if number > 1 else None, devices[index % len(devices)])
             for index, share in enumerate(shares)
         ]
 

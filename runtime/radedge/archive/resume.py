@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from radedge.archive import duplicates
-from radedge.archive.jobs import Recipe
+from radedge.archive.jobs import RunConfig
 from radedge.archive.ledger import Ledger, Row, Stamp
 from radedge.archive.records import Records, duplicate_line
 from radedge.errors import UsageError
@@ -39,7 +39,7 @@ def empty_inputs(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Input]:
     return (Input([Path(str(fault.source))], True, fault) for fault in faults)
 
 
-class Intake:
+class Resumer:
     def __init__(self, records: Records, *, retry: bool) -> None:
         self._records, self._ledger, self._retry = records, records.ledger, retry
         self.seen: set[int] = set()
@@ -201,7 +201,7 @@ def _paths(stamps: Sequence[Stamp]) -> list[Path]:
     return [Path(os.fsdecode(stamp.path)) for stamp in stamps]
 
 
-class Promises:
+class UnfinishedPaths:
     def __init__(self, ledger: Ledger, inputs: Sequence[Path], folder: RunFolder) -> None:
         self._ledger = ledger
         there = [path for path in inputs if os.path.exists(path) and any(walk([path], folder))]  # noqa: PTH110
@@ -228,31 +228,31 @@ class Promises:
 _FREE = {"precision": "auto", "region": None}  # Left to the model, these are whatever the run began with.
 
 
-def request_of(recipe: Recipe, table: FilePaths | None) -> dict[str, Any]:
+def request_of(config: RunConfig, table: FilePaths | None) -> dict[str, Any]:
     """The device, the engine and the batch are not in it: each line says what gave it."""
     rows = sorted((tail, sorted(names)) for tail, names in table.tails.items()) if table else None
     return {
-        "command": recipe.command,
-        "bundle": recipe.bundle_hash,
-        **recipe.choices,
-        "pictures": recipe.pictures,
-        "npz": recipe.arrays,
-        "dicom": recipe.dicom or None,  # As in the ledgers from before the option.
+        "command": config.command,
+        "bundle": config.bundle_hash,
+        **config.options,
+        "pictures": config.pictures,
+        "npz": config.arrays,
+        "dicom": config.dicom or None,  # As in the ledgers from before the option.
         "paths": rows and hashlib.sha256(repr(rows).encode()).hexdigest(),
     }
 
 
-def adopt(recipe: Recipe, table: FilePaths | None, stored: Mapping[str, Any], folder: Path) -> Recipe:
-    """The recipe that goes on with a stored request. Refuses one that would give other results."""
-    free = {name for name, value in _FREE.items() if recipe.choices.get(name, "") == value}
-    recipe = replace(recipe, choices={**recipe.choices, **{name: stored.get(name) for name in free}})
-    for name, value in request_of(recipe, table).items():
+def adopt(config: RunConfig, table: FilePaths | None, stored: Mapping[str, Any], folder: Path) -> RunConfig:
+    """The config that goes on with a stored request. Refuses one that would give other results."""
+    free = {name for name, value in _FREE.items() if config.options.get(name, "") == value}
+    config = replace(config, options={**config.options, **{name: stored.get(name) for name in free}})
+    for name, value in request_of(config, table).items():
         if stored.get(name) != value:
             raise UsageError(
                 f"{folder}: its results were made {_how(name, stored.get(name))}, and are never mixed with "
                 "others. Do the same to resume, change -o, or replace them with --force."
             )
-    return recipe
+    return config
 
 
 def _how(name: str, value: object) -> str:

@@ -13,11 +13,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from radedge.archive.jobs import Recipe, Site
+from radedge.archive.jobs import RunConfig, WorkerPool
 from radedge.archive.ledger import Ledger
 from radedge.archive.records import Records
-from radedge.archive.resume import Intake, Promises, adopt, empty_inputs, request_of, walk
-from radedge.archive.scheduler import Crew
+from radedge.archive.resume import Resumer, UnfinishedPaths, adopt, empty_inputs, request_of, walk
+from radedge.archive.scheduler import Scheduler
 from radedge.core.results import Line
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
@@ -53,7 +53,7 @@ class Summary:
 
 @dataclass(frozen=True)
 class Run:
-    recipe: Recipe
+    config: RunConfig
     inputs: Sequence[Path]
     table: FilePaths | None = None
     workers: int | None = None
@@ -67,22 +67,22 @@ class Run:
                 f"{self.inputs[0]}: no such file or folder, so nothing was replaced. Check the path."
             )
         with ExitStack() as stack:
-            crew = Crew(self.recipe, lambda: self._site(folder), watcher.beat)
+            scheduler = Scheduler(self.config, lambda: self._pool(folder), watcher.beat)
             try:
-                ledger = self._open(folder, crew, watcher, stack)
-                promises = Promises(ledger, self.inputs, folder)
+                ledger = self._open(folder, scheduler, watcher, stack)
+                promises = UnfinishedPaths(ledger, self.inputs, folder)
                 records = Records(folder, ledger, watcher.finished, promises.make)
-                intake = Intake(records, retry=self.retry)
+                resumer = Resumer(records, retry=self.retry)
                 try:
-                    self._work(self._survey(folder, intake, ledger), intake, records, crew, watcher)
-                    intake.sweep(ledger.get("description")["working_folder"])
+                    self._work(self._survey(folder, resumer, ledger), resumer, records, scheduler, watcher)
+                    resumer.sweep(ledger.get("description")["working_folder"])
                 except BaseException:
-                    crew.close()
+                    scheduler.close()
                     with suppress(OSError, RadedgeError):  # The first fault is the one to tell.
                         records.publish(complete=False)
                     raise
             finally:
-                crew.close()
+                scheduler.close()
             if owed := promises.keep():
                 log.warning(
                     "The folder is not complete: an earlier command did not finish %s. Run that again.",
@@ -90,11 +90,11 @@ class Run:
                 )
             records.publish(complete=not owed)
             tally: Counter[tuple[str, str]] = Counter()
-            for entries in ledger.tallies(intake.seen):
+            for entries in ledger.tallies(resumer.seen):
                 tally.update({(status, cause): count for (status, cause), count in entries})
-            return Summary(tally, sum(ledger.row(n) is not None for n in intake.seen - intake.fresh))
+            return Summary(tally, sum(ledger.row(n) is not None for n in resumer.seen - resumer.fresh))
 
-    def _open(self, folder: RunFolder, crew: Crew, watcher: Watcher, stack: ExitStack) -> Ledger:
+    def _open(self, folder: RunFolder, scheduler: Scheduler, watcher: Watcher, stack: ExitStack) -> Ledger:
         """Nothing is made or replaced until the model has loaded. A finished run needs no model."""
 
         def open_ledger() -> Ledger:
@@ -105,10 +105,10 @@ class Run:
         if not self.force:
             folder.check_continues(has_ledger=stored is not None)
         if ledger and stored:
-            crew.recipe = adopt(self.recipe, self.table, stored, folder.path)
+            scheduler.config = adopt(self.config, self.table, stored, folder.path)
         else:
-            loaded = crew.load()
-            crew.recipe = replace(self.recipe, choices=loaded.choices)
+            loaded = scheduler.load()
+            scheduler.config = replace(self.config, options=loaded.options)
             folder.make()
             ledger = ledger or open_ledger()
             if not self.force:  # Another run may have come and gone meanwhile.
@@ -116,59 +116,59 @@ class Run:
             ledger.clear()
             folder.clear()
             with ledger.transaction():
-                ledger.set("request", request_of(crew.recipe, self.table))
+                ledger.set("request", request_of(scheduler.config, self.table))
                 ledger.set(
-                    "description", {**loaded.description, "working_folder": self.recipe.working_folder}
+                    "description", {**loaded.description, "working_folder": self.config.working_folder}
                 )
         watcher.started(ledger.get("description"), resumed=stored is not None)
         return ledger
 
-    def _survey(self, folder: RunFolder, intake: Intake, ledger: Ledger) -> Iterator[Input | None]:
+    def _survey(self, folder: RunFolder, resumer: Resumer, ledger: Ledger) -> Iterator[Input | None]:
         inputs = self.inputs
-        if ledger.get("description")["working_folder"] != self.recipe.working_folder:
+        if ledger.get("description")["working_folder"] != self.config.working_folder:
             inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
-        yield from self.recipe.pipeline.discover(inputs, walk(inputs, folder), intake.recall, self.table)
+        yield from self.config.pipeline.discover(inputs, walk(inputs, folder), resumer.recall, self.table)
         yield from empty_inputs(inputs, folder)
 
     def _work(
         self,
         survey: Iterator[Input | None],
-        intake: Intake,
+        resumer: Resumer,
         records: Records,
-        crew: Crew,
+        scheduler: Scheduler,
         watcher: Watcher,
     ) -> None:
         """The walk runs ahead of the workers, so that the time left is soon known."""
         walking, done = True, 0
-        while walking or len(crew):
+        while walking or len(scheduler):
             until = time.monotonic() + _WALK_SECONDS
             for item in survey if walking else ():
-                if item and (number := intake.admit(item)) is not None:
-                    crew.add(number)
+                if item and (number := resumer.admit(item)) is not None:
+                    scheduler.add(number)
                 if time.monotonic() > until:
                     break
             else:
                 walking = False
-            crew.dispatch(intake.job)
-            for number, lines, digest in crew.collect(0.2 if len(crew) and not walking else 0):
+            scheduler.dispatch(resumer.job)
+            for number, lines, digest in scheduler.collect(0.2 if len(scheduler) and not walking else 0):
                 done += 1
-                if intake.job(number):
+                if resumer.job(number):
                     with records.changing():
                         records.ledger.set_digest(number, digest)
                         records.enter(number, lines)
-            watcher.stand(done, len(crew), walking=walking)
+            watcher.stand(done, len(scheduler), walking=walking)
             records.refresh()
 
-    def _site(self, folder: RunFolder) -> Site:
+    def _pool(self, folder: RunFolder) -> WorkerPool:
         if self.scheduler:
-            from radedge.archive.cluster import Cluster
+            from radedge.archive.cluster import ClusterPool
 
-            return Cluster(self.scheduler)
-        from radedge.archive.pool import Machine
+            return ClusterPool(self.scheduler)
+        from radedge.archive.pool import LocalPool
 
         if self.workers is not None:
-            return Machine(self.recipe, self.workers, self.workers)
+            return LocalPool(self.config, self.workers, self.workers)
         # A few files are done sooner by one worker with every core.
-        chunk = self.recipe.pipeline.chunk(self.recipe.batch)
+        chunk = self.config.pipeline.chunk(self.config.batch)
         files = sum(1 for _ in islice(walk(self.inputs, folder), _MOST_WORKERS * chunk))
-        return Machine(self.recipe, None, files // chunk)
+        return LocalPool(self.config, None, files // chunk)

@@ -13,8 +13,18 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from radedge.archive.jobs import Done, Loaded, More, Recipe, Site, Worker, WorkerLeftError, WorkerLostError
-from radedge.core.results import Unanswered
+from radedge.archive.jobs import (
+    Done,
+    Loaded,
+    More,
+    RunConfig,
+    Worker,
+    WorkerLeftError,
+    WorkerLostError,
+    WorkerPool,
+    WorkerStoppedError,
+)
+from radedge.core.results import Line, Unanswered
 from radedge.errors import BundleError, DeviceError, RadedgeError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
@@ -23,19 +33,21 @@ log = logging.getLogger(__name__)
 
 # A worker can be lost for reasons of its own, so a job fails only when it has been there this often.
 # Nodes leave a cluster all the time, which gets one more.
-_STRIKES = 2
+_TRIES = 2
 _MORE, _MORE_SECONDS = "more", 0.05  # A busy worker's request for a further job, and how long it waits.
 
 
-class Crew:
-    """Used from one thread. ``open_site`` is called when a worker is first needed."""
+class Scheduler:
+    """Used from one thread. ``open_pool`` is called when a worker is first needed."""
 
-    def __init__(self, recipe: Recipe, open_site: Callable[[], Site], beat: Callable[[int], None]) -> None:
-        self.recipe, self._open_site, self._beat = recipe, open_site, beat
-        self._site: Site | None = None
+    def __init__(
+        self, config: RunConfig, open_pool: Callable[[], WorkerPool], beat: Callable[[int], None]
+    ) -> None:
+        self.config, self._open_pool, self._beat = config, open_pool, beat
+        self._pool: WorkerPool | None = None
         self._waiting: deque[int] = deque()
         self._suspects: deque[int] = deque()
-        self._strikes: Counter[int] = Counter()
+        self._losses: Counter[int] = Counter()
         self._busy: dict[str, dict[int, Job]] = {}
         self._further: dict[str, queue.SimpleQueue[Job]] = {}  # For busy workers that may take more.
         self._asking: set[str] = set()
@@ -52,7 +64,7 @@ class Crew:
         while True:
             for worker in self._usable():
                 try:
-                    return worker.load(self.recipe)
+                    return worker.load(self.config)
                 except (DeviceError, BundleError) as error:
                     self._retire(worker.name, error)
             if not self._usable():
@@ -68,7 +80,7 @@ class Crew:
         workers = self._usable()
         for worker in (each for each in workers if each.name not in self._busy):
             size = min(
-                self.recipe.pipeline.chunk(self.recipe.batch), math.ceil(len(self._waiting) / len(workers))
+                self.config.pipeline.chunk(self.config.batch), math.ceil(len(self._waiting) / len(workers))
             )
             alone = bool(self._suspects)
             ids = [self._suspects.popleft()] if alone else [self._waiting.popleft() for _ in range(size)]
@@ -101,7 +113,7 @@ class Crew:
                 continue
             if isinstance(event, Done):
                 del self._busy[name][event.id]
-                self._strikes.pop(event.id, None)
+                self._losses.pop(event.id, None)
                 yield event
                 continue
             left, further = self._busy.pop(name), self._further.pop(name, None)
@@ -109,7 +121,7 @@ class Crew:
             while further and not further.empty():  # It came too late for the worker to take it.
                 self._waiting.appendleft(left.pop(further.get().id).id)
             if isinstance(event, WorkerLostError):
-                yield from self._blame(name, event, left)
+                yield from self._retry(name, event, left)
             elif isinstance(event, RadedgeError):  # Its device or its bundle is at fault.
                 self._waiting.extendleft(reversed(left))
                 self._retire(name, event)
@@ -117,9 +129,9 @@ class Crew:
                 raise event
 
     def close(self) -> None:
-        site, self._site = self._site, None
-        if site:
-            site.close()
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
 
     def _usable(self) -> list[Worker]:
         """Raises the last fault once every worker that is there has had one."""
@@ -134,21 +146,12 @@ class Crew:
         if any(each.name not in self._retired for each in self._workers()):
             log.warning("Going on without %s: %s", name, fault)
 
-    def _blame(self, name: str, loss: WorkerLostError, jobs: dict[int, Job]) -> Iterator[Done]:
-        limit = _STRIKES + isinstance(loss, WorkerLeftError)
-        self._strikes.update(list(jobs))
-        for job in jobs.values():
-            if self._strikes[job.id] < limit:
-                self._suspects.append(job.id)
-            else:
-                source = job.files[0]
-                Writer(Path(self.recipe.output), {source: job.id}).remove_all(source)
-                reason = (
-                    f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
-                )
-                yield Done(job.id, [Unanswered.failure(source, reason).to_dict()])
-        if any(self._strikes[job] < limit for job in jobs):
+    def _retry(self, name: str, loss: WorkerLostError, jobs: dict[int, Job]) -> Iterator[Done]:
+        outcomes = {job.id: _after_loss(self.config, job, loss, self._losses) for job in jobs.values()}
+        if again := [number for number, done in outcomes.items() if done is None]:
+            self._suspects.extend(again)
             log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
+        return filter(None, outcomes.values())
 
     def _more(self, name: str, further: queue.SimpleQueue[Job]) -> Job | None:
         """On the worker's thread, which may not read the ledger."""
@@ -160,7 +163,7 @@ class Crew:
 
     def _watch(self, worker: Worker, jobs: list[Job], more: More | None) -> None:
         try:
-            for done in worker.run(self.recipe, jobs, self._beat, more):
+            for done in worker.run(self.config, jobs, self._beat, more):
                 self._events.put((worker.name, done))
         except BaseException as error:
             self._events.put((worker.name, error))
@@ -168,10 +171,36 @@ class Crew:
             self._events.put((worker.name, None))
 
     def _workers(self) -> list[Worker]:
-        self._site = self._site or self._open_site()
-        if workers := list(self._site.workers()):
+        self._pool = self._pool or self._open_pool()
+        if workers := list(self._pool.workers()):
             self._deserted = False
         elif not self._deserted:
             self._deserted = True
             log.warning("The cluster has no workers. Waiting for one.")
         return workers
+
+
+def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
+    """One job's lines, for a caller with one worker. A loss is judged as ``Scheduler`` judges it."""
+    losses: Counter[int] = Counter()
+    while True:
+        try:
+            (done,) = worker.run(config, [job], lambda count: None)
+        except WorkerLostError as loss:
+            if failed := _after_loss(config, job, loss, losses):
+                return failed.lines
+            log.warning("%s %s. It tries again.", worker.name, loss)
+        else:
+            return done.lines
+
+
+def _after_loss(config: RunConfig, job: Job, loss: WorkerLostError, losses: Counter[int]) -> Done | None:
+    """Counts a loss against a job. Gives the job's failure, or None if it is to be tried again."""
+    if isinstance(loss, WorkerStoppedError):
+        raise loss
+    losses[job.id] += 1
+    if losses[job.id] < _TRIES + isinstance(loss, WorkerLeftError):
+        return None
+    Writer(Path(config.output), {job.source: job.id}).remove_all(job.source)
+    reason = f"{job.source}: the worker {loss} on it, and had been lost on it before. Export it again."
+    return Done(job.id, [Unanswered.failure(job.source, reason).to_dict()])

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from radedge.archive.duplicates import digest
-from radedge.archive.jobs import Done, Loaded, More, Recipe, WorkerLostError
+from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerStoppedError
 from radedge.errors import BundleError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
@@ -19,7 +19,7 @@ from radedge.pipelines.loading import load
 _LOOK_SECONDS = 0.01  # Between requests for a further job.
 
 
-class Analyst:
+class InlineWorker:
     name = "this process"
 
     def __init__(self) -> None:
@@ -27,26 +27,26 @@ class Analyst:
         self._closing = threading.Event()
         self._in_use = threading.Lock()
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, config: RunConfig) -> Loaded:
         if self._model is None:
-            options = {"engine": recipe.engine, "batch": recipe.batch, **recipe.choices}
-            self._model = load(recipe.bundle, recipe.device, **options)
+            options = {"engine": config.engine, "batch": config.batch, **config.options}
+            self._model = load(config.bundle, config.device, **options)
         model, origin = self._model, self._model.provenance
-        if origin.bundle_hash != recipe.bundle_hash:
-            raise BundleError(f"{recipe.bundle}: the bundle changed during the run. Put the first one back.")
-        pipeline = recipe.pipeline
-        choices = {**recipe.choices, "precision": origin.precision, **pipeline.chosen(model)}
+        if origin.bundle_hash != config.bundle_hash:
+            raise BundleError(f"{config.bundle}: the bundle changed during the run. Put the first one back.")
+        pipeline = config.pipeline
+        options = {**config.options, "precision": origin.precision, **pipeline.chosen(model)}
         settings = pipeline.describe(model)
-        settings |= {name: value for name, value in choices.items() if name != "precision"}
-        description = {"command": recipe.command, **origin.to_dict(), "settings": settings}
-        return Loaded(choices, description, pipeline.in_flight(model))
+        settings |= {name: value for name, value in options.items() if name != "precision"}
+        description = {"command": config.command, **origin.to_dict(), "settings": settings}
+        return Loaded(options, description, pipeline.in_flight(model))
 
     def run(
-        self, recipe: Recipe, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+        self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
         def go_on(count: int) -> None:
             if self._closing.is_set():
-                raise WorkerLostError("was stopped")
+                raise WorkerStoppedError("was stopped")
             beat(count)
 
         def work(jobs: Sequence[Job]) -> Iterator[Done]:
@@ -54,14 +54,14 @@ class Analyst:
             digests = {job.source: digest(list(map(Path, job.files)), go_on) for job in jobs}
             numbers, wanted = (
                 {job.source: job.id for job in jobs},
-                (recipe.pictures, recipe.arrays, recipe.dicom),
+                (config.pictures, config.arrays, config.dicom),
             )
-            writer = Writer(Path(recipe.output), numbers, *wanted, loaded.choices, digests.get)
-            for job, lines in zip(jobs, recipe.pipeline.run(self._model, jobs, writer, go_on), strict=True):
+            writer = Writer(Path(config.output), numbers, *wanted, loaded.options, digests.get)
+            for job, lines in zip(jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True):
                 yield Done(job.id, lines, digests[job.source])
 
         with self._in_use:
-            loaded = self.load(recipe)
+            loaded = self.load(config)
             if loaded.in_flight > 1:
                 yield from _overlapped(lambda job: next(work([job])), deque(jobs), more, loaded.in_flight)
             else:

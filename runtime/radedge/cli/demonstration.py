@@ -14,7 +14,7 @@ import numpy as np
 from radedge.archive.run import Run
 from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND
 from radedge.cli.progress import Progress
-from radedge.cli.runs import recipe_of
+from radedge.cli.runs import config_of
 from radedge.cli.terminal import say, show
 from radedge.core.geometry import overlaps
 from radedge.core.results import Line
@@ -85,14 +85,14 @@ class Demonstration:
         """The lines, unless one has no answer, and what to say after them."""
         screening = bundle == DEMO_DBT
         path, unit = self.output / ("dbt" if screening else "ultrasound"), "slice" if screening else "frame"
-        recipe = recipe_of(bundle, None, path, {"device": self.device, "engine": self.engine}, self.precision)
+        config = config_of(bundle, None, path, {"device": self.device, "engine": self.engine}, self.precision)
         self._make_room(path, phantom)
         write()
         lines: list[Line] = []
         start = time.perf_counter()
         with Progress("files", f"{unit}s", lines.extend) as progress:
-            Run(recipe, [phantom], workers=0, force=True)(
-                RunFolder(path, [table.name for table in recipe.pipeline.tables]), progress
+            Run(config, [phantom], workers=0, force=True)(
+                RunFolder(path, [table.name for table in config.pipeline.tables]), progress
             )
         for line in lines:
             if line["status"] != "ok":

@@ -37,7 +37,7 @@ from radedge.cli.terminal import printable, say, show
 from radedge.errors import UsageError
 
 if TYPE_CHECKING:
-    from radedge.archive.jobs import Recipe
+    from radedge.archive.jobs import RunConfig
     from radedge.archive.run import Run, Summary
     from radedge.core.results import Line
     from radedge.pipelines.base import Pipeline
@@ -71,9 +71,9 @@ def classify(
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "arrays": npz, "dicom": dicom}
-    choices = {"rank": rank, "words": words, "as_published": as_published, "any_image": any_image}
-    recipe = recipe_of(bundle, "radformer", output, how | outputs, precision, **choices)
-    _carry_out(Run(recipe, inputs, None, workers, scheduler, force, retry_failed), output)
+    options = {"rank": rank, "words": words, "as_published": as_published, "any_image": any_image}
+    config = config_of(bundle, "radformer", output, how | outputs, precision, **options)
+    _carry_out(Run(config, inputs, None, workers, scheduler, force, retry_failed), output)
 
 
 def screen(
@@ -103,22 +103,22 @@ def screen(
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "dicom": dicom}
-    choices = {"region": region, "stride": stride, "as_published": as_published, "any_image": any_image}
-    recipe = recipe_of(bundle, "dbt", output, how | outputs, precision, **choices)
+    options = {"region": region, "stride": stride, "as_published": as_published, "any_image": any_image}
+    config = config_of(bundle, "dbt", output, how | outputs, precision, **options)
     table = FilePaths.read(paths) if paths else None
-    _carry_out(Run(recipe, inputs, table, workers, scheduler, force, retry_failed), output)
+    _carry_out(Run(config, inputs, table, workers, scheduler, force, retry_failed), output)
 
 
-def recipe_of(
+def config_of(
     bundle: Path | str,
     pipeline: str | None,
     output: Path,
     how: Mapping[str, Any],
     precision: str,
-    **choices: Any,
-) -> Recipe:
-    """``how`` has the recipe's further fields. A choice that is left out has its default."""
-    from radedge.archive.jobs import Recipe
+    **options: Any,
+) -> RunConfig:
+    """``how`` has the config's further fields. A choice that is left out has its default."""
+    from radedge.archive.jobs import RunConfig
     from radedge.bundle import Bundle
     from radedge.engines.selection import ordinal_of
     from radedge.pipelines.base import pipeline_of
@@ -129,7 +129,9 @@ def recipe_of(
     if how.get("dicom"):
         require("highdicom", "Writing DICOM")
     places = str(opened.path.absolute()), opened.hash, str(output.absolute()), str(Path.cwd())
-    return Recipe(kind.command, *places, choices={"precision": precision, **kind.options, **choices}, **how)
+    return RunConfig(
+        kind.command, *places, options={"precision": precision, **kind.options, **options}, **how
+    )
 
 
 def require(package: str, purpose: str) -> None:
@@ -143,7 +145,7 @@ def _carry_out(run: Run, output: Path) -> NoReturn:
 
     if run.scheduler and run.workers is not None:
         raise UsageError("A cluster has its own workers. Leave out --workers or --scheduler.")
-    pipeline = run.recipe.pipeline
+    pipeline = run.config.pipeline
     folder = RunFolder(output, [table.name for table in pipeline.tables])
     nouns = f"{pipeline.input_noun}s", f"{pipeline.step_noun}s"
     with Progress(*nouns, lambda lines: _say_input(pipeline, lines, progress.classes)) as progress:

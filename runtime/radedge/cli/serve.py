@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from radedge.cli.options import TIMEOUT, Device, Engine, Precision, Timeout
-from radedge.cli.runs import recipe_of, require
+from radedge.cli.runs import config_of, require
 from radedge.cli.terminal import say, say_running
 from radedge.errors import UsageError
 
@@ -68,7 +68,7 @@ def serve(
     files = Tls(tls_cert, tls_key, tls_ca) if tls_cert else None
     how = {"device": device, "engine": engine, "timeout": timeout, "pictures": False, "dicom": True}
     service = Service(
-        recipes=[recipe_of(bundle, None, spool, how, precision) for bundle in bundles],
+        configs=[config_of(bundle, None, spool, how, precision) for bundle in bundles],
         spool=spool,
         title=check_title(title, "--title"),
         host=host,

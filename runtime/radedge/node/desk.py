@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from radedge.archive.jobs import Recipe, Worker, WorkerLostError
-from radedge.core.results import Line
+from radedge.archive.jobs import RunConfig, Worker
+from radedge.archive.scheduler import run_with_retry
 from radedge.errors import InputError, WrongKindError
 from radedge.node.instances import COMMANDS, SERIES, kind_of
 from radedge.node.spool import Spool, images_of
@@ -27,9 +27,9 @@ class Desk:
     """A series is taken once no slice of it has come for ``settle`` seconds."""
 
     def __init__(
-        self, recipe: Recipe, worker: Worker, spool: Spool, settle: float, stopping: threading.Event
+        self, config: RunConfig, worker: Worker, spool: Spool, settle: float, stopping: threading.Event
     ) -> None:
-        self._recipe, self._worker, self._spool = recipe, worker, spool
+        self._config, self._worker, self._spool = config, worker, spool
         self._settle, self._stopping = settle, stopping
         self._opened = time.time()  # No slice could come while the node was down.
         self._job: Path | None = None
@@ -43,20 +43,20 @@ class Desk:
             kind = kind_of(waiting)
             # A clock that was set back must not hold a series until it catches up.
             settled = kind != SERIES or abs(time.time() - max(changed, self._opened)) >= self._settle
-            if COMMANDS.get(kind) == self._recipe.command and settled:
+            if COMMANDS.get(kind) == self._config.command and settled:
                 self._job = self._spool.take(waiting)
                 self._do(self._job)
                 return True
         return False
 
     def _do(self, job: Path) -> None:
-        output = Path(self._recipe.output)
+        output = Path(self._config.output)
         shutil.rmtree(output, ignore_errors=True)
         output.mkdir(mode=0o700)
         results: list[Path] = []
         failures: list[tuple[Sequence[str], str]] = []
         for task, fault in self._tasks(job):
-            lines = [] if fault else self._analyse(task)
+            lines = [] if fault else run_with_retry(self._worker, self._config, task)
             if names := next((line["dicom"] for line in lines if line.get("dicom")), None):
                 results += [output / name for name in names]
                 log.info("%s: analysed, with %d objects to deliver", job.name, len(names))
@@ -70,7 +70,7 @@ class Desk:
 
     def _tasks(self, job: Path) -> Iterator[tuple[Job, str | None]]:
         """Each image or volume, and why it cannot be analysed. A series may hold several views."""
-        if self._recipe.command == "classify":
+        if self._config.command == "classify":
             yield from ((Job(0, [str(image)]), None) for image in images_of(job))
             return
         pool, late = Pool(), [_LATE] * self._spool.was_reported(job)
@@ -83,18 +83,3 @@ class Desk:
                 yield Job(number, files), str(volume)
             else:
                 yield Job(number, files, volume.laterality, [*volume.notes, *late]), None
-
-    def _analyse(self, task: Job) -> list[Line]:
-        """A worker can be lost for reasons of its own, so an input gets a second try."""
-        for last in (False, True):
-            try:
-                (done,) = self._worker.run(self._recipe, [task], lambda count: None)
-            except WorkerLostError as loss:
-                if self._stopping.is_set():
-                    raise
-                reason = f"{task.files[0]}: the worker {loss} on it, and had been lost on it before."
-                if not last:
-                    log.warning("%s %s. It tries again.", self._worker.name, loss)
-            else:
-                return done.lines
-        return [{"status": "failed", "reason": f"{reason} Export it again."}]

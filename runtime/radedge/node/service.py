@@ -15,8 +15,8 @@ from typing import Any
 from pydicom.uid import UID
 from pynetdicom import _config
 
-from radedge.archive.jobs import Recipe, WorkerLostError
-from radedge.archive.pool import Process
+from radedge.archive.jobs import RunConfig, WorkerLostError
+from radedge.archive.pool import ProcessWorker
 from radedge.errors import RadedgeError, UsageError
 from radedge.node.courier import Courier
 from radedge.node.desk import Desk
@@ -34,7 +34,7 @@ _IDLE_SECONDS, _LONGEST_WAIT, _DAY = 0.2, 60, 86400
 
 @dataclass(frozen=True)
 class Service:
-    recipes: Sequence[Recipe]
+    configs: Sequence[RunConfig]
     spool: Path
     title: str
     host: str
@@ -54,7 +54,7 @@ class Service:
             raise UsageError(
                 f"--host {self.host} opens the node to a network. Name its callers with --allow."
             )
-        if len({recipe.command for recipe in self.recipes}) < len(self.recipes):
+        if len({config.command for config in self.configs}) < len(self.configs):
             raise UsageError("Two bundles are for the same kind of image. Give one for each kind.")
 
     def run(self, loaded: Callable[[dict[str, Any]], None]) -> None:
@@ -67,21 +67,21 @@ class Service:
         with quiet, closing(Spool(self.spool)) as spool, ExitStack() as stack:
             stack.callback(_join, threads)  # Last, as each may be waiting on something that closes.
             steps = []
-            for recipe in self.recipes:
-                worker = stack.enter_context(closing(Process(f"The {recipe.command} worker", None)))
-                recipe = replace(
-                    recipe, output=str(spool.scratch / recipe.command), working_folder=str(spool.path)
+            for config in self.configs:
+                worker = stack.enter_context(closing(ProcessWorker(f"The {config.command} worker", None)))
+                config = replace(
+                    config, output=str(spool.scratch / config.command), working_folder=str(spool.path)
                 )
-                choices, description, _ = worker.load(recipe)
+                options, description, _ = worker.load(config)
                 loaded(description)
                 steps.append(
-                    Desk(replace(recipe, choices=choices), worker, spool, self.settle, stopping).step
+                    Desk(replace(config, options=options), worker, spool, self.settle, stopping).step
                 )
             courier = Courier(self.title, self.destination, outward, self.classes, spool)
             steps.append(stack.enter_context(closing(courier)).step)
             if self.retry_failed:
                 spool.retry_failed()
-            commands = {recipe.command for recipe in self.recipes}
+            commands = {config.command for config in self.configs}
             _say_backlog(spool, commands)
             room = Room(spool.scratch, self.largest, self.reserve)
             listener = stack.enter_context(closing(Listener(self.title, self.callers, commands, spool, room)))
