@@ -86,7 +86,7 @@ def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monke
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format=4), "format 4.*Upgrade"),
+        (lambda m: m.update(format=5), "format 5.*Upgrade"),
         (lambda m: m.update(pipeline="x-ray"), "no 'x-ray' pipeline"),
         (lambda m: m["variants"]["fp32"]["graphs"].update(local="../other/local.onnx"), "not a path inside"),
         (lambda m: m["graphs"]["local"].update(answers="/tmp/local.npz"), "not a path inside"),

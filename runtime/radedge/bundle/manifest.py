@@ -10,13 +10,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
-FORMAT = 3  # A bundle is written in the earliest format that holds all it has.
+FORMAT = 4  # A bundle is written in the earliest format that holds all it has.
 FILE_NAME = "manifest.json"
 MAX_BYTES = 64 << 20
 LOWER = ("int8", "fp16", "bf16")  # Fastest first.
 PRECISIONS = (*LOWER, "fp32")
 GATES = ("reference", "passed", "failed", "not run")
 FP16_MAX = 65504.0
+STAGE_MEANS = "stage_means"  # An output that one graph may have, for the reference. It needs format 4.
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
@@ -218,6 +219,8 @@ class Manifest:
 
     def to_json(self) -> str:
         version = max(variant.format for variant in self.variants.values())
+        if any(STAGE_MEANS in graph.outputs for graph in self.graphs.values()):
+            version = max(version, 4)
         return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod

@@ -35,8 +35,8 @@ class OpenVinoEngine(HostEngine):
             return [buffers[next(iter(port.get_names() & signature.tensors.keys()))] for port in ports]
 
         if graph.floor is not None and plan.reaches:
-            image, boxes, confidence = (buffers[name] for name in (*shapes, *sorted(signature.outputs)))
-            self._run = SparseBoxes(plan, image, boxes, confidence, graph.floor)
+            image, *outputs = (buffers[name] for name in (*shapes, *sorted(signature.outputs)))
+            self._run = SparseBoxes(plan, image, outputs, graph.floor)
         else:
             self._run = Request(self.compiled, bound(self.compiled.inputs), bound(self.compiled.outputs))
 
@@ -60,9 +60,9 @@ def _compile(graph: GraphFile, shapes: Mapping[str, Shape], turned: Sequence[str
         last.get_tensor().set_names({name})
         model.validate_nodes_and_infer_types()
     if graph.floor is not None:
-        boxes, confidence = sorted(graph.signature.outputs)
+        boxes, confidence, *others = sorted(graph.signature.outputs)
         if branches := find_branches(model, boxes, confidence):
-            return split_detector(model, branches, boxes, confidence)
+            return split_detector(model, branches, boxes, [confidence, *others])
     return Plan([compile_model(model)])
 
 

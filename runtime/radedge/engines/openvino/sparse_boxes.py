@@ -53,8 +53,8 @@ def find_branches(model: Any, boxes: str, confidence: str) -> list[Branch]:
     return [branches[size] for size in sizes] if sorted(sizes) == sorted(branches) else []
 
 
-def split_detector(model: Any, branches: list[Branch], boxes: str, confidence: str) -> Plan:
-    """The parts are the trunk, the decoding of boxes, and each branch on one window."""
+def split_detector(model: Any, branches: list[Branch], boxes: str, dense: list[str]) -> Plan:
+    """The parts are the trunk, which gives the ``dense`` outputs, the decoding of boxes, and each branch on one window."""
     openvino = import_openvino()
     op = openvino.opset13
     for node in model.get_ordered_ops():
@@ -69,7 +69,7 @@ def split_detector(model: Any, branches: list[Branch], boxes: str, confidence: s
     def source(name: str) -> Any:
         return model.output(name).get_node().input_value(0)
 
-    trunk = compile_model(openvino.Model([source(confidence), *features], model.get_parameters()))
+    trunk = compile_model(openvino.Model([*map(source, dense), *features], model.get_parameters()))
     decode = compile_model(openvino.Model([source(boxes)], logits))
     return Plan([trunk, decode, *windows], [branch.reach for branch in branches])
 
@@ -88,13 +88,12 @@ def _on_a_window(branch: Branch) -> Any:
 class SparseBoxes:
     """Boxes whose confidence is not above ``floor`` may be left from an earlier image."""
 
-    def __init__(
-        self, plan: Plan, image: NDArray[Any], boxes: NDArray[Any], confidence: NDArray[Any], floor: float
-    ) -> None:
-        trunk, decode, *windows = plan.parts
-        self._confidence, self._floor = confidence[0], np.float32(floor)
-        self._grids = list(map(_Grid, windows, plan.reaches, trunk.outputs[1:], decode.inputs))
-        self._trunk = Request(trunk, [image], [confidence, *(grid.features for grid in self._grids)])
+    def __init__(self, plan: Plan, image: NDArray[Any], outputs: list[NDArray[Any]], floor: float) -> None:
+        """``outputs`` are the boxes, the confidences, and any others that the trunk gives."""
+        (trunk, decode, *windows), (boxes, *dense) = plan.parts, outputs
+        self._confidence, self._floor = dense[0][0], np.float32(floor)
+        self._grids = list(map(_Grid, windows, plan.reaches, trunk.outputs[len(dense) :], decode.inputs))
+        self._trunk = Request(trunk, [image], [*dense, *(grid.features for grid in self._grids)])
         self._decode = Request(decode, [grid.logits for grid in self._grids], [boxes])
 
     def __call__(self) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE
-from radedge.bundle.manifest import Signature
+from radedge.bundle.manifest import STAGE_MEANS, Signature
 from radedge.core.geometry import Size
 from radedge.execution.sequence import BufferSpec, graph_buffers
 from radedge.pipelines.dbt.settings import (
@@ -85,7 +85,8 @@ class DetectionSequence:
             name: window or each.canvas(shape) for name, each in settings.named_detectors.items()
         }
         self.graphs = {name: replace(graphs[name], floor=settings.confidence) for name in self.canvases}
-        self.buffers = graph_buffers(self.graphs) | {"span": BufferSpec((2,), "int32", returned=True)}
+        self.buffers = graph_buffers(self.graphs, STAGE_MEANS)
+        self.buffers["span"] = BufferSpec((2,), "int32", returned=True)
         for name, detector in settings.named_detectors.items():
             self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
             self.buffers[f"{name}_flags"] = BufferSpec((1,), "int32", returned=True)
@@ -93,6 +94,7 @@ class DetectionSequence:
                 canvas, least = self.canvases[name], detector.step
                 inputs, outputs = detector_tensors(name, canvas, detector.cells(canvas))
                 self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
+                outputs = {**graphs[name].signature.outputs, **outputs}
                 # One TensorRT plan serves every canvas, so a new size of slice starts no build.
                 sizes = (1, least, least), (1, *detector.canvas(USUAL_SLICE)), (1, *detector.limit)
                 graph = replace(self.graphs[name], profile=dict.fromkeys(inputs, sizes))

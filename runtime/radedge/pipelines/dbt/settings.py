@@ -9,7 +9,7 @@ from typing import Any
 from radedge.bundle import Bundle
 from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.folder import damaged
-from radedge.bundle.manifest import FILE_NAME, Shape, Weights, field
+from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, Weights, field
 from radedge.core.geometry import Box, Letterbox, Size
 from radedge.core.results import check_classes
 
@@ -107,7 +107,8 @@ class Settings:
         """Also checks that the bundle's graphs are those that the pipeline runs."""
         try:
             settings = cls._from_json(bundle.manifest.settings)
-            found = {name: (graph.inputs, graph.outputs) for name, graph in bundle.manifest.graphs.items()}
+            found = {name: (each.inputs, dict(each.outputs)) for name, each in bundle.manifest.graphs.items()}
+            found["detector0"][1].pop(STAGE_MEANS, None)
             wanted = {
                 CLASSIFIER: classifier_tensors(
                     len(settings.classifier.prototype_classes), len(settings.classes)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from radedge.bundle import GraphFile
+from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.results import RANKINGS
 from radedge.execution.sequence import BufferSpec, graph_buffers
 from radedge.pipelines.radformer.settings import HEAT_SIDE, MAP_SIDE, Settings
@@ -46,7 +47,7 @@ class RadFormerSequence:
         self.settings = settings
         self.graphs = graphs
         top = (len(RANKINGS), words)
-        self.buffers = graph_buffers(graphs, "logits", "attention") | {
+        self.buffers = graph_buffers(graphs, "logits", "attention", STAGE_MEANS) | {
             "features": BufferSpec(graphs["local"].signature.outputs["features"], any_strides=True),
             "blank": BufferSpec((1,), "int32", returned=True),
             "heat_map": BufferSpec((HEAT_SIDE, HEAT_SIDE), returned=True),

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
-from radedge.bundle.manifest import FILE_NAME, Shape, field
+from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, field
 from radedge.core.geometry import Box, Window
 from radedge.core.results import check_classes
 
@@ -67,7 +67,8 @@ class Settings:
                 mean=tuple(field(manifest.settings, "mean", list)),
                 std=tuple(field(manifest.settings, "std", list)),
             )
-            found = {name: (graph.inputs, graph.outputs) for name, graph in manifest.graphs.items()}
+            found = {name: (graph.inputs, dict(graph.outputs)) for name, graph in manifest.graphs.items()}
+            found["global"][1].pop(STAGE_MEANS, None)
             (width,) = found["global"][1]["global_pooled"]
             layers, heads, _, _ = found["fusion"][1]["attention"]
             if found != tensors(width, len(settings.classes), layers, heads):
