@@ -54,7 +54,7 @@ def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) ->
                     else:
                         yield frame
             except InputError as error:
-                if not found.excuses(error):
+                if not found.is_skipped(error):
                     failures += 1
                     log.warning("failed: %s", error)
 

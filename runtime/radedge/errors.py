@@ -38,6 +38,14 @@ class NonFiniteError(InputError):
     """The model overflowed on a frame, so it gets no verdict."""
 
 
+class FileChangedError(InputError):
+    """A file was changed, replaced or removed after its header was read. It can be read anew."""
+
+
+class MachineError(RadedgeError):
+    """Memory, a disk or a mount has failed. No input is at fault, so none may be recorded as failed."""
+
+
 class BundleError(RadedgeError):
     """A bundle is missing, damaged or too new."""
 

@@ -9,7 +9,7 @@ from pydicom import uid
 
 from radedge.core.volumes import Volume
 from radedge.errors import WrongKindError
-from radedge.readers import Found, discover_volumes, read, read_volume
+from radedge.readers import InputFile, discover_volumes, read, read_volume
 from radedge.readers.dicom.header import read_header
 from radedge.readers.dicom.stored import Encoding, codestream, decode_frame, locate_frames
 from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
@@ -45,7 +45,7 @@ def test_ultrasound_is_read_whatever_its_name(tmp_path):
 def test_other_objects_are_declined_by_name():
     for path, facts in files(lambda facts: facts["modality"] != "US"):
         with pytest.raises(WrongKindError) as caught:
-            Found(path, True).read()
+            InputFile(path, True).read()
         reason = str(caught.value).removeprefix(f"{path}: ")
         assert facts["sop_class"] in reason
         assert not facts["modality"] or f"modality {facts['modality']}" in reason

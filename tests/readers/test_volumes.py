@@ -11,7 +11,7 @@ from pydicom import uid
 from radedge.core.contrast import stretch
 from radedge.errors import InputError, WrongKindError
 from radedge.execution.inputs import check_stream, picture_of
-from radedge.readers import Found, read, read_volume
+from radedge.readers import InputFile, read, read_volume
 from radedge.readers.dicom import tomosynthesis
 from support.dicom import BIRTH_DATE, LOSSLESS, PATIENT_NAME
 from support.volumes import breast, item, write_volume
@@ -183,7 +183,7 @@ def test_refusals(path, options, cause):
 def test_ultrasound_declines_tomosynthesis(path):
     volume = read(write_volume(path, SLICES))
     for attempt in (
-        Found(path, True).read,
+        InputFile(path, True).read,
         lambda: check_stream(volume),
         lambda: picture_of(volume, 224),
         lambda: picture_of(volume[0], 224),

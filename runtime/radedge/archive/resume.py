@@ -19,10 +19,10 @@ from radedge.errors import UsageError
 from radedge.outputs.folder import RunFolder
 from radedge.outputs.writer import FOLDERS
 from radedge.pipelines.base import Input, Job
-from radedge.readers import FilePaths, Found, discover, empty_folders
+from radedge.readers import FilePaths, InputFile, discover, empty_folders
 
 
-def walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[Found]:
+def walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[InputFile]:
     """All but the output folder. If that is itself an input, all but the run's own files."""
     output = os.path.realpath(folder.path)
     excluded = [] if output in map(os.path.realpath, inputs) else [output]
@@ -47,7 +47,7 @@ class Resumer:
         self.fresh: set[int] = set()
         """Those of them that no earlier run had done."""
 
-    def recall(self, found: Found) -> Row | None:
+    def recall(self, found: InputFile) -> Row | None:
         """The finished input that a file is part of, if that still stands."""
         now = Stamp.of(found.path)
         if (owner := self._ledger.owner(now.path)) is None:

@@ -75,6 +75,8 @@ class Volume(Sequence[Slice]):
     notes: tuple[str, ...] = ()
     """What the reader had to decide; copied to the result."""
     codestreams: Codestreams | None = field(default=None, repr=False)
+    padding: tuple[int, int] | None = None
+    """The least and the largest value from ``decode`` that the header declares to be no part of the image."""
 
     def __len__(self) -> int:
         return len(self.depths)

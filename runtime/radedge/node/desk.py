@@ -15,8 +15,8 @@ from radedge.errors import InputError, WrongKindError
 from radedge.node.instances import COMMANDS, SERIES, kind_of
 from radedge.node.spool import Spool, images_of
 from radedge.pipelines.base import Job
-from radedge.readers import Found
-from radedge.readers.series import Pool
+from radedge.readers import InputFile
+from radedge.readers.series import SeriesGrouper
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,8 @@ class Desk:
         if self._config.command == "classify":
             yield from ((Job(0, [str(image)]), None) for image in images_of(job))
             return
-        pool, late = Pool(), [_LATE] * self._spool.was_reported(job)
-        outcomes = [each for image in images_of(job) for each in pool.add(Found(image, False))]
+        pool, late = SeriesGrouper(), [_LATE] * self._spool.was_reported(job)
+        outcomes = [each for image in images_of(job) for each in pool.add(InputFile(image, False))]
         for number, (found, volume, members) in enumerate((*outcomes, *pool.close())):
             files = list(map(str, members or [found.path]))
             if isinstance(volume, WrongKindError):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from radedge.errors import InputError, WrongKindError
-from radedge.readers.dicom import breast, placement
+from radedge.readers.dicom import placement, tomosynthesis
 from radedge.readers.dicom.header import (
     UIDS,
     UNDEFINED_LENGTH,
@@ -59,12 +59,12 @@ def _kind(header: Header) -> str:
         raise WrongKindError(describe(header))
     if is_ultrasound(header):
         return "classify"
-    kind, dataset = breast.kind_of(header), header.dataset
-    if kind is breast.Kind.SLICES:
+    kind, dataset = tomosynthesis.kind_of(header), header.dataset
+    if kind is tomosynthesis.Kind.SLICES:
         return SERIES if placement.is_single(dataset) else "screen"
-    if kind is breast.Kind.UNMARKED and placement.Groups(dataset).depth(0) is not None:
+    if kind is tomosynthesis.Kind.UNMARKED and placement.Groups(dataset).depth(0) is not None:
         return SERIES
-    raise WrongKindError(breast.name(header))
+    raise WrongKindError(tomosynthesis.name(header))
 
 
 def _hash(*parts: str) -> str:

@@ -21,7 +21,7 @@ from radedge.core.volumes import Identity
 from radedge.errors import BundleError, InputError, UsageError
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer
-from radedge.readers import FilePaths, Found
+from radedge.readers import FilePaths, InputFile
 from radedge.readers.faults import reading
 from radedge.readers.files import open_file
 from radedge.readers.images import ImageFile
@@ -57,7 +57,7 @@ class Input:
 
     @classmethod
     def unusable(
-        cls, found: Found, files: Sequence[Path], error: InputError, table: FilePaths | None = None
+        cls, found: InputFile, files: Sequence[Path], error: InputError, table: FilePaths | None = None
     ) -> Input:
         """A failure names its study if it can, so that the study does not pass for whole."""
         fault, source = found.unanswered(error), str(found.path)
@@ -91,7 +91,7 @@ class Finished(Hashable, Protocol):
     def files(self) -> int: ...
 
 
-Recall = Callable[[Found], Finished | None]  # The finished input that an unchanged file is part of.
+Recall = Callable[[InputFile], Finished | None]  # The finished input that an unchanged file is part of.
 
 
 class Pipeline(ABC, Generic[M]):
@@ -120,7 +120,7 @@ class Pipeline(ABC, Generic[M]):
         """``arguments`` are the model's own, and ``options``."""
 
     def discover(
-        self, inputs: Sequence[Path], files: Iterable[Found], recall: Recall, table: FilePaths | None
+        self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None
     ) -> Iterator[Input | None]:
         """Sorts the ``files`` under ``inputs`` into inputs, reading only headers. By default each is one.
 

@@ -1,15 +1,14 @@
 """Files and folders in, lazy frames and volumes out."""
 
-from radedge.readers.file_paths import FilePaths
-from radedge.readers.files import Found, discover, empty_folders
+from radedge.readers.files import InputFile, discover, empty_folders
 from radedge.readers.images import Frames
 from radedge.readers.pixels import from_pillow
-from radedge.readers.volumes import as_volume, discover_volumes, read, read_volume
+from radedge.readers.volumes import FilePaths, as_volume, discover_volumes, read, read_volume
 
 __all__ = [
     "FilePaths",
-    "Found",
     "Frames",
+    "InputFile",
     "as_volume",
     "discover",
     "discover_volumes",

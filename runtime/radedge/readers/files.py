@@ -43,7 +43,7 @@ def read_frames(path: str | os.PathLike[str]) -> Frames:
         return frames_of(source, open_file(source))
 
 
-class Found(NamedTuple):
+class InputFile(NamedTuple):
     path: Path
     named: bool
     """Given directly, rather than met in a folder."""
@@ -55,19 +55,19 @@ class Found(NamedTuple):
             raise self.error
         return read_frames(self.path)
 
-    def excuses(self, error: InputError) -> bool:
+    def is_skipped(self, error: InputError) -> bool:
         """A file of the wrong kind is skipped when met in a folder, but has failed when named."""
         return isinstance(error, WrongKindError) and not self.named
 
     def unanswered(self, error: InputError) -> Unanswered:
         return Unanswered(
-            str(self.path), None, "skipped" if self.excuses(error) else error.status, str(error)
+            str(self.path), None, "skipped" if self.is_skipped(error) else error.status, str(error)
         )
 
 
 def discover(
     inputs: Iterable[str | os.PathLike[str]], exclude: Iterable[str | os.PathLike[str]] = ()
-) -> Iterator[Found]:
+) -> Iterator[InputFile]:
     """Each file once: inputs in the order given, and folders depth first, sorted by name.
 
     Links are followed. No file is opened, so missing paths, pipes and devices are yielded too, for
@@ -84,16 +84,16 @@ def discover(
         seen.add(real)
         # Path.is_dir() raises on a path that may not be searched.
         if not os.path.isdir(path):  # noqa: PTH112
-            yield Found(path, real in named)
+            yield InputFile(path, real in named)
             continue
         try:
             pending += sorted(path.iterdir(), reverse=True)
         except OSError as error:
-            yield Found(path, real in named, unreadable(str(path), error))
+            yield InputFile(path, real in named, unreadable(str(path), error))
 
 
 def empty_folders(
-    inputs: Iterable[Path], walk: Callable[[list[Path]], Iterator[Found]] = discover
+    inputs: Iterable[Path], walk: Callable[[list[Path]], Iterator[InputFile]] = discover
 ) -> Iterator[Unanswered]:
     for path in inputs:
         if next(walk([path]), None) is None:

@@ -139,7 +139,7 @@ def _fitted(values: NDArray[Any]) -> Stored:
 
 
 @dataclass(frozen=True)
-class Page(Frame):
+class ImageFrame(Frame):
     """A frame of an image file, which the tomosynthesis model reads at its full depth."""
 
     image: ImageFile | None = field(default=None, repr=False, compare=False)
@@ -173,7 +173,7 @@ class Frames(Sequence[Frame]):
             return [self[each] for each in range(self.length)[index]]
         index = range(self.length)[index]
         parts = self.source, index, partial(self._pixels, index), self.region, self.notes
-        return Page(*parts, image=self.image) if self.image else Frame(*parts)
+        return ImageFrame(*parts, image=self.image) if self.image else Frame(*parts)
 
     def _pixels(self, index: int) -> Pixels:
         with reading(self.source, f"frame {index}" if self.length > 1 else "the image"):

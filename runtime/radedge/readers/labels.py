@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
-from radedge.readers import Found, Frames, discover
+from radedge.readers import Frames, InputFile, discover
 from radedge.readers.tables import Row, files_named, read_table
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Case:
 
     def read(self) -> Frames:
         """Raises ``InputError``."""
-        return Found(self.path, named=True).read()
+        return InputFile(self.path, named=True).read()
 
     def to_row(self) -> dict[str, Any]:
         """Of a table that ``read_cases`` reads from any folder."""
@@ -184,7 +184,7 @@ def _from_folders(source: Path) -> list[Case]:
         try:
             found.read()
         except InputError as error:
-            if found.excuses(error):
+            if found.is_skipped(error):
                 continue
             if found.error:  # A damaged image is still a case, which fails when read, as in a table.
                 raise

@@ -10,24 +10,23 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from radedge.core.volumes import Volume
 from radedge.errors import InputError, WrongKindError
 from radedge.readers.faults import DICOM_SUFFIXES, VOLUME_REMEDY, check_volume, damaged, identify, reading
-from radedge.readers.files import Found, open_file
+from radedge.readers.files import InputFile, open_file
 from radedge.readers.images import ImageFile, image_volume
 
 if TYPE_CHECKING:
     from radedge.readers.dicom.header import Header
     from radedge.readers.dicom.tomosynthesis import Stack
-    from radedge.readers.file_paths import FilePaths
 
 _AGAIN = "Copy or export the whole series again."
 
 
-class Member(NamedTuple):
-    found: Found
+class SliceFile(NamedTuple):
+    found: InputFile
     series: str
     number: int | None
     depth: float | None
@@ -38,13 +37,13 @@ class Member(NamedTuple):
     """Set if the header does not mention tomosynthesis, so that only its neighbours can show it."""
 
 
-def ordered(members: list[Member]) -> list[Member]:
+def ordered(members: list[SliceFile]) -> list[SliceFile]:
     if _depths(members):
         return sorted(members, key=lambda each: each.depth or 0)
     return sorted(members, key=lambda each: (each.number is None, each.number or 0))
 
 
-def join(members: list[Member], taken: set[int], unread: Path | None) -> Volume:
+def join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Volume:
     """``members`` are in order. ``taken`` has every Instance Number that the series was seen to use."""
     stacks = []
     for index, member in enumerate(members):
@@ -77,13 +76,13 @@ def stack_up(stacks: Sequence[Stack], *notes: str) -> Volume:
     return replace(stacks[0], layers=layers, depths=tuple(range(len(layers))), notes=notes).volume()
 
 
-def _depths(members: list[Member]) -> list[float]:
+def _depths(members: list[SliceFile]) -> list[float]:
     """Empty unless they can order the slices. Some scanners give every slice one position."""
     depths = [each.depth for each in members if each.depth is not None]
     return depths if len(depths) == len(members) and len(set(depths)) > 1 else []
 
 
-def _check_distinct(members: list[Member]) -> None:
+def _check_distinct(members: list[SliceFile]) -> None:
     places = _depths(members) or [each.number for each in members if each.number is not None]
     if len(places) < len(members):
         raise InputError(
@@ -98,7 +97,7 @@ def _check_distinct(members: list[Member]) -> None:
             )
 
 
-def _check_spacing(members: list[Member]) -> None:
+def _check_spacing(members: list[SliceFile]) -> None:
     steps = [after - before for before, after in pairwise(_depths(members))]
     usual = median_low(steps or [0])
     for index, step in enumerate(steps, 1):
@@ -109,7 +108,7 @@ def _check_spacing(members: list[Member]) -> None:
             )
 
 
-def _check_numbers(members: list[Member], taken: set[int]) -> None:
+def _check_numbers(members: list[SliceFile], taken: set[int]) -> None:
     numbers = sorted({each.number for each in members if each.number is not None})
     if len(numbers) < len(members):
         return
@@ -132,7 +131,7 @@ def _check_numbers(members: list[Member], taken: set[int]) -> None:
         )
 
 
-def _check_count(members: list[Member], unread: Path | None) -> str:
+def _check_count(members: list[SliceFile], unread: Path | None) -> str:
     """Returns a note on how far the count can be trusted."""
     count, expected = len(members), max(each.expected or 0 for each in members)
     if count < expected:
@@ -153,49 +152,53 @@ def _check_count(members: list[Member], unread: Path | None) -> str:
 _FEWEST_UNMARKED = 3
 
 
-class Outcome(NamedTuple):
-    found: Found
+class IdentityTable(Protocol):
+    def apply(self, volume: Volume) -> Volume: ...
+
+
+class Candidate(NamedTuple):
+    found: InputFile
     result: Volume | InputError
     members: tuple[Path, ...] = ()
     """The files of a series, in order."""
 
-    def volume(self, table: FilePaths | None = None) -> Volume:
+    def volume(self, table: IdentityTable | None = None) -> Volume:
         """Raises the ``InputError`` if it is none."""
         if isinstance(self.result, InputError):
             raise self.result
         return table.apply(self.result) if table else self.result
 
 
-class Pool:
+class SeriesGrouper:
     """The files of one folder, or those that were named together."""
 
     def __init__(self) -> None:
-        self._groups: defaultdict[object, list[Member]] = defaultdict(list)
+        self._groups: defaultdict[object, list[SliceFile]] = defaultdict(list)
         self._numbers: defaultdict[str, set[int]] = defaultdict(set)
         """The Instance Numbers seen in each series, whatever the kind of file."""
         self._unread: list[Path] = []
         self._cut: dict[str, Path] = {}
         """By series, a file that ends before its pixels, and so perhaps before its view."""
 
-    def add(self, found: Found) -> list[Outcome]:
+    def add(self, found: InputFile) -> list[Candidate]:
         """What the file is, or nothing if that depends on the others."""
         if found.error:
-            return [Outcome(found, found.error)]
+            return [Candidate(found, found.error)]
         source, file = str(found.path), None
         try:
             with reading(source):
                 file = open_file(source, VOLUME_REMEDY)
                 if isinstance(file, ImageFile):
-                    return [Outcome(found, image_volume(source, file, range(file.pages)))]
+                    return [Candidate(found, image_volume(source, file, range(file.pages)))]
                 return self._add_dicom(found, file)
         except InputError as error:
             if file is None or not (isinstance(file, ImageFile) or _names_series(file)):
                 self._unread.append(found.path)
-            return [Outcome(found, error)]
+            return [Candidate(found, error)]
 
-    def close(self) -> Iterator[Outcome]:
+    def close(self) -> Iterator[Candidate]:
         for members in self._groups.values():
-            refusals = [Outcome(each.found, each.refusal) for each in members if each.refusal]
+            refusals = [Candidate(each.found, each.refusal) for each in members if each.refusal]
             if len(refusals) == len(members) and len({each.depth for each in members}) < _FEWEST_UNMARKED:
                 yield from refusals
                 continue
@@ -205,12 +208,12 @@ class Pool:
                 with reading(str(first.path)):
                     volume = join(members, self._numbers[members[0].series], self._suspect(members))
             except InputError as error:
-                yield Outcome(first, error, paths)
+                yield Candidate(first, error, paths)
             else:
-                yield Outcome(first, volume, paths)
+                yield Candidate(first, volume, paths)
 
-    def _add_dicom(self, found: Found, header: Header) -> list[Outcome]:
-        from radedge.readers.dicom import breast, placement, tomosynthesis
+    def _add_dicom(self, found: InputFile, header: Header) -> list[Candidate]:
+        from radedge.readers.dicom import placement, tomosynthesis
 
         source, dataset = str(found.path), header.dataset
         series, number = placement.series(dataset), placement.instance(dataset)
@@ -218,29 +221,29 @@ class Pool:
             self._numbers[series].add(number)
         if header.pixel_data is None and not _names_series(header):
             raise damaged("the DICOM header is truncated")
-        if header.pixel_data is None and breast.may_hold_slices(header):
+        if header.pixel_data is None and tomosynthesis.may_hold_slices(header):
             self._cut[series] = found.path
-        kind = breast.kind_of(header)
+        kind = tomosynthesis.kind_of(header)
         single = placement.is_single(dataset)
         depth = placement.Groups(dataset).depth(0) if single else None
         refusal = None
-        if kind is not breast.Kind.SLICES:
-            if kind is not breast.Kind.UNMARKED or depth is None:
-                raise breast.refusal(header)
-            refusal = WrongKindError(f"{source}: {breast.refusal(header)}")
+        if kind is not tomosynthesis.Kind.SLICES:
+            if kind is not tomosynthesis.Kind.UNMARKED or depth is None:
+                raise tomosynthesis.refusal(header)
+            refusal = WrongKindError(f"{source}: {tomosynthesis.refusal(header)}")
         if not single:
-            return [Outcome(found, tomosynthesis.read_stack(source, header).volume())]
+            return [Candidate(found, tomosynthesis.read_stack(source, header).volume())]
         stack: tomosynthesis.Stack | InputError
         try:
             with reading(source):
                 stack = tomosynthesis.read_stack(source, header)
         except InputError as error:
             stack = error
-        member = Member(found, series, number, depth, placement.expected(dataset), stack, refusal)
+        member = SliceFile(found, series, number, depth, placement.expected(dataset), stack, refusal)
         self._groups[placement.group(dataset)].append(member)
         return []
 
-    def _suspect(self, members: list[Member]) -> Path | None:
+    def _suspect(self, members: list[SliceFile]) -> Path | None:
         """A file that could not be read, and may have been one of these slices."""
         if members[0].series in self._cut:
             return self._cut[members[0].series]
@@ -258,9 +261,9 @@ class Pool:
 
 def _names_series(header: Header) -> bool:
     """Whether the header got far enough to show that the file is not a slice of some other series."""
-    from radedge.readers.dicom import breast, placement
+    from radedge.readers.dicom import placement, tomosynthesis
 
-    return bool(placement.series(header.dataset)) or not breast.may_hold_slices(header)
+    return bool(placement.series(header.dataset)) or not tomosynthesis.may_hold_slices(header)
 
 
 def _is_folder(path: Path) -> bool:

@@ -24,9 +24,9 @@ from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall
 from radedge.pipelines.dbt.pictures import draw_finding
-from radedge.readers import FilePaths, Found
-from radedge.readers.series import Outcome, Pool
-from radedge.readers.volumes import pooled, reopen
+from radedge.readers import FilePaths, InputFile
+from radedge.readers.series import Candidate, SeriesGrouper
+from radedge.readers.volumes import group_series, reopen
 
 if TYPE_CHECKING:
     from radedge.pipelines.dbt.model import DbtModel
@@ -72,9 +72,9 @@ class DbtPipeline(Pipeline["DbtModel"]):
         return 2 * model.concurrency if model.place.gpu else 1
 
     def discover(
-        self, inputs: Sequence[Path], files: Iterable[Found], recall: Recall, table: FilePaths | None
+        self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None
     ) -> Iterator[Input | None]:
-        for outcome in pooled(inputs, files, lambda: _ResumingPool(recall)):
+        for outcome in group_series(inputs, files, lambda: _ResumingGrouper(recall)):
             yield outcome and _input_of(outcome, table)
 
     def run(
@@ -137,7 +137,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
 PIPELINE = DbtPipeline()
 
 
-def _input_of(outcome: Outcome, table: FilePaths | None) -> Input:
+def _input_of(outcome: Candidate, table: FilePaths | None) -> Input:
     found, files = outcome.found, outcome.members or [outcome.found.path]
     try:
         volume = outcome.volume(table)
@@ -196,16 +196,16 @@ def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
     return [label, *numbers, *place, prototypes, url_of(picture)]
 
 
-class _ResumingPool(Pool):
+class _ResumingGrouper(SeriesGrouper):
     """Leaves finished files unread, unless something near them could change which slices go together."""
 
     def __init__(self, recall: Recall) -> None:
         super().__init__()
         self._recall, self._any_new = recall, False
-        self._passed: list[Found] = []
+        self._passed: list[InputFile] = []
         self._members: Counter[Finished] = Counter()
 
-    def add(self, found: Found) -> list[Outcome]:
+    def add(self, found: InputFile) -> list[Candidate]:
         if (row := self._recall(found)) is None:
             self._any_new = True
             return super().add(found)
@@ -214,7 +214,7 @@ class _ResumingPool(Pool):
             self._members[row] += 1
         return []
 
-    def close(self) -> Iterator[Outcome]:
+    def close(self) -> Iterator[Candidate]:
         whole = all(count == row.files for row, count in self._members.items())
         if self._groups or not whole or (self._members and self._any_new):
             for found in self._passed:

@@ -15,7 +15,7 @@ from radedge.core.results import Classification, Ranking
 from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.pipelines.radformer.lexicon import is_term
 from radedge.pipelines.radformer.model import RadFormerModel
-from radedge.readers import Found
+from radedge.readers import InputFile
 from radedge.readers.labels import PATH, image_of
 from radedge.readers.tables import read_table
 
@@ -103,7 +103,7 @@ class AnnotatedImage:
         return Sighting.of(self.terms, result.label, result.rankings[result.rank], epsilon)
 
     def _verdicts(self, model: RadFormerModel) -> Iterator[Classification]:
-        with closing(model.stream(Found(self.path, named=True).read())) as results:
+        with closing(model.stream(InputFile(self.path, named=True).read())) as results:
             for result in results:
                 if isinstance(result, Classification):
                     yield result

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 from pydicom import uid
+from pydicom.dataset import Dataset
 
 from radedge.core.contrast import Span, look_up, span_of, stretch
 from radedge.core.frames import Pixels
 from radedge.core.volumes import DECODERS, Codestreams, Identity, Stored, Volume
-from radedge.errors import InputError
+from radedge.errors import InputError, WrongKindError
 from radedge.readers.dicom import placement
 from radedge.readers.dicom.display import Rescale, Voi, inverted, read_table, read_window
-from radedge.readers.dicom.header import Header, number, word
+from radedge.readers.dicom.header import SECONDARY_CAPTURE, Header, describe, is_own, number, remedy_for, word
+from radedge.readers.dicom.placement import image_type, is_single
 from radedge.readers.dicom.stored import Encoding, Values, codestream, decode_samples, locate
-from radedge.readers.faults import check_volume, damaged, reading_frame
+from radedge.readers.faults import VOLUME_REMEDY, check_volume, damaged, reading_frame
 from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
 from radedge.system.cores import usable_cores
 
@@ -30,7 +33,7 @@ class Stack:
     """The slices of a file or of a series. It keeps nothing else of their headers."""
 
     source: str
-    layers: tuple[Layer, ...]
+    layers: tuple[StoredSlice, ...]
     depths: tuple[int, ...]
     laterality: str | None
     identity: Identity = field(repr=False)
@@ -45,7 +48,7 @@ class Stack:
         largest = self.layers[0].largest
         direct = all(layer.direct and layer.largest == largest for layer in self.layers)
         codestreams = Codestreams(
-            partial(self._on_layer, Layer.data),
+            partial(self._on_layer, StoredSlice.data),
             largest,
             self.size[::-1],
             self._shades,
@@ -53,8 +56,8 @@ class Stack:
         return Volume(
             self.source,
             self.depths,
-            partial(self._on_layer, partial(Layer.decode, threads=threads)),
-            partial(self._on_layer, partial(Layer.display, threads=threads)),
+            partial(self._on_layer, partial(StoredSlice.decode, threads=threads)),
+            partial(self._on_layer, partial(StoredSlice.display, threads=threads)),
             self.laterality,
             self.identity,
             self.notes,
@@ -62,9 +65,9 @@ class Stack:
         )
 
     def _shades(self, index: int, span: Span) -> Pixels:
-        return self._on_layer(partial(Layer.shades, span=span), index)
+        return self._on_layer(partial(StoredSlice.shades, span=span), index)
 
-    def _on_layer(self, action: Callable[[Layer], T], index: int) -> T:
+    def _on_layer(self, action: Callable[[StoredSlice], T], index: int) -> T:
         layer = self.layers[index]
         source = self.source if layer.source == self.source else f"{self.source} (slice in {layer.source})"
         with reading_frame(source, index):
@@ -78,7 +81,7 @@ def read_stack(source: str, header: Header) -> Stack:
     _check_whole(header, encoding, count)
     groups, invert = placement.Groups(dataset), inverted(dataset)
     layers = tuple(
-        Layer(
+        StoredSlice(
             source,
             partial(fetch, frame),
             encoding,
@@ -126,7 +129,7 @@ LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless, ui
 
 
 @dataclass(frozen=True)
-class Layer:
+class StoredSlice:
     source: str
     fetch: Callable[[], bytes]
     encoding: Encoding
@@ -200,3 +203,81 @@ class Layer:
         if lossy and (low < -self.offset or high > top):
             np.clip(signed, -self.offset, top, out=signed)
         return values
+
+
+class Kind(Enum):
+    SLICES = "breast tomosynthesis"
+    PROJECTIONS = "tomosynthesis projection data"
+    SYNTHETIC = "a synthetic 2D view"
+    HOLOGIC_PROJECTIONS = "tomosynthesis projection data in Hologic's private SCO format"
+    HOLOGIC = "tomosynthesis in Hologic's private SCO format"
+    MAMMOGRAM = "a plain mammogram for processing"
+    UNMARKED = "a plain mammogram"
+    """Or one slice of a series that only shows its nature by a run of positions."""
+    OTHER = ""
+
+
+_PROJECTIONS = {
+    uid.BreastProjectionXRayImageStorageForPresentation,
+    uid.BreastProjectionXRayImageStorageForProcessing,
+}
+_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForPresentation
+_RAW_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForProcessing
+# Archives that lack the tomosynthesis class are sent slices in these, with Modality MG.
+_BORROWED = {_MAMMOGRAM, uid.CTImageStorage, *SECONDARY_CAPTURE}
+_MARKS = {"TOMOSYNTHESIS", "TOMO", "VOLUME"}
+_HOLOGIC_GROUP = 0x7E01
+
+_RECONSTRUCTED = "Give the reconstructed slices of the same view."
+_REMEDIES = {
+    Kind.PROJECTIONS: _RECONSTRUCTED,
+    Kind.HOLOGIC_PROJECTIONS: _RECONSTRUCTED,
+    Kind.SYNTHETIC: _RECONSTRUCTED,
+    Kind.HOLOGIC: "Export it from the scanner or the archive as Breast Tomosynthesis Image Storage.",
+}
+
+
+def kind_of(header: Header) -> Kind:
+    dataset, sop_class = header.dataset, header.sop_class
+    if sop_class in _PROJECTIONS:
+        return Kind.PROJECTIONS
+    own = sop_class in (uid.BreastTomosynthesisImageStorage, _MAMMOGRAM, _RAW_MAMMOGRAM)
+    if is_own(header) or (not own and word(dataset, "Modality") != "MG"):
+        return Kind.OTHER
+    types = image_type(dataset)
+    if "TOMO_PROJ" in types:
+        return Kind.PROJECTIONS
+    if "GENERATED_2D" in types:
+        return Kind.SYNTHETIC
+    if sop_class in SECONDARY_CAPTURE and _hologic(dataset):
+        return Kind.HOLOGIC_PROJECTIONS if types[:1] == ("ORIGINAL",) else Kind.HOLOGIC
+    if sop_class in (uid.BreastTomosynthesisImageStorage, uid.CTImageStorage):
+        return Kind.SLICES
+    if sop_class in _BORROWED:
+        if _MARKS.intersection(types):
+            return Kind.SLICES
+        return Kind.UNMARKED if is_single(dataset) else Kind.OTHER
+    return Kind.MAMMOGRAM if own else Kind.OTHER
+
+
+def may_hold_slices(header: Header) -> bool:
+    """Judged by the class alone, which even a truncated header gives."""
+    return header.sop_class == uid.BreastTomosynthesisImageStorage or header.sop_class in _BORROWED
+
+
+def name(header: Header) -> str:
+    kind = kind_of(header)
+    return describe(header) if kind is Kind.OTHER else f"{kind.value}, stored as {describe(header)}"
+
+
+def refusal(header: Header) -> WrongKindError:
+    remedy = _REMEDIES.get(kind_of(header), remedy_for(header, VOLUME_REMEDY))
+    if word(header.dataset, "Modality") == "US" and not is_own(header):
+        remedy = "Give it to `radedge classify`."
+    return WrongKindError(f"this is {name(header)}, not a readable tomosynthesis volume. {remedy}")
+
+
+def _hologic(dataset: Dataset) -> bool:
+    """The Pixel Data of such a file is only a preview; the images are in this private group."""
+    creators = dataset[(_HOLOGIC_GROUP, 0x10) : (_HOLOGIC_GROUP, 0x100)]
+    return any("HOLOGIC" in str(creator.value).upper() for creator in creators)

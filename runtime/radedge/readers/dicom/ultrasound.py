@@ -13,7 +13,7 @@ from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.volumes import Identity
 from radedge.errors import WrongKindError
-from radedge.readers.dicom import breast
+from radedge.readers.dicom import tomosynthesis
 from radedge.readers.dicom.display import display_for
 from radedge.readers.dicom.header import SECONDARY_CAPTURE, Header, is_own, number, numbers, remedy_for, word
 from radedge.readers.dicom.stored import Encoding, Values, decode_frame, locate
@@ -31,8 +31,12 @@ _ULTRASOUND = {
 
 def read_ultrasound(source: str, header: Header) -> Frames:
     if not is_ultrasound(header):
-        remedy = SCREEN_REMEDY if breast.kind_of(header) is breast.Kind.SLICES else remedy_for(header, REMEDY)
-        raise WrongKindError(f"this is {breast.name(header)}, not an ultrasound image. {remedy}")
+        remedy = (
+            SCREEN_REMEDY
+            if tomosynthesis.kind_of(header) is tomosynthesis.Kind.SLICES
+            else remedy_for(header, REMEDY)
+        )
+        raise WrongKindError(f"this is {tomosynthesis.name(header)}, not an ultrasound image. {remedy}")
     dataset = header.dataset
     encoding, count, fetch = locate(header)
     decode = partial(_decode, fetch, encoding, display_for(dataset, encoding))
