@@ -87,7 +87,7 @@ def _absent(module: str) -> str:
 
 
 def _without_cuda_provider() -> str:
-    from radedge_calibration.reference import import_onnxruntime
+    from radedge_calibration.graphs import import_onnxruntime
 
     present = "CUDAExecutionProvider" in import_onnxruntime().get_available_providers()
     return "" if present else "ONNX Runtime has no CUDA provider. Install onnxruntime-gpu."

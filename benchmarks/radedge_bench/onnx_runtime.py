@@ -13,8 +13,8 @@ from radedge.bundle import GraphFile
 from radedge.engines import Custom, Engine
 from radedge.engines.selection import ordinal_of
 from radedge_bench.seat import Job
+from radedge_calibration.graphs import import_onnxruntime
 from radedge_calibration.lint import FREE_AXES
-from radedge_calibration.reference import import_onnxruntime
 
 
 def onnx_runtime(job: Job) -> Custom:

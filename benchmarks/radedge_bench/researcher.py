@@ -29,7 +29,7 @@ from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector
 from radedge_bench.dbt import Found
 from radedge_build.dbt.offline import import_ultralytics
 from radedge_build.dbt.restore import restore_protopnet, restore_yolo
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner
 
 Array = NDArray[Any]
 
@@ -153,7 +153,7 @@ def _stretch(values: Array) -> Array:
 
 def _onnx_detector(graph: GraphFile, detector: Detector, settings: Settings) -> Callable[[Array], Array]:
     """There is no PyTorch model, so ONNX Runtime runs it on the CPU, as YOLOv5's detect.py would."""
-    runner, (name,) = ReferenceRunner(graph.path, optimised=True), graph.signature.inputs
+    runner, (name,) = OrtRunner(graph.path, optimised=True), graph.signature.inputs
 
     def detect(image: Array) -> Array:
         canvas = np.full(detector.canvas(image.shape[:2]), 114, np.float32)

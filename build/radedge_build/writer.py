@@ -21,9 +21,8 @@ from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.engines.graphs import to_half
 from radedge.errors import BundleError, CheckpointError, UsageError
-from radedge_calibration.graphs import stored_in_half
+from radedge_calibration.graphs import OrtRunner, stored_in_half
 from radedge_calibration.lint import lint
-from radedge_calibration.reference import ReferenceRunner
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +52,7 @@ class BundleWriter:
         if self._half:
             path = self._folder / "fp32" / f"{name}.onnx"
             path.write_bytes(stored_in_half(model).SerializeToString())
-            if cause := compare(ReferenceRunner(path)(inputs), outputs, "fp16"):
+            if cause := compare(OrtRunner(path)(inputs), outputs, "fp16"):
                 raise CheckpointError(
                     f"{checkpoint}: its weights do not bear rounding: {cause}. Leave out --half."
                 )
@@ -73,7 +72,7 @@ class BundleWriter:
 
     def add_answers(self, name: str, file: str, inputs: Tensors, outputs: Tensors) -> None:
         if self._half:  # The rounded weights are this bundle's reference.
-            outputs = ReferenceRunner(self._folder / "fp32" / f"{name}.onnx")(inputs)
+            outputs = OrtRunner(self._folder / "fp32" / f"{name}.onnx")(inputs)
         (self._folder / file).parent.mkdir(exist_ok=True)
         KnownAnswers.record(inputs, outputs).save(self._folder / file)
 
@@ -112,7 +111,7 @@ class BundleWriter:
         if not (self._half and precision == "fp16"):
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(model.SerializeToString())
-        runner = ReferenceRunner.of(model) if precision == "fp16" else ReferenceRunner(path)
+        runner = OrtRunner.of(model) if precision == "fp16" else OrtRunner(path)
         return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
 
 

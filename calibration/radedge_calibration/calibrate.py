@@ -6,6 +6,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,19 +19,13 @@ from radedge.cli.terminal import counter
 from radedge.core.results import Unanswered
 from radedge.engines.selection import WITHOUT_INT8, Place, check_engine, choose, describe
 from radedge.errors import UsageError
-from radedge_calibration.cases import Case, distinct, split, unseen
-from radedge_calibration.drafts import Drafts, Plan
-from radedge_calibration.fallback import Fallback
-from radedge_calibration.gate import Gate
-from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, judge
-from radedge_calibration.plot import plot
-from radedge_calibration.ranges import METHODS
-from radedge_calibration.report import Sheet, failures_of, mode_of
-from radedge_calibration.samples import Sampler
-from radedge_calibration.stage import Stage
-from radedge_calibration.store import store
-from radedge_calibration.subject import Data, subject_of
-from radedge_calibration.windows import with_window_answers
+from radedge_calibration.cases import Case, Data, distinct, split, unseen
+from radedge_calibration.drafts import Drafts, store
+from radedge_calibration.gate import Gate, comparator_of
+from radedge_calibration.int8 import METHODS
+from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, failures_of, judge, mode_of
+from radedge_calibration.report import Sheet, plot
+from radedge_calibration.stages import Fallback, Plan, Sampler, Stage
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +73,9 @@ class Calibrator:
         if precision not in (choices := (*LOWER, "fp32") if region else LOWER):
             raise UsageError(f"There is no lower precision {precision!r}. Choose from {', '.join(choices)}.")
         self._bundle, self._precision, self._limits, self._copy = bundle, precision, limits or {}, copy
-        self._subject, self._failures = subject_of(bundle), 0
-        self._region = region
-        check_limits(self._limits, subject_of(bundle, region=region).compare([], [], []).values)
+        self._comparator, self._failures = comparator_of(bundle), 0
+        self._region, self._asked = region, comparator_of(bundle, region=region)
+        check_limits(self._limits, self._asked.compare([], [], []).values)
         check_rewritable(bundle, copy)
         self._place = choose(device, engine)
         if (device, engine, precision) == ("auto", "auto", "int8") and self._place.engine in WITHOUT_INT8:
@@ -93,27 +88,29 @@ class Calibrator:
             raise UsageError("--method is for int8. Leave it out.")
         if method not in ("auto", *METHODS):
             raise UsageError(f"There is no method {method!r}. Choose from auto, {', '.join(METHODS)}.")
-        bundle, precision, subject = self._bundle, self._precision, self._subject
+        bundle, precision, comparator = self._bundle, self._precision, self._comparator
         if not fallback and not self._copy and self._has_passed():
             log.warning(
                 "--no-fallback will replace the %s variant that passed. To keep it, stop and add -o.",
                 precision,
             )
         cases = self._read(data)
-        chosen, judges = split(cases, subject.most, self._limits.get("cases", RULES["cases"].limit))
-        log.info("Calibration gets %d of the inputs, and the gate %d others", len(chosen), len(judges))
-        gate = self._gate(judges, self._place)
+        chosen, held_out = split(
+            cases, comparator.most_cases, self._limits.get("cases", RULES["cases"].limit)
+        )
+        log.info("Calibration gets %d of the inputs, and the gate %d others", len(chosen), len(held_out))
+        gate = self._gate(held_out, self._place)
         if fallback and (refusal := self._too_few(gate, ", or keep an unproven variant with --no-fallback")):
             return refusal
-        rehearsal, stages, runs = self._rehearse(chosen, method, data)
+        observed, stages, runs = self._observe(chosen, method, data)
 
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
             drafts = Drafts(bundle, precision, stages, Path(scratch))
-            raising = Fallback(
-                stages, runs, lambda plan: rehearsal.compare(drafts.bundle(plan), precision).drift
+            raiser = Fallback(
+                stages, runs, lambda plan: observed.compare(drafts.bundle(plan), precision).drift
             )
             attempts = self._attempts(
-                gate, drafts, stages, raising if fallback else None, self._margins(rehearsal)
+                gate, drafts, stages, raiser if fallback else None, self._margins(observed)
             )
             # With nothing left to gain, the fastest that passed on whole slices is kept, or else the fastest.
             plan, margin, measures, in_region = min(
@@ -121,11 +118,11 @@ class Calibrator:
             )
             calibration = {
                 "radedge": __version__,
-                "inputs": " ".join(case.digest for case in rehearsal.cases),
+                "inputs": " ".join(case.digest for case in observed.cases),
                 "split": any(case.trained_on for case in cases),
-                "share": raising.share(plan),
+                "share": raiser.share(plan),
                 "stages": {name: stage.describe(plan[name]) for name, stage in stages.items()},
-                "attempts": [{"share": raising.share(each.plan), "failed": each.failed} for each in attempts],
+                "attempts": [{"share": raiser.share(each.plan), "failed": each.failed} for each in attempts],
             }
             draft = drafts.bundle(plan, calibration, margin)
             sheet = self._sheet(gate, draft, measures)
@@ -134,7 +131,7 @@ class Calibrator:
                 return Calibration([sheet], self._failures)
             if in_region is None:
                 return self._store(draft, sheet)
-            draft = with_window_answers(draft, precision, Path(scratch, "with-windows"))
+            draft = self._asked.with_answers(draft, precision, Path(scratch, "with-windows"))
             return self._store(draft, sheet, self._sheet(gate, draft, in_region, region=True))
 
     def gate_again(self, data: Data, *, force: bool = False) -> Calibration:
@@ -147,13 +144,13 @@ class Calibrator:
             log.warning(
                 "The first gate left out a train split. Give --labels, if these inputs have any of it."
             )
-        judges = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
-        log.info("The gate gets %d inputs that the variant was not calibrated on", len(judges))
-        gate = self._gate(judges, self._place)
+        held_out = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
+        log.info("The gate gets %d inputs that the variant was not calibrated on", len(held_out))
+        gate = self._gate(held_out, self._place)
         if refusal := self._too_few(gate):
             return refusal
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
-            trial = with_window_answers(bundle, precision, Path(scratch)) if self._region else bundle
+            trial = self._asked.with_answers(bundle, precision, Path(scratch))
             measures = self._judge(gate, trial, precision, region=self._region)
             sheet = self._sheet(gate, trial, measures, region=self._region)
             earlier = [
@@ -168,13 +165,13 @@ class Calibrator:
                 return Calibration([sheet], self._failures)
             return self._store(trial, sheet)
 
-    def _rehearse(
+    def _observe(
         self, cases: Sequence[Case], method: str, data: Data
     ) -> tuple[Gate, dict[str, Stage], Mapping[str, int]]:
         """FP32's outcomes, each stage calibrated on what it was given meanwhile, and how often each ran."""
-        sampler = Sampler(self._bundle.manifest.graphs, self._subject.threshold)
-        rehearsal = self._gate(cases, choose("cpu", "auto"), observe=sampler)
-        if not rehearsal.cases:
+        sampler = Sampler(self._bundle.manifest.graphs, self._comparator.sample_weight)
+        observed = self._gate(cases, choose("cpu", "auto"), observe=sampler)
+        if not observed.cases:
             raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
         # INT8's other layers run in FP16 only where the bundle has an FP16 variant.
         narrow = self._precision == "fp16" or (
@@ -185,16 +182,20 @@ class Calibrator:
             if not sampler.runs[name]:
                 log.warning("No input reached %s, so it stays in FP32. Give inputs with findings.", name)
             stages[name] = Stage(
-                graph, self._precision, sampler.of(name), rehearsal.peaks[name] if narrow else None
+                graph,
+                self._precision,
+                sampler.of(name),
+                observed.peaks[name] if narrow else None,
+                partial(self._comparator.output_error, name),
             )
             stages[name].calibrate(method)
-        return rehearsal, stages, sampler.runs
+        return observed, stages, sampler.runs
 
-    def _margins(self, rehearsal: Gate) -> Callable[[Bundle], float | None]:
+    def _margins(self, observed: Gate) -> Callable[[Bundle], float | None]:
         """Chooses a draft's margin for the second look: on the calibration cases, where the gate runs."""
-        if not self._subject.second_look:
+        if not self._comparator.second_look:
             return lambda draft: None
-        gate = self._gate(rehearsal.cases, self._place) if self._place.gpu else rehearsal
+        gate = self._gate(observed.cases, self._place) if self._place.gpu else observed
         return lambda draft: gate.compare(draft, self._precision).margin
 
     def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
@@ -206,15 +207,15 @@ class Calibrator:
         gate: Gate,
         drafts: Drafts,
         stages: Mapping[str, Stage],
-        raising: Fallback | None,
+        raiser: Fallback | None,
         margin_of: Callable[[Bundle], float | None],
     ) -> list[_Attempt]:
         attempts: list[_Attempt] = []
-        mendable = self._region and raising is not None
+        mendable = self._region and raiser is not None
         if mendable and failures_of(self._judge(gate, self._bundle, "fp32", region=True)):
             log.warning("Even fp32 fails with the region, so no layer is raised for its sake.")
             mendable = False
-        careful = raising is not None and self._precision == "fp16"
+        careful = raiser is not None and self._precision == "fp16"
         plan: Plan | None = {
             name: [layer for layer in stage.layers if not (careful and layer in stage.near_overflow)]
             for name, stage in stages.items()
@@ -223,14 +224,14 @@ class Calibrator:
             margin = margin_of(drafts.bundle(plan))
             trial, in_region = drafts.bundle(plan, second_look=margin), None
             measures = self._judge(gate, trial, self._precision)
-            if self._region and not (raising and failures_of(measures)):
+            if self._region and not (raiser and failures_of(measures)):
                 in_region = self._judge(gate, trial, self._precision, region=True)
             attempts.append(_Attempt(plan, margin, measures, in_region))
             failed, lowered = attempts[-1].failed, sum(map(len, plan.values()))
             verdict = f"failed on {', '.join(failed)}" if failed else "passed"
             log.info("Attempt %d, with %d layers in %s: %s", len(attempts), lowered, self._precision, verdict)
             symptoms = {RULES[name].drift for name in (failed if mendable else failures_of(measures))} - {""}
-            plan = raising.after(plan, symptoms) if raising and symptoms else None
+            plan = raiser.after(plan, symptoms) if raiser and symptoms else None
         return attempts
 
     def _read(self, data: Data) -> list[Case]:
@@ -238,7 +239,7 @@ class Calibrator:
             raise UsageError("--images says where the paths in --labels start. Give both, or neither.")
         cases, skipped = [], 0
         with counter("files") as advance:
-            for each in self._subject.cases(data):
+            for each in self._comparator.cases(data):
                 if not isinstance(each, Unanswered):
                     cases.append(each)
                 elif each.status == "failed":
@@ -260,7 +261,7 @@ class Calibrator:
         return distinct(cases)
 
     def _gate(self, cases: Sequence[Case], place: Place, **options: Any) -> Gate:
-        gate = Gate(self._subject, self._bundle, place, cases, **options)
+        gate = Gate(self._comparator, self._bundle, place, cases, **options)
         self._failures += gate.failures
         return gate
 
@@ -296,7 +297,7 @@ class Calibrator:
                 name: sum((trial.path / file).stat().st_size for file in variants[name].graphs.values())
                 for name in ("fp32", precision)
             },
-            "unit": self._subject.unit,
+            "unit": self._comparator.unit,
             "milliseconds": times,
         }
         speed_up = times["fp32"] / times[mode_of(precision, region)] if times else None

@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,16 @@ import numpy as np
 log = logging.getLogger(__name__)
 
 _LEAST = 8  # Calibration cases, even if that leaves the gate too few.
+
+
+@dataclass(frozen=True)
+class Data:
+    inputs: Sequence[Path]
+    labels: Path | None = None
+    images: Path | None = None
+    """Where the labels' paths start."""
+    paths: Path | None = None
+    """BCS-DBT's file-paths table."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +54,7 @@ def distinct(cases: Sequence[Case]) -> list[Case]:
     kept = [next(copies) for _, copies in groupby(ordered, lambda case: case.digest)]
     if len(kept) < len(cases):
         log.info("%d inputs repeat another's pixels, and count once.", len(cases) - len(kept))
-    if len(kept) > 1 and len(set(map(_person, kept))) == 1:
+    if len(kept) > 1 and len(set(map(_patient, kept))) == 1:
         log.warning("All inputs have one patient ID, as after anonymising, so they are split one by one.")
         return [replace(case, patient="") for case in kept]
     return kept
@@ -56,32 +67,32 @@ def split(cases: Sequence[Case], most: int, needed: float) -> tuple[list[Case], 
     """
     trained = [case for case in cases if case.trained_on]
     if 0 < len(trained) < len(cases):  # A model is surer of what it learnt from, which would flatter it.
-        return trained[:most], _strangers(cases, trained)
+        return trained[:most], _of_other_patients(cases, trained)
     spare = min(len(cases) // 4, len(cases) - math.ceil(needed))
     count = min(max(spare, min(_LEAST, len(cases) // 2), 1), most)
     # Patient by patient, so that few cases are lost to the gate for sharing one.
     places: dict[str, int] = {}
-    chosen = sorted(cases, key=lambda case: places.setdefault(_person(case), len(places)))[:count]
-    return chosen, _strangers(cases, chosen)
+    chosen = sorted(cases, key=lambda case: places.setdefault(_patient(case), len(places)))[:count]
+    return chosen, _of_other_patients(cases, chosen)
 
 
 def unseen(cases: Sequence[Case], digests: Collection[str]) -> list[Case]:
     """Those that may judge a variant which was calibrated on ``digests``."""
     mixed = not all(case.trained_on for case in cases)
-    return _strangers(
+    return _of_other_patients(
         cases, [case for case in cases if case.digest in digests or (mixed and case.trained_on)]
     )
 
 
-def _strangers(cases: Sequence[Case], seen: Sequence[Case]) -> list[Case]:
-    people = set(map(_person, seen))
-    strangers = [case for case in cases if _person(case) not in people]
-    if related := len(cases) - len(seen) - len(strangers):
+def _of_other_patients(cases: Sequence[Case], seen: Sequence[Case]) -> list[Case]:
+    people = set(map(_patient, seen))
+    others = [case for case in cases if _patient(case) not in people]
+    if related := len(cases) - len(seen) - len(others):
         log.info(
             "%d inputs share a patient with those that calibrated or trained, and are left out.", related
         )
-    return strangers
+    return others
 
 
-def _person(case: Case) -> str:
+def _patient(case: Case) -> str:
     return case.patient.casefold() or case.digest

@@ -60,7 +60,7 @@ def calibrate(
     """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers for FP32's reasons."""
     from radedge.bundle import Bundle
     from radedge_calibration.calibrate import Calibrator
-    from radedge_calibration.subject import Data
+    from radedge_calibration.cases import Data
 
     if remake and (gate_only or precision == "fp32"):
         raise UsageError("--remake makes a lower precision. Give one, and leave out --gate-only.")

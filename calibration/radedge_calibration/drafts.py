@@ -1,9 +1,13 @@
-"""Variants under trial. Each is a real bundle in a scratch folder, so the gate runs what would ship."""
+"""Variants under trial, and storing the one that is kept.
+
+Each draft is a real bundle in a scratch folder, so the gate runs what would ship.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +18,12 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
 from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import Variant
+from radedge.bundle.rewrite import rewrite
 from radedge.errors import RadedgeError
+from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.lint import lint
-from radedge_calibration.reference import ReferenceRunner
-from radedge_calibration.stage import Stage
-
-Plan = Mapping[str, Collection[str]]  # By stage, the layers that have the lower precision.
+from radedge_calibration.report import Sheet
+from radedge_calibration.stages import Plan, Stage
 
 # One value that rounds the other way tips others, until two right engines differ about as much as
 # either does from FP32. Shaking the input by less than a step shows how much that is.
@@ -64,7 +68,7 @@ class Drafts:
         place, signature = f"draft-{len(self._written)}", self._bundle.manifest.graphs[name]
         (self._folder / place).mkdir()
         (self._folder / (graph := f"{place}/{name}.onnx")).write_bytes(model.SerializeToString())
-        run, own = ReferenceRunner.of(model), {}
+        run, own = OrtRunner.of(model), {}
         for file in self._bundle.manifest.files:  # A detector has answers for several sizes.
             if file == signature.answers or file.startswith(f"answers/{name}-"):
                 inputs = probes_of(self._bundle.file(file), signature.inputs)
@@ -80,7 +84,7 @@ def link_files(bundle: Bundle, folder: Path) -> None:
         (folder / name).symlink_to((bundle.path / name).resolve())
 
 
-def answers_of(run: ReferenceRunner, inputs: Tensors) -> KnownAnswers:
+def answers_of(run: OrtRunner, inputs: Tensors) -> KnownAnswers:
     answers, random = KnownAnswers.record(inputs, run(inputs)), np.random.default_rng(0)
     noise = dict.fromkeys(answers.outputs, 0.0)
     for _ in range(_SHAKES):
@@ -91,3 +95,56 @@ def answers_of(run: ReferenceRunner, inputs: Tensors) -> KnownAnswers:
             for name, value in KnownAnswers.record(shaken, run(shaken)).outputs.items():
                 noise[name] = max(noise[name], _MARGIN * error_of(name, value, answers.outputs[name]))
     return replace(answers, noise=noise)
+
+
+def store(
+    bundle: Bundle, source: Bundle, plots: Sequence[tuple[Sheet, Path]], copy: Path | None
+) -> tuple[Path, str]:
+    """Gives ``bundle`` the variant that ``source`` has. Returns its folder, and the last plot's name there.
+
+    Each sheet's report replaces any other of its mode from the same engine and device.
+    """
+    precision = plots[0][0].precision
+    old, variant = bundle.manifest, source.manifest.variants[precision]
+    files, added = dict(old.files), dict[str, Path]()
+
+    def adopt(path: Path, name: str, checksum: str) -> str:
+        """Under the name of an equal file, or else under one that no file has."""
+        for twin in (bundle.path / other for other in old.files if old.files[other] == checksum):
+            if twin.is_file() and sha256_of(twin) == checksum:
+                return twin.relative_to(bundle.path).as_posix()
+        stem, suffix = Path(name).stem, Path(name).suffix
+        names = (f"{precision}/{stem}{f'.{n}' if n > 1 else ''}{suffix}" for n in count(1))
+        name = next(each for each in names if each not in files and not (bundle.path / each).exists())
+        files[name], added[name] = checksum, path
+        return name
+
+    def take(name: str) -> str:
+        return adopt(source.path / name, name, source.manifest.files[name])
+
+    gate, reports = variant.gate, {False: variant.reports, True: variant.region}
+    for sheet, plot in plots:
+        report, kind = sheet.report, "region" if sheet.region else "gate"
+        picture = adopt(plot, f"{kind}-{report.engine}.png", sha256_of(plot))
+        others = [r for r in reports[sheet.region] if (r.engine, r.device) != (report.engine, report.device)]
+        reports[sheet.region] = (*others, replace(report, figures={**report.figures, "plot": picture}))
+    if reports[False]:
+        gate = "passed" if all(each.gate == "passed" for each in reports[False]) else "failed"
+    new = replace(
+        variant,
+        gate=gate,
+        graphs={name: take(file) for name, file in variant.graphs.items()},
+        answers={original: take(file) for original, file in variant.answers.items()},
+        reports=reports[False],
+        region=reports[True],
+    )
+    variants = {**old.variants, precision: new}
+    used = {name for each in variants.values() for name in _files(each)}
+    dropped = (_files(old.variants[precision]) if precision in old.variants else set()) - used
+    kept = {name: checksum for name, checksum in files.items() if name not in dropped}
+    return rewrite(bundle, replace(old, variants=variants, files=kept), copy, added), picture
+
+
+def _files(variant: Variant) -> set[str]:
+    plots = (str(report.figures.get("plot")) for report in (*variant.reports, *variant.region))
+    return {*variant.graphs.values(), *variant.answers.values(), *plots}

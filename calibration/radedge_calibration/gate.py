@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -15,42 +18,99 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
+from radedge.core.results import Unanswered
 from radedge.engines import Custom
 from radedge.engines.selection import WITHOUT_INT8, Place, accelerates
-from radedge.errors import BlankFrameError, InputError
+from radedge.errors import BlankFrameError, InputError, UsageError
 from radedge.pipelines.loading import load
-from radedge_calibration.cases import Case
-from radedge_calibration.emulator import EMULATOR
+from radedge_calibration.cases import Case, Data
+from radedge_calibration.graphs import EMULATOR
 from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16
-from radedge_calibration.measures import Comparison, Values
-from radedge_calibration.report import mode_of
-from radedge_calibration.subject import Subject, subject_of
+from radedge_calibration.measures import Comparison, Values, mode_of, relative_error
 from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
 
-_RUNS = {"frame": 30, "slice": 5}
+_COMPARATORS = {
+    "radformer": "radedge_calibration.ultrasound:UltrasoundComparator",
+    "dbt": "radedge_calibration.tomosynthesis:TomosynthesisComparator",
+}
+
+
+class Comparator(ABC):
+    """All that calibration asks of a pipeline. An outcome is the little that it keeps of a result."""
+
+    unit: str
+    """What is timed."""
+    timed_runs: int
+    most_cases: int
+    """How many are worth calibrating on."""
+    second_look = False
+    """Whether its variants run doubtful inputs again in FP32."""
+    options: Mapping[str, Any]
+    """For ``load``."""
+
+    def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
+        if region:
+            raise UsageError(f"{bundle.path}: --region is for a DBT bundle. Leave it out.")
+
+    @abstractmethod
+    def cases(self, data: Data) -> Iterator[Case | Unanswered]: ...
+
+    @abstractmethod
+    def run(self, model: Any, case: Case, expected: Any = None) -> Any:
+        """The case's outcome, given FP32's unless this is FP32. Raises ``InputError``."""
+
+    @abstractmethod
+    def compare(self, cases: Sequence[Case], expected: Sequence[Any], found: Sequence[Any]) -> Comparison:
+        """A case that the variant could not answer has None in ``found``."""
+
+    @abstractmethod
+    def workload(self, case: Case, expected: Any) -> tuple[Callable[[Any], object], int]:
+        """A run of a model on decoded pixels, and how many units it is."""
+
+    def sample_weight(self, stage: str, buffers: Tensors) -> float:
+        """How much more than usual this run's input is wanted for calibrating the stage."""
+        return 1.0
+
+    def output_error(self, stage: str, found: Tensors, expected: Tensors) -> float:
+        """How far one run of a lowered stage is from FP32's."""
+        return relative_error(found, expected)
+
+    def with_answers(self, bundle: Bundle, precision: str, folder: Path) -> Bundle:
+        """The bundle with any further known answers that ``options`` need. ``folder`` is for their files."""
+        return bundle
+
+
+def comparator_of(bundle: Bundle, *, region: bool = False) -> Comparator:
+    """With ``region``, its models search only around the breast."""
+    if (name := _COMPARATORS.get(bundle.manifest.pipeline)) is None:
+        raise UsageError(
+            f"{bundle.path}: this radedge cannot calibrate a {bundle.manifest.pipeline!r} bundle."
+        )
+    comparator: Comparator = resolve_name(name)(bundle, region=region)
+    return comparator
 
 
 class Gate:
-    """FP32's outcomes on some cases. A case that FP32 cannot answer is told, counted and left out."""
+    """FP32's outcomes on some cases. A case that FP32 cannot answer is logged, counted and left out."""
 
     def __init__(
         self,
-        subject: Subject,
+        comparator: Comparator,
         bundle: Bundle,
         place: Place,
         cases: Sequence[Case],
         observe: Callable[[Tensors], None] = lambda buffers: None,
     ) -> None:
-        self._subject, self._bundle, self._place = subject, bundle, place
+        self._comparator, self._bundle, self._place = comparator, bundle, place
         self.cases: list[Case] = []
         self._expected: list[Any] = []
         with self._load(bundle, "fp32") as model, counter(f"of {len(cases)} in fp32") as advance:
             model.observe = observe
             for case in cases:
                 try:
-                    self._expected.append(subject.run(model, case))
+                    self._expected.append(comparator.run(model, case))
                     self.cases.append(case)
                 except InputError as error:
                     log.warning("failed: %s", error)
@@ -59,12 +119,12 @@ class Gate:
 
     def at_best(self) -> Comparison:
         """What a perfect variant would get."""
-        return self._subject.compare(self.cases, self._expected, self._expected)
+        return self._comparator.compare(self.cases, self._expected, self._expected)
 
     def compare(self, bundle: Bundle, precision: str, *, region: bool = False) -> Comparison:
-        subject = self._subject_for(bundle, region)
+        comparator = self._comparator_for(bundle, region)
         if _overflows(bundle, precision):
-            return subject.compare(self.cases, self._expected, [None] * len(self.cases))
+            return comparator.compare(self.cases, self._expected, [None] * len(self.cases))
         found = []
         with (
             self._load(bundle, precision, region) as model,
@@ -72,23 +132,23 @@ class Gate:
         ):
             for case, expected in zip(self.cases, self._expected, strict=True):
                 try:
-                    found.append(subject.run(model, case, expected))
+                    found.append(comparator.run(model, case, expected))
                 except InputError:
                     found.append(None)
                 advance(1)
-        return subject.compare(self.cases, self._expected, found)
+        return comparator.compare(self.cases, self._expected, found)
 
     @cached_property
     def peaks(self) -> Mapping[str, Peaks]:
         """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
-        meter, subject = PeakMeter(), self._subject
+        meter, comparator = PeakMeter(), self._comparator
         with (
-            load(self._bundle, "cpu", "fp32", engine=meter.engine, **subject.options) as model,
+            load(self._bundle, "cpu", "fp32", engine=meter.engine, **comparator.options) as model,
             counter(f"of {len(self.cases)} for their largest activations") as advance,
         ):
             for case, expected in zip(self.cases, self._expected, strict=True):
                 with suppress(BlankFrameError):
-                    subject.specimen(case, expected)[0](model)
+                    comparator.workload(case, expected)[0](model)
                 advance(1)
         return meter.peaks
 
@@ -101,13 +161,13 @@ class Gate:
         """The median for a unit with no second look, by mode. Empty where the precision is only emulated."""
         if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
-        run, units = self._subject.specimen(self.cases[0], self._expected[0])
+        run, units = self._comparator.workload(self.cases[0], self._expected[0])
         variant = replace(bundle.manifest.variants[precision], second_look=None)
         bundle = replace(bundle, manifest=bundle.manifest.with_variant(precision, variant))
         with self._load(bundle, "fp32") as first, self._load(bundle, precision, region) as second:
             contenders = {"fp32": lambda _: run(first), mode_of(precision, region): lambda _: run(second)}
             try:
-                laps = interleave(contenders, [None], runs=_RUNS[self._subject.unit], warm_up=1)
+                laps = interleave(contenders, [None], runs=self._comparator.timed_runs, warm_up=1)
             except InputError:  # It overflowed, which the comparison shows.
                 return {}
         return {name: lap.milliseconds()["p50"] / units for name, lap in laps.items()}
@@ -120,20 +180,20 @@ class Gate:
         lacking = place.engine == "openvino" and precision != "fp32" and not accelerates(place, precision)
         return EMULATOR if lacking else place.engine
 
-    def _subject_for(self, bundle: Bundle, region: bool) -> Subject:
-        return subject_of(bundle, region=True) if region else self._subject
+    def _comparator_for(self, bundle: Bundle, region: bool) -> Comparator:
+        return comparator_of(bundle, region=True) if region else self._comparator
 
     def _load(self, bundle: Bundle, precision: str, region: bool = False) -> Any:
-        engine, options = self.engine_for(precision), self._subject_for(bundle, region).options
-        return load(_presumed(bundle, precision), self._place.device, precision, engine=engine, **options)
+        engine, options = self.engine_for(precision), self._comparator_for(bundle, region).options
+        return load(_as_if_passed(bundle, precision), self._place.device, precision, engine=engine, **options)
 
 
-def _presumed(bundle: Bundle, precision: str) -> Bundle:
+def _as_if_passed(bundle: Bundle, precision: str) -> Bundle:
     """A variant's old verdicts are not this run's, and would only raise warnings."""
     variant, passed = bundle.manifest.variants[precision], Report("", "", "passed", None, {})
     gate = "reference" if precision == "fp32" else "passed"
-    presumed = replace(variant, gate=gate, reports=(), region=(passed,))
-    return replace(bundle, manifest=bundle.manifest.with_variant(precision, presumed))
+    cleared = replace(variant, gate=gate, reports=(), region=(passed,))
+    return replace(bundle, manifest=bundle.manifest.with_variant(precision, cleared))
 
 
 def _overflows(bundle: Bundle, precision: str) -> bool:

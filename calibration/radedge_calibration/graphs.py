@@ -1,15 +1,51 @@
-"""Changed copies of an ONNX graph that only building and calibrating need."""
+"""Running a graph on ONNX Runtime, as a second opinion, and the changed copies of it that this needs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from radedge.engines.graphs import TYPES, Index, emptied, halvable
+from radedge.bundle import GraphFile
+from radedge.bundle.answers import Tensors
+from radedge.engines import Custom, Engine
+from radedge.engines.graphs import TYPES, Index, emptied, gpu_model, halvable
+
+
+def import_onnxruntime() -> Any:
+    """It reports usage over the network unless told not to."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+class OrtRunner:
+    def __init__(self, graph: Path | bytes, *, optimised: bool = False) -> None:
+        onnxruntime = import_onnxruntime()
+        options = onnxruntime.SessionOptions()
+        if not optimised:  # The graph is judged as written, not as this runtime would rewrite it.
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 3
+        options.intra_op_num_threads = min(os.cpu_count() or 1, 8)
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+    @classmethod
+    def of(cls, model: onnx.ModelProto) -> OrtRunner:
+        """For a graph of any precision, which it really rounds to."""
+        return cls(with_rounding(model).SerializeToString())
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        names = [output.name for output in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
 
 
 def attribute(node: NodeProto, name: str, default: Any) -> Any:
@@ -77,3 +113,16 @@ def with_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
 def _narrow(name: str) -> int | None:
     """The type of a value that ``to_half`` made."""
     return TYPES.get(name.rpartition(".")[2])
+
+
+def _emulate(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+    runner = OrtRunner.of(gpu_model(graph))
+
+    def run() -> None:
+        for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():
+            buffers[name][...] = value
+
+    return run
+
+
+EMULATOR = Custom("onnxruntime", _emulate)

@@ -19,8 +19,7 @@ from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import FP16_MAX
 from radedge.engines import Custom, Engine
 from radedge.engines.graphs import Index, gpu_model, layer_of, to_half
-from radedge_calibration.graphs import with_outputs
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner, with_outputs
 
 Peaks = Mapping[str, float]  # By tensor, the largest magnitude.
 
@@ -41,7 +40,7 @@ class PeakMeter:
         for name, (most, least) in ends.items():
             model.graph.node.append(helper.make_node("ReduceMax", [name], [most], keepdims=0))
             model.graph.node.append(helper.make_node("ReduceMin", [name], [least], keepdims=0))
-        runner = ReferenceRunner(with_outputs(model, [end for pair in ends.values() for end in pair]))
+        runner = OrtRunner(with_outputs(model, [end for pair in ends.values() for end in pair]))
 
         def run() -> None:
             found = runner({name: buffers[name] for name in graph.signature.inputs})

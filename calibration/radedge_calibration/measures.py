@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from radedge.bundle.answers import Tensors
 from radedge.core.results import MALIGNANT, class_index
 from radedge.errors import UsageError
 from radedge_calibration.cases import Case
@@ -59,7 +60,7 @@ Values = dict[str, float | None]  # None where there was nothing to measure.
 class Comparison(NamedTuple):
     values: Values
     drift: dict[str, float]
-    """Mean squared differences from FP32. Those that stages cause apart add up, roughly."""
+    """Mean squared differences from FP32. The stages' separate drifts roughly add up to the whole."""
     margin: float | None = None
     """For a second look, if the pipeline has one: what these cases show that it needs."""
 
@@ -78,6 +79,14 @@ class Measure:
         if self.value is None:
             return False
         return self.value >= self.limit if self.sign == ">=" else self.value <= self.limit
+
+
+def failures_of(measures: Sequence[Measure]) -> list[str]:
+    return [measure.name for measure in measures if not measure.passed]
+
+
+def mode_of(precision: str, region: bool) -> str:
+    return f"{precision} with the region" if region else precision
 
 
 def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
@@ -122,7 +131,7 @@ def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[s
         "malignant_lost": int((changed & serious).sum()),
     }
     # Clear cases hardly move in probability, so their logarithms say more.
-    return Comparison(values, {"decision": power(np.log(new + 0.01) - np.log(old + 0.01))})
+    return Comparison(values, {"decision": mean_square(np.log(new + 0.01) - np.log(old + 0.01))})
 
 
 def against_truth(
@@ -142,6 +151,14 @@ def against_truth(
     return values if places else {}
 
 
+def relative_error(found: Tensors, expected: Tensors) -> float:
+    """Of one run of a graph: squared, and relative to each output's own spread."""
+    return sum(
+        float(np.square(found[name] - value).mean() / (value.var() + 1e-20))
+        for name, value in expected.items()
+    )
+
+
 def mean(values: ArrayLike) -> float | None:
     return float(np.mean(np.asarray(values, float))) if np.size(values) else None
 
@@ -150,5 +167,5 @@ def high(values: ArrayLike) -> float | None:
     return float(np.percentile(np.asarray(values, float), 95)) if np.size(values) else None
 
 
-def power(values: ArrayLike) -> float:
+def mean_square(values: ArrayLike) -> float:
     return mean(np.square(values)) or 0.0

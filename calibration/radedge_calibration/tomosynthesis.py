@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
+from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors, probes_of
+from radedge.bundle.folder import sha256_of
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box, overlaps
 from radedge.core.results import Unanswered
-from radedge.errors import InputError
+from radedge.core.volumes import Volume
+from radedge.errors import InputError, UsageError
 from radedge.pipelines.dbt.model import DbtModel
 from radedge.pipelines.dbt.region import regions_of
-from radedge.pipelines.dbt.settings import Settings
-from radedge.readers import FilePaths, discover_volumes
-from radedge_calibration.cases import Case, digest_of
+from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings, answers_file
+from radedge.readers import FilePaths, discover_volumes, labels
+from radedge.readers.tables import Row, read_table
+from radedge_calibration.cases import Case, Data, digest_of
+from radedge_calibration.drafts import answers_of, link_files
+from radedge_calibration.gate import Comparator
+from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.measures import (
     Comparison,
     Values,
@@ -26,12 +37,16 @@ from radedge_calibration.measures import (
     high,
     malignant_classes,
     mean,
-    power,
+    mean_square,
 )
-from radedge_calibration.subject import Data
-from radedge_calibration.volume_labels import VolumeLabels
 
 _TIMED_SLICES = 4
+# Nearly all slices are empty, and ranges taken from those alone would clip a lesion's activations.
+_HIT_WEIGHT = 20
+_BEST_CELLS = 20
+
+_TRUTH = f"{labels.LABEL}|Cancer"
+_HARMLESS = ("normal", "benign", "actionable")
 
 
 class Found(NamedTuple):
@@ -52,15 +67,14 @@ class Found(NamedTuple):
 Outcome = tuple[Found, ...]
 
 
-class Tomosynthesis:
-    unit, most, second_look = "slice", 24, False
+class TomosynthesisComparator(Comparator):
+    unit, timed_runs, most_cases = "slice", 5, 24
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:
             regions_of(bundle)  # To refuse before the long work.
         self._settings, self._region = Settings.of(bundle), region
         self._serious = malignant_classes(self._settings.classes)
-        self.threshold = self._settings.confidence
         self.options: Mapping[str, Any] = {"region": region}
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]:
@@ -118,16 +132,62 @@ class Tomosynthesis:
         if self._region:  # Breasts that fill their slices would pass it without trying it.
             values["in_region"] = sum(each.in_region for outcome in found for each in outcome or ())
         drift = {
-            "scores": power([*scores, *[self.threshold / 2] * (total - kept + added)]),
-            "prototypes": power(~same) + power(1 - boxes),
+            "scores": mean_square([*scores, *[self._settings.confidence / 2] * (total - kept + added)]),
+            "prototypes": mean_square(~same) + mean_square(1 - boxes),
             "overflow": unanswered,
         }
         return Comparison(values, decisions.drift | drift)
 
-    def specimen(self, case: Case, expected: Outcome) -> tuple[Callable[[DbtModel], object], int]:
+    def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[DbtModel], object], int]:
         middle = expected[0].slice if expected else len(case.item) // 2
         slices = np.stack(case.item[max(middle - _TIMED_SLICES // 2, 0) :][:_TIMED_SLICES])
         return lambda model: model(slices), len(slices)
+
+    def sample_weight(self, stage: str, buffers: Tensors) -> float:
+        hit = stage + CONFIDENCE in buffers and buffers[stage + CONFIDENCE].max() > self._settings.confidence
+        return _HIT_WEIGHT if hit else 1
+
+    def output_error(self, stage: str, found: Tensors, expected: Tensors) -> float:
+        """Of a detector's cells, only the best are ever read."""
+        if (scores := stage + CONFIDENCE) not in expected:
+            return super().output_error(stage, found, expected)
+        cells, boxes = np.argsort(expected[scores][0])[-_BEST_CELLS:], f"{stage}_boxes"
+        box = expected[boxes][0][:, cells]
+        moved = (found[boxes][0][:, cells] - box) / (np.abs(box[2:]).mean(axis=0) + 1)
+        return float(np.square(moved).mean() + np.square(found[scores] - expected[scores])[0, cells].mean())
+
+    def with_answers(self, bundle: Bundle, precision: str, folder: Path) -> Bundle:
+        """For each window of the breast region. Their inputs are corners of those that the bundle has."""
+        if not self._region:
+            return bundle
+        manifest, variant = bundle.manifest, bundle.manifest.variants[precision]
+        files, answers, graphs = dict(manifest.files), dict(variant.answers), bundle.graphs(precision)
+        reference = manifest.variants["fp32"].answers
+        link_files(bundle, folder)
+        for name, detector in self._settings.named_detectors.items():
+            graph, (rows, columns) = graphs[name], detector.canvas(USUAL_SLICE)
+            run = OrtRunner.of(onnx.load(graph.path, load_external_data=False))
+            for size in regions_of(bundle).shapes:
+                if (
+                    (key := answers_file(name, size)) in {*answers, *files}
+                    or size[0] > rows
+                    or size[1] > columns
+                ):
+                    continue
+                if graph.precision == "fp32" and key in reference:  # The same file has the same answers.
+                    answers[key] = reference[key]
+                    continue
+                inputs = probes_of(graph.answers, dict.fromkeys(graph.signature.inputs, (1, *size)))
+                if graph.precision == "fp32":
+                    known = KnownAnswers.record(inputs, run(inputs))
+                    known = replace(known, noise=dict.fromkeys(known.outputs, 0.0))
+                else:
+                    known = answers_of(run, inputs)
+                answers[key] = file = f"windows/{Path(key).name}"
+                (folder / "windows").mkdir(exist_ok=True)
+                known.save_own(folder / file)
+                files[file] = sha256_of(folder / file)
+        return Bundle(folder, manifest.with_variant(precision, replace(variant, answers=answers), files))
 
     def _is_cancer(self, finding: Found) -> bool:
         return int(finding.probabilities.argmax()) in self._serious
@@ -135,6 +195,43 @@ class Tomosynthesis:
     def _call(self, outcome: Outcome | None) -> int:
         """A volume is called cancer if any of its findings is."""
         return -1 if outcome is None else int(any(map(self._is_cancer, outcome)))
+
+
+class Label(NamedTuple):
+    cancer: int | None
+    patient: str
+    trained_on: bool
+
+
+class VolumeLabels:
+    """Which volumes hold a cancer: by DBTex's labels or boxes, a table of paths, or a folder per class."""
+
+    def __init__(self, source: Path | None, images: Path | None, classes: Sequence[str]) -> None:
+        serious = {classes[index].casefold() for index in malignant_classes(classes)}
+        self._names = dict.fromkeys((*_HARMLESS, *map(str.casefold, classes), "0"), 0)
+        self._names |= dict.fromkeys((*serious, "malignant", "cancer", "1"), 1)
+        self._known: dict[object, Label] = {}
+        rows = read_table(source, (_TRUTH,), ("StudyUID", "View")) if source and not source.is_dir() else []
+        if any(row["StudyUID"] and row["View"] for row in rows):
+            for row in rows:
+                self._add(_volume(row), row[_TRUTH] or "0", row.where)
+        elif source:
+            for case in labels.read_cases(source, images):
+                self._add(os.path.realpath(case.path), case.label, case.where, case.patient, case.split)
+
+    def of(self, volume: Volume) -> Label:
+        patient, study, view = volume.identity
+        label = self._known.get((study, view)) or self._known.get(os.path.realpath(volume.source or ""))
+        return label._replace(patient=label.patient or patient) if label else Label(None, patient, False)
+
+    def _add(self, key: object, name: str, where: str, patient: str = "", split: str = "") -> None:
+        if (cancer := self._names.get(name.casefold())) is None:
+            raise UsageError(
+                f"{where}: the label {name[:60]!r} is unknown. Use one of {', '.join(self._names)}."
+            )
+        # A volume has a row for each of its lesions, and goes by the worst.
+        worst = max(cancer, self._known[key].cancer or 0) if key in self._known else cancer
+        self._known[key] = Label(worst, patient, split == "train")
 
 
 def match(expected: Outcome, found: Outcome, iou: float, reach: float) -> list[tuple[Found, Found]]:
@@ -162,3 +259,7 @@ def _prototype_iou(old: Found, new: Found) -> float:
     """Of FP32's top prototype, wherever the variant ranks it."""
     box = new.prototypes.get(_top(old))
     return old.prototypes[_top(old)].iou(box) if box else 0.0
+
+
+def _volume(row: Row) -> tuple[str, str]:
+    return row["StudyUID"], row["View"].casefold()

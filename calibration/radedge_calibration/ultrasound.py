@@ -19,7 +19,8 @@ from radedge.pipelines.radformer.lexicon import word_count
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.pipelines.radformer.settings import Settings
 from radedge.readers import discover, empty_folders, labels
-from radedge_calibration.cases import Case, digest_of
+from radedge_calibration.cases import Case, Data, digest_of
+from radedge_calibration.gate import Comparator
 from radedge_calibration.measures import (
     Comparison,
     Values,
@@ -27,9 +28,8 @@ from radedge_calibration.measures import (
     compare_decisions,
     malignant_classes,
     mean,
-    power,
+    mean_square,
 )
-from radedge_calibration.subject import Data
 
 _WORDS = 10
 _FRAMES = 8  # Of a cine, evenly spaced. It counts once, since its frames are no independent evidence.
@@ -57,10 +57,11 @@ class Outcome(NamedTuple):
         return cls(place, result.probabilities, result.roi.input_box, words, maps, logits, again)
 
 
-class Ultrasound:
-    unit, most, threshold, second_look = "frame", 128, 0.0, True
+class UltrasoundComparator(Comparator):
+    unit, timed_runs, most_cases, second_look = "frame", 30, 128, True
 
-    def __init__(self, bundle: Bundle) -> None:
+    def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
+        super().__init__(bundle, region=region)
         self._classes = Settings.of(bundle).classes
         self.options: Mapping[str, Any] = {"words": min(_WORDS, word_count(bundle))}
 
@@ -128,15 +129,15 @@ class Ultrasound:
             **against_truth(cases, expected, found, _call, serious),
         }
         drift = {
-            "roi": power(1 - boxes),
-            "words": power(1 - words[:, 0]),
+            "roi": mean_square(1 - boxes),
+            "words": mean_square(1 - words[:, 0]),
             "overflow": len(cases) - len(pairs),
         }
         return Comparison(
             values, decisions.drift | drift, margin_for([(old.logits, new.logits) for old, new in pairs])
         )
 
-    def specimen(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
+    def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
         lazy = case.item[expected.place]
         frame = replace(lazy, decode=np.asarray(lazy).view)
         return lambda model: model(frame), 1

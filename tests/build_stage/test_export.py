@@ -13,16 +13,13 @@ from radedge_build.radformer import build, export_branches
 from radedge_build.radformer.build import build_radformer, export
 from radedge_build.radformer.probes import probe_pictures, probe_tokens
 from radedge_build.radformer.restore import restore_radformer
-from radedge_calibration.graphs import with_rounding
+from radedge_calibration.graphs import OrtRunner, with_rounding
 from radedge_calibration.lint import lint
-from radedge_calibration.reference import ReferenceRunner
 from support.models import save, scan, small_radformer
 
 
 def disagreement(graph, model, tokens, precision):
-    found = ReferenceRunner(graph.SerializeToString())(
-        {name: value.numpy() for name, value in tokens.items()}
-    )
+    found = OrtRunner(graph.SerializeToString())({name: value.numpy() for name, value in tokens.items()})
     return compare(
         found, {name: value.numpy() for name, value in model.fusion_stage(**tokens).items()}, precision
     )

@@ -14,7 +14,7 @@ from radedge.core.volumes import Identity, Volume
 from radedge.engines import selection
 from radedge.engines.selection import Place
 from radedge.errors import DeviceError, UsageError
-from radedge_calibration.volume_labels import VolumeLabels
+from radedge_calibration.tomosynthesis import VolumeLabels
 from support import bare
 from support.models import scan
 from support.variants import contents, drop_variant, manifest_of, measures_of
@@ -157,7 +157,7 @@ def test_an_installed_bundle_needs_a_copy(cli, few):
 def test_the_gate_runs_again_on_the_target_and_each_engine_keeps_its_verdict(
     cli, demo, scans, simulator, monkeypatch
 ):
-    monkeypatch.setattr("radedge_calibration.gate._RUNS", {"frame": 2})  # A simulator's times mean nothing.
+    monkeypatch.setattr("radedge_calibration.ultrasound.UltrasoundComparator.timed_runs", 2)
     graphs = manifest_of(demo)["variants"]["int8"]["graphs"]
     arguments = "calibrate", demo, scans, "--gate-only", "--device", "cuda", "--limit", "word_overlap=1"
     assert cli(*arguments)[0] == 1

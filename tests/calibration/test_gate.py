@@ -8,14 +8,13 @@ import pytest
 from onnx import helper, numpy_helper
 
 import radedge
+from radedge.bundle import Bundle
 from radedge.core.geometry import Box
 from radedge.engines.graphs import layer_of
 from radedge_calibration.cases import Case, distinct, split, unseen
-from radedge_calibration.gate import Gate
-from radedge_calibration.measures import compare_decisions, judge, malignant_classes
-from radedge_calibration.report import failures_of
-from radedge_calibration.samples import MAX_SAMPLES, Sampler
-from radedge_calibration.stage import Stage
+from radedge_calibration.gate import Gate, comparator_of
+from radedge_calibration.measures import compare_decisions, failures_of, judge, malignant_classes
+from radedge_calibration.stages import MAX_SAMPLES, Sampler, Stage
 from radedge_calibration.tomosynthesis import Found, match
 from radedge_calibration.ultrasound import margin_for
 from support.variants import contents, manifest_of, measures_of
@@ -174,15 +173,16 @@ def test_no_image_or_patient_both_calibrates_and_judges():
             assert len(judges) == len(cases) - len(chosen) >= min(50, len(cases) - 8)
 
 
-def test_samples_are_bounded_and_favour_slices_with_lesions(monkeypatch):
+def test_samples_are_bounded_and_favour_slices_with_lesions(demo_dbt, monkeypatch):
     from radedge.bundle.manifest import Signature
 
-    sampler = Sampler({"d": Signature({"image": (1,)}, {"d_confidence": (1,)}, "")}, 0.5)
+    weight = comparator_of(Bundle.open(demo_dbt)).sample_weight
+    sampler = Sampler({"d": Signature({"image": (1,)}, {"d_confidence": (1,)}, "")}, weight)
     for number in range(3000):
         sampler({"image": np.full((1, 1), number), "d_confidence": np.full((1, 1), number % 20 == 0)})
     numbers = [sample["image"].item() for sample in sampler.of("d")]
     assert (len(set(numbers)), sampler.runs["d"]) == (MAX_SAMPLES, 3000)
     assert 0.25 < np.mean(np.mod(numbers, 20) == 0) < 0.75
-    monkeypatch.setattr("radedge_calibration.samples.MAX_BYTES", 80)
+    monkeypatch.setattr("radedge_calibration.stages.MAX_BYTES", 80)
     sampler({"image": np.zeros((1, 1), int), "d_confidence": np.zeros((1, 1))})
     assert len(sampler.of("d")) == 10

@@ -19,9 +19,9 @@ from radedge.errors import UsageError
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.system import cache
+from radedge_calibration.graphs import OrtRunner
+from radedge_calibration.int8 import Statistics
 from radedge_calibration.lint import lint
-from radedge_calibration.ranges import Statistics
-from radedge_calibration.reference import ReferenceRunner
 from support.models import scan
 from support.places import PLACES, options_for
 from support.shared import ROOT
@@ -112,13 +112,13 @@ def test_any_choice_of_layers_is_sound_and_none_is_fp32(request, bundle, name, p
     graph = Bundle.open(request.getfixturevalue(bundle)).graphs("fp32")[name]
     stage, random = stage_of(graph, precision), np.random.default_rng(0)
     inputs = KnownAnswers.load(graph).inputs
-    expected = ReferenceRunner(graph.path)(inputs)
+    expected = OrtRunner(graph.path)(inputs)
     for share in (0, 0.2, 0.5, 0.8):
         model = stage.lowered([layer for layer in stage.layers if random.random() < share])
         assert lint(model) == []
         # Opset 19 does not list BF16 for convolutions, though both engines take it.
         onnx.checker.check_model(model, full_check=precision != "bf16")
-        first, found = next(iter(expected)), ReferenceRunner.of(model)(inputs)
+        first, found = next(iter(expected)), OrtRunner.of(model)(inputs)
         error = error_of(first, found[first], expected[first])
         assert 0 < error < 0.1 if share else error == 0
 
@@ -163,7 +163,7 @@ def test_no_int8_convolution_can_overflow_16_bits(request, variant_of, bundle):
 def test_the_shared_weights_give_the_gradient_of_the_rounded_model(small_bundle):
     graph = Bundle.open(small_bundle).graphs("fp32")["fusion"]
     stage = stage_of(graph, "int8")
-    run, inputs = ReferenceRunner.of(stage.lowered(stage.layers)), KnownAnswers.load(graph).inputs
+    run, inputs = OrtRunner.of(stage.lowered(stage.layers)), KnownAnswers.load(graph).inputs
     found, step = run(inputs), np.float32(1e-3) * np.eye(1, 32, 5, dtype="f4")
     above, below = (
         run({**inputs, "local_pooled": inputs["local_pooled"] + d})["logits"][0, 2] for d in (step, -step)

@@ -18,7 +18,7 @@ from radedge.engines.openvino.yolo import rewrite_yolo
 from radedge.engines.torch.program import Program
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import Settings
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner
 from support.detectors import as_detected, phantom
 
 
@@ -28,7 +28,7 @@ from support.detectors import as_detected, phantom
 def test_an_engine_agrees_with_onnxruntime_on_every_value(request, bundle, engine, precision):
     for graph in Bundle.open(request.getfixturevalue(bundle)).graphs(precision).values():
         inputs = KnownAnswers.load(graph).inputs
-        expected = ReferenceRunner(graph.path)(inputs)
+        expected = OrtRunner(graph.path)(inputs)
         buffers = {**inputs, **{name: np.zeros_like(value) for name, value in expected.items()}}
         host_engine(engine, graph, buffers)()
         assert compare(buffers, expected, precision) is None
@@ -127,7 +127,7 @@ def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, colu
     model.reshape({name: value.shape for name, value in inputs.items()})
     assert rewrite_yolo(model, openvino.opset13) == rewritten
     found = openvino.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)["y"]
-    np.testing.assert_allclose(found, ReferenceRunner(content)(inputs)["y"], atol=1e-5)
+    np.testing.assert_allclose(found, OrtRunner(content)(inputs)["y"], atol=1e-5)
 
 
 @pytest.mark.parametrize("shape", [(2457, 1996), (90, 700)])
@@ -138,7 +138,7 @@ def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bund
     image, boxes = buffers["detector1_image"], buffers["detector1_boxes"]
     image[...] = as_detected(phantom(0, image.shape[2:]))[:, :, 0] / 255
     graph = pipeline.graphs["detector1"]
-    expected = ReferenceRunner(graph.path)({"detector1_image": image})
+    expected = OrtRunner(graph.path)({"detector1_image": image})
     floor = np.sort(expected["detector1_confidence"][0])[-4]
     engine = host_engine("openvino", replace(graph, floor=floor), buffers)
     engine()

@@ -9,8 +9,7 @@ from onnx import TensorProto
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.engines.graphs import Index, gpu_model, layer_of
-from radedge_calibration.graphs import stored_in_half
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner, stored_in_half
 from support.shared import ROOT
 from support.variants import lowered
 
@@ -51,7 +50,7 @@ def test_layers_outside_int8_are_fp16_and_the_scales_stay_fp32(mixed, stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_narrowed_int8_graph_keeps_its_known_answers(mixed, stage):
     graph = mixed.graphs("int8")[stage]
-    run = ReferenceRunner.of(gpu_model(graph))
+    run = OrtRunner.of(gpu_model(graph))
     assert KnownAnswers.load(graph).disagreement(run, graph.arithmetic) is None
 
 
@@ -59,7 +58,7 @@ def test_products_can_be_dequantised_beforehand(mixed):
     graph = replace(mixed.graphs("int8")["fusion"], narrowed=False)
     model = gpu_model(graph, int8_products=False)
     assert "DequantizeLinear" not in {node.op_type for node in model.graph.node}
-    assert KnownAnswers.load(graph).disagreement(ReferenceRunner.of(model), "int8") is None
+    assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), "int8") is None
 
 
 @pytest.mark.parametrize("name", ["demo-ultrasound", "demo-dbt"])
@@ -71,7 +70,7 @@ def test_the_demos_have_a_gated_fp16_variant_with_no_weights_of_its_own(name):
     for graph in bundle.graphs("fp16").values():
         model = gpu_model(graph)
         assert TensorProto.FLOAT16 in {tensor.data_type for tensor in model.graph.initializer}
-        assert KnownAnswers.load(graph).disagreement(ReferenceRunner.of(model), graph.arithmetic) is None
+        assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), graph.arithmetic) is None
 
 
 def test_int8_is_not_narrowed_against_the_evidence(mixed):

@@ -14,9 +14,7 @@ from radedge.engines.graphs import Index, StaticGraph, gpu_model, layer_of, to_h
 from radedge.engines.native import compiler, convolution
 from radedge.engines.native.convolution import Layer
 from radedge.errors import DeviceError
-from radedge_calibration.int8 import to_int8
-from radedge_calibration.placement import Placement, quantisable
-from radedge_calibration.ranges import Statistics
+from radedge_calibration.int8 import Placement, Statistics, quantisable, to_int8
 from support.models import assert_same, scan
 from support.places import on_gpu, real_gpu
 from support.sketches import H100, ORIN, Sketch, check, engine_of, labels_of, native_device, target_of

@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner
 
 __version__ = "11.4.0"
 
@@ -205,7 +205,7 @@ class Runtime:
 def _runner(model):
     import onnx
 
-    return ReferenceRunner.of(onnx.load_from_string(model))  # It really rounds, and so overflows.
+    return OrtRunner.of(onnx.load_from_string(model))  # It really rounds, and so overflows.
 
 
 def _scratch_for(shapes):

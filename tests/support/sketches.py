@@ -15,7 +15,7 @@ from radedge.engines import cuda_engine
 from radedge.engines.graphs import StaticGraph, gpu_model
 from radedge.engines.native.compiler import kernels_of
 from radedge.engines.native.plan import Target
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner
 from support.places import real_gpu, simulated
 
 ORIN, H100 = Target((8, 7), 8, 164 << 10), Target((9, 0), 132, 228 << 10)
@@ -80,7 +80,7 @@ class Sketch:
 @contextmanager
 def engine_of(device, model, x, tmp_path):
     """Gives a function from an input to the outputs, and ONNX Runtime's outputs for ``x``."""
-    expected, path = ReferenceRunner.of(model)({"x": x}), tmp_path / "graph.onnx"
+    expected, path = OrtRunner.of(model)({"x": x}), tmp_path / "graph.onnx"
     onnx.save(model, path)
     signature = Signature({"x": x.shape[1:]}, {name: y.shape[1:] for name, y in expected.items()}, "")
     graph = GraphFile("sketch", "any", path, hashlib.sha256(path.read_bytes()).hexdigest(), signature, path)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge_calibration.drafts import Drafts
-from radedge_calibration.stage import Stage
+from radedge_calibration.stages import Stage
 
 
 def stage_of(graph, precision, method="minmax"):

@@ -20,7 +20,7 @@ from radedge_build.dbt.adapt_onnx import adapt
 from radedge_build.dbt.detector import ASSUMED_LICENCE, Imported
 from radedge_build.pickles import unreadable
 from radedge_build.writer import weights_of
-from radedge_calibration.reference import ReferenceRunner
+from radedge_calibration.graphs import OrtRunner
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _STRIDES = (4, 8, 16, 32, 64)
 def from_onnx(path: Path, size: int, licence: str | None) -> Imported:
     try:
         model = onnx.load(path, format="protobuf")
-        runner = ReferenceRunner(model.SerializeToString())
+        runner = OrtRunner(model.SerializeToString())
     except Exception as error:  # Neither library's errors have a common base.
         raise unreadable(path, error) from None
     try:

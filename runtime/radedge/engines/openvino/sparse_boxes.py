@@ -54,7 +54,9 @@ def find_branches(model: Any, boxes: str, confidence: str) -> list[Branch]:
 
 
 def split_detector(model: Any, branches: list[Branch], boxes: str, dense: list[str]) -> Plan:
-    """The parts are the trunk, which gives the ``dense`` outputs, the decoding of boxes, and each branch on one window."""
+    """The parts are the trunk with the ``dense`` outputs, the decoding of boxes, and each branch
+    on one window.
+    """
     openvino = import_openvino()
     op = openvino.opset13
     for node in model.get_ordered_ops():
