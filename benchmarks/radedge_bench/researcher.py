@@ -22,7 +22,7 @@ from radedge.core.results import Floats
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.host_steps import HostDetection
-from radedge.pipelines.dbt.lesions import in_pixels, merge, square_around
+from radedge.pipelines.dbt.lesions import in_pixels, nms_3d, square_around
 from radedge.pipelines.dbt.model import MAX_FINDINGS
 from radedge.pipelines.dbt.search import needs_turning
 from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
@@ -52,7 +52,7 @@ class Researcher:
         shape, turned = stored.shape[1:], needs_turning(stored[0], volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
         boxes = [in_pixels(self._detect(self._equalise(values)), shape) for values in slices]
-        merged = list(merge(boxes, volume.depths, shape, settings.merge_iou, settings.merge_reach))[
+        merged = list(nms_3d(boxes, volume.depths, shape, settings.merge_iou, settings.merge_reach))[
             :MAX_FINDINGS
         ]
         prepare = self._equalise if settings.crop_clahe else _stretch

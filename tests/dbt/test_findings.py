@@ -9,7 +9,7 @@ from radedge.core.contrast import span_of, stretch
 from radedge.core.geometry import Box, Letterbox, overlaps
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import lesions
-from radedge.pipelines.dbt.lesions import Cutter, Merged, in_pixels, merge, square_around, whole_pixels
+from radedge.pipelines.dbt.lesions import CropCache, Detection, in_pixels, nms_3d, square_around, whole_pixels
 from radedge.pipelines.dbt.settings import Settings
 from support.shared import shared
 
@@ -33,10 +33,10 @@ def test_slices_squares_and_crops_are_the_authors(way):
         box, (volume, decoded) = Box(x, y, x + width, y + height), counted(vectors["stored"])
         square = square_around(box, turned.shape[1:])
         assert [square.x0, square.y0, square.width] == vectors["squares_x_y_side"][number].tolist()
-        cutter = Cutter(volume, SimpleNamespace(**vars(Settings) | {"crop_clahe": way == "clahe"}))
+        cache = CropCache(volume, SimpleNamespace(**vars(Settings) | {"crop_clahe": way == "clahe"}))
         if way != "decoded again":
-            cutter.offer(1, turned[1], span_of(turned[1]), np.array([[*box, 0.5]]))
-        ((_, crop),) = cutter.crops([Merged(box, 1, (1, 2), 0.5)], turned=True)
+            cache.offer(1, turned[1], span_of(turned[1]), np.array([[*box, 0.5]]))
+        ((_, crop),) = cache.crops([Detection(box, 1, (1, 2), 0.5)], turned=True)
         assert np.array_equal(crop, vectors[f"crop_{'clahe' if way == 'clahe' else 'plain'}_{number}"])
         assert decoded == ([] if way == "held" else [1])
 
@@ -49,11 +49,11 @@ def test_only_the_best_squares_are_held_and_a_slice_is_decoded_once_for_the_rest
         for each in ([(0, 0.2), (20, 0.3)], [(40, 0.9)], [(60, 0.8)])
     ]
     volume, decoded = counted(slices)
-    cutter = Cutter(volume, Settings)
+    cache = CropCache(volume, Settings)
     for index, values in enumerate(slices):
-        cutter.offer(index, values, span_of(values), boxes[index])
-    findings = list(merge(boxes, volume.depths, (40, 90), 0.3, 0.25))
-    found = dict(cutter.crops(findings, turned=False))
+        cache.offer(index, values, span_of(values), boxes[index])
+    findings = list(nms_3d(boxes, volume.depths, (40, 90), 0.3, 0.25))
+    found = dict(cache.crops(findings, turned=False))
     assert decoded == [0]
     for number, finding in enumerate(findings):
         assert np.array_equal(found[number], stretch(stretch(slices[finding.slice])[finding.box.slices]))
@@ -63,19 +63,19 @@ def test_a_box_that_a_later_slice_sets_free_needs_no_second_decoding():
     slices = np.random.default_rng(0).integers(0, 1024, (4, 20, 20), np.uint16)
     boxes = [np.array([[0, 0, 10, 10, score]]) for score in (0.3, 0.5, 0.7, 0.2)]
     volume, decoded = counted(slices)
-    cutter = Cutter(volume, Settings)
+    cache = CropCache(volume, Settings)
     for index, values in enumerate(slices):
-        cutter.offer(index, values, span_of(values), boxes[index])
-    findings = list(merge(boxes, volume.depths, (20, 20), 0.3, 0.25))
+        cache.offer(index, values, span_of(values), boxes[index])
+    findings = list(nms_3d(boxes, volume.depths, (20, 20), 0.3, 0.25))
     assert [finding.slice for finding in findings] == [2, 0]
-    assert len(list(cutter.crops(findings, turned=False))) == 2
+    assert len(list(cache.crops(findings, turned=False))) == 2
     assert decoded == []
 
 
 def merged(boxes, depths):
     by_slice = [np.reshape(boxes.get(index, []), (-1, 5)).astype(float) for index in range(len(depths))]
     return [
-        (each.slice, each.slice_range, each.score) for each in merge(by_slice, depths, (99, 99), 0.3, 0.25)
+        (each.slice, each.slice_range, each.score) for each in nms_3d(by_slice, depths, (99, 99), 0.3, 0.25)
     ]
 
 

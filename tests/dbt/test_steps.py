@@ -16,8 +16,7 @@ from radedge.execution.sequence import Picture
 from radedge.pipelines.dbt.cuda_steps import CudaClassification, CudaDetection
 from radedge.pipelines.dbt.host_steps import HostClassification, HostDetection
 from radedge.pipelines.dbt.search import needs_turning
-from radedge.pipelines.dbt.sequence import FULL, NOT_FINITE
-from radedge.pipelines.dbt.settings import MAX_BOXES
+from radedge.pipelines.dbt.settings import FULL, MAX_BOXES, NOT_FINITE
 from support.places import on_gpu, real_gpu, simulated
 from support.shared import shared, shared_json
 from support.steps import put

@@ -9,7 +9,7 @@ import radedge
 from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, UsageError
 from radedge.phantoms import breast
-from radedge.pipelines.dbt.search import waves
+from radedge.pipelines.dbt.search import rounds
 from support.shared import ROOT
 
 DEMO = ROOT / "engines/demo-dbt"
@@ -20,8 +20,8 @@ def test_a_run_of_hits_is_searched_whole_or_not_at_all_and_no_slice_twice():
     for _ in range(300):
         count, stride = int(random.integers(1, 40)), int(random.integers(1, 7))
         depths, hits, seen = random.permutation(count).tolist(), random.random(count) < 0.5, []
-        for wave in waves(depths, stride, seen, hits[depths].__getitem__):
-            seen += wave
+        for indices in rounds(depths, stride, seen, hits[depths].__getitem__):
+            seen += indices
         expected = set(range(0, count, stride))
         for run in np.split(np.arange(count), np.flatnonzero(np.diff(hits)) + 1):
             if hits[run[0]] and (run % stride == 0).any():

@@ -21,10 +21,10 @@ from radedge.bundle.manifest import Weights
 from radedge.core.geometry import Size
 from radedge.engines.torch.program import Program
 from radedge.errors import UsageError
-from radedge.pipelines.dbt.sequence import LEVELS
 from radedge.pipelines.dbt.settings import (
     CLASSIFIER,
     FAMILIES,
+    LEVELS,
     MAX_INPUT_SIDE,
     NARROW_SLICE,
     PIPELINE,

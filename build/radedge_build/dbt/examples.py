@@ -12,8 +12,7 @@ from PIL import Image
 from radedge.core.findings import Example
 from radedge.core.geometry import Box
 from radedge.errors import CheckpointError
-from radedge.pipelines.dbt.sequence import LEVELS
-from radedge.pipelines.dbt.settings import SIDE
+from radedge.pipelines.dbt.settings import LEVELS, SIDE
 from radedge_build.dbt.protopnet import ProtoPNet
 
 _SAMPLE = 16

@@ -16,8 +16,7 @@ from radedge.core.frames import Pixels
 from radedge.core.geometry import Window
 from radedge.execution.host import resample
 from radedge.pipelines.dbt.lesions import square_around
-from radedge.pipelines.dbt.sequence import LEVELS
-from radedge.pipelines.dbt.settings import SIDE
+from radedge.pipelines.dbt.settings import LEVELS, SIDE
 from radedge_build.train.marks import Mark
 from radedge_build.train.slices import from_slices
 

@@ -208,7 +208,7 @@ def evaluate_crops(
 def _classify(model: DbtModel, case: Case) -> Floats:
     """The box is cut as `screen` cuts a finding's."""
     # Here, so that those who want only the measures do not load a pipeline.
-    from radedge.pipelines.dbt.lesions import Cutter, Merged
+    from radedge.pipelines.dbt.lesions import CropCache, Detection
     from radedge.pipelines.dbt.search import needs_turning
 
     assert case.box is not None
@@ -221,6 +221,6 @@ def _classify(model: DbtModel, case: Case) -> Floats:
         raise InputError(f"{case.path}: the box lies outside its {width}×{height} pixels. Mend the row.")
     turned = needs_turning(values, volume.laterality)
     box = case.box.turned((height, width)) if turned else case.box
-    lesion = Merged(box=box, slice=0, slice_range=(0, 1), score=1)
-    [(_, crop)] = Cutter(volume, model.settings).crops([lesion], turned=turned)
+    lesion = Detection(box=box, slice=0, slice_range=(0, 1), score=1)
+    [(_, crop)] = CropCache(volume, model.settings).crops([lesion], turned=turned)
     return model.classify_crop(crop).logits.astype(np.float64)

@@ -16,8 +16,7 @@ from radedge.core.volumes import Stored
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.gpu import THREADS, Gpu
 from radedge.cuda.staging import VIEW, Resampler
-from radedge.pipelines.dbt.sequence import LEVELS
-from radedge.pipelines.dbt.settings import Settings
+from radedge.pipelines.dbt.settings import LEVELS, Settings
 
 SOURCE = Path(__file__).parent / "kernels" / "dbt.cu"
 

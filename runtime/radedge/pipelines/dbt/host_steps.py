@@ -13,8 +13,7 @@ from radedge.core import contrast
 from radedge.core.geometry import Letterbox, Size, Window, overlaps
 from radedge.execution.host import resample
 from radedge.pipelines.dbt.region import survey
-from radedge.pipelines.dbt.sequence import FULL, LEVELS, NOT_FINITE
-from radedge.pipelines.dbt.settings import MAP_SIDE, MAX_BOXES, SIDE, Settings
+from radedge.pipelines.dbt.settings import FULL, LEVELS, MAP_SIDE, MAX_BOXES, NOT_FINITE, SIDE, Settings
 
 Array = NDArray[Any]
 HostSlices = Sequence[tuple[Array, Window]]

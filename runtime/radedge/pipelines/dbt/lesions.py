@@ -25,7 +25,7 @@ from radedge.pipelines.dbt.settings import Settings, picture_file
 _PAIRS = 1 << 13  # Of boxes that are compared in one step. One box a step spends its time in NumPy's calls.
 
 
-class Merged(NamedTuple):
+class Detection(NamedTuple):
     box: Box
     """In the turned slice."""
     slice: int
@@ -51,12 +51,12 @@ def whole_pixels(corners: NDArray[np.float64], shape: Size) -> Box:
     return Box(x0, y0, x1, y1)
 
 
-def placed(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:
+def _with_depth(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:
     """One slice's boxes, with columns added for its index and its depth."""
     return np.column_stack([boxes, np.tile((index, depths[index]), (len(boxes), 1))])
 
 
-def leaders(
+def _suppress(
     rows: NDArray[np.float64], iou: float, reach: float
 ) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
     """Each best remaining box in turn, and all that it absorbs within ``reach`` slices, itself included."""
@@ -74,14 +74,14 @@ def leaders(
         rest = rest[free]
 
 
-def merge(
+def nms_3d(
     by_slice: Sequence[NDArray[np.float64]], depths: Sequence[int], shape: Size, iou: float, reach: float
-) -> Iterator[Merged]:
+) -> Iterator[Detection]:
     """Best first. ``reach`` is a share of the slices."""
-    rows = np.concatenate([placed(boxes, index, depths) for index, boxes in enumerate(by_slice)])
-    for best, absorbed in leaders(rows, iou, reach * len(depths)):
+    rows = np.concatenate([_with_depth(boxes, index, depths) for index, boxes in enumerate(by_slice)])
+    for best, absorbed in _suppress(rows, iou, reach * len(depths)):
         seen = int(absorbed[:, 5].min()), int(absorbed[:, 5].max()) + 1
-        yield Merged(whole_pixels(best, shape), int(best[5]), seen, float(best[4]))
+        yield Detection(whole_pixels(best, shape), int(best[5]), seen, float(best[4]))
 
 
 HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
@@ -97,12 +97,12 @@ def square_around(box: Box, shape: Size) -> Box:
 
 class _Square(NamedTuple):
     row: NDArray[np.float64]
-    """Its box, as ``leaders`` takes it."""
+    """Its box, as ``_suppress`` takes it."""
     values: Stored
     span: Span
 
 
-class Cutter:
+class CropCache:
     """Which boxes become findings is known only after the last slice, and by then the slices are gone.
 
     So squares are held, in bounded memory: the best findings' so far, and then those of boxes that once were,
@@ -118,10 +118,10 @@ class Cutter:
         if settings.crop_clahe:  # After CLAHE, a crop depends on its whole slice.
             return
         former = sorted(self._held.items(), key=lambda item: -item[1].row[4])
-        rivals = np.vstack([*(square.row for _, square in former), placed(boxes, index, depths)])
+        rivals = np.vstack([*(square.row for _, square in former), _with_depth(boxes, index, depths)])
         best = {
             (int(row[5]), whole_pixels(row, shape)): row
-            for row, _ in leaders(rivals, settings.merge_iou, settings.merge_reach * len(depths))
+            for row, _ in _suppress(rivals, settings.merge_iou, settings.merge_reach * len(depths))
         }
         held, room = {}, HELD_BYTES
         for key in best | dict(former):
@@ -133,7 +133,7 @@ class Cutter:
             held[key] = square
         self._held = held
 
-    def crops(self, findings: Sequence[Merged], *, turned: bool) -> Iterator[tuple[int, Pixels]]:
+    def crops(self, findings: Sequence[Detection], *, turned: bool) -> Iterator[tuple[int, Pixels]]:
         """Each finding's number and its stretched square. No slice is decoded twice for them."""
         missing: dict[int, list[int]] = {}
         for number, finding in enumerate(findings):

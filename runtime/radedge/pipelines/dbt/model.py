@@ -26,9 +26,9 @@ from radedge.execution.inputs import picture_of, single
 from radedge.execution.model import Model
 from radedge.execution.sequence import Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt.lesions import Cutter, Explainer, Merged, merge, square_around
+from radedge.pipelines.dbt.lesions import CropCache, Detection, Explainer, nms_3d, square_around
 from radedge.pipelines.dbt.region import regions_of
-from radedge.pipelines.dbt.search import Scan
+from radedge.pipelines.dbt.search import VolumeSearch
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
@@ -167,48 +167,48 @@ class DbtModel(Model):
     def _screen(
         self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
     ) -> Screening:
-        settings, cutter = self.settings, Cutter(volume, self.settings)
-        scan = Scan(volume, on_gpu, self._lend_detectors, self._regions, cutter, progress)
-        scan.run(self.stride)
-        if len(scan.blank) == len(volume):
+        settings, cache = self.settings, CropCache(volume, self.settings)
+        search = VolumeSearch(volume, on_gpu, self._lend_detectors, self._regions, cache, progress)
+        search.run(self.stride)
+        if len(search.blank) == len(volume):
             what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
             raise BlankFrameError(
                 f"{_subject(volume)}: {what} blank, so it gets no verdict. Check the export."
             )
-        merging = merge(scan.boxes, volume.depths, scan.shape, settings.merge_iou, settings.merge_reach)
+        merging = nms_3d(search.boxes, volume.depths, search.shape, settings.merge_iou, settings.merge_reach)
         merged = list(islice(merging, MAX_FINDINGS))
         crowded = next(merging, None) is not None
-        lesions = self._classify(self._crops(merged, scan, cutter, on_gpu), self._batch)
+        lesions = self._classify(self._crops(merged, search, cache, on_gpu), self._batch)
         return Screening(
             source=volume.source,
             provenance=self.provenance,
             slices=len(volume),
-            shape=scan.shape,
-            turned=scan.turned,
-            findings=tuple(_finding(found, lesions[number], scan) for number, found in enumerate(merged)),
-            truncated=crowded or bool(scan.full),
-            notes=(*volume.notes, *_notes(scan, crowded)),
-            region=scan.region,
+            shape=search.shape,
+            turned=search.turned,
+            findings=tuple(_finding(found, lesions[number], search) for number, found in enumerate(merged)),
+            truncated=crowded or bool(search.full),
+            notes=(*volume.notes, *_notes(search, crowded)),
+            region=search.region,
             stride=self.stride,
-            searched=scan.searched,
+            searched=search.searched,
             previews=on_gpu.previews(sorted({each.slice for each in merged})) if on_gpu and previews else {},
         )
 
     def _crops(
-        self, findings: Sequence[Merged], scan: Scan, cutter: Cutter, on_gpu: GpuSlices | None
+        self, findings: Sequence[Detection], search: VolumeSearch, cache: CropCache, on_gpu: GpuSlices | None
     ) -> Iterator[tuple[int, Pixels | GpuImage]]:
         """Each is cut where its slice is. One that needs CLAHE is cut on the host."""
         squares = {}
         if on_gpu and not self.settings.crop_clahe:
             squares = {
-                number: (found.slice, _stored(square_around(found.box, scan.shape), scan))
+                number: (found.slice, _stored(square_around(found.box, search.shape), search))
                 for number, found in enumerate(findings)
                 if found.slice in on_gpu
             }
             for number, crop in on_gpu.crops(squares):
-                yield number, crop.turned() if scan.turned else crop
+                yield number, crop.turned() if search.turned else crop
         rest = [number for number in range(len(findings)) if number not in squares]
-        for position, pixels in cutter.crops([findings[number] for number in rest], turned=scan.turned):
+        for position, pixels in cache.crops([findings[number] for number in rest], turned=search.turned):
             yield rest[position], pixels
 
     def _classify(self, crops: Iterable[tuple[int, Pixels | GpuImage]], batch: int) -> dict[int, Lesion]:
@@ -277,26 +277,26 @@ def _subject(volume: Volume) -> str:
     return volume.source or "The volume"
 
 
-def _stored(box: Box, scan: Scan) -> Box:
-    return box.turned(scan.shape) if scan.turned else box
+def _stored(box: Box, search: VolumeSearch) -> Box:
+    return box.turned(search.shape) if search.turned else box
 
 
-def _finding(found: Merged, lesion: Lesion, scan: Scan) -> Finding:
+def _finding(found: Detection, lesion: Lesion, search: VolumeSearch) -> Finding:
     return Finding(
         **vars(lesion),
-        box=_stored(found.box, scan),
+        box=_stored(found.box, search),
         slice=found.slice,
         slice_range=found.slice_range,
         score=found.score,
-        crop_area=_stored(square_around(found.box, scan.shape), scan),
+        crop_area=_stored(square_around(found.box, search.shape), search),
     )
 
 
-def _notes(scan: Scan, crowded: bool) -> Iterator[str]:
-    if scan.blank:
-        yield f"Blank slices were not searched: {_listed(scan.blank)}."
-    if scan.full:
-        yield f"Only a detector's best {MAX_BOXES} boxes were kept on slices {_listed(scan.full)}."
+def _notes(search: VolumeSearch, crowded: bool) -> Iterator[str]:
+    if search.blank:
+        yield f"Blank slices were not searched: {_listed(search.blank)}."
+    if search.full:
+        yield f"Only a detector's best {MAX_BOXES} boxes were kept on slices {_listed(search.full)}."
     if crowded:
         yield f"Only the best {MAX_FINDINGS} findings were kept."
 

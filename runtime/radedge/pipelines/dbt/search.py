@@ -18,15 +18,16 @@ from radedge.errors import InputError, NonFiniteError
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import run_stream
 from radedge.pipelines.dbt import slices as decoding
-from radedge.pipelines.dbt.lesions import Cutter, in_pixels
+from radedge.pipelines.dbt.lesions import CropCache, in_pixels
 from radedge.pipelines.dbt.region import Region, Regions, survey
-from radedge.pipelines.dbt.sequence import FULL, NOT_FINITE, DetectionSequence
+from radedge.pipelines.dbt.sequence import DetectionSequence
+from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
 from radedge.pipelines.dbt.slices import GpuSlice, GpuSlices
 
 Decoded = Generator[tuple[int, Stored | GpuSlice], None, None]
 
 
-class Job(NamedTuple):
+class _SliceJob(NamedTuple):
     slice: int
     values: Stored | GpuSlice
     region: Region | None
@@ -38,7 +39,7 @@ def needs_turning(values: Stored | GpuSlice, laterality: str | None) -> bool:
     return laterality is not None and laterality != ("R" if first < last else "L")
 
 
-class Scan:
+class VolumeSearch:
     """``detectors`` lends the pipeline and the runner for slices of a shape, or for a window of them.
 
     A slice's window depends on that slice alone, so no order of slices or volumes, and no stride,
@@ -51,11 +52,11 @@ class Scan:
         on_gpu: GpuSlices | None,
         detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]],
         regions: Regions | None,
-        cutter: Cutter,
+        cache: CropCache,
         advance: Callable[[int], None],
     ) -> None:
         self._volume, self._on_gpu, self._detectors, self._regions = volume, on_gpu, detectors, regions
-        self._cutter, self._advance = cutter, advance
+        self._cache, self._advance = cache, advance
         self._oriented = False
         self._done: set[int] = set()
         self._area: Box | None = None
@@ -80,9 +81,9 @@ class Scan:
     def run(self, stride: int) -> None:
         volume = self._volume
         decode = self._on_gpu.decode if self._on_gpu else partial(decoding.on_cpu, volume)
-        for wave in waves(volume.depths, stride, self._done, self._leads_on):
-            with closing(decode(wave)) as slices:
-                self._detect(slices if self._oriented else self._opening(slices, wave))
+        for indices in rounds(volume.depths, stride, self._done, self._leads_on):
+            with closing(decode(indices)) as slices:
+                self._detect(slices if self._oriented else self._opening(slices, indices))
         if skipped := len(volume) - len(self._done):
             self._advance(skipped)
 
@@ -90,10 +91,10 @@ class Scan:
         """A blank slice says nothing about what lies beside it."""
         return len(self.boxes[index]) > 0 or index in self.blank
 
-    def _opening(self, slices: Decoded, wave: Sequence[int]) -> Decoded:
+    def _opening(self, slices: Decoded, indices: Sequence[int]) -> Decoded:
         """The first stored slice that is not blank decides the turn, or a volume could not stream."""
         for index in range(len(self._volume)):
-            values = next(slices)[1] if index in wave else self._volume.decode(index)
+            values = next(slices)[1] if index in indices else self._volume.decode(index)
             shape = values.image.shape if isinstance(values, GpuSlice) else values.shape
             self.shape = shape[0], shape[1]
             if isinstance(values, GpuSlice) or not is_blank(span_of(values)):
@@ -115,7 +116,7 @@ class Scan:
                         raise outputs
                     self._take(job, outputs, pipeline)
 
-    def _jobs(self, slices: Decoded) -> Iterator[tuple[Job, Picture]]:
+    def _jobs(self, slices: Decoded) -> Iterator[tuple[_SliceJob, Picture]]:
         for index, values in slices:
             region = self._locate(values)
             window = region.window if region else Window.whole(self.shape, 1)
@@ -123,7 +124,7 @@ class Scan:
                 picture = Picture(values.image.turned() if self.turned else values.image, window)
             else:
                 picture = Picture(values := values[::-1, ::-1] if self.turned else values, window)
-            yield Job(index, values, region), picture
+            yield _SliceJob(index, values, region), picture
 
     def _locate(self, stored: Stored | GpuSlice) -> Region | None:
         if self._regions is None:
@@ -137,7 +138,7 @@ class Scan:
         self._done.add(index)
         self._advance(1)
 
-    def _take(self, job: Job, outputs: Outputs, pipeline: DetectionSequence) -> None:
+    def _take(self, job: _SliceJob, outputs: Outputs, pipeline: DetectionSequence) -> None:
         index, values = job.slice, job.values
         low, high = outputs["span"].tolist()
         flags = [outputs[f"{name}_flags"][0] for name in pipeline.graphs]
@@ -155,11 +156,11 @@ class Scan:
                 assert self._on_gpu is not None
                 self._on_gpu.keep(index, values, boxes[:, 4].max(initial=0))
             elif len(boxes):
-                self._cutter.offer(index, values, (low, high), boxes)
+                self._cache.offer(index, values, (low, high), boxes)
         self._finish(index)
 
 
-def waves(
+def rounds(
     depths: Sequence[int], stride: int, done: Collection[int], leads_on: Callable[[int], bool]
 ) -> Iterator[list[int]]:
     """Lists of stored indices: every ``stride``-th by depth, then the neighbours of those that lead on.
@@ -167,8 +168,8 @@ def waves(
     The caller puts each list into ``done``, with any other slice that it saw, before it asks for the next.
     """
     at_depth = {depth: index for index, depth in enumerate(depths)}
-    wave = {index for index, depth in enumerate(depths) if depth % stride == 0}
-    while wave:
-        yield sorted(wave)
+    indices = {index for index, depth in enumerate(depths) if depth % stride == 0}
+    while indices:
+        yield sorted(indices)
         beside = {depths[index] + way for index in done if leads_on(index) for way in (-1, 1)}
-        wave = {at_depth[depth] for depth in beside if depth in at_depth and at_depth[depth] not in done}
+        indices = {at_depth[depth] for depth in beside if depth in at_depth and at_depth[depth] not in done}

@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-import numpy as np
-
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.manifest import STAGE_MEANS, Signature
@@ -32,9 +30,6 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", contravariant=True)
 B = TypeVar("B", contravariant=True)
-
-FULL, NOT_FINITE = 1, 2  # A detector's flags. boxes.cuh has the same numbers.
-LEVELS = (np.arange(256, dtype=np.float32) / np.float32(127.5) - np.float32(1))[None]
 
 
 class DetectionSteps(Protocol[F, B]):

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from radedge.bundle import Bundle
 from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.folder import damaged
@@ -22,6 +24,9 @@ MAX_BOXES = 300  # From one detector on one slice, as in Ultralytics. boxes.cuh 
 MAX_RANKED = 100  # Prototypes that are listed for a crop.
 FAMILIES = ("yolov5", "yolov5u", "yolov8")
 USUAL_SLICE, NARROW_SLICE = (2457, 1996), (2457, 1890)  # Those of BCS-DBT. Each has known answers.
+FULL, NOT_FINITE = 1, 2  # A detector's flags. boxes.cuh has the same numbers.
+# The classifier's input for each grey level.
+LEVELS = (np.arange(256, dtype=np.float32) / np.float32(127.5) - np.float32(1))[None]
 
 Tensors = tuple[dict[str, Shape], dict[str, Shape]]
 
