@@ -13,6 +13,7 @@ import numpy as np
 
 from radedge.bundle import Bundle
 from radedge.execution.tracing import Span, Stage
+from radedge.system.files import create
 from radedge_bench import dbt, radformer
 from radedge_bench.contest import Contender, Contest
 from radedge_bench.floor import cost_of
@@ -132,6 +133,5 @@ def chrome_trace(contest: Contest) -> Json:
 def save(content: Json, path: Path) -> None:
     """Whole or not at all, so that a time-out leaves the last figures."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    partial.replace(path)
+    with create(path) as file:
+        file.write(json.dumps(content, indent=2).encode() + b"\n")

@@ -62,12 +62,12 @@ class TrainingFolder:
     def record(self, result: dict[str, Any] | None) -> None:
         self.result = result
         content = {"format": FORMAT, "radedge": __version__, "options": self._options, "result": result}
-        with create(self.path / RECORD) as file:
+        with create(self.path / RECORD, durable=True) as file:
             file.write(json.dumps(content, indent=2).encode() + b"\n")
 
     def write_weights(self, name: str, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
         plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-        with create(self.path / name) as file:
+        with create(self.path / name, durable=True) as file:
             file.write(safetensors.torch.save(plain, dict(metadata)))
 
 
@@ -101,7 +101,7 @@ def fingerprint(items: Iterable[tuple[Path, object]]) -> str:
 def write_pickle(path: Path, content: Mapping[str, Any]) -> None:
     data = io.BytesIO()  # Writing to a file itself, PyTorch hides a full disk behind an error of its own.
     torch.save(content, data)
-    with create(path) as file:
+    with create(path, durable=True) as file:
         file.write(data.getbuffer())
 
 

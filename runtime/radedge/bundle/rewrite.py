@@ -13,7 +13,7 @@ from pathlib import Path
 from radedge.bundle.folder import Bundle, installed
 from radedge.bundle.manifest import FILE_NAME, Manifest
 from radedge.errors import UsageError
-from radedge.system.files import sync
+from radedge.system.files import create, sync
 
 _COPY = "Add -o DIR to change a copy."
 
@@ -54,17 +54,14 @@ def rewrite(
 def _in_place(bundle: Bundle, manifest: Manifest, added: Mapping[str, Path]) -> None:
     """New files never take an old one's name, so replacing the manifest is the one step that counts."""
     _check_unchanged(bundle)
-    written, path = [], bundle.path / FILE_NAME
+    written = []
     try:
         for name, source in added.items():
             if not (bundle.path / name).exists():
                 written.append(name)
             _copy(source, bundle.path / name)
         _check_unchanged(bundle)
-        with tempfile.TemporaryDirectory(prefix=".manifest.", dir=bundle.path) as scratch:
-            new = _write(manifest, Path(scratch))
-            shutil.copymode(path, new)
-            new.replace(path)
+        _write(manifest, bundle.path, like=bundle.path / FILE_NAME)
     finally:
         # Whichever manifest is there now, however this ended, says what is kept.
         for name in {*written, *bundle.manifest.files} - Bundle.open(bundle.path).manifest.files.keys():
@@ -91,14 +88,15 @@ def _as_copy(bundle: Bundle, manifest: Manifest, target: Path, added: Mapping[st
         new = Path(scratch, "new")
         for name in manifest.files:
             _copy(added.get(name) or bundle.file(name), new / name)
-        _write(manifest, new)
+        _write(manifest, new, like=new / name)
         new.replace(target)
 
 
-def _write(manifest: Manifest, folder: Path) -> Path:
-    (path := folder / FILE_NAME).write_bytes(manifest.to_json().encode())
-    sync(path)  # Or a power cut after the rename could leave it empty.
-    return path
+def _write(manifest: Manifest, folder: Path, like: Path) -> None:
+    """It gets the permissions of ``like``, since other users may run the bundle."""
+    with create(folder / FILE_NAME, durable=True, shared=True) as file:
+        shutil.copymode(like, file.name)
+        file.write(manifest.to_json().encode())
 
 
 def _is_installed(folder: Path) -> bool:

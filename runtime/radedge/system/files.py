@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import BinaryIO
 
 
 @contextmanager
-def create(path: Path) -> Iterator[IO[bytes]]:
-    """The file appears when the block ends well."""
-    partial = path.with_name(f".{path.name}.partial")
+def create(path: Path, *, durable: bool = False, shared: bool = False) -> Iterator[BinaryIO]:
+    """The file appears when the block ends well. Until then it is ``.NAME.partial``.
+
+    A ``durable`` file outlasts a power cut. A ``shared`` one may have several writers at once, so each
+    gets a partial file of its own, ``.NAME.RANDOM.partial``, and the last to finish wins.
+    """
+    partial = path.with_name(f".{path.name}{f'.{uuid.uuid4().hex}' if shared else ''}.partial")
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(partial, "wb", opener=private) as file:
+        with open(partial, "w+b", opener=private) as file:
             yield file
+        if durable:
+            sync(partial)
         partial.replace(path)
+        if durable:
+            sync(path.parent)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
