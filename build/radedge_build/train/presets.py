@@ -19,6 +19,7 @@ def _basic(*stages: tuple[int, int]) -> Backbone:
 _FIFTY = Backbone(64, (Stage(3, 64, 256), Stage(4, 128, 512), Stage(6, 256, 1024), Stage(3, 512, 2048)))
 _EIGHTEEN = _basic((2, 64), (2, 128), (2, 256), (2, 512))
 _RESNET18 = "resnet18.a1_in1k"
+_RESNET50 = "resnet50.tv_in1k"  # The a1 weights have huge activations, and drift below FP32.
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,18 @@ class RadFormerRecipe:
     layers: int = 4
     heads: int = 16
     hidden: int = 128
-    imagenet: str = "resnet50.a1_in1k"
-    bagnet_weights: str = "none"
+    imagenet: str = _RESNET50
+    bagnet_weights: str = _RESNET50
     epochs: tuple[int, ...] = (60, 60, 60)
     """Of the global, local and joint stages."""
     batch: int = 16
     rate: float = 0.005
     thrifty: bool = False
     """For few images and cores: AdamW, augmentation, and the ResNet's first stage left as it starts."""
+    boxes: bool = False
+    """Whether lesions' boxes teach the heat map where to look, and BagNet what to look at."""
+    first_side: int = 224
+    """Of the images in the global stage. A smaller one makes its epochs cheaper."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +81,12 @@ RADFORMER = {
         bagnet=Backbone(8, (Stage(1, 8, 16), Stage(1, 16, 48), Stage(2, 32, 96), Stage(1, 48, 128))),
         layers=2,
         heads=4,
-        imagenet=_RESNET18,
-        epochs=(30, 10, 6),
-        rate=0.001,
+        imagenet="resnet18.tv_in1k",
+        epochs=(36, 14, 12),
+        rate=0.0006,
         thrifty=True,
+        boxes=True,
+        first_side=160,
     ),
 }
 DETECTOR = {

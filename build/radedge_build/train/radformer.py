@@ -8,14 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
 from radedge.evaluation.measures import measure
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
@@ -27,7 +31,7 @@ from radedge_build.train.loop import Loop, batches, cosine, stepped
 from radedge_build.train.machine import Setup
 from radedge_build.train.presets import RadFormerRecipe
 from radedge_build.train.splits import announce, folds
-from radedge_build.train.ultrasound import Sample, Shown, augmented
+from radedge_build.train.ultrasound import Sample, Shown, View, augmented
 
 log = logging.getLogger(__name__)
 
@@ -82,18 +86,26 @@ def cross_validate(
         folder.record(results)
 
 
+class _Item(NamedTuple):
+    shown: Shown
+    image: NDArray[np.float32]
+    label: int
+    lesion: Pixels | None
+    """Above 0 inside the lesion's box, in the input. None unless that is known and trained on."""
+    roi: Box | None
+
+
 class _Training:
     def __init__(self, recipe: RadFormerRecipe, settings: Settings, device: torch.device) -> None:
         self.recipe, self.settings, self.device = recipe, settings, device
         self.steps = HostSteps(settings)
+        self.normal = next((name for name in settings.classes if name.casefold() == "normal"), None)
         sizes = recipe.resnet, recipe.bagnet, recipe.layers, recipe.hidden
         self.model = RadFormer(Architecture(*sizes, len(settings.classes), recipe.heads))
 
     def start(self) -> None:
         start_from(self.model.resnet, self.recipe.imagenet)
         start_from(self.model.local_branch, self.recipe.bagnet_weights)
-        if self.recipe.bagnet_weights == NONE and not self.recipe.thrifty:
-            log.warning("BagNet starts from random weights; the paper's has ImageNet's. See --bagnet.")
 
     def run(self, folder: TrainingFolder, train: Sequence[Sample], val: Sequence[Sample], seed: int) -> None:
         model, recipe = self.model, self.recipe
@@ -123,48 +135,115 @@ class _Training:
             for name in ("conv1", "bn1", "layer1"):
                 model.resnet.get_submodule(name).requires_grad_(False)
         # A branch that has been trained must not be undone by a fusion that is still random.
-        shares = (0.1, 0.5, 1) if learning is model else (1, 3, 0)
+        shares = (0.35, 2, 1) if learning is model else (1, 6, 0)
         parts = (model.resnet, model.local_branch, model.fusion_branch)
         groups = [{"params": p.parameters(), "lr": rate * s} for p, s in zip(parts, shares, strict=True)]
         return torch.optim.AdamW(groups, weight_decay=0.05)
 
-    def _prepare(self, sample: Sample, random: Generator | None = None) -> tuple[Shown, Any, int]:
-        shown = augmented(sample.load(), random) if random and self.recipe.thrifty else sample.load()
+    def _prepare(self, sample: Sample, random: Generator | None = None) -> _Item:
+        view = View(sample.load(), sample.label)
+        if random and self.recipe.thrifty:
+            view = augmented(sample, self.normal, random)
         image = np.empty((1, 3, SIDE, SIDE), np.float32)
-        self.steps.prepare_input([shown], image)
-        return shown, image[0], self.settings.classes.index(sample.label)
+        self.steps.prepare_input([view.shown], image)
+        lesion = roi = None
+        if random and self.recipe.boxes and view.lesion is not None:
+            lesion = np.asarray(cv2.resize(view.lesion, (SIDE, SIDE)), np.uint8)
+            roi = _roi_around(lesion, random)
+        return _Item(view.shown, image[0], self.settings.classes.index(view.label), lesion, roi)
 
-    def _logits(self, stage: str, batch: list[tuple[Shown, Any, int]]) -> list[Tensor]:
-        """Of the heads that a stage trains, with the deciding one last."""
-        model, images = self.model, np.stack([image for _, image, _ in batch])
-        whole = model.global_stage(self._tensor(images))
-        pooled = whole["global_pooled"]
-        if stage == "global":
-            return [model.resnet.fc(pooled)]
-        roi, crops = np.empty((len(batch), 5), np.int32), np.empty_like(images)
-        heat = np.empty((len(batch), HEAT_SIDE, HEAT_SIDE), np.float32)
-        self.steps.find_roi(whole["channel_sum"].numpy(force=True), heat, roi)
-        self.steps.crop_paper([shown for shown, _, _ in batch], roi, crops)
-        words = model.local_stage(self._tensor(crops))["local_pooled"]
+    def _global_features(self, batch: list[_Item], side: int = SIDE) -> Tensor:
+        images = self._tensor(np.stack([item.image for item in batch]))
+        if side != SIDE:
+            images = functional.interpolate(images, side, mode="bilinear", antialias=True)
+        features: Tensor = self.model.resnet(images)
+        return features
+
+    def _local_features(self, batch: list[_Item], whole: Tensor | None) -> Tensor:
+        """Of the ROIs that the global features ``whole`` give, or else of the items' own."""
+        roi, crops = np.zeros((len(batch), 5), np.int32), np.empty((len(batch), 3, SIDE, SIDE), np.float32)
+        if whole is None:
+            roi[:, :4] = [item.roi for item in batch]
+        else:
+            heat = np.empty((len(batch), HEAT_SIDE, HEAT_SIDE), np.float32)
+            self.steps.find_roi(whole.sum(dim=1).numpy(force=True), heat, roi)
+        self.steps.crop_paper([item.shown for item in batch], roi, crops)
+        features: Tensor = self.model.local_branch(self._tensor(crops))
+        return features
+
+    def _forward(self, stage: str, batch: list[_Item]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """The logits of the heads that a stage trains, with the deciding one last; and further losses."""
+        model = self.model
         if stage == "local":
-            return [model.local_branch.fc(words)]
-        return [model.resnet.fc(pooled), model.local_branch.fc(words), model.fusion_branch(pooled, words)[0]]
+            boxed = all(item.roi for item in batch)  # Then the costly global branch need not run.
+            maps = self._local_features(batch, None if boxed else self._global_features(batch))
+            return [model.local_branch.fc(maps.mean(dim=(2, 3)))], self._word_loss(maps)
+        whole = self._global_features(batch, self.recipe.first_side if stage == "global" else SIDE)
+        pooled, losses = whole.mean(dim=(2, 3)), self._box_losses(batch, whole)
+        if stage == "global":
+            return [model.resnet.fc(pooled)], losses
+        maps = self._local_features(batch, whole)
+        words = maps.mean(dim=(2, 3))
+        heads = [model.resnet.fc(pooled), model.local_branch.fc(words), model.fusion_branch(pooled, words)[0]]
+        return heads, losses | self._word_loss(maps)
 
-    def _loss(self, stage: str, batch: list[tuple[Shown, Any, int]]) -> dict[str, Tensor]:
-        truth = torch.tensor([label for _, _, label in batch], device=self.device)
-        losses = [functional.cross_entropy(logits, truth) for logits in self._logits(stage, batch)]
-        return {"loss": torch.stack(losses).sum()}
+    def _loss(self, stage: str, batch: list[_Item]) -> dict[str, Tensor]:
+        heads, losses = self._forward(stage, batch)
+        return {
+            "loss": torch.stack([*(self._error(h, batch) for h in heads), *losses.values()]).sum(),
+            **losses,
+        }
+
+    def _error(self, logits: Tensor, batch: list[_Item]) -> Tensor:
+        truth = torch.tensor([item.label for item in batch], device=self.device)
+        return functional.cross_entropy(logits, truth, label_smoothing=0.05 if self.recipe.thrifty else 0)
+
+    def _box_losses(self, batch: list[_Item], features: Tensor) -> dict[str, Tensor]:
+        """The heat map must be high on the lesion and low elsewhere, and the lesion alone must tell."""
+        rows = [row for row, item in enumerate(batch) if item.lesion is not None]
+        if not rows:
+            return {}
+        masks = torch.from_numpy(np.array([batch[row].lesion for row in rows], np.float32)).to(self.device)
+        cover = functional.adaptive_avg_pool2d(masks, features.shape[2])
+        cover = cover / cover.amax(dim=(1, 2), keepdim=True).clamp(min=1)
+        # After batch norm and ReLU, a cell's mean over channels starts near 0.5.
+        heat = 6 * (features[rows].mean(dim=1) - 0.6)
+        losses = {"heat": 2 * functional.binary_cross_entropy_with_logits(heat, cover, 1 + 2 * cover)}
+        area = cover.sum(dim=(1, 2))
+        if lesions := [batch[row] for row, own in zip(rows, area, strict=True) if own > 0]:
+            inside = (features[rows] * cover[:, None]).sum(dim=(2, 3))[area > 0] / area[area > 0, None]
+            # A lesion fills about a quarter of the image, and the head is used to the image's mean.
+            losses["lesion"] = self._error(self.model.resnet.fc(inside / 4), lesions) / 2
+        return losses
+
+    def _word_loss(self, maps: Tensor) -> dict[str, Tensor]:
+        """How alike the words' maps are within an image. Left alone, most would mark the same dark patch."""
+        if not self.recipe.thrifty:
+            return {}
+        cells = maps.flatten(2)
+        unit = functional.normalize(cells - cells.mean(dim=2, keepdim=True), dim=2, eps=0.1)
+        return {"likeness": 4 * (unit @ unit.transpose(1, 2)).triu(1).square().mean() * 2}
 
     @torch.no_grad()
     def _validate(self, stage: str, val: Sequence[Sample]) -> dict[str, Any]:
         self.model.eval()
         prepared = batches(val, self._prepare, self.recipe.batch, "validating")
-        logits = torch.cat([self._logits(stage, batch)[-1] for batch in prepared]).numpy(force=True)
+        logits = torch.cat([self._forward(stage, batch)[0][-1] for batch in prepared]).numpy(force=True)
         classes = self.settings.classes
         return measure([classes.index(sample.label) for sample in val], logits, classes).to_dict()
 
     def _tensor(self, images: Any) -> Tensor:
         return torch.from_numpy(images).to(self.device, memory_format=torch.channels_last)
+
+
+def _roi_around(lesion: Pixels, random: Generator) -> Box:
+    """As loose as the heat map's. With no lesion, that can be anywhere."""
+    x, y, width, height = cv2.boundingRect(lesion)
+    if not width:
+        width, height = random.integers(30, 180, 2).tolist()
+        x, y = random.integers(0, (SIDE - width, SIDE - height)).tolist()
+    left, top, right, bottom = random.integers(4, 32, 4).tolist()
+    return Box(x - left, y - top, x + width + right, y + height + bottom).within((SIDE, SIDE))
 
 
 def _options(

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Box, Window
@@ -20,6 +23,7 @@ from radedge.readers.labels import Case
 from radedge_build.train.loop import batches
 
 FRAMES_PER_CINE = 8  # Neighbours hardly differ, and one long loop must not outweigh the rest.
+_LESION_FREE = 0.15  # The share of views that cut the lesion out, where enough tissue is left.
 
 Shown = tuple[Pixels, Window]
 
@@ -46,20 +50,97 @@ def samples_of(cases: Sequence[Case]) -> list[Sample]:
     return [sample for batch in checked for own in batch for sample in own]
 
 
-def augmented(shown: Shown, random: Generator) -> Shown:
-    """Another view, zoom and gain. It is never upside down, as shadows fall away from the probe."""
-    pixels, window = shown
-    tissue = pixels[window.region.slices]
+@dataclass(frozen=True)
+class View:
+    """A sample as the model is shown it."""
+
+    shown: Shown
+    label: str
+    lesion: Pixels | None = None
+    """Above 0 inside the lesion's box, over the whole square. None if the lesion's place is not known."""
+
+
+def augmented(sample: Sample, normal: str | None, random: Generator) -> View:
+    """Another window on the sample, as another scanner might show it.
+
+    ``normal`` is the class that has no lesion. The window is never upside down, as shadows fall away
+    from the probe.
+    """
+    pixels, window = sample.load()
+    tissue, label = pixels[window.region.slices], sample.label
+    box = sample.box and sample.box.shifted(-window.region.x0, -window.region.y0).within(tissue.shape[:2])
+    box = box if box and min(box.width, box.height) > 0 and label != normal else None
+    clear = tissue if label == normal else tissue[:, :0]
+    if box:  # The lesion's columns go whole, with its shadow and its halo.
+        halo = box.width // 8 + tissue.shape[1] // 30
+        clear = np.hstack([tissue[:, : max(box.x0 - halo, 0)], tissue[:, box.x1 + halo :]])
+        if normal and clear.shape[1] > min(tissue.shape[:2]) / 2 and random.random() < _LESION_FREE:
+            tissue, label, box = clear, normal, None
     height, width = tissue.shape[:2]
-    move = cv2.getRotationMatrix2D(
-        (width / 2, height / 2), random.uniform(-10, 10), random.uniform(0.85, 1.3)
-    )
-    move[0] *= random.uniform(0.85, 1.15) * random.choice([-1, 1])
-    move[:, 2] = (width, height) * random.uniform(0.42, 0.58, 2) - move[:, :2] @ (width / 2, height / 2)
-    moved = cv2.warpAffine(tissue, move, (width, height), borderMode=cv2.BORDER_REFLECT)
-    levels = 255 * random.uniform(0.8, 1.2) * np.linspace(0, 1, 256) ** np.exp(random.uniform(-0.35, 0.35))
-    toned = np.asarray(cv2.LUT(moved, np.clip(levels, 0, 255).astype(np.uint8)), np.uint8)
-    return toned, Window.centre_crop(Box(0, 0, width, height), SIDE)
+    known = box is not None or label == normal
+    # A lesion with no box is taken to be near the middle.
+    kept = box if known else Box(width // 3, height // 3, width - width // 3, height - height // 3)
+    move, side = _window_on(kept, height, width, random, centred=not known)
+    mask = np.zeros((height, width), np.uint8)
+    if box:
+        mask[box.slices] = 255
+    lesion = np.asarray(cv2.warpAffine(mask, move, (side, side)), np.uint8) if known else None
+    # Beside the scan lies more of its lesion-free tissue, or a black margin.
+    flank = np.zeros_like(tissue[:, : height // 2])
+    if clear.shape[1] > height / 5 and random.random() < 0.75:
+        flank = cv2.copyMakeBorder(clear, 0, 0, 0, height, cv2.BORDER_REFLECT)[:, : height // 2]
+    move[:, 2] -= move[:, 0] * flank.shape[1]
+    square = cv2.warpAffine(np.hstack([flank[:, ::-1], tissue, flank]), move, (side, side))
+    shown = _as_another_scanner(np.asarray(square, np.uint8), random), Window.whole((side, side), SIDE)
+    return View(shown, label, lesion)
+
+
+def _window_on(
+    lesion: Box | None, height: int, width: int, random: Generator, *, centred: bool
+) -> tuple[NDArray[Any], int]:
+    """The affine map to a tilted, stretched and mirrored square that shows the lesion; and its side."""
+    span = min(height, width) * random.uniform(0.68, 1.15)
+    spans = span * np.exp(random.uniform(-0.12, 0.12) * np.array([1, -1]))
+    spare = np.array([width, height]) - spans
+    centre = spans / 2 + spare * random.random(2) ** (1, 2)  # More often near the skin than the bottom.
+    centre += spans * random.uniform(-1, 1, 2) * (0.3 if random.random() < 0.35 else 0.04, 0.03)
+    if lesion:
+        middle, size = np.add(lesion[:2], lesion[2:]) / 2, np.array([lesion.width, lesion.height])
+        reach = np.maximum(spans / 2 - size * random.uniform(0.2, 0.6), 0) / (3 if centred else 1)
+        centre = np.clip(centre, middle - reach, middle + reach)
+    side = min(round(span), 2 * SIDE)
+    move = np.asarray(cv2.getRotationMatrix2D((0, 0), random.triangular(-10, 0, 10), 1))
+    move *= (side / spans * (random.choice([-1, 1]), 1))[:, None]
+    move[:, 2] = side / 2 - move[:, :2] @ centre
+    return move, side
+
+
+def _as_another_scanner(square: Pixels, random: Generator) -> Pixels:
+    side, image = len(square), square
+    if random.random() < 0.2:  # Speckle reduction.
+        image = np.asarray(cv2.medianBlur(image, int(random.choice([3, 5]))), np.uint8)
+    if random.random() < 0.2:  # A small export.
+        small = cv2.resize(image, (int(random.integers(150, 300)),) * 2, interpolation=cv2.INTER_AREA)
+        image = np.asarray(cv2.resize(small, (side, side)), np.uint8)
+    levels: NDArray[Any] = image.reshape(side, side, -1) / np.float32(255)
+    if random.random() < 0.5:  # From blurred to sharpened.
+        soft = cv2.GaussianBlur(levels, (0, 0), random.uniform(1, 2.5)).reshape(levels.shape)
+        levels += random.uniform(-0.8, 1.2) * (levels - soft)
+    if random.random() < 0.35:  # Speckle, wider than it is tall, and electronic noise.
+        noise = random.standard_normal((side // 2, side // int(random.integers(2, 7))), np.float32)
+        grain = cv2.resize(noise, (side, side))[:, :, None]
+        levels += grain * (random.uniform(0, 0.16) * levels + random.uniform(0, 0.02) * (levels > 0))
+    levels = np.maximum(levels, 0) ** math.exp(random.uniform(-0.4, 0.4))
+    depths = np.interp(np.linspace(0, 3, side), range(4), random.uniform(-0.15, 0.15, 4))
+    levels *= np.exp(depths + random.uniform(-0.3, 0.2)).astype(np.float32)[:, None, None]
+    haze = random.uniform(0, 0.15) if random.random() < 0.3 else 0
+    levels += haze * (1 - levels)
+    toned = np.clip(255 * levels + 0.5, 0, 255).astype(np.uint8).reshape(square.shape)
+    if random.random() < 0.1:  # The black corners of a trapezoid or convex scan.
+        across, down = (side * random.uniform((0.05, 0.4), (0.2, 1))).astype(int)
+        for half in (toned, toned[:, ::-1]):
+            half[np.add.outer(np.arange(side) / down, np.arange(side) / across) < 1] = 0
+    return toned
 
 
 def _usable(case: Case) -> list[Sample]:
