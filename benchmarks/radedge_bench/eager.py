@@ -19,7 +19,7 @@ from radedge.pipelines.radformer.host_steps import Array, HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
 from radedge.system.cores import usable_cores
 from radedge_bench.radformer import WORDS, Answer
-from radedge_build.radformer.restore import restore_radformer
+from radedge_build.radformer.build import restore_radformer
 
 
 class EagerRadFormer:

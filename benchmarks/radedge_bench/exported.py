@@ -18,8 +18,8 @@ from radedge.bundle import Bundle, GraphFile
 from radedge.core.geometry import Size
 from radedge.pipelines.dbt.settings import Detector
 from radedge_bench.researcher import Array, Researcher, open_yolo, read_in_parallel
-from radedge_build.dbt.offline import import_ultralytics
-from radedge_build.dbt.restore import restore_yolo
+from radedge_build.dbt.build import restore_yolo
+from radedge_build.dbt.yolo import import_ultralytics
 
 
 class Exported(Researcher):

@@ -27,8 +27,8 @@ from radedge.pipelines.dbt.model import MAX_FINDINGS
 from radedge.pipelines.dbt.search import needs_turning
 from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
 from radedge_bench.dbt import Found
-from radedge_build.dbt.offline import import_ultralytics
-from radedge_build.dbt.restore import restore_protopnet, restore_yolo
+from radedge_build.dbt.build import restore_protopnet, restore_yolo
+from radedge_build.dbt.yolo import import_ultralytics
 from radedge_calibration.graphs import OrtRunner
 
 Array = NDArray[Any]

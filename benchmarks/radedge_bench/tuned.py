@@ -23,10 +23,10 @@ from radedge.engines.torch.engine import CudaTorchEngine, Run
 from radedge.pipelines.dbt.settings import CLASSIFIER
 from radedge.pipelines.loading import load
 from radedge_build.backbones import Branch
-from radedge_build.dbt.offline import import_ultralytics
-from radedge_build.dbt.restore import restore_protopnet, restore_yolo
+from radedge_build.dbt.build import restore_protopnet, restore_yolo
+from radedge_build.dbt.yolo import import_ultralytics
+from radedge_build.radformer.build import restore_radformer
 from radedge_build.radformer.model import RadFormer
-from radedge_build.radformer.restore import restore_radformer
 
 Network = Callable[..., Mapping[str, Tensor]]
 """From a graph's inputs, in order, to its outputs by name, in any type and layout."""

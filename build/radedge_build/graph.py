@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+import torch
 from numpy.typing import ArrayLike
 from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from radedge._version import __version__
 from radedge.engines.graphs import KEEP_FP32
+from radedge_build.backbones import Block, ResNet
 from radedge_calibration.lint import OPSET
 
 Axes = Sequence[int | str]  # A name is a free axis.
@@ -93,3 +95,83 @@ class Graph:
 
 def declare(name: str, shape: Axes) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
+
+
+def write_resnet(graph: Graph, x: str, net: ResNet, *, grey: bool = False) -> str:
+    stem = for_grey(net.conv1) if grey else None
+    x = graph.op("Relu", write_conv(graph, x, net.conv1, net.bn1, weight=stem))
+    x = graph.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for block in net.blocks:
+        shortcut = x if block.downsample is None else write_conv(graph, x, *block.downsample)
+        x = write_block(graph, x, shortcut, block)
+    return x
+
+
+def for_grey(conv: nn.Conv2d) -> Tensor:
+    """The weight that gives from one channel what ``conv`` gives from copies of it, padding included."""
+    return conv.weight.double().sum(dim=1, keepdim=True)
+
+
+def write_block(graph: Graph, x: str, shortcut: str, block: Block) -> str:
+    for conv, norm in block.units[:-1]:
+        x = graph.op("Relu", write_conv(graph, x, conv, norm))
+    return graph.op("Relu", graph.op("Add", write_conv(graph, x, *block.units[-1]), shortcut))
+
+
+def write_conv(
+    graph: Graph,
+    x: str,
+    conv: nn.Module,
+    norm: nn.Module | None,
+    *,
+    weight: Tensor | None = None,
+    stride: int | None = None,
+    part: tuple[int, int] | None = None,
+) -> str:
+    """``part``, such as (0, 2), writes only the first of two equal parts of the output's channels."""
+    assert isinstance(conv, nn.Conv2d)
+    weight = conv.weight.double() if weight is None else weight
+    bias = torch.zeros(len(weight)) if conv.bias is None else conv.bias.double()
+    owner = conv.bias
+    if norm is not None:
+        assert isinstance(norm, nn.BatchNorm2d)
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        scale = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
+        weight = weight * scale[:, None, None, None]
+        owner, bias = norm.bias, norm.bias.double() + (bias - norm.running_mean.double()) * scale
+    assert owner is not None
+    (index, parts), suffix = part or (0, 1), f"#{part[0]}" if part else ""
+    return graph.op(
+        "Conv",
+        x,
+        graph.weight(conv.weight, weight.chunk(parts)[index], suffix=suffix),
+        graph.weight(owner, bias.chunk(parts)[index], suffix=suffix),
+        kernel_shape=conv.kernel_size,
+        strides=[stride] * 2 if stride else conv.stride,
+        pads=[*conv.padding] * 2,
+        **({"dilations": conv.dilation} if max(conv.dilation) > 1 else {}),
+        **({"group": conv.groups} if conv.groups > 1 else {}),
+    )
+
+
+def unfolded(model: onnx.ModelProto, eps: float = 1e-5) -> dict[str, Tensor]:
+    """``eps`` is the batch norms'."""
+    state: dict[str, Tensor] = {}
+    for stored in model.graph.initializer:
+        key, value = _key(stored.name), torch.tensor(numpy_helper.to_array(stored))
+        if key.endswith((".weight", ".bias")):
+            value = value.float()
+            state[key] = torch.cat([state[key], value]) if key in state else value
+    for node in model.graph.node:
+        if node.op_type == "Conv" and (bias := state.get(_key(node.input[2]))) is not None:
+            conv, norm = (name.rpartition(".")[0] for name in node.input[1:])
+            if norm != conv:
+                state[f"{norm}.weight"] = torch.ones_like(bias)
+                state[f"{norm}.running_mean"] = torch.zeros_like(bias)
+                state[f"{norm}.running_var"] = torch.full_like(bias, 1 - eps)
+    return state
+
+
+def _key(name: str) -> str:
+    return name.partition("#")[0]  # A convolution may have been written in parts, or in half precision.

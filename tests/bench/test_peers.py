@@ -14,7 +14,7 @@ from radedge_bench.eager import EagerRadFormer
 from radedge_bench.floor import cost_of
 from radedge_bench.lineup import Entry
 from radedge_bench.seat import Job
-from radedge_build.radformer.restore import restore_radformer
+from radedge_build.radformer.build import restore_radformer
 from support.detectors import phantom
 from support.models import scan
 from support.places import real_gpu

@@ -8,7 +8,7 @@ import torch
 from torch.utils.serialization import config
 
 from radedge.errors import CheckpointError, UsageError
-from radedge_build.radformer.load import load_radformer
+from radedge_build.radformer.build import load_radformer
 from support.models import save, small_radformer
 
 

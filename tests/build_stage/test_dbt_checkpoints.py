@@ -20,9 +20,8 @@ from radedge.core.geometry import Letterbox
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.dbt.settings import Settings
 from radedge_build.dbt.build import build_dbt
-from radedge_build.dbt.load_protopnet import load_protopnet
-from radedge_build.dbt.load_yolo import load_yolo
-from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.dbt.classifier import load_protopnet
+from radedge_build.dbt.yolo import import_ultralytics, load_yolo
 from support.detectors import (
     ClassicYolo,
     as_detected,

@@ -9,10 +9,15 @@ from radedge.bundle.answers import compare
 from radedge.engines.graphs import to_half
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.radformer.settings import Settings
-from radedge_build.radformer import build, export_branches
-from radedge_build.radformer.build import build_radformer, export
-from radedge_build.radformer.probes import probe_pictures, probe_tokens
-from radedge_build.radformer.restore import restore_radformer
+from radedge_build.radformer import build
+from radedge_build.radformer import export as export_branches
+from radedge_build.radformer.build import (
+    build_radformer,
+    export,
+    probe_pictures,
+    probe_tokens,
+    restore_radformer,
+)
 from radedge_calibration.graphs import OrtRunner, with_rounding
 from radedge_calibration.lint import lint
 from support.models import save, scan, small_radformer

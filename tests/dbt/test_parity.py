@@ -9,7 +9,7 @@ from PIL import Image
 import radedge
 from radedge.core.geometry import overlaps
 from radedge_build.dbt.build import build_dbt
-from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.dbt.yolo import import_ultralytics
 from support.detectors import as_detected, make_yolo, phantom
 from support.places import PLACES, options_for
 from support.shared import shared, shared_json

@@ -100,8 +100,7 @@ def test_winograd_equals_the_direct_convolution(batch, side, stride, pad, rewrit
     ("batch", "rows", "columns", "rewritten"), [(1, 8, 5, 3), (2, 4, 3, 3), (1, 5, 4, 1)]
 )
 def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, columns, rewritten):
-    from radedge_build.export_layers import write_conv
-    from radedge_build.graph import Graph
+    from radedge_build.graph import Graph, write_conv
 
     torch.manual_seed(0)
     layers = torch.nn.ModuleList(

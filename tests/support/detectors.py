@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from radedge.core import contrast
-from radedge_build.dbt.offline import import_ultralytics
+from radedge_build.dbt.yolo import import_ultralytics
 
 
 def phantom(seed=0, shape=(307, 250), side="L"):

@@ -9,9 +9,8 @@ def small_radformer(seed=0, bottleneck=False, depths=(1, 1, 1, 1), classes=3, he
 
     from radedge.pipelines.radformer.settings import Settings
     from radedge_build.backbones import Backbone, Stage
-    from radedge_build.radformer.architecture import Architecture
-    from radedge_build.radformer.model import RadFormer
-    from radedge_build.radformer.probes import probe_pictures
+    from radedge_build.radformer.build import probe_pictures
+    from radedge_build.radformer.model import Architecture, RadFormer
 
     outer = (8, 16, 16, width)
     resnet = [

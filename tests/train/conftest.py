@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from radedge_build.backbones import Backbone, Stage
-from radedge_build.train import loop, machine, presets
+from radedge_build.train import folder, loop, presets
 from radedge_build.train.phantoms import write_ultrasound
 from support.volumes import write_volume
 
@@ -16,6 +16,7 @@ _TINY = {
         "resnet": _RESNET,
         "bagnet": _BAGNET,
         "imagenet": "none",
+        "bagnet_weights": "none",
         "batch": 6,
         "rate": 0.01,
         "thrifty": False,
@@ -27,7 +28,7 @@ _TINY = {
 
 @pytest.fixture(autouse=True)
 def _tiny_presets(monkeypatch):
-    monkeypatch.setattr(machine, "keep_freed_memory", lambda: None)  # It would outlast the test.
+    monkeypatch.setattr(folder, "keep_freed_memory", lambda: None)  # It would outlast the test.
     for name, changes in _TINY.items():
         table = getattr(presets, name)
         monkeypatch.setitem(table, "tiny", replace(table["compact"], **changes))

@@ -13,13 +13,12 @@ from radedge.core.geometry import Box
 from radedge.errors import UsageError
 from radedge.pipelines.dbt.host_steps import HostDetection
 from radedge.readers import read_volume
-from radedge_build.dbt.load_protopnet import load_protopnet
-from radedge_build.dbt.load_yolo import load_yolo
-from radedge_build.train import canvases, presets
-from radedge_build.train.crops import Crop, as_input, crops_of
+from radedge_build.dbt.classifier import load_protopnet
+from radedge_build.dbt.yolo import load_yolo
+from radedge_build.train import detector as canvases
+from radedge_build.train import presets
 from radedge_build.train.marks import Mark, read_marks
-from radedge_build.train.protopnet import _Training
-from radedge_build.train.prototypes import worth_keeping
+from radedge_build.train.protopnet import Crop, _Training, as_input, crops_of, worth_keeping
 from support.shared import shared
 
 CPU = torch.device("cpu")

@@ -14,12 +14,12 @@ import radedge
 from radedge.errors import CheckpointError
 from radedge.readers.labels import read_cases
 from radedge_build.backbones import ResNet
-from radedge_build.radformer.architecture import Architecture
-from radedge_build.radformer.load import load_radformer
+from radedge_build.radformer.build import load_radformer
+from radedge_build.radformer.model import Architecture
 from radedge_build.train import presets
 from radedge_build.train.folder import training_folder
-from radedge_build.train.imagenet import start_from
 from radedge_build.train.loop import stepped
+from radedge_build.train.presets import start_from
 from radedge_build.train.radformer import _Training
 from radedge_build.train.ultrasound import samples_of
 from support.dicom import picture, region, write_ultrasound
@@ -49,7 +49,7 @@ def test_the_loss_falls_and_the_runtime_gives_what_training_saw(train, cli, scan
     assert (settings.crop, settings.binarisation) == ("paper", "hysteresis")
     training = _Training(presets.RADFORMER["tiny"], settings, torch.device("cpu"))
     training.model, samples = model, samples_of(read_cases(scans))
-    expected = torch.stack(training._logits("joint", list(map(training._prepare, samples))), dim=1)
+    expected = torch.stack(training._forward("joint", list(map(training._prepare, samples)))[0], dim=1)
     with radedge.load(tmp_path / "bundle", "cpu") as runtime:
         found = [list(runtime(sample.frame).logits.values()) for sample in samples]
     np.testing.assert_allclose(found, expected, atol=1e-4)

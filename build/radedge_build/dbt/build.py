@@ -1,8 +1,9 @@
-"""From detectors and a ProtoPNet to a bundle."""
+"""From detectors and a ProtoPNet to a bundle, and from a bundle back to PyTorch."""
 
 from __future__ import annotations
 
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -11,11 +12,14 @@ from typing import Any
 
 import cv2
 import numpy as np
+import onnx
 import torch
 from numpy.typing import NDArray
+from onnx import numpy_helper
 from PIL import Image
+from torch import Tensor
 
-from radedge.bundle import Bundle
+from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import Weights
 from radedge.core.geometry import Size
@@ -36,12 +40,12 @@ from radedge.pipelines.dbt.settings import (
     detector_tensors,
     picture_file,
 )
-from radedge_build.dbt.detector import PAPER_SIZE, Imported
-from radedge_build.dbt.examples import read_examples
-from radedge_build.dbt.export_protopnet import export_protopnet
-from radedge_build.dbt.from_onnx import from_onnx
-from radedge_build.dbt.from_ultralytics import from_ultralytics
-from radedge_build.dbt.load_protopnet import load_protopnet, unpruned_classes
+from radedge_build.dbt.classifier import load_protopnet, read_examples, unpruned_classes
+from radedge_build.dbt.detector import PAPER_SIZE, Imported, from_ultralytics
+from radedge_build.dbt.onnx_detector import from_onnx
+from radedge_build.dbt.protopnet import ProtoPNet, export_protopnet
+from radedge_build.dbt.yolo import Tree, revive
+from radedge_build.graph import unfolded
 from radedge_build.writer import BundleWriter, arrays, staged, weights_of
 
 log = logging.getLogger(__name__)
@@ -120,6 +124,38 @@ def build_dbt(
     return Bundle.open(output)
 
 
+def restore_yolo(graph: GraphFile) -> Any | None:
+    """Ultralytics' model, or None if the detector came as ONNX."""
+    model, recorded = _load(graph)
+    if "modules" not in recorded:
+        return None
+    tree: Tree = json.loads(recorded["modules"])
+    stem = tree["children"]["model"]["children"]["0"]["children"]
+    state = unfolded(model, stem["bn"]["attributes"]["eps"] if "bn" in stem else 0)
+    channels = stem["conv"]["attributes"]["in_channels"]
+    state["model.0.conv.weight"] = _spread(state["model.0.conv.weight"], channels)
+    index, head = list(tree["children"]["model"]["children"].items())[-1]
+    state[f"model.{index}.dfl.conv.weight"] = torch.arange(head["attributes"]["reg_max"]).view(1, -1, 1, 1)
+    yolo = revive(tree, state)
+    yolo.names, yolo.yaml, yolo.task = {0: "lesion"}, {"channels": channels}, "detect"
+    return yolo
+
+
+def restore_protopnet(graph: GraphFile) -> ProtoPNet:
+    model, recorded = _load(graph)
+    state = unfolded(model)
+    state["features.conv1.weight"] = _spread(state["features.conv1.weight"], 3)
+    for key, value in list(state.items()):
+        if key.startswith("add_on_layers.") and value.ndim == 4:  # Its bias may have gone to a batch norm.
+            state.setdefault(key.replace("weight", "bias"), torch.zeros(len(value)))
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    centre, offsets = (
+        numpy_helper.to_array(stored[f"prototype_vectors.{part}"]) for part in ("centre", "offsets")
+    )
+    state["prototype_vectors"] = torch.tensor(centre - offsets / 2)
+    return ProtoPNet.from_tensors(state, recorded["activation"], float(recorded["epsilon"]))
+
+
 def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Imported) -> None:
     def known(canvas: Size) -> tuple[Tensors, Tensors]:
         (image,), (boxes, confidence) = detector_tensors(name, canvas, 0)
@@ -168,3 +204,12 @@ def _together(settings: Settings) -> Weights:
         hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),
         "; ".join(f"{part.origin}: {part.licence}" for part in parts),
     )
+
+
+def _load(graph: GraphFile) -> tuple[onnx.ModelProto, dict[str, str]]:
+    model = onnx.load(graph.path, load_external_data=False)
+    return model, {entry.key: entry.value for entry in model.metadata_props}
+
+
+def _spread(weight: Tensor, channels: int) -> Tensor:
+    return (weight / channels).repeat(1, channels, 1, 1)

@@ -1,21 +1,33 @@
-"""What a detector is to the build, whichever kind of file it came from."""
+"""A detector as the build sees it, and how an Ultralytics ``.pt`` file becomes one."""
 
 from __future__ import annotations
 
+import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
+import torch
 from numpy.typing import NDArray
+from onnx import helper
 
+from radedge.core.geometry import Size
+from radedge.errors import CheckpointError
 from radedge.pipelines.dbt.settings import Detector, detector_tensors
-from radedge_build.graph import Axes
+from radedge_build.dbt.yolo import load_yolo
+from radedge_build.graph import Axes, Graph, for_grey, write_conv
+from radedge_build.writer import weights_of
 from radedge_calibration.lint import FREE_AXES
 
 PAPER_SIZE = 1280
 ASSUMED_LICENCE = "AGPL-3.0 (assumed, as for YOLOv5 and Ultralytics)"
+
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,3 +44,116 @@ def free_tensors(name: str) -> tuple[dict[str, Axes], dict[str, Axes]]:
     (image,), (boxes, confidence) = detector_tensors(name, (0, 0), 0)
     rows, columns, cells = FREE_AXES
     return {image: (1, rows, columns)}, {boxes: (4, cells), confidence: (cells,)}
+
+
+def from_ultralytics(path: Path, size: int | None, licence: str | None) -> Imported:
+    yolo = load_yolo(path)
+    size = size or (yolo.trained_at if yolo.ours and isinstance(yolo.trained_at, int) else PAPER_SIZE)
+    model, limit = yolo.model, (size, size)
+    if isinstance(yolo.trained_at, int) and yolo.trained_at != size:
+        log.warning(
+            "%s records an image size of %d, and will run at %d. See --size.", path, yolo.trained_at, size
+        )
+
+    def original(image: NDArray[Any]) -> NDArray[Any]:
+        with torch.no_grad():
+            return np.asarray(
+                model(torch.from_numpy(image).expand(-1, model.model[0].conv.in_channels, -1, -1))[0]
+            )
+
+    def export(name: str) -> onnx.ModelProto:
+        try:
+            original(np.zeros((1, 1, 64, 64), np.float32))  # Its tensors may not fit its layers.
+            graph = export_yolo(model, name, limit)
+        except (AttributeError, RuntimeError, ValueError) as error:
+            raise CheckpointError(
+                f"{path}: not a YOLOv8 or YOLOv5u: {error}. Export it to ONNX instead."
+            ) from None
+        helper.set_model_props(graph, {"modules": json.dumps(yolo.tree)})
+        return graph
+
+    family = "yolov8" if any(type(layer).__name__ == "C2f" for layer in model.model) else "yolov5u"
+    weights = weights_of(path, licence or yolo.licence or ASSUMED_LICENCE)
+    strides = tuple(map(int, model.model[-1].stride))
+    return Imported(path, Detector(family, weights, limit, False, strides), original, export)
+
+
+def export_yolo(model: Any, name: str, limit: Size) -> onnx.ModelProto:
+    inputs, outputs = free_tensors(name)
+    graph = Graph(name, model, inputs)
+    stem, *body, head = model.model
+    made = [_conv(graph, next(iter(inputs)), stem, weight=for_grey(stem.conv))]
+    for layer in body:
+        if isinstance(layer.f, int):
+            made.append(_layer(graph, made[layer.f], layer))
+        else:
+            made.append(graph.op("Concat", *(made[index] for index in layer.f), axis=layer.d))
+    levels = [_level(graph, made[index], head, level, limit) for level, index in enumerate(head.f)]
+    boxes, logits = (graph.op("Concat", *parts, axis=-1) for parts in zip(*levels, strict=True))
+    return graph.finish(dict(zip(outputs, (boxes, graph.op("Sigmoid", logits)), strict=True)), outputs)
+
+
+def _layer(graph: Graph, x: str, layer: Any) -> str:
+    match type(layer).__name__:
+        case "Conv":
+            return _conv(graph, x, layer)
+        case "Conv2d":
+            return write_conv(graph, x, layer, None)
+        case "Sequential":
+            for child in layer:
+                x = _layer(graph, x, child)
+            return x
+        case "Bottleneck":
+            y = _conv(graph, _conv(graph, x, layer.cv1), layer.cv2)
+            return graph.op("Add", y, x) if layer.add else y
+        case "C3":
+            parts = [_layer(graph, _conv(graph, x, layer.cv1), layer.m), _conv(graph, x, layer.cv2)]
+            return _conv(graph, graph.op("Concat", *parts, axis=1), layer.cv3)
+        case "C2f":
+            # Two convolutions in place of one that is then split: a split of channels is a copy.
+            parts = [_conv(graph, x, layer.cv1, part=(half, 2)) for half in (0, 1)]
+            for child in layer.m:
+                parts.append(_layer(graph, parts[-1], child))
+            return _conv(graph, graph.op("Concat", *parts, axis=1), layer.cv2)
+        case "SPPF":
+            parts, side = [_conv(graph, x, layer.cv1)], layer.m.kernel_size
+            for _ in range(getattr(layer, "n", 3)):
+                parts.append(
+                    graph.op(
+                        "MaxPool", parts[-1], kernel_shape=[side] * 2, strides=[1, 1], pads=[side // 2] * 4
+                    )
+                )
+            y = _conv(graph, graph.op("Concat", *parts, axis=1), layer.cv2)
+            return graph.op("Add", y, x) if getattr(layer, "add", False) else y
+        case "Upsample":
+            scales = graph.floats([1, 1, layer.scale_factor, layer.scale_factor])
+            rule = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            return graph.op("Resize", x, "", scales, mode=layer.mode, **rule)
+        case kind:
+            raise ValueError(f"a {kind} layer cannot be exported")
+
+
+def _conv(graph: Graph, x: str, unit: Any, **options: Any) -> str:
+    y = write_conv(graph, x, unit.conv, getattr(unit, "bn", None), **options)
+    activation = type(unit.act).__name__
+    if activation == "SiLU":
+        return graph.op("Mul", y, graph.op("Sigmoid", y))
+    return graph.op("Relu", y) if activation == "ReLU" else y
+
+
+def _level(graph: Graph, x: str, head: Any, level: int, limit: Size) -> tuple[str, str]:
+    """One grid's boxes and confidence logits. From the first Reshape on, all stays in FP32."""
+    stride, bins = int(head.stride[level]), head.reg_max
+    odds = graph.reshape(_layer(graph, x, head.cv2[level]), 4, bins, -1)
+    shares = graph.reshape(graph.op("Softmax", odds, axis=2), 4 * bins, -1)
+    # The expected distances to the left, top, right and bottom become a centre and a size in one product.
+    sides = np.array([[-0.5, 0, 0.5, 0], [0, -0.5, 0, 0.5], [1, 0, 1, 0], [0, 1, 0, 1]])
+    offsets = graph.op("MatMul", graph.floats(np.kron(sides, np.arange(bins))[None] * stride), shares)
+
+    logits = _layer(graph, x, head.cv3[level])
+    # The cells' centres for the largest input, cut to the size of this one.
+    centres = np.zeros((1, 4, limit[0] // stride, limit[1] // stride))
+    centres[0, 1::-1] = (np.indices(centres.shape[2:]) + 0.5) * stride
+    grid = graph.op("Gather", graph.op("Shape", logits), graph.ints(2, 3))
+    cut = graph.op("Slice", graph.floats(centres), graph.ints(0, 0), grid, graph.ints(2, 3))
+    return graph.op("Add", offsets, graph.reshape(cut, 4, -1)), graph.reshape(logits, -1)

@@ -1,22 +1,32 @@
-"""From a RadFormer to a bundle."""
+"""From a RadFormer checkpoint to a bundle, and from a bundle back to PyTorch."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import onnx
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from radedge.bundle import Bundle
-from radedge.pipelines.radformer.settings import PIPELINE, tensors
-from radedge_build.graph import Graph
-from radedge_build.radformer.export_branches import write_global, write_local
-from radedge_build.radformer.export_fusion import write_fusion
-from radedge_build.radformer.load import load_radformer
-from radedge_build.radformer.model import RadFormer
-from radedge_build.radformer.probes import probe_pictures, probe_tokens
+from radedge.errors import CheckpointError, UsageError
+from radedge.pipelines.radformer.settings import PIPELINE, SIDE, Settings, tensors
+from radedge_build.checkpoint import filled, read_checkpoint
+from radedge_build.graph import Graph, unfolded
+from radedge_build.radformer.export import write_fusion, write_global, write_local
+from radedge_build.radformer.model import RELEASE_HEADS, Architecture, RadFormer
 from radedge_build.writer import BundleWriter, arrays, staged, weights_of
+
+PROBES = 2
+_CANDIDATES = 64
 
 
 def build_radformer(
@@ -58,3 +68,109 @@ def export(model: RadFormer, name: str) -> onnx.ModelProto:
     if name == "local":
         return graph.finish(write_local(graph, model.local_branch), outputs)
     return graph.finish(write_fusion(graph, model), outputs)
+
+
+def load_radformer(
+    path: Path,
+    *,
+    crop: str | None = None,
+    binarisation: str | None = None,
+    classes: Sequence[str] | None = None,
+    heads: int | None = None,
+) -> tuple[RadFormer, Settings]:
+    """Options fill in what the checkpoint does not record. They cannot contradict what it does."""
+    checkpoint = read_checkpoint(path)
+    given = {"crop": crop, "binarisation": binarisation, "classes": classes and list(classes), "heads": heads}
+    chosen: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    try:
+        recorded: dict[str, Any] = {
+            key: json.loads(value) if key in ("classes", "heads") else value
+            for key, value in checkpoint.metadata.items()
+            if key in given
+        }
+        if not isinstance(recorded.get("classes", []), list) or not isinstance(recorded.get("heads", 0), int):
+            raise ValueError("classes must be a JSON list and heads a whole number")
+    except ValueError as error:
+        raise CheckpointError(f"{path}: its metadata cannot be read: {error}. Save it again.") from None
+    for key, value in recorded.items():
+        if chosen.setdefault(key, value) != value:
+            raise UsageError(
+                f"{path}: the weights were trained with {key} {value}, not {chosen[key]}. Leave out --{key}."
+            )
+    try:
+        model = from_tensors(checkpoint.tensors, chosen.pop("heads", RELEASE_HEADS))
+    except ValueError as error:
+        raise CheckpointError(
+            f"{path}: not a usable RadFormer checkpoint: {error}. "
+            "Give the whole trained model, with its global, local and fusion branches."
+        ) from None
+    names = tuple(chosen.pop("classes", None) or Settings.classes)
+    if len(names) != model.architecture.classes:
+        raise UsageError(
+            f"{path}: the model has {model.architecture.classes} classes, not the {len(names)} of "
+            f"{list(names)}. Name them in order with --classes."
+        )
+    try:
+        return model, Settings(names, **chosen)
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
+
+
+def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:
+    return filled(lambda shapes: RadFormer(Architecture.from_shapes(shapes, heads)), tensors, "RadFormer")
+
+
+def restore_radformer(bundle: Bundle) -> RadFormer:
+    state: dict[str, Tensor] = {}
+    for graph in bundle.graphs("fp32").values():
+        state |= unfolded(onnx.load(graph.path, load_external_data=False))
+    for key in [key for key in state if key.endswith("W_q.weight")]:
+        for name, part in zip(("W_q", "W_k", "W_v"), state[key].chunk(3), strict=True):
+            state[key.replace("W_q", name)] = part
+    stem = state["local_branch.conv2.weight"]
+    state["local_branch.conv1.weight"] = torch.eye(len(stem), 3)[:, :, None, None]
+    state["local_branch.conv2.weight"] = functional.pad(stem, (0, 0, 0, 0, 0, len(stem) - 3))
+    return from_tensors(state, heads=bundle.manifest.graphs["fusion"].outputs["attention"][1])
+
+
+def probe_pictures(settings: Settings) -> Tensor:
+    """Speckle over smooth blobs, like a B-mode image, tinted so that swapped channels show."""
+    random = np.random.default_rng(0)
+    pictures = []
+    for _ in range(PROBES):
+        blobs = cv2.resize(random.uniform(10, 170, (6, 6)), (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+        tint = random.uniform(0.8, 1.2, (3, 1, 1))
+        pixels = np.clip(blobs * random.rayleigh(0.8, (SIDE, SIDE)) * tint, 0, 255).astype(np.uint8)
+        pictures.append(np.take_along_axis(settings.levels, pixels.reshape(3, -1), axis=1))
+    return torch.from_numpy(np.stack(pictures).reshape(PROBES, 3, SIDE, SIDE))
+
+
+def probe_tokens(model: RadFormer, global_pooled: Tensor, local_pooled: Tensor) -> dict[str, Tensor]:
+    """Variations of the branches' outputs, chosen far from every kink of the fusion.
+
+    At a kink (a ReLU at zero, a tied maximum) the gradient jumps, and a right engine would fail.
+    """
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.stack([global_pooled, local_pooled]).repeat(1, _CANDIDATES // PROBES, 1)
+    tokens = tokens * (0.5 + torch.rand(tokens.shape, generator=generator))
+    fusion = model.fusion_branch
+    margins: list[Tensor] = []
+
+    def note(module: nn.Module, inputs: object, output: Tensor, *, across_tokens: bool) -> None:
+        distance = (output[:, 0] - output[:, 1] if across_tokens else output).abs().flatten(1)
+        # An exact tie, as from a dead unit, is the same on every engine.
+        margins.append(distance.masked_fill(distance == 0, torch.inf).amin(dim=1) / output.std())
+
+    watched = [(layer.cnn.k1convL1, False) for layer in fusion.layers]
+    hooks = [
+        module.register_forward_hook(partial(note, across_tokens=across))
+        for module, across in [*watched, (fusion.layers[-1].layernorm2, True)]
+    ]
+    logits, _ = fusion(*tokens)
+    for hook in hooks:
+        hook.remove()
+    # The predicted class decides whose gradient is taken, so it must hold in FP16 too.
+    top = logits.topk(2).values
+    margins.append((top[:, 0] - top[:, 1]) / logits.abs().max() * 1e-3)
+    best = torch.stack(margins).nan_to_num().amin(dim=0).topk(PROBES).indices
+    return {"global_pooled": tokens[0, best], "local_pooled": tokens[1, best]}

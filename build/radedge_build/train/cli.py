@@ -62,7 +62,7 @@ def radformer(
     from radedge.pipelines.radformer.settings import Settings
     from radedge.readers.labels import read_cases, with_classes
     from radedge_build.train import presets, splits
-    from radedge_build.train.machine import Setup
+    from radedge_build.train.folder import Setup
     from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer
     from radedge_build.train.ultrasound import samples_of
 
@@ -112,7 +112,7 @@ def detector(
     """Train a YOLO to find lesions in tomosynthesis slices. Its weights are AGPL-3.0."""
     from radedge_build.train import presets
     from radedge_build.train.detector import checkpoint_name, train_detector
-    from radedge_build.train.machine import Setup
+    from radedge_build.train.folder import Setup
     from radedge_build.train.marks import read_marks
 
     changes = {"weights": weights and str(weights), "scale": scale, "size": size, "negatives": negatives}
@@ -143,7 +143,7 @@ def protopnet(
 ) -> None:
     """Train ProtoPNet on boxed lesions: warm-up, joint training, projection, last layer and pruning."""
     from radedge_build.train import presets
-    from radedge_build.train.machine import Setup
+    from radedge_build.train.folder import Setup
     from radedge_build.train.marks import read_marks
     from radedge_build.train.protopnet import CHECKPOINT, PICTURES, train_protopnet
 

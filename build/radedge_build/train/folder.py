@@ -1,16 +1,22 @@
-"""A training folder. It belongs to one set of options and data, so that the same command resumes."""
+"""Where a training runs: its device and its folder.
+
+A folder belongs to one set of options and data, so that the same command resumes.
+"""
 
 from __future__ import annotations
 
 import csv
+import ctypes
 import fcntl
 import hashlib
 import io
 import json
 import os
+import platform
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +25,8 @@ import torch
 from torch import Tensor
 
 from radedge._version import __version__
-from radedge.errors import UsageError
+from radedge.engines.selection import ordinal_of
+from radedge.errors import DeviceError, UsageError
 from radedge.readers.tables import as_text
 from radedge.system.files import create
 
@@ -28,6 +35,9 @@ FOLD = "fold-{}"
 RECORD, STATE, HISTORY, SPLIT = "training.json", "state.pt", "history.csv", "split.csv"
 
 _STARTS = ("imagenet", "bagnet_weights", "weights")  # The options that may name a file.
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class TrainingFolder:
@@ -69,6 +79,20 @@ class TrainingFolder:
         plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
         with create(self.path / name, durable=True) as file:
             file.write(safetensors.torch.save(plain, dict(metadata)))
+
+
+@dataclass(frozen=True)
+class Setup:
+    output: Path
+    device: torch.device
+    seed: int
+    force: bool
+
+    @classmethod
+    def of(cls, output: Path, device: str, seed: int, force: bool) -> Setup:
+        """Also readies this process for training."""
+        keep_freed_memory()
+        return cls(output, _device(device), seed, force)
 
 
 @contextmanager
@@ -114,6 +138,15 @@ def write_table(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         file.write(text.getvalue().encode(errors="surrogateescape"))
 
 
+def keep_freed_memory() -> None:
+    """For the rest of the process. glibc unmaps each large tensor, and BagNet then spends a third of
+    its time on page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
 def _earlier(path: Path, model: str) -> dict[str, Any] | None:
     if not any(file.suffix != ".partial" for file in path.iterdir()):
         return None
@@ -127,3 +160,14 @@ def _earlier(path: Path, model: str) -> dict[str, Any] | None:
     if kind != model:
         raise UsageError(f"{path}: it holds a {kind} training. Give each model its own folder with -o.")
     return earlier
+
+
+def _device(name: str) -> torch.device:
+    ordinal = ordinal_of(name)
+    if name != "cpu" and ordinal < torch.cuda.device_count():
+        # With TF32, a prototype would not be the patch that the runtime computes.
+        torch.backends.cudnn.deterministic, torch.backends.cudnn.allow_tf32 = True, False
+        return torch.device("cuda", ordinal)
+    if name.startswith("cuda"):
+        raise DeviceError(f"PyTorch has no GPU {ordinal}. Install its CUDA build, or use --device cpu.")
+    return torch.device("cpu")

@@ -1,25 +1,33 @@
-"""Boxed lesions in tomosynthesis: from BCS-DBT's tables, or from a table of slices."""
+"""Boxed lesions in tomosynthesis, from BCS-DBT's tables or a table of slices; and the slices they choose."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from radedge.core.contrast import is_blank, span_of, stretch
+from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.results import MALIGNANT
 from radedge.core.volumes import Identity
 from radedge.errors import InputError, UsageError
+from radedge.pipelines.dbt.search import needs_turning
 from radedge.readers import FilePaths, labels, read_volume
 from radedge.readers.labels import BOX, LABEL, PATH, PATIENT, Case
 from radedge.readers.tables import Row, read_table
 from radedge_build.train import splits
+from radedge_build.train.loop import batches
 
 SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}
 UNLABELLED = "lesion"
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,10 @@ class Mark(Case):
         near = sorted(filter(self.spans, range(len(apart))), key=lambda index: abs(apart[index]))
         spaced = [index for index in near if apart[index] % 2 == 0]
         return sorted((spaced if len(spaced) >= wanted else near)[:wanted])
+
+
+Maker = Callable[[Pixels, int, Sequence[Mark]], T]
+"""Takes a stretched slice, its index, and all the marks of its volume."""
 
 
 def read_marks(
@@ -89,6 +101,19 @@ def facts_of(marks: Sequence[Mark]) -> list[tuple[Path, object]]:
     return [(mark.path, (mark.label, mark.split, mark.slice, mark.box, mark.view_side)) for mark in marks]
 
 
+def from_slices(
+    marks: Sequence[Mark], choose: Callable[[Sequence[Mark]], set[int]], make: Maker[T]
+) -> list[T]:
+    """Decodes, once, the slices that ``choose`` picks from all the marks of each volume."""
+    by_file = defaultdict(list)
+    for mark in marks:
+        by_file[os.path.realpath(mark.path)].append(mark)
+    made = batches(
+        list(by_file.values()), lambda own: list(_from_file(own, choose(own), make)), 4, "decoding"
+    )
+    return [item for batch in made for items in batch for item in items]
+
+
 def _in_collection(row: Row, files: dict[Identity, list[Path]], place: str) -> Mark:
     identity = Identity(row["PatientID"], row["StudyUID"], row["View"].lower())
     if identity not in files:
@@ -117,3 +142,35 @@ def _mark(row: Row, path: Path, patient: str) -> Mark:
     return Mark(
         path, label if box else "normal", row.where, patient, labels.split_of(row), box, int(index), depths
     )
+
+
+def _from_file(marks: Sequence[Mark], chosen: set[int], make: Maker[T]) -> Iterator[T]:
+    first = marks[0]
+    try:
+        volume, turned = read_volume(first.path), False
+        if first.view_side:  # As the runtime decides it.
+            sound = (
+                values for values in map(volume.decode, range(len(volume))) if not is_blank(span_of(values))
+            )
+            turned = (values := next(sound, None)) is not None and needs_turning(values, first.view_side)
+        for index in sorted(chosen):
+            values = volume.decode(index)
+            blank = is_blank(span_of(values))
+            for mark in (mark for mark in marks if mark.slice == index):
+                _check(mark, Box.whole(values.shape), blank=blank)
+            if not blank:
+                yield make(stretch(values[::-1, ::-1] if turned else values), index, marks)
+    except InputError as error:
+        raise UsageError(f"{first.where}: {error}") from None
+
+
+def _check(mark: Mark, whole: Box, *, blank: bool) -> None:
+    if blank:
+        raise UsageError(f"{mark.where}: its slice of {mark.path} is blank. Check the export, or the row.")
+    # Real boxes may overhang an edge a little.
+    if mark.box and not (
+        0 <= mark.box.x0 + mark.box.x1 < 2 * whole.x1 and 0 <= mark.box.y0 + mark.box.y1 < 2 * whole.y1
+    ):
+        raise UsageError(
+            f"{mark.where}: the box lies outside the {whole.x1}×{whole.y1} slice. Give it in pixels."
+        )

@@ -1,36 +1,59 @@
-"""ProtoPNet's training (Chen et al., 2019), on crops that the runtime's steps cut."""
+"""ProtoPNet's training (Chen et al., 2019): crops, descent, projection and pruning."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
 from numpy.random import Generator
+from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
+from radedge.core.geometry import Box, Window
 from radedge.core.results import check_classes
 from radedge.errors import UsageError
 from radedge.evaluation.measures import measure
+from radedge.execution.host import resample
+from radedge.pipelines.dbt.host_steps import peak_box
+from radedge.pipelines.dbt.lesions import square_around
+from radedge.pipelines.dbt.settings import LEVELS, SIDE
 from radedge.readers.labels import SPLITS
+from radedge.system.files import create
 from radedge_build.backbones import ResNet
 from radedge_build.dbt.protopnet import ProtoPNet
-from radedge_build.train.crops import Crop, as_input, augmented, crops_of
-from radedge_build.train.folder import TrainingFolder, fingerprint, training_folder, write_table
-from radedge_build.train.imagenet import start_from
-from radedge_build.train.loop import Loop, cosine
-from radedge_build.train.machine import Setup
-from radedge_build.train.marks import UNLABELLED, Mark, facts_of, split_marks
-from radedge_build.train.presets import ProtoPNetRecipe
-from radedge_build.train.prototypes import least_distances, project, save_pictures, worth_keeping
+from radedge_build.train.folder import Setup, TrainingFolder, fingerprint, training_folder, write_table
+from radedge_build.train.loop import Loop, batches, cosine
+from radedge_build.train.marks import UNLABELLED, Mark, facts_of, from_slices, split_marks
+from radedge_build.train.presets import ProtoPNetRecipe, start_from
 
 CHECKPOINT, PICTURES = "protopnet.safetensors", "prototypes"
 
 _CLUSTER, _SEPARATION, _L1 = 0.8, 0.08, 1e-4  # Chen's weights of the loss's terms.
+
+
+# The paper's Table 2 makes this many copies of a crop, each with one change.
+_COPIES = {"none": 1, "shift": 2, "rotate": 10, "skew": 10, "shear": 10, "flip": 2, "equalise": 1}
+_COPIES |= {"brightness": 1, "contrast": 1}
+_CORNERS = np.array([(0, 0), (1, 0), (1, 1), (0, 1)], np.float32) * (SIDE - 1)
+
+
+NEIGHBOURS, STRANGERS = 6, 1  # A prototype is pruned if more of its neighbours are of another class.
+
+
+@dataclass(frozen=True, eq=False)
+class Crop:
+    pixels: Pixels
+    lesion: Mark
+    slice: int
 
 
 def train_protopnet(
@@ -62,6 +85,111 @@ def train_protopnet(
             training.save(folder)
         assert folder.result is not None
         return folder.result
+
+
+def crops_of(marks: Sequence[Mark]) -> list[Crop]:
+    def make(stretched: Pixels, index: int, own: Sequence[Mark]) -> list[Crop]:
+        crops = []
+        for mark in own:
+            if mark.box and index in mark.slices:
+                square = stretch(stretched[square_around(mark.box, stretched.shape[:2]).slices])
+                crops.append(Crop(resample(square, Window.whole(square.shape[:2], SIDE)), mark, index))
+        return crops
+
+    made = from_slices(marks, lambda own: {index for mark in own for index in mark.slices}, make)
+    return [crop for crops in made for crop in crops]
+
+
+def as_input(crops: Sequence[Pixels], device: torch.device) -> Tensor:
+    grey = torch.from_numpy(LEVELS[0, np.stack(crops)]).to(device)[:, None]
+    return grey.expand(-1, 3, -1, -1).contiguous(memory_format=torch.channels_last)
+
+
+def augmented(pixels: Pixels, random: Generator) -> Pixels:
+    """One of the paper's copies, drawn afresh each epoch."""
+    change = random.choice(list(_COPIES), p=np.array([*_COPIES.values()]) / sum(_COPIES.values()))
+    middle, corners = (SIDE - 1) / 2, _CORNERS.copy()
+    if change == "none":
+        return pixels
+    if change == "flip":
+        return np.flip(pixels, int(random.integers(2)))
+    if change == "equalise":
+        return np.asarray(cv2.equalizeHist(pixels), np.uint8)
+    if change in ("brightness", "contrast"):
+        pivot, gains = (0, (0.8, 1.2)) if change == "brightness" else (pixels.mean(), (0.6, 1.5))
+        return np.asarray(np.clip(pivot + (pixels - float(pivot)) * random.uniform(*gains), 0, 255), np.uint8)
+    if change == "shift":
+        corners += SIDE * random.uniform(-0.1, 0.1, 2)
+    elif change == "rotate":
+        turn = cv2.getRotationMatrix2D((middle, middle), random.uniform(-170, 170), 1)
+        corners[:] = corners @ turn[:, :2].T + turn[:, 2]
+    elif change == "skew":
+        corners[random.integers(4), random.integers(2)] += SIDE * random.uniform(-0.2, 0.2)
+    else:
+        axis = random.integers(2)
+        corners[:, axis] += (corners[:, 1 - axis] - middle) * np.tan(np.radians(random.uniform(-10, 10)))
+    move = cv2.getPerspectiveTransform(_CORNERS, corners)
+    # Black corners would become prototypes.
+    return np.asarray(
+        cv2.warpPerspective(pixels, move, (SIDE, SIDE), borderMode=cv2.BORDER_REFLECT), np.uint8
+    )
+
+
+@torch.no_grad()
+def least_distances(model: ProtoPNet, crops: Sequence[Crop], batch: int) -> Tensor:
+    """Crops×prototypes, on the CPU."""
+    model.eval()
+    device = model.prototype_vectors.device
+    parts = batches(crops, lambda crop: crop.pixels, batch, "measuring")
+    return torch.cat([model.distances(as_input(part, device)).amin(dim=(2, 3)) for part in parts]).cpu()
+
+
+@torch.no_grad()
+def project(model: ProtoPNet, owners: Sequence[str], crops: Sequence[Crop], distances: Tensor) -> list[int]:
+    """Makes each prototype the nearest patch of its class, and gives the crop that it came from.
+
+    While there are lesions enough, no two take the same: twins would explain everything twice.
+    """
+    model.eval()
+    sources: dict[int, int] = {}
+    for number in distances.amin(dim=0).argsort(stable=True).tolist():
+        own = [i for i in _nearest(crops, distances[:, number]) if crops[i].lesion.label == owners[number]]
+        taken = [crops[index].lesion for index in sources.values()]
+        sources[number] = source = min(own, key=lambda index: taken.count(crops[index].lesion))
+        prototype = model.prototype_vectors[number]
+        patches = model.patches(as_input([crops[source].pixels], prototype.device))[0].flatten(1)
+        nearest = (patches - prototype[:, 0]).square().sum(dim=0).argmin()
+        prototype[:, 0, 0] = patches[:, nearest]
+    return [sources[number] for number in range(len(owners))]
+
+
+def worth_keeping(owners: Sequence[str], crops: Sequence[Crop], distances: Tensor) -> list[bool]:
+    """A class keeps its purest prototype in any case, or nothing could speak for it."""
+    strangers = [
+        sum(crops[index].lesion.label != owner for index in _nearest(crops, column)[:NEIGHBOURS])
+        for owner, column in zip(owners, distances.T, strict=True)
+    ]
+    order = sorted(range(len(owners)), key=strangers.__getitem__)
+    purest = {owners[number]: number for number in reversed(order)}
+    return [count <= STRANGERS or number in purest.values() for number, count in enumerate(strangers)]
+
+
+@torch.no_grad()
+def save_pictures(
+    folder: Path, model: ProtoPNet, owners: Sequence[int], crops: Sequence[Crop], sources: Sequence[int]
+) -> None:
+    """Named as the authors' code names them."""
+    rows = []
+    for number, (owner, source) in enumerate(zip(owners, sources, strict=True)):
+        pixels = crops[source].pixels
+        maps = model(as_input([pixels], model.prototype_vectors.device))["similarity_maps"]
+        box = Box(*map(int, peak_box(maps[0, number].numpy(force=True))))
+        rows.append((source, box.y0, box.y1, box.x0, box.x1, owner))
+        for name, picture in (("img-original", pixels), ("img", pixels[box.slices])):
+            with create(folder / f"prototype-{name}{number}.png") as file:
+                Image.fromarray(picture).save(file, "PNG")
+    with create(folder / "bb.npy") as file:
+        np.save(file, np.array(rows, np.int64))
 
 
 class _Training(nn.Module):
@@ -184,3 +312,10 @@ class _Training(nn.Module):
 
     def _truth(self, crops: Sequence[Crop]) -> Tensor:
         return torch.tensor([self.classes.index(c.lesion.label) for c in crops], device=self.identity.device)
+
+
+def _nearest(crops: Sequence[Crop], distances: Tensor) -> list[int]:
+    best: dict[Mark, int] = {}
+    for index in distances.argsort(stable=True).tolist():
+        best.setdefault(crops[index].lesion, index)
+    return list(best.values())

@@ -23,13 +23,10 @@ from radedge.core.geometry import Box
 from radedge.evaluation.measures import measure
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
-from radedge_build.radformer.architecture import Architecture
-from radedge_build.radformer.model import RadFormer
-from radedge_build.train.folder import FOLD, RECORD, TrainingFolder, fingerprint, training_folder
-from radedge_build.train.imagenet import NONE, start_from
+from radedge_build.radformer.model import Architecture, RadFormer
+from radedge_build.train.folder import FOLD, RECORD, Setup, TrainingFolder, fingerprint, training_folder
 from radedge_build.train.loop import Loop, batches, cosine, stepped
-from radedge_build.train.machine import Setup
-from radedge_build.train.presets import RadFormerRecipe
+from radedge_build.train.presets import NONE, RadFormerRecipe, start_from
 from radedge_build.train.splits import announce, folds
 from radedge_build.train.ultrasound import Sample, Shown, View, augmented
 

@@ -6,15 +6,20 @@ JSON, so a bundle can carry it for the benchmark.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cv2
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from radedge.errors import CheckpointError
-from radedge_build.dbt.offline import import_ultralytics
+from radedge.system import cache
 from radedge_build.pickles import Record, RefusedClassError, read_pickle, torch_layers
 
 Tree = dict[str, Any]
@@ -137,6 +142,23 @@ def revive(tree: Tree, tensors: Mapping[str, Tensor], prefix: str = "") -> Any:
     if kind == "Conv" and "bn" not in tree["children"]:
         module.forward = module.forward_fuse
     return module.eval()
+
+
+def import_ultralytics() -> Any:
+    """It is kept from reporting usage, downloading and installing, and from changing other libraries."""
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+    with suppress(OSError):  # Its settings file then goes where it would have gone.
+        cache.folder().mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("YOLO_CONFIG_DIR", str(cache.folder()))
+    threads, opener = (cv2.getNumThreads(), torch.get_num_threads()), Image.open
+    limited = "OMP_NUM_THREADS" in os.environ
+    import_module("ultralytics.nn.tasks")
+    cv2.setNumThreads(threads[0])
+    torch.set_num_threads(threads[1])
+    Image.open = opener
+    if not limited:
+        os.environ.pop("OMP_NUM_THREADS", None)
+    return import_module("ultralytics")
 
 
 def _tree(record: Record) -> Tree:
