@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from radedge.bundle.answers import Tensors
-from radedge.core.results import MALIGNANT, class_index
+from radedge.core.results import class_index, positive_class
 from radedge.errors import UsageError
 from radedge_calibration.cases import Case
 from radedge_calibration.headroom import HEADROOM
@@ -113,8 +113,8 @@ def check_limits(limits: Mapping[str, float], measured: Values) -> None:
 
 
 def malignant_classes(classes: Sequence[str]) -> list[int]:
-    """Where no class has such a name, every one but ``normal`` and ``benign`` is taken as seriously."""
-    if (index := class_index(classes, MALIGNANT[0])) is not None:
+    """With no positive class, every one but ``normal`` and ``benign`` is taken as seriously."""
+    if (index := positive_class(classes)) is not None:
         return [index]
     serious = [index for index, name in enumerate(classes) if name.casefold() not in ("normal", "benign")]
     return serious or [class_index(classes, "benign") or 0]

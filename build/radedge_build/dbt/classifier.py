@@ -38,9 +38,7 @@ _ADD_ON_LAYERS = r"(Conv2d (BatchNorm2d )?ReLU )*Conv2d (BatchNorm2d )?Sigmoid"
 
 
 _SAMPLE = 16
-_PICTURES_REMEDY = (
-    "Give the img/epoch-<E> folder that was saved with this checkpoint; a pruned model has its own."
-)
+_PICTURES_REMEDY = "Give the img/epoch-<E> folder saved with this checkpoint; a pruned model has its own."
 
 
 class Loaded(NamedTuple):

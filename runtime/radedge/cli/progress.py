@@ -12,7 +12,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from radedge.cli.terminal import say, say_running
-from radedge.core.results import Line
+from radedge.core.results import Classes, Line
 
 _LOG_SECONDS = 30
 
@@ -52,7 +52,7 @@ class Progress:
         if notice := description.get("notice"):
             say(notice)
         settings = description["settings"]
-        self.classes = settings["classes"]
+        self.classes = Classes.of(settings)
         if (rank := settings.get("lexicon", settings).get("rank")) != settings.get("rank"):
             say(f"note: few words may have terms. The lexicon was made with --rank {rank}.")
         self.has_started = True

@@ -23,10 +23,29 @@ STATUSES: tuple[Status, ...] = get_args(Status)
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
 
-def check_classes(classes: Sequence[object]) -> None:
+class Classes(tuple[str, ...]):
+    """A model's class names in order, and the one that suspicion is of."""
+
+    positive: str | None
+    """None if the bundle does not say."""
+
+    def __new__(cls, names: Iterable[str], positive: str | None = None) -> Classes:
+        classes = super().__new__(cls, names)
+        classes.positive = positive
+        return classes
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> Classes:
+        """From the settings of a manifest or a run."""
+        return cls(settings["classes"], settings.get("positive"))
+
+
+def check_classes(classes: Sequence[object], positive: object = None) -> None:
     names = {name.casefold() for name in classes if isinstance(name, str) and name}
     if len(names) != len(classes) or len(names) < 2:
         raise ValueError(f"the classes {list(classes)} are not two or more different names")
+    if positive is not None and positive not in classes:
+        raise ValueError(f"the positive class {positive!r} is not one of {list(classes)}")
 
 
 def softmax(logits: Floats) -> Floats:
@@ -272,6 +291,13 @@ def class_index(classes: Sequence[str], name: str) -> int | None:
     return next((names.index(spelling) for spelling in spellings if spelling in names), None)
 
 
+def positive_class(classes: Sequence[str]) -> int | None:
+    """The one that the bundle names, or else the one called malignant or cancer."""
+    if isinstance(classes, Classes) and classes.positive:
+        return classes.index(classes.positive)
+    return class_index(classes, MALIGNANT[0])
+
+
 def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
     """Of one class against the rest, by row. Probabilities would round to 1, and tie, on clear cases."""
     # Shifted and sorted first, so that rounding cannot part rows whose odds are equal.
@@ -280,9 +306,9 @@ def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
 
 
 def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
-    """The log odds of malignancy; with other classes, of not being normal, or else of the last class."""
+    """The log odds of the positive class; with none, of not being normal, or else of the last class."""
     row = np.asarray(logits, np.float64)[None]
-    if (index := class_index(classes, MALIGNANT[0])) is not None:
+    if (index := positive_class(classes)) is not None:
         return float(log_odds(row, index)[0])
     if (index := class_index(classes, "normal")) is not None:
         return -float(log_odds(row, index)[0])

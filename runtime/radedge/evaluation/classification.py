@@ -61,7 +61,7 @@ def evaluate_classifications(
     if len(kinds := {frame.classes for frame in record.results}) != 1:
         cause = "its results have different classes" if kinds else "no image was classified"
         raise UsageError(f"{folder / RESULTS}: {cause}. Read it, then run `radedge classify` again.")
-    classes = kinds.pop()
+    classes, positive = kinds.pop(), positive or record.positive
     cases = _one_per_image(in_classes(read_cases(table, root), classes))
 
     frames = _most_suspicious(record.results, classes, positive)

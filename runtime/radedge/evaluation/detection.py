@@ -132,7 +132,9 @@ def measure_found(cohort: Cohort, table: Path, positive: str | None) -> tuple[Me
         )
     elif not truth:
         warnings.append("The classifier is not measured: no true box was found.")
-    return measure(truth, np.array(answers), classes, positive) if truth else None, warnings
+    return measure(
+        truth, np.array(answers), classes, positive or cohort.run.positive
+    ) if truth else None, warnings
 
 
 def _as_prediction(finding: Any, line: Any) -> Floats:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.core.geometry import Box
-from radedge.core.results import MALIGNANT, class_index, log_odds
+from radedge.core.results import class_index, log_odds, positive_class
 from radedge.errors import UsageError
 
 FIGURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
@@ -75,7 +75,7 @@ def measure(
 ) -> Measures:
     """``truth`` indexes ``classes``, and ``logits`` is cases×classes. The largest logit is the prediction.
 
-    ``positive`` defaults to the class named malignant or cancer, if there is one. ``unanswered`` gives the
+    ``positive`` defaults to the bundle's, or to the class named malignant or cancer. ``unanswered`` gives the
     true classes of further cases, which have no logits. Each counts as wrong in every figure.
     """
     true, scores, count = np.asarray(truth), np.asarray(logits, np.float64), len(classes)
@@ -114,7 +114,7 @@ def measure(
 
 
 def positive_index(classes: Sequence[str], positive: str | None) -> int | None:
-    index = class_index(classes, MALIGNANT[0] if positive is None else positive)
+    index = positive_class(classes) if positive is None else class_index(classes, positive)
     if index is None and positive is not None:
         raise UsageError(f"The positive class {positive!r} is unknown. Use one of {', '.join(classes)}.")
     return index

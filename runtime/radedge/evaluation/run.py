@@ -33,6 +33,7 @@ class Run(Generic[Result]):
     notice: str
     working_folder: Path | None
     copies: dict[str, str]  # Each duplicate's source, and that of the input which stood for it.
+    positive: str | None  # The bundle's positive class.
 
 
 class Screened(NamedTuple):
@@ -66,7 +67,10 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
                         f"{folder / RESULTS}, line {number}: it is damaged. Run `radedge {command}` again."
                     ) from None
     start = run.get("working_folder")
-    return Run(complete, results, failed, str(notice or ""), Path(str(start)) if start else None, copies)
+    positive = settings.get("positive") if isinstance(settings := run.get("settings"), dict) else None
+    return Run(
+        complete, results, failed, str(notice or ""), Path(str(start)) if start else None, copies, positive
+    )
 
 
 def read_screened(folder: Path) -> Run[Screened]:

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
-from radedge.core.results import Line, Summary, status_of
+from radedge.core.results import Classes, Line, Summary, status_of
 from radedge.core.volumes import Identity
 from radedge.outputs.folder import INPUTS, RESULTS
 from radedge.readers.tables import as_text
@@ -45,7 +45,7 @@ class Tables:
     def __init__(self, folder: Path, run: Mapping[str, Any], reporter: Reporter, results: Results) -> None:
         self._notice = [notice] if (notice := run.get("notice")) else []
         self._named = reporter.name_lines()
-        self._tables = [_inputs(reporter, run["settings"]["classes"]), *reporter.tables]
+        self._tables = [_inputs(reporter, Classes.of(run["settings"])), *reporter.tables]
         paths = [folder / name for name in (RESULTS, *(table.name for table in self._tables))]
         with ExitStack() as stack:
             self._files: list[IO[bytes]] = [stack.enter_context(create(path)) for path in paths]

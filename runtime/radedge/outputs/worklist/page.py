@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from radedge.core.results import STATUSES, Line, class_index, short, suspicion
+from radedge.core.results import STATUSES, Classes, Line, class_index, short, suspicion
 from radedge.pipelines.base import Pipeline, pipeline_for
 
 _SHOWN = ("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice", "complete")
@@ -30,7 +30,7 @@ def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line
     ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one
     source adjacent. They are read once and not kept: the browser groups and sorts them.
     """
-    pipeline, classes = pipeline_for(run["command"]), run["settings"]["classes"]
+    pipeline, classes = pipeline_for(run["command"]), Classes.of(run["settings"])
     about = {key: run[key] for key in _SHOWN if key in run} | {"gravity": gravity(classes)}
     about["terms"] = {
         name: getattr(pipeline, name) for name in ("images", "input_noun", "result_noun", "suspicion")

@@ -13,7 +13,7 @@ from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, Weights, field
 from radedge.core.geometry import Box, Letterbox, Size
-from radedge.core.results import check_classes
+from radedge.core.results import Classes, check_classes
 
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"
@@ -87,9 +87,12 @@ class Settings:
     merge_reach: float = 0.25
     """As a share of the slices."""
     crop_clahe: bool = False
+    positive: str | None = None
+    """The class that suspicion is of."""
 
     def __post_init__(self) -> None:
-        check_classes(self.classes)
+        check_classes(self.classes, self.positive)
+        object.__setattr__(self, "classes", Classes(self.classes, self.positive))
         if len(self.detectors) not in (1, 2):
             raise ValueError(f"there are {len(self.detectors)} detectors, not one or two")
         for name in _SHARES:
@@ -156,6 +159,7 @@ class Settings:
             ),
             tuple(field(data, "classes", list)),
             crop_clahe=field(data, "crop_clahe", bool),
+            positive=data.get("positive"),
             **shares,
         )
 

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, field
+from radedge.core.frames import ANATOMIES
 from radedge.core.geometry import Box, Window
-from radedge.core.results import check_classes
+from radedge.core.results import Classes, check_classes
 
 PIPELINE = "radformer"
 SIDE = 224  # Of both networks' inputs.
@@ -40,9 +41,16 @@ class Settings:
     binarisation: str = "otsu"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    positive: str | None = None
+    """The class that suspicion is of."""
+    anatomy: str | None = None
+    """The body part that the weights know, as one of ``ANATOMIES``."""
 
     def __post_init__(self) -> None:
-        check_classes(self.classes)
+        check_classes(self.classes, self.positive)
+        object.__setattr__(self, "classes", Classes(self.classes, self.positive))
+        if self.anatomy not in (None, *ANATOMIES):
+            raise ValueError(f"the anatomy {self.anatomy!r} is not one of {', '.join(ANATOMIES)}")
         if self.crop not in CROPS:
             raise ValueError(f"the crop mode {self.crop!r} is not one of {', '.join(CROPS)}")
         if self.binarisation not in BINARISATIONS:
@@ -66,6 +74,8 @@ class Settings:
                 binarisation=field(manifest.settings, "binarisation", str),
                 mean=tuple(field(manifest.settings, "mean", list)),
                 std=tuple(field(manifest.settings, "std", list)),
+                positive=manifest.settings.get("positive"),
+                anatomy=manifest.settings.get("anatomy"),
             )
             found = {name: (graph.inputs, dict(graph.outputs)) for name, graph in manifest.graphs.items()}
             found["global"][1].pop(STAGE_MEANS, None)
