@@ -1,7 +1,7 @@
 """Has a release write its stored formats, for test_formats.py. Never record a release twice.
 
     git archive COMMIT | tar -x -C OLD
-    PYTHONPATH=OLD/runtime:OLD/build:OLD/calibration:OLD/tests python tests/formats/record.py
+    PYTHONPATH=OLD/runtime:OLD/build:OLD/calibration:OLD/tests python tests/formats/record.py [NAME]
 
 The one departure from a user's bundle is the known answers' inputs: blocks, since speckle takes 900 kB.
 """
@@ -78,10 +78,69 @@ def calibrated():
     return "calibrated", "lowered", "resumable"
 
 
-if __name__ == "__main__":
+def spool():
+    """Format 1, with a job in every state. Each image's Patient ID says which."""
+    import shutil
+    import threading
+    from dataclasses import replace
+
+    from radedge.archive.analyst import Analyst
+    from radedge.cli.runs import recipe_of
+    from radedge.node.desk import Desk
+    from radedge.node.instances import Instance
+    from radedge.node.spool import Spool, results_of
+    from support.dicom import write_ultrasound
+    from support.volumes import write_series, write_volume
+
+    for name in ("0.1.0", "0.2.0"):
+        with tarfile.open(HERE / f"{name}.tar.xz") as earlier:
+            earlier.extractall(filter="data")
+    store, desks = Spool(Path("spool")), []
+    for bundle in ("radformer", "dbt"):
+        how = {"device": "cpu", "engine": "auto", "pictures": False, "dicom": True}
+        recipe = recipe_of(bundle, None, Path(), how, "fp32")
+        recipe = replace(recipe, output=str(store.scratch / recipe.command))
+        desks.append(Desk(recipe, Analyst(), store, 0, threading.Event()))
+
+    def admit(*files, analyse=False):
+        for file in files:
+            copy = Path(shutil.copy(file, store.scratch / "arrived"))
+            assert store.admit(copy, Instance.read(copy)) == "new"
+        assert not analyse or any(desk.step() for desk in desks)
+
+    def image(name, brightness=1):
+        return write_ultrasound(Path(f"sent/{name}.dcm"), blocks((48, 64), 0) * brightness, PatientID=name)
+
+    def series(name):
+        return write_series(Path("sent", name), slices, name=name, PatientID=name)
+
+    Path("sent").mkdir()
+    slices = np.stack([blocks((48, 40), seed) for seed in range(4)]).astype(np.uint16)
+    admit(*series("reported")[:2], analyse=True)
+    admit(image("half-delivered"), analyse=True)
+    reported, half = store.outbox()
+    for result in *results_of(reported), results_of(half)[0]:
+        store.delivered(result)
+    store.release(reported)
+    store.release(half)
+    admit(image("outbox"), analyse=True)
+    admit(image("blank", 0), analyse=True)
+    gapped = series("gapped")
+    admit(*gapped[:2], gapped[3], analyse=True)
+    admit(image("working"))
+    store.take(store.waiting()[0][1])
+    admit(image("waiting"), *series("slices"), write_volume(Path("sent/v.dcm"), slices, PatientID="volume"))
+    return "spool", "sent"
+
+
+def main(name=__version__):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        names = {"0.1.0": radformer, "0.2.0": dbt, "0.4.0": calibrated}[__version__]()
-        with tarfile.open(HERE / f"{__version__}.tar.xz", "x:xz") as archive:
-            for name in names:
-                archive.add(name)
+        names = {"0.1.0": radformer, "0.2.0": dbt, "0.4.0": calibrated, "0.5.0-spool": spool}[name]()
+        with tarfile.open(HERE / f"{name}.tar.xz", "x:xz") as archive:
+            for each in names:
+                archive.add(each)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
