@@ -85,9 +85,10 @@ def spool():
     from dataclasses import replace
 
     from radedge.archive.analyst import Analyst
-    from radedge.cli.runs import recipe_of
     from radedge.node.desk import Desk
     from radedge.node.instances import Instance
+
+    from radedge.cli.runs import recipe_of
     from radedge.node.spool import Spool, results_of
     from support.dicom import write_ultrasound
     from support.volumes import write_series, write_volume

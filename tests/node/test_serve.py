@@ -1,6 +1,7 @@
 import io
 import signal
 import socket
+import tarfile
 from collections import Counter
 
 import numpy as np
@@ -25,7 +26,7 @@ def test_a_study_goes_into_orthanc_and_its_report_appears_in_that_study(tmp_path
     write_volume(volume := tmp_path / "volume.dcm", slices[lesions[0].slice - 2 :][:5], "L")
     with (
         running_orthanc(tmp_path / "pacs") as pacs,
-        running_node(spool, pacs.port, ULTRASOUND, DBT, "--allow", "127.0.0.1") as node,
+        running_node(spool, pacs.port, ULTRASOUND, DBT, "--any-image", "--allow", "127.0.0.1") as node,
     ):
         pacs.ask("modalities/radedge", ["RADEDGE", "127.0.0.1", node.port], "PUT")
         run("echoscu", "-aec", "RADEDGE", "127.0.0.1", node.port)
@@ -56,12 +57,12 @@ def test_after_kill_9_and_an_outage_each_result_comes_once_and_sigterm_ends_it_w
     spool, port = tmp_path / "spool", free_port()
     blank = write_ultrasound(tmp_path / "blank.dcm", np.zeros((64, 64), np.uint8))
     images = [image(f"{seed}", seed) for seed in range(4)]
-    with running_node(spool, port, ULTRASOUND) as node:
+    with running_node(spool, port, ULTRASOUND, "--any-image") as node:
         assert store(node.port, images[0]) == [0]
         node.says("cannot be reached")
         assert store(node.port, blank, *images[1:]) == [0] * 4
         log = node.log
-    with Archive(port) as archive, running_node(spool, port, ULTRASOUND) as node:
+    with Archive(port) as archive, running_node(spool, port, ULTRASOUND, "--any-image") as node:
         assert store(node.port, *images) == [0] * 4
         until(lambda: spooled(spool) == ["failed"])
         with socket.create_connection(("127.0.0.1", node.port)) as stalled:
@@ -69,8 +70,8 @@ def test_after_kill_9_and_an_outage_each_result_comes_once_and_sigterm_ends_it_w
             assert store(node.port, images[0]) == [0]
             node.process.send_signal(signal.SIGTERM)
             assert node.process.wait(50) == 0  # Sooner than the stalled caller would be given up.
-    assert Counter(archive.modalities) == {"SR": 4, "OT": 4}
-    assert len({each.SOPInstanceUID for each in archive.stored}) == 8
+    assert Counter(archive.modalities) == {"SR": 5, "OT": 4}
+    assert len({each.SOPInstanceUID for each in archive.stored}) == 9
     assert "blank" in next(spool.glob("failed/*/reason.txt")).read_text()
     assert not [word for word in (PATIENT_NAME, "Traceback") if word in log + node.log]
 
@@ -90,16 +91,31 @@ def test_after_kill_9_and_an_outage_each_result_comes_once_and_sigterm_ends_it_w
     ],
 )
 def test_a_wrong_call_is_refused_before_anything_is_made(cli, tmp_path, arguments, message):
-    options = "--to", "PACS@127.0.0.1:1", "--spool", tmp_path / "spool"
+    options = "--to", "PACS@127.0.0.1:1", "--spool", tmp_path / "spool", "--any-image"
     status, _, errors = cli("serve", ULTRASOUND, *options, *arguments)
-    assert (status, message in errors, list(tmp_path.iterdir())) == (2, True, [])
+    assert status == 2
+    assert message in errors
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bundle_with_no_reference_is_refused(cli, tmp_path):
+    with tarfile.open(ROOT / "tests/formats/0.2.0.tar.xz") as stored:
+        stored.extractall(tmp_path, filter="data")
+    status, _, errors = cli(
+        "serve", tmp_path / "dbt", "--to", "PACS@127.0.0.1:1", "--spool", tmp_path / "spool"
+    )
+    assert status == 2
+    assert "has no reference" in errors
+    assert not (tmp_path / "spool").exists()
 
 
 def test_without_the_dicom_libraries_their_commands_say_what_to_install(tmp_path, image):
     without = "highdicom pynetdicom"
     done = radedge(without, "serve", ULTRASOUND, "--to", "PACS@127.0.0.1:1", "--spool", tmp_path / "spool")
-    assert (done.returncode, "pip install pynetdicom" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "pip install pynetdicom" in done.stderr
     classify = "classify", ULTRASOUND, image(), "-o", tmp_path / "out", "--workers", 0
     done = radedge(without, *classify, "--dicom")
-    assert (done.returncode, "pip install highdicom" in done.stderr) == (2, True)
+    assert done.returncode == 2
+    assert "pip install highdicom" in done.stderr
     assert radedge(without, *classify).returncode == 0

@@ -202,6 +202,17 @@ def test_a_volume_with_no_findings_gets_a_report_that_says_so(objects, tmp_path)
     assert not dciodvfy_errors(written["sr"])
 
 
+@pytest.mark.parametrize(
+    ("count", "total", "flag"),
+    [(5, None, "PARTIAL"), (5, 1, "PARTIAL"), (1, 1, "PARTIAL"), (5, 5, "COMPLETE")],
+)
+def test_a_series_is_complete_only_if_its_headers_give_its_total(objects, tmp_path, count, total, flag):
+    report = objects(write_series(tmp_path / "in", breast(count), ImagesInAcquisition=total))["sr"]
+    assert dcmread(report).CompletionFlag == flag
+    assert ("No findings." in texts(report)) == (flag == "COMPLETE")
+    assert ("MAY BE INCOMPLETE" in texts(report)) == (flag == "PARTIAL")
+
+
 def test_only_the_best_findings_have_captures_and_any_notice_is_in_every_object(objects, tmp_path):
     notice = "Not cleared. " + "A long\\notice,\non lines. " * 5
     source = write_volume(tmp_path / "in.dcm", breast())

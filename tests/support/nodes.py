@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 
-from radedge.node.courier import CLASSES
+from radedge.node.scu import CLASSES
 
 
 def until(condition, seconds=180):
@@ -105,3 +105,23 @@ def running_node(spool, destination, *arguments):
 
 def spooled(spool):
     return sorted(str(path.relative_to(spool)).partition("/")[0] for path in spool.rglob("*.dcm"))
+
+
+def text_of(report):
+    return " ".join(each.value for each in report.iterall() if each.keyword == "TextValue")
+
+
+def instances_in(report, keyword):
+    """The SOP Instance UIDs in one of a report's hierarchical sequences."""
+    series = [each for study in report.get(keyword, ()) for each in study.ReferencedSeriesSequence]
+    return [each.ReferencedSOPInstanceUID for one in series for each in one.ReferencedSOPSequence]
+
+
+def predecessors(report):
+    return instances_in(report, "PredecessorDocumentsSequence")
+
+
+def current(reports):
+    """Those that no other replaces."""
+    replaced = {each for report in reports for each in predecessors(report)}
+    return [report for report in reports if report.SOPInstanceUID not in replaced]

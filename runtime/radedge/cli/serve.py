@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from radedge.cli.options import TIMEOUT, Device, Engine, Precision, Timeout
+from radedge.cli.options import TIMEOUT, AnyImage, AsPublished, Device, Engine, Precision, Timeout
 from radedge.cli.runs import config_of, require
 from radedge.cli.terminal import say, say_running
 from radedge.errors import UsageError
@@ -44,21 +44,29 @@ def serve(
     tls_ca: Annotated[Path | None, typer.Option(help="The authority that must vouch for every peer.")] = None,
     tls: Annotated[Way | None, typer.Option(help="Which connections use TLS. Default: both.")] = None,
     settle: Annotated[
-        float, typer.Option(min=0, help="Seconds after its last slice when a series counts as whole.")
+        float, typer.Option(min=0, help="Seconds after its last slice when a series is analysed.")
     ] = 60,
+    keep: Annotated[
+        float,
+        typer.Option(min=0, max=2000, help="Hours for which its slices are then kept, in case more come."),
+    ] = 24,
     max_size: Annotated[int, typer.Option(min=1, help="MiB: a larger instance is refused.")] = 4096,
     min_free: Annotated[int, typer.Option(min=0, help="MiB of the spool's disk to keep for results.")] = 512,
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Precision = "auto",
+    as_published: AsPublished = False,
+    any_image: AnyImage = False,
     timeout: Timeout = TIMEOUT,
     retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Try again what has failed.")] = False,
 ) -> None:
     """Be a DICOM node. It takes images from a scanner or a PACS, and stores results to a destination."""
     require("pynetdicom", "`radedge serve`")
-    from radedge.node.courier import CLASSES
+    from radedge.bundle import Bundle
     from radedge.node.peers import Caller, Destination, Tls, check_title
+    from radedge.node.scu import CLASSES
     from radedge.node.service import Service
+    from radedge.pipelines.domain import require_reference
 
     kinds = {kind.strip().lower() for kind in send.split(",")}
     if not kinds <= CLASSES.keys():
@@ -67,8 +75,9 @@ def serve(
         raise UsageError("TLS needs this node's certificate. Give it with --tls-cert.")
     files = Tls(tls_cert, tls_key, tls_ca) if tls_cert else None
     how = {"device": device, "engine": engine, "timeout": timeout, "pictures": False, "dicom": True}
+    switches = {"as_published": as_published, "any_image": any_image}
     service = Service(
-        configs=[config_of(bundle, None, spool, how, precision) for bundle in bundles],
+        configs=[config_of(bundle, None, spool, how, precision, **switches) for bundle in bundles],
         spool=spool,
         title=check_title(title, "--title"),
         host=host,
@@ -79,10 +88,14 @@ def serve(
         tls_in=None if tls is Way.OUT else files,
         tls_out=None if tls is Way.IN else files,
         settle=settle,
+        keep=keep * 3600,
         largest=max_size * _MIB,
         reserve=min_free * _MIB,
         retry_failed=retry_failed,
     )
+    if not any_image:
+        for bundle in bundles:
+            require_reference(Bundle.open(bundle))
     try:
         service.run(say_running)
     except (KeyboardInterrupt, SystemExit):  # Ctrl-C and SIGTERM are how a node is meant to end.

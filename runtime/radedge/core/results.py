@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
@@ -72,6 +72,11 @@ class Provenance:
         """What to tell a user when an output is not finite."""
         remedy = "Check the weights" if self.precision == "fp32" else "Use --precision fp32"
         return f"the model overflowed in {self.precision} ({cause}). {remedy}."
+
+    @classmethod
+    def from_dict(cls, line: Mapping[str, Any]) -> Provenance:
+        own = {each.name: line[each.name] for each in fields(cls) if each.name in line}
+        return cls(line["bundle"]["name"], line["bundle"]["hash"], **own)
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 import re
+import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from pynetdicom import AE
 
 from radedge.errors import UsageError
 
@@ -74,7 +78,8 @@ class Tls:
     certificate: Path
     key: Path | None
     authority: Path | None
-    """Callers must show a certificate that it signed. Without it, the system's check the destination."""
+    """It must have signed every peer's certificate. With none, the system's certificate authorities verify
+    the destination, and callers need no certificate."""
 
     def context(self, *, server: bool) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
@@ -92,3 +97,11 @@ class Tls:
                 f"{files}: TLS cannot use them ({error.strerror}). Give PEM files with no password."
             ) from None
         return context
+
+
+def hang_up(entity: AE) -> None:
+    """Ends its associations at once. An orderly abort would wait for a peer that has stalled."""
+    for association in entity.active_associations:
+        if (link := association.dul.socket) and (connection := link.socket):
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,16 @@ from pynetdicom import _config
 from radedge.archive.jobs import RunConfig, WorkerLostError
 from radedge.archive.pool import ProcessWorker
 from radedge.errors import RadedgeError, UsageError
-from radedge.node.courier import Courier
-from radedge.node.desk import Desk
-from radedge.node.instances import COMMANDS, kind_of
-from radedge.node.listener import Listener
+from radedge.node.analyser import Analyser
 from radedge.node.peers import Caller, Destination, Tls, is_loopback
+from radedge.node.scp import Limits, StoreSCP
+from radedge.node.scu import StoreSCU
 from radedge.node.spool import Spool
-from radedge.node.transfer import Room
 from radedge.readers.faults import quiet
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS, _LONGEST_WAIT, _DAY = 0.2, 60, 86400
+_IDLE_SECONDS, _LONGEST_WAIT, _MINUTE, _DAY = 0.2, 60, 60, 86400
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,7 @@ class Service:
     tls_in: Tls | None
     tls_out: Tls | None
     settle: float
+    keep: float
     largest: int
     reserve: int
     retry_failed: bool
@@ -58,34 +57,29 @@ class Service:
             raise UsageError("Two bundles are for the same kind of image. Give one for each kind.")
 
     def run(self, loaded: Callable[[dict[str, Any]], None]) -> None:
-        """Until a signal raises an exception in this thread. ``loaded`` is given each model's description."""
+        """Runs until a signal raises an exception. ``loaded`` is given each model's description."""
         inward = self.tls_in.context(server=True) if self.tls_in else None
         outward = self.tls_out.context(server=False) if self.tls_out else None
         _config.LOG_HANDLER_LEVEL = "none"  # Its account of every message is never shown.
         stopping = threading.Event()
         threads: list[threading.Thread] = []
-        with quiet, closing(Spool(self.spool)) as spool, ExitStack() as stack:
-            stack.callback(_join, threads)  # Last, as each may be waiting on something that closes.
-            steps = []
+        with quiet, closing(Spool(self.spool, self.settle, self.keep)) as spool, ExitStack() as stack:
+            stack.callback(_join, threads)  # It runs last, as a thread may wait on something that closes.
+            steps = [_every(_MINUTE, spool.delete_old_slices), _every(_DAY, spool.forget_old)]
             for config in self.configs:
-                worker = stack.enter_context(closing(ProcessWorker(f"The {config.command} worker", None)))
-                config = replace(
-                    config, output=str(spool.scratch / config.command), working_folder=str(spool.path)
-                )
-                options, description, _ = worker.load(config)
-                loaded(description)
-                steps.append(
-                    Desk(replace(config, options=options), worker, spool, self.settle, stopping).step
-                )
-            courier = Courier(self.title, self.destination, outward, self.classes, spool)
-            steps.append(stack.enter_context(closing(courier)).step)
+                open_worker = partial(ProcessWorker, f"The {config.command} worker", None)
+                analyser = stack.enter_context(closing(Analyser(config, open_worker, spool)))
+                loaded(analyser.load())
+                steps.append(analyser.step)
+            scu = StoreSCU(self.title, self.destination, outward, self.classes, spool)
+            steps.append(stack.enter_context(closing(scu)).step)
             if self.retry_failed:
                 spool.retry_failed()
-            commands = {config.command for config in self.configs}
-            _say_backlog(spool, commands)
-            room = Room(spool.scratch, self.largest, self.reserve)
-            listener = stack.enter_context(closing(Listener(self.title, self.callers, commands, spool, room)))
-            port = listener.open(self.host, self.port, inward)
+            _log_backlog(spool, {config.command for config in self.configs})
+            pipelines = [config.pipeline for config in self.configs]
+            limits = Limits(spool.scratch, self.largest, self.reserve)
+            scp = stack.enter_context(closing(StoreSCP(self.title, self.callers, pipelines, spool, limits)))
+            port = scp.open(self.host, self.port, inward)
             stack.callback(stopping.set)
             for step in steps:
                 thread = threading.Thread(target=_repeat, args=(step, stopping), daemon=True)
@@ -94,19 +88,29 @@ class Service:
             secure = [" with TLS" if context else "" for context in (inward, outward)]
             log.info("Results go to %s%s", self.destination, secure[1])
             log.info("Listening as %s on %s:%d%s", self.title, self.host, port, secure[0])
-            due = 0.0
             while all(thread.is_alive() for thread in threads):
-                if time.monotonic() >= due:
-                    spool.forget_old()
-                    due = time.monotonic() + _DAY
                 time.sleep(_IDLE_SECONDS)
-            # Better than acknowledging images that nothing will analyse.
+            # The node ends, or it would go on acknowledging images that nothing will analyse.
             raise RadedgeError("A part of the node has stopped. Its work is in the spool: start it again.")
 
 
 def _join(threads: Sequence[threading.Thread]) -> None:
     for thread in threads:
         thread.join(10)
+
+
+def _every(seconds: float, chore: Callable[[], None]) -> Callable[[], bool]:
+    """A step that does a chore at the start, and then at this interval."""
+    due = 0.0
+
+    def step() -> bool:
+        nonlocal due
+        if time.monotonic() >= due:
+            chore()
+            due = time.monotonic() + seconds
+        return False
+
+    return step
 
 
 def _repeat(step: Callable[[], bool], stopping: threading.Event) -> None:
@@ -122,9 +126,9 @@ def _repeat(step: Callable[[], bool], stopping: threading.Event) -> None:
                 log.warning("%s. This is tried again, at least once a minute.", told.rstrip("."))
 
 
-def _say_backlog(spool: Spool, commands: set[str]) -> None:
-    waiting = Counter(COMMANDS.get(kind_of(job)) for _, job in spool.waiting())
-    counts = waiting.total(), len(spool.outbox()), len(spool.failed())
+def _log_backlog(spool: Spool, commands: set[str]) -> None:
+    waiting, *others = spool.backlog()
+    counts = sum(waiting.values()), *others
     if any(counts):
         log.info("Jobs in %s: %d to analyse, %d to deliver, %d failed", spool.path, *counts)
     for command in waiting.keys() - commands:

@@ -1,51 +1,124 @@
 """The node's work on disk. A job is a folder of images, and its parent folder is its state.
 
     waiting → working → outbox → deleted
-                      ↘ failed
+       ↑         ↓
+       kept (slices), failed
 
-Each step is a rename that is synced before the next begins, or else can be done twice.
+Each step is a rename that is synced before the next begins, or else can be done twice. The queues are also
+held in memory, so that no step lists a folder that grows with the backlog.
 """
 
 from __future__ import annotations
 
 import fcntl
+import hashlib
+import heapq
 import json
 import os
 import shutil
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
-from radedge.errors import InputError, UsageError
-from radedge.node.instances import SERIES, Instance, kind_of
+from radedge.errors import InputError, UsageError, WrongKindError
+from radedge.pipelines.base import Pipeline
+from radedge.readers.dicom.header import UIDS, UNDEFINED_LENGTH, Header, describe, read_header, uid_of, word
+from radedge.readers.faults import reading
 from radedge.system.files import create, sync
 
-FORMAT = 1
-RESULTS, REASON = "results", "reason.txt"
+FORMAT = 2
 
 _DESCRIPTION = "spool.json"
+_RESULTS, _REASON, _OUTCOME = "results", "reason.txt", "outcome.json"
+_UPGRADED = "upgraded"  # An empty file in each job that a spool of format 1 left to do.
+_SERIES = "-series"  # Follows the command in the name of a job that gathers slices.
 _REMEMBERED_SECONDS = 90 * 86400
+_POSTPONED_SECONDS = 600
+
+
+class Instance(NamedTuple):
+    """A received file. Only hashes name files, so nothing from the network becomes a path."""
+
+    uid: str
+    key: str
+    job: str
+    pixels: str
+    """A digest of Pixel Data alone, since an archive that sends an image again often edits its header."""
+
+    @classmethod
+    def read(cls, path: Path, pipelines: Sequence[Pipeline[Any]]) -> Instance:
+        """Raises ``WrongKindError`` for what no pipeline takes, and ``InputError`` for what is damaged."""
+        with reading("the instance"):
+            header = read_header(path)
+            for pipeline in pipelines:
+                if role := pipeline.takes(header):
+                    break
+            else:
+                raise WrongKindError(f"{describe(header)}, which no bundle here analyses")
+            uids = study, series, own = [uid_of(header.dataset, keyword) for keyword in UIDS]
+            if not all(uids):
+                raise InputError(f"it has no valid {UIDS[uids.index('')]}")
+            # Anonymisers reuse UIDs across studies, and a corrected ID needs new results.
+            patient = word(header.dataset, "PatientID")
+            key = _hash(patient, study, own)
+            job = f"{_SERIES}-{_hash(patient, study, series)}" if role == "slice" else f"-{key}"
+            return cls(own, key, pipeline.command + job, _pixel_digest(header))
+
+
+class Report(NamedTuple):
+    """What is remembered of a report until a later one replaces it."""
+
+    series_uid: str
+    uid: str
+    content: str
+    """Its UID before it named any predecessor. The same finding on the same images has the same one."""
+    images: dict[str, str]
+    """By key, the pixel digest of each image that it is about."""
+    final: bool
+    """False if it says that the images could not be analysed, so that another try may do better."""
+
+
+@dataclass
+class Outcome:
+    """What the analysis of a job gave."""
+
+    reports: list[Report]
+    """All of the job's current reports, with those from earlier turns."""
+    objects: list[Path] = field(default_factory=list)
+    failures: list[tuple[list[str], str]] = field(default_factory=list)
+    """The file names of each input that failed, and the reason."""
+    postponed: bool = False
+    """The machine could not do it, so it gets another turn later."""
 
 
 class Spool:
-    """Any thread may use it. The lock on it goes only with ``close`` or the process."""
+    """Any thread may use it. Its folder stays locked until ``close``, or until the process ends.
 
-    def __init__(self, path: Path) -> None:
+    A series is analysed once no slice of it has come for ``settle`` seconds. Its slices are then kept for
+    ``keep`` seconds, so that it can be analysed whole if more come.
+    """
+
+    def __init__(self, path: Path, settle: float, keep: float) -> None:
         self.path = path = path.absolute()
+        self.settle, self.keep = settle, keep
         self.scratch, self._seen = path / "scratch", path / "seen"
-        self._waiting, self._working = path / "waiting", path / "working"
-        self._outbox, self._failed = path / "outbox", path / "failed"
-        self._lock = threading.Lock()
+        self._waiting, self._working, self._outbox = path / "waiting", path / "working", path / "outbox"
+        self._kept, self._failed = path / "kept", path / "failed"
+        self._queues: defaultdict[str, _Queue] = defaultdict(_Queue)  # By command.
+        self._deliveries = _Queue()
+        self._failures: defaultdict[str, set[Path]] = defaultdict(set)  # By job, its folders in failed/.
+        self._lock = threading.RLock()
         if path.exists() and not path.is_dir():
             raise UsageError(f"{path}: it is a file. Give a folder with --spool.")
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._held = os.open(path, os.O_RDONLY)
         try:
-            self._claim()
-            self._recover()
+            self._recover(self._claim())
         except BaseException:
             self.close()
             raise
@@ -54,96 +127,130 @@ class Spool:
         os.close(self._held)
 
     def admit(self, file: Path, instance: Instance) -> Literal["new", "same", "different"]:
-        """A new instance is moved in, and is on the disk when this returns."""
+        """An instance that is needed is moved in, and is on the disk when this returns."""
         sync(file)
         with self._lock:
-            job = self._waiting / instance.job
-            image = job / f"{instance.key}.dcm"
-            if known := self._recall(instance.key) or (image.exists() and Instance.read(image).pixels):
-                return "same" if known == instance.pixels else "different"
-            try:
-                _move([(file, image.name)], job)
-                self._remember(instance.key, instance.pixels)
-            except OSError:  # It is refused, so the sender will send it again.
-                (self._seen / instance.key).unlink(missing_ok=True)
-                image.unlink(missing_ok=True)
-                with suppress(OSError):
-                    job.rmdir()
-                raise
-        return "new"
+            name, image = instance.job, f"{instance.key}.dcm"
+            job, known = self._waiting / name, self._recall(instance.key)
+            if not known and (job / image).exists():  # Someone has emptied seen/.
+                known = _pixels_of(job / image)
+            if known and known != instance.pixels:
+                return "different"
+            if not known:
+                try:
+                    _move([(file, image)], job)
+                    self._remember(instance.key, instance.pixels)
+                except OSError:  # It is refused, so the sender will send it again.
+                    (self._seen / instance.key).unlink(missing_ok=True)
+                    (job / image).unlink(missing_ok=True)
+                    with suppress(OSError):
+                        job.rmdir()
+                    raise
+            elif is_series(name):
+                self._restore(file, name, image)
+            if job.exists() and (not known or is_series(name)):
+                self._enqueue(name)
+        return "same" if known else "new"
 
-    def waiting(self) -> list[tuple[float, Path]]:
-        """Each job with the time when it last grew, oldest first."""
+    def take(self, command: str) -> Path | None:
+        """The next job that is due, with its kept and failed images. Later slices begin another job."""
         with self._lock:
-            return sorted((job.stat().st_mtime, job) for job in self._waiting.iterdir())
-
-    def take(self, waiting: Path) -> Path:
-        """With whatever failed for the lack of it. Slices that come later begin another job."""
-        with self._lock:
-            for failed in sorted(self._failed.glob(f"{waiting.name}.*"), reverse=True):
-                self._revive(failed)
-            return _rename(waiting, self._working / waiting.name)
+            queue = self._queues[command]
+            while (name := queue.first()) and not (self._waiting / name).exists():  # Someone deleted it.
+                queue.remove(name)
+            if name is None:
+                return None
+            if (kept := self._kept / name).exists():
+                _move(_named(images_of(kept)), self._waiting / name)
+                shutil.rmtree(kept)
+            self._revive(name)
+            job = self._working / name
+            (self._waiting / name).rename(job)  # If a power cut undoes it, the job is only done again.
+            queue.remove(name)
+            return job
 
     def give_back(self, job: Path) -> None:
-        """It goes to the end of the queue, with no results."""
+        """After an error or a crash. It goes to the end of the queue, unless it has been posted."""
         with self._lock:
-            _move(((image, image.name) for image in images_of(job)), self._waiting / job.name)
-            shutil.rmtree(job)
+            if (job / _OUTCOME).exists():
+                self._file(job)
+            elif job.exists():
+                self._requeue(job)
+                shutil.rmtree(job)
 
-    def set_aside(self, job: Path, images: Sequence[Path], reason: str) -> Path:
-        """They are forgotten too, so that they may be sent again."""
-        failed = self._failed / _stamped(job)
-        with self._lock:
-            with create(failed / REASON) as file:
-                file.write(os.fsencode(reason.replace(str(job), str(failed)) + "\n"))
-            for image in images:
-                (self._seen / image.stem).unlink(missing_ok=True)
-            sync(self._seen)
-            _move(((image, image.name) for image in images), failed)
-        return failed
-
-    def post(self, job: Path, results: Sequence[Path]) -> None:
-        """From here on the job is never analysed again, so every attempt sends the same objects."""
-        for result in results:
+    def post(self, job: Path, outcome: Outcome) -> None:
+        """From here on this turn is never done again, so every delivery sends the same objects."""
+        for result in outcome.objects:
             sync(result)
-        _move(((result, f"{order:03d}.dcm") for order, result in enumerate(results)), job / RESULTS)
-        _rename(job, self._outbox / _stamped(job))
-        if results and kind_of(job) == SERIES:
-            self._remember(job.name, "reported")
+        _move(((each, f"{order:03d}.dcm") for order, each in enumerate(outcome.objects)), job / _RESULTS)
+        sync(self._working)
+        sync(self._waiting)
+        _write(job / _OUTCOME, json.dumps([outcome.reports, outcome.failures, outcome.postponed]))
+        with self._lock:
+            self._file(job)
 
-    def was_reported(self, job: Path) -> bool:
-        """Whether other slices of this series were."""
-        return bool(self._recall(job.name))
+    def reports(self, name: str) -> list[Report]:
+        """The current reports of a job."""
+        return [Report(*each) for each in json.loads(self._recall(name) or "[]")]
 
-    def outbox(self) -> list[Path]:
-        return sorted(self._outbox.iterdir(), key=lambda job: job.suffix)
+    def reported_before_upgrade(self, name: str) -> bool:
+        """Whether a series has a report from format 1, which did not record its UID or its slices."""
+        return name.startswith(f"screen{_SERIES}") and bool(self._recall(name.removeprefix("screen-")))
+
+    def digests(self, images: Iterable[Path]) -> dict[str, str]:
+        return {image.stem: self._recall(image.stem) for image in images}
+
+    def next_delivery(self) -> Path | None:
+        with self._lock:
+            name = self._deliveries.first()
+        return self._outbox / name if name else None
+
+    def delay_delivery(self, job: Path, seconds: float) -> None:
+        with self._lock:
+            self._deliveries.put(job.name, seconds)
 
     def delivered(self, result: Path) -> None:
         result.unlink()
         sync(result.parent)
 
     def release(self, job: Path) -> None:
-        """Deletes its images, and the job too if no result is left to deliver."""
+        """Deletes a delivery's images, and all of it if no result is left."""
         for image in images_of(job):
             image.unlink()
         if not results_of(job):
-            shutil.rmtree(job)
+            shutil.rmtree(job, ignore_errors=True)
+            with self._lock:
+                self._deliveries.remove(job.name)
 
-    def failed(self) -> list[Path]:
-        return sorted(self._failed.iterdir(), key=lambda job: job.suffix, reverse=True)
+    def backlog(self) -> tuple[dict[str, int], int, int]:
+        """How many jobs wait for each command, how many are to be delivered, and how many have failed."""
+        with self._lock:
+            waiting = {command: len(queue) for command, queue in self._queues.items() if queue}
+            return waiting, len(self._deliveries), sum(map(len, self._failures.values()))
 
     def retry_failed(self) -> None:
         with self._lock:
-            for failed in self.failed():
-                self._revive(failed)
+            for name in list(self._failures):
+                self._revive(name)
+                if (self._waiting / name).exists():
+                    self._enqueue(name)
+
+    def delete_old_slices(self) -> None:
+        """Those of each series that has had no turn for ``keep`` seconds, and is not waiting for one."""
+        for folder in (*self._kept.iterdir(), *self._failed.glob(f"*{_SERIES}-*")):
+            with self._lock, suppress(FileNotFoundError):
+                if _is_older(folder, self.keep) and not (self._waiting / folder.stem).exists():
+                    shutil.rmtree(folder)
+                    self._failures.get(folder.stem, set()).discard(folder)
 
     def forget_old(self) -> None:
         for mark in self._seen.iterdir():
             with suppress(FileNotFoundError):
-                if mark.stat().st_mtime < time.time() - _REMEMBERED_SECONDS:
+                if _is_older(mark, _REMEMBERED_SECONDS):
                     mark.unlink()
 
-    def _claim(self) -> None:
+    def _claim(self) -> int:
+        """Locks the folder, and gives its format."""
         try:
             fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -151,10 +258,11 @@ class Spool:
                 f"{self.path}: another node is using it. Stop that, or change --spool."
             ) from None
         description = self.path / _DESCRIPTION
-        if not {each.name for each in self.path.iterdir()} - {"lost+found", f".{_DESCRIPTION}.partial"}:
-            with create(description) as file:
-                file.write(json.dumps({"radedge_spool": FORMAT}).encode() + b"\n")
-            sync(description)
+        if all(
+            each.name == "lost+found" or each.match(f".{_DESCRIPTION}*.partial")
+            for each in self.path.iterdir()
+        ):
+            self._describe()
         try:
             version = int(json.loads(description.read_bytes())["radedge_spool"])
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -164,32 +272,94 @@ class Spool:
                 f"{self.path}: it has format {version}, and this radedge reads {FORMAT}. Upgrade radedge."
             )
         self.path.chmod(0o700)
+        return version
 
-    def _recover(self) -> None:
+    def _describe(self) -> None:
+        _write(self.path / _DESCRIPTION, json.dumps({"radedge_spool": FORMAT}) + "\n")
+
+    def _recover(self, version: int) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
-        for folder in (self.scratch, self._seen, self._waiting, self._working, self._outbox, self._failed):
+        states = self._waiting, self._working, self._failed
+        for folder in (self.scratch, self._seen, self._outbox, self._kept, *states):
             folder.mkdir(mode=0o700, exist_ok=True)
         sync(self.path)
         sync(self.path.parent)
+        if version == 1:
+            for job in [job for state in states for job in state.glob("series-*")]:
+                _rename(job, job.with_name(f"screen-{job.name}"))
+        for failed in self._failed.iterdir():
+            self._failures[failed.stem].add(failed)
+        for job in sorted(self._outbox.iterdir(), key=lambda job: job.suffix):
+            self._deliveries.put(job.name, 0)
+        for job in sorted(self._waiting.iterdir(), key=lambda job: job.stat().st_mtime):
+            self._enqueue(job.name)  # A series settles anew, as no slice could come while the node was down.
         for job in list(self._working.iterdir()):
             self.give_back(job)
         for image in self._waiting.glob("*/*.dcm"):
             if not self._recall(image.stem):
-                with suppress(InputError):  # Its analysis will tell.
-                    self._remember(image.stem, Instance.read(image).pixels)
+                with suppress(InputError):  # Its analysis will report that.
+                    self._remember(image.stem, _pixels_of(image))
+        if version == 1:
+            self.retry_failed()  # Format 1 told the destination of no failure.
+            for job in self._waiting.iterdir():
+                _write(job / _UPGRADED, "")
+            self._describe()
 
-    def _revive(self, failed: Path) -> None:
-        """An image that has been sent again stays where it is, unless the two are the same."""
-        for image in images_of(failed):
-            with suppress(InputError):
-                pixels, known = Instance.read(image).pixels, self._recall(image.stem)
-                if not known:
-                    _move([(image, image.name)], self._waiting / failed.stem)
-                    self._remember(image.stem, pixels)
-                elif known == pixels:
-                    image.unlink()
-        if not images_of(failed):
-            shutil.rmtree(failed)
+    def _enqueue(self, name: str, delay: float | None = None) -> None:
+        command = name.rpartition("-")[0].removesuffix(_SERIES)
+        self._queues[command].put(name, self.settle * is_series(name) if delay is None else delay)
+
+    def _requeue(self, job: Path, delay: float | None = None) -> None:
+        _move(_named([*job.glob(_UPGRADED), *images_of(job)]), self._waiting / job.name)
+        self._enqueue(job.name, delay)
+
+    def _restore(self, file: Path, name: str, image: str) -> None:
+        """Takes back a slice that came before and has been deleted, as the series may now come whole."""
+        if any((state / name / image).exists() for state in (self._waiting, self._working, self._kept)):
+            return
+        # Nothing shows what format 1 reported on, so only a slice that is new may start an analysis.
+        idle = not (self._recall(name) or (self._working / name).exists())
+        state = self._kept if idle and self.reported_before_upgrade(name) else self._waiting
+        _move([(file, image)], state / name)
+
+    def _file(self, job: Path) -> None:
+        """Puts each part of a posted job where its outcome says. It may be cut short, and done again."""
+        reports, failures, postponed = json.loads((job / _OUTCOME).read_bytes())
+        self._remember(job.name, json.dumps(reports))
+        for names, reason in failures:
+            if images := [job / name for name in names if (job / name).exists()]:
+                failed = self._failed / _stamped(job)
+                self._failures[job.name].add(failed)
+                _write(failed / _REASON, reason.replace(str(job), str(failed)) + "\n")
+                for image in images:  # They are forgotten, so that mended ones may be sent in their place.
+                    (self._seen / image.stem).unlink(missing_ok=True)
+                sync(self._seen)
+                _move(_named(images), failed)
+        if postponed:
+            self._requeue(job, _POSTPONED_SECONDS)
+        elif is_series(job.name) and (slices := images_of(job)):
+            _move(_named(slices), self._kept / job.name)
+        posted = self._outbox / _stamped(job)
+        try:
+            _rename(job, posted)
+        finally:
+            if posted.exists():
+                self._deliveries.put(posted.name, 0)
+
+    def _revive(self, name: str) -> None:
+        """Moves a job's failed images to waiting/. One stays if other pixels have come under its UID."""
+        for failed in sorted(self._failures.get(name, ()), reverse=True):
+            for image in images_of(failed):
+                with suppress(InputError):
+                    pixels, known = _pixels_of(image), self._recall(image.stem)
+                    if not known:
+                        _move(_named([image]), self._waiting / name)
+                        self._remember(image.stem, pixels)
+                    elif known == pixels:
+                        image.unlink()
+            if not images_of(failed):
+                shutil.rmtree(failed, ignore_errors=True)
+                self._failures[name].remove(failed)
 
     def _recall(self, key: str) -> str:
         try:
@@ -198,11 +368,16 @@ class Spool:
             return ""
 
     def _remember(self, key: str, value: str) -> None:
-        with create(self._seen / key) as file:
-            file.write(value.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        sync(self._seen)
+        _write(self._seen / key, value)
+
+
+def is_series(name: str) -> bool:
+    return f"{_SERIES}-" in name
+
+
+def is_upgraded(job: Path) -> bool:
+    """Whether an earlier release accepted it."""
+    return (job / _UPGRADED).exists()
 
 
 def images_of(job: Path) -> list[Path]:
@@ -210,11 +385,73 @@ def images_of(job: Path) -> list[Path]:
 
 
 def results_of(job: Path) -> list[Path]:
-    return sorted(job.glob(f"{RESULTS}/*.dcm"))
+    return sorted(job.glob(f"{_RESULTS}/*.dcm"))
+
+
+class _Queue:
+    """Names in the order in which they fall due. Putting one again moves it."""
+
+    def __init__(self) -> None:
+        self._due: dict[str, float] = {}
+        self._heap: list[tuple[float, str]] = []
+
+    def __len__(self) -> int:
+        return len(self._due)
+
+    def put(self, name: str, delay: float) -> None:
+        self._due[name] = due = time.monotonic() + delay
+        heapq.heappush(self._heap, (due, name))
+
+    def first(self) -> str | None:
+        while self._heap:
+            due, name = self._heap[0]
+            if self._due.get(name) == due:
+                return name if due <= time.monotonic() else None
+            heapq.heappop(self._heap)
+        return None
+
+    def remove(self, name: str) -> None:
+        del self._due[name]
+
+
+def _hash(*parts: str) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _pixels_of(image: Path) -> str:
+    with reading(str(image)):
+        return _pixel_digest(read_header(image))
+
+
+def _pixel_digest(header: Header) -> str:
+    if (data := header.pixel_data) is None:
+        raise InputError("it has no Pixel Data")
+    digest, left = hashlib.sha256(), data.length
+    with data.open() as file:
+        file.seek(data.offset)
+        while left and (chunk := file.read(min(left, 1 << 20))):
+            digest.update(chunk)
+            left -= len(chunk)
+    if left and data.length != UNDEFINED_LENGTH:
+        raise InputError("its Pixel Data is truncated")
+    return digest.hexdigest()
+
+
+def _is_older(path: Path, seconds: float) -> bool:
+    return path.stat().st_mtime <= time.time() - seconds
 
 
 def _stamped(job: Path) -> str:
     return f"{job.name}.{time.time_ns()}"
+
+
+def _write(path: Path, text: str) -> None:
+    with create(path, durable=True) as file:
+        file.write(os.fsencode(text))
+
+
+def _named(files: Iterable[Path]) -> Iterable[tuple[Path, str]]:
+    return ((file, file.name) for file in files)
 
 
 def _move(files: Iterable[tuple[Path, str]], folder: Path) -> None:
@@ -225,8 +462,7 @@ def _move(files: Iterable[tuple[Path, str]], folder: Path) -> None:
     sync(folder)
 
 
-def _rename(folder: Path, target: Path) -> Path:
+def _rename(folder: Path, target: Path) -> None:
     folder.rename(target)
     sync(target.parent)
     sync(folder.parent)
-    return target

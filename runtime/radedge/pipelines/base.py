@@ -13,7 +13,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from radedge.bundle import Bundle
 from radedge.core.results import Line, Summary, Unanswered
@@ -28,10 +28,13 @@ from radedge.readers.images import ImageFile
 
 if TYPE_CHECKING:
     from radedge.execution.model import Model
+    from radedge.readers.dicom.header import Header
 
 M = TypeVar("M", bound="Model")
 
 Progress = Callable[[int], None]  # Is told of further frames or slices, and given 0 for any other work.
+
+Role = Literal["whole", "slice"]  # A DICOM instance is an input by itself, or one slice of a series.
 
 # Options that turn safeguards off. Every built-in pipeline has both.
 SWITCHES = {"as_published": False, "any_image": False}
@@ -118,6 +121,10 @@ class Pipeline(ABC, Generic[M]):
     @abstractmethod
     def load(self, bundle: Bundle, **arguments: Any) -> M:
         """``arguments`` are the model's own, and ``options``."""
+
+    def takes(self, header: Header) -> Role | None:
+        """What an instance that was sent to the node is to this pipeline. None if it is not its own."""
+        return None
 
     def discover(
         self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None

@@ -23,7 +23,7 @@ MAKER = "radedge"
 CAUTION = "Research use only, not a diagnosis."
 
 _NAMESPACE = uuid.UUID("5d1f0c0e-8f0b-4f4e-9a55-2b6f1c7ad3e1")
-_SERIES = {"report": 9001, "explanation": 9002, "boxes": 9003}  # After the scanner's own.
+_SERIES = {"report": 9001, "explanation": 9002, "boxes": 9003, "NO RESULT": 9004}  # After the scanner's own.
 
 
 def derived_uid(*parts: object) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
-from typing import NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from highdicom import sr
@@ -17,9 +18,11 @@ from pydicom.sr.coding import Code
 from radedge._version import __version__
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
-from radedge.core.results import MALIGNANT, Classification
+from radedge.core.results import MALIGNANT, Classification, Provenance
 from radedge.outputs.dicom.envelope import MAKER, Envelope, derived_uid
-from radedge.outputs.dicom.source import one_line
+from radedge.outputs.dicom.source import Source, one_line
+from radedge.readers.dicom import placement
+from radedge.readers.dicom.header import word
 
 SCHEME = "99RADEDGE"
 UNCALIBRATED = "Probabilities rank the classes, and are not calibrated."
@@ -51,6 +54,7 @@ def build_report(
     breast: bool,
     complete: bool,
     number: int,
+    kind: str = "report",
 ) -> Dataset:
     sites = [sr.FindingSite(codes.SCT.Breast, _SIDES.get(envelope.side or ""))] if breast else None
     overview = sr.MeasurementsAndQualitativeEvaluations(
@@ -79,9 +83,59 @@ def build_report(
         content[0],
         is_complete=complete,
         coding_schemes=[scheme],
-        **envelope.arguments("report", number),
+        **envelope.arguments(kind, number),
     )
     return envelope.seal(report)
+
+
+def build_no_result(
+    source: Source,
+    files: Sequence[str],
+    origin: Provenance,
+    settings: Mapping[str, Any],
+    status: str,
+    reason: str,
+) -> Dataset:
+    """Says why an input has no verdict. In ``reason``, its ``files`` give way to their instances' UIDs."""
+    dataset, uids = source.dataset, [image.SOPInstanceUID for image in source.images]
+    reason = reason.removeprefix(f"{files[0]}: ").removeprefix(f"{files[0]} ")
+    for file, instance in zip(files, uids, strict=True):
+        reason = reason.replace(file, f"instance {instance}")
+    reason = re.sub(r"(?<=\bframe )\d+", lambda index: str(int(index[0]) + 1), reason)  # As viewers count.
+    identity, side = placement.identity(dataset), placement.laterality(dataset)
+    content, series = (tuple(identity), uids, status, reason), (placement.series(dataset), identity.view)
+    return build_report(
+        Envelope(source, origin, settings, content, series, side, identity.view),
+        f"NOT ANALYSED ({status}): {reason}",
+        ["This is not a negative result. It says nothing about what the images show."],
+        [],
+        breast=word(dataset, "Modality") == "MG",
+        complete=False,
+        number=source.instance_number,
+        kind="NO RESULT",
+    )
+
+
+def supersede(report: Dataset, predecessors: Sequence[tuple[str, str]]) -> None:
+    """Names the reports of its study that it replaces, each by its series and instance UIDs.
+
+    It becomes another document, with a new UID. Few viewers show the sequence, so a comment says it too.
+    """
+    by_series: dict[str, list[Dataset]] = {}
+    for series, instance in predecessors:
+        item = Dataset()
+        item.ReferencedSOPClassUID, item.ReferencedSOPInstanceUID = report.SOPClassUID, instance
+        by_series.setdefault(series, []).append(item)
+    study = Dataset()
+    study.StudyInstanceUID, study.ReferencedSeriesSequence = report.StudyInstanceUID, []
+    for series, instances in by_series.items():
+        item = Dataset()
+        item.SeriesInstanceUID, item.ReferencedSOPSequence = series, instances
+        study.ReferencedSeriesSequence.append(item)
+    report.PredecessorDocumentsSequence = [study]
+    comments = [f"This report replaces the earlier report {instance}." for _, instance in predecessors]
+    _add_text(report.ContentSequence[-1].ContentSequence, codes.DCM.Comment, comments)
+    report.SOPInstanceUID = derived_uid(report.SOPInstanceUID, predecessors)
 
 
 def verdict(answer: Classification | Finding) -> str:

@@ -16,6 +16,7 @@ from pydicom.tag import BaseTag, Tag
 from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, STR_VR
 
 from radedge.errors import InputError
+from radedge.readers.dicom import placement
 from radedge.readers.dicom.header import UIDS, Header, number, numbers, uid_of, words
 from radedge.readers.faults import reading
 from radedge.readers.files import open_file
@@ -73,6 +74,17 @@ class Source:
     @property
     def dataset(self) -> Dataset:
         return self.headers[0].dataset
+
+    @property
+    def instance_number(self) -> int:
+        """The first image's, within the range that a valid object may have."""
+        return min(max(placement.instance(self.dataset) or 1, 1), 2**31 - 1)
+
+    @property
+    def may_lack_slices(self) -> bool:
+        """Whether it is slices, one to a file, with no total in their headers that shows them to be all."""
+        count, total = len(self.headers), max(placement.expected(each.dataset) or 0 for each in self.headers)
+        return placement.is_single(self.dataset) and (count != total or count == 1)
 
     def claim(self, result: Dataset) -> None:
         """Puts the truth in an object that was made from ``images``."""

@@ -44,6 +44,11 @@ def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int
     labels = Counter(finding.label for finding in result.findings)
     found = ", ".join(f"{each} {label}" for label, each in sorted(labels.items()))
     summary = f"{count} finding{'s' * (count > 1)}: {found}." if count else "No findings."
+    if partial := envelope.source.may_lack_slices:
+        summary = (
+            f"MAY BE INCOMPLETE: nothing in the headers shows that the series has only {result.slices} "
+            f"slice{'s' * (result.slices > 1)}. {summary[:-1]} in what has come."
+        )
     summary += f" {result.searched} of {result.slices} slices were searched."
     notes = [note + " These numbers count from 0." * bool(_SLICE_LIST.search(note)) for note in result.notes]
     if count > pictures:
@@ -55,7 +60,7 @@ def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int
         for rank, each in enumerate(result.findings, 1)
     ]
     return build_report(
-        envelope, summary, notes, entries, breast=True, complete=not result.truncated, number=1
+        envelope, summary, notes, entries, breast=True, complete=not (result.truncated or partial), number=1
     )
 
 

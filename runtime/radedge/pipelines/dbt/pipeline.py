@@ -22,7 +22,7 @@ from radedge.errors import InputError
 from radedge.outputs.folder import PREDICTIONS
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
-from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall
+from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall, Role
 from radedge.pipelines.dbt.pictures import draw_finding
 from radedge.readers import FilePaths, InputFile
 from radedge.readers.series import Candidate, SeriesGrouper
@@ -30,6 +30,7 @@ from radedge.readers.volumes import group_series, reopen
 
 if TYPE_CHECKING:
     from radedge.pipelines.dbt.model import DbtModel
+    from radedge.readers.dicom.header import Header
 
 CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
 _FINDINGS_LISTED, _PROTOTYPES_LISTED = 10, 3
@@ -70,6 +71,18 @@ class DbtPipeline(Pipeline["DbtModel"]):
     def in_flight(self, model: DbtModel) -> int:
         """On a GPU, as many volumes again are being hashed or drawn as are in the model."""
         return 2 * model.concurrency if model.place.gpu else 1
+
+    def takes(self, header: Header) -> Role | None:
+        """Hologic's private format cannot be read, but it is taken so that a report can say so."""
+        from radedge.readers.dicom.placement import Groups, is_single
+        from radedge.readers.dicom.tomosynthesis import Kind, kind_of
+
+        kind, dataset = kind_of(header), header.dataset
+        if kind is Kind.SLICES:
+            return "slice" if is_single(dataset) else "whole"
+        if kind is Kind.UNMARKED and Groups(dataset).depth(0) is not None:
+            return "slice"
+        return "whole" if kind is Kind.HOLOGIC else None
 
     def discover(
         self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None

@@ -23,7 +23,7 @@ def objects(
     content = writer.digest(str(result.source)), result.frame, result.label, tuple(result.roi.box)
     series, side = placement.series(source.dataset), placement.laterality(source.dataset)
     envelope = Envelope(source, result.provenance, writer.settings, content, series, side)
-    number = min(max(placement.instance(source.dataset) or 1, 1), 2**31 - 1)
+    number = source.instance_number
     yield "sc01", build_capture(envelope, picture, result.frame, number)
     yield "sr", _report(envelope, result, lines, number)
 

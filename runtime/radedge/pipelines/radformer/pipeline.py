@@ -16,12 +16,13 @@ from radedge.core.frames import Frame
 from radedge.core.results import Classification, Line, Summary, Unanswered, probability, short, suspicion
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
-from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress
+from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
 from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
 if TYPE_CHECKING:
     from radedge.pipelines.radformer.model import RadFormerModel
+    from radedge.readers.dicom.header import Header
 
 Result = Classification | Unanswered
 
@@ -45,6 +46,11 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
 
     def describe(self, model: RadFormerModel) -> dict[str, Any]:
         return asdict(model.settings) | ({"lexicon": asdict(model.lexicon)} if model.lexicon else {})
+
+    def takes(self, header: Header) -> Role | None:
+        from radedge.readers.dicom.ultrasound import is_ultrasound
+
+        return "whole" if is_ultrasound(header) else None
 
     def run(
         self, model: RadFormerModel, jobs: Sequence[Job], writer: Writer, progress: Progress

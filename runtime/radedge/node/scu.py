@@ -1,10 +1,9 @@
-"""Stores results to the destination. Whatever it does not take stays in the outbox, to be tried again."""
+"""The storage SCU. What the destination does not take stays in the outbox, and is tried again."""
 
 from __future__ import annotations
 
 import logging
 import ssl
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from pynetdicom.association import Association
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from radedge.errors import RadedgeError
-from radedge.node.listener import hang_up
-from radedge.node.peers import NETWORK_SECONDS, Destination
+from radedge.node.peers import NETWORK_SECONDS, Destination, hang_up
 from radedge.node.spool import Spool, results_of
 from radedge.readers.faults import quiet
 
@@ -34,7 +32,7 @@ class UnreachableError(RadedgeError):
     """The destination is down, or will not talk. That is no job's fault."""
 
 
-class Courier:
+class StoreSCU:
     """Objects that are not of the ``wanted`` SOP classes are dropped."""
 
     def __init__(
@@ -51,26 +49,23 @@ class Courier:
         entity.dimse_timeout = entity.network_timeout = NETWORK_SECONDS
         for sop_class in sorted(wanted):
             entity.add_requested_context(sop_class, [uid.ExplicitVRLittleEndian, uid.ImplicitVRLittleEndian])
-        self._delays: dict[Path, tuple[float, float]] = {}
-        """By job, its last wait and when that ends."""
-        self._trouble = _Trouble()
-        logging.getLogger("pynetdicom.transport").addHandler(self._trouble)
+        self._waits: dict[Path, float] = {}  # The last wait of each job that was refused, in seconds.
+        self._error = _LastError()
+        logging.getLogger("pynetdicom.transport").addHandler(self._error)
 
     def step(self) -> bool:
         """Whether there was a job. One that was refused waits, and does not hold up the others."""
-        now = time.monotonic()
-        job = next((job for job in self._spool.outbox() if self._delays.get(job, (0, 0))[1] <= now), None)
-        if job is None:
+        if (job := self._spool.next_delivery()) is None:
             return False
         count = len(results_of(job))
         refusals = self._deliver(job) if count else []
         left = len(results_of(job))
         if left < count or not left:  # A class that is never taken must not keep the images here.
             self._spool.release(job)
-        last, _ = self._delays.pop(job, (0.5, 0))
+        last = self._waits.pop(job, 0.5)
         if left:
-            wait = min(2 * last, _LONGEST_WAIT)
-            self._delays[job] = wait, time.monotonic() + wait
+            self._waits[job] = wait = min(2 * last, _LONGEST_WAIT)
+            self._spool.delay_delivery(job, wait)
             causes = "; ".join(dict.fromkeys(refusals))
             log.warning(
                 "%s: %s %s. %d left, to try again in %g s.", job.stem, self._destination, causes, left, wait
@@ -80,7 +75,7 @@ class Courier:
         return True
 
     def close(self) -> None:
-        logging.getLogger("pynetdicom.transport").removeHandler(self._trouble)
+        logging.getLogger("pynetdicom.transport").removeHandler(self._error)
         hang_up(self._entity)
 
     def _deliver(self, job: Path) -> list[str]:
@@ -92,23 +87,23 @@ class Courier:
 
     def _associate(self) -> Association:
         title, host, port = self._destination
-        self._trouble.last = "no answer"
+        self._error.message = "no answer"
         tls: Any = (self._tls, host) if self._tls else None
         try:
             association = self._entity.associate(
                 host, port, ae_title=title, tls_args=tls, evt_handlers=[(evt.EVT_CONN_OPEN, _limit_silence)]
             )
         except OSError as error:  # The name is not known.
-            self._trouble.last = str(error.strerror)
+            self._error.message = str(error.strerror)
         else:
             if association.is_established or association.rejected_contexts:
                 return association
             if association.is_rejected and (answer := association.acceptor.primitive):
-                self._trouble.last = f"it refused the association: {answer.reason_str}"
-        raise UnreachableError(f"{self._destination} cannot be reached ({self._trouble.last}). Results wait")
+                self._error.message = f"it refused the association: {answer.reason_str}"
+        raise UnreachableError(f"{self._destination} cannot be reached ({self._error.message}). Results wait")
 
     def _store(self, association: Association, result: Path) -> str | None:
-        """Gives a clause that says why not."""
+        """None once it is stored, or else a clause that says why it was not."""
         with quiet:
             try:
                 dataset = dcmread(result)
@@ -133,14 +128,14 @@ class Courier:
         return None
 
 
-class _Trouble(logging.Handler):
+class _LastError(logging.Handler):
     """pynetdicom tells why a connection failed, such as a bad certificate, only in its log."""
 
-    last = ""
+    message = ""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
-            self.last = record.getMessage().removeprefix("TCP Initialisation Error: ")
+            self.message = record.getMessage().removeprefix("TCP Initialisation Error: ")
 
 
 def _limit_silence(event: Any) -> None:

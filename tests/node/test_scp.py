@@ -11,9 +11,9 @@ from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
 from radedge.core.frames import PICTURE_MARK
-from radedge.node.courier import UnreachableError
 from radedge.node.peers import Tls
-from radedge.node.transfer import Transfer
+from radedge.node.scp import Transfer
+from radedge.node.scu import UnreachableError
 from support.dicom import PATIENT_NAME, picture, write_ultrasound
 from support.nodes import Archive, associate, spooled, store, until
 from support.programs import run
@@ -31,7 +31,8 @@ def test_an_instance_is_synced_whole_and_private_before_it_is_acknowledged(parts
     assert store(parts.listen(), sent) == [0]
     (kept,) = parts.path.glob("waiting/*/*.dcm")
     assert {path.stat().st_ino for path in (kept, kept.parent, kept.parent.parent)} <= synced
-    assert (dcmread(kept), dcmread(kept).file_meta.TransferSyntaxUID) == (dcmread(sent), syntax)
+    assert dcmread(kept) == dcmread(sent)
+    assert dcmread(kept).file_meta.TransferSyntaxUID == syntax
     assert not [path for path in (parts.path, *parts.path.rglob("*")) if path.stat().st_mode & 0o077]
 
 
@@ -63,7 +64,7 @@ def test_what_no_bundle_analyses_is_acknowledged_and_dropped(parts, image, caplo
     files = image("ct", SOPClassUID=uid.CTImageStorage, Modality="CT"), image("own", **capture), image()
     assert store(parts.listen(commands=["screen"]), *files) == [0, 0, 0]
     assert not spooled(parts.path) + leftovers(parts)
-    for cause in ("computed tomography", "own results", "no bundle for `radedge classify`"):
+    for cause in ("computed tomography", "own results", "ultrasound), which no bundle here analyses"):
         assert cause in caplog.text
     assert PATIENT_NAME not in caplog.text
 
@@ -79,7 +80,7 @@ def test_the_senders_syntax_is_taken_unless_it_is_lossy_or_unreadable(parts):
         uid.UltrasoundImageStorage, [uid.JPEGBaseline8Bit, uid.ImplicitVRLittleEndian]
     )
     entity.add_requested_context(uid.BreastTomosynthesisImageStorage, [uid.JPEG2000Lossless, uid.RLELossless])
-    entity.add_requested_context(uid.UltrasoundMultiFrameImageStorage, uid.MPEG4HP41)
+    entity.add_requested_context(uid.UltrasoundMultiFrameImageStorage, uid.DeflatedExplicitVRLittleEndian)
     entity.add_requested_context(Verification)
     association = entity.associate("127.0.0.1", parts.listen(), ae_title="RADEDGE")
     assert association.send_c_echo().Status == 0
@@ -185,11 +186,11 @@ def test_tls_checks_both_ends_and_a_silent_caller_holds_up_nobody(parts, image, 
         assert store(port, image()) is None
         assert store(port, image(), tls=stranger.context(server=False)) is None
         assert store(port, image(), tls=site.context(server=False)) == [0]
-    assert parts.desk().step()
+    assert parts.analyser().step()
     impostor = stranger.context(server=True)
     impostor.verify_mode = ssl.CERT_NONE
     with Archive(tls=impostor) as archive, pytest.raises(UnreachableError, match="certificate verify failed"):
-        parts.courier(archive.port, tls=site.context(server=False)).step()
+        parts.scu(archive.port, tls=site.context(server=False)).step()
     with Archive(tls=site.context(server=True)) as archive:
-        assert parts.courier(archive.port, tls=site.context(server=False)).step()
+        assert parts.scu(archive.port, tls=site.context(server=False)).step()
     assert len(archive.stored) == 3

@@ -1,28 +1,36 @@
-"""The storage and verification SCP: who is let in, and what each instance is answered."""
+"""The storage and verification SCP: who may call, how an instance reaches the disk, and its status."""
 
 from __future__ import annotations
 
 import errno
+import io
 import logging
-import socket
+import shutil
 import ssl
+import tempfile
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
 from pydicom import uid
-from pydicom.dataset import Dataset
+from pydicom.dataset import Dataset, FileMetaDataset
+from pydicom.filewriter import write_file_meta_info
 from pynetdicom import AE, build_context, evt, register_uid
+from pynetdicom.association import Association
+from pynetdicom.dimse import DIMSEServiceProvider
+from pynetdicom.dimse_messages import DIMSEMessage
+from pynetdicom.pdu_primitives import P_DATA
 from pynetdicom.service_class import StorageServiceClass
 from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ignore[attr-defined]
 from pynetdicom.transport import ThreadedAssociationServer
 
-from radedge.errors import InputError, UsageError, WrongKindError
-from radedge.node.instances import COMMANDS, Instance, kind_of
-from radedge.node.peers import NETWORK_SECONDS, Caller
-from radedge.node.spool import Spool
-from radedge.node.transfer import Room, StreamingProvider, Transfer
+from radedge.errors import InputError, MachineError, UsageError, WrongKindError
+from radedge.node.peers import NETWORK_SECONDS, Caller, hang_up
+from radedge.node.spool import Instance, Spool
+from radedge.pipelines.base import Pipeline
 from radedge.readers.dicom.stored import SYNTAXES
 from radedge.readers.dicom.tomosynthesis import LOSSY
 
@@ -34,19 +42,35 @@ STORED, NO_ROOM, NOT_UNDERSTOOD, TOO_LARGE, UID_TAKEN = 0x0000, 0xA700, 0xC000, 
 # Deflate is left out: a small transfer could inflate past every limit, and any sender can do without it.
 _SYNTAXES = SYNTAXES - {uid.DeflatedExplicitVRLittleEndian}
 _PDU_BYTES = 1 << 20
+_LARGEST_PDU = 64 << 20  # Far above what the node asks for, as some senders ignore that.
+_BYTES_BETWEEN_DISK_CHECKS = 8 << 20
 _ASSOCIATIONS = 16
 
 register_uid("1.2.840.10008.5.1.4.1.1.6", "RetiredUltrasoundImageStorage", StorageServiceClass)
 register_uid("1.2.840.10008.5.1.4.1.1.3", "RetiredUltrasoundMultiFrameImageStorage", StorageServiceClass)
 
 
-class Listener:
-    """With no ``callers``, anyone who reaches the address may call. ``commands`` are those with a bundle."""
+class Limits(NamedTuple):
+    """On what is received into ``folder``, in bytes."""
+
+    folder: Path
+    largest: int
+    reserve: int
+    """To leave free. Without room for results, a full spool could never drain."""
+
+
+class StoreSCP:
+    """Spools what one of ``pipelines`` takes. With no ``callers``, anyone who reaches it may call."""
 
     def __init__(
-        self, title: str, callers: Sequence[Caller], commands: Collection[str], spool: Spool, room: Room
+        self,
+        title: str,
+        callers: Sequence[Caller],
+        pipelines: Sequence[Pipeline[Any]],
+        spool: Spool,
+        limits: Limits,
     ) -> None:
-        self._callers, self._commands, self._spool, self._room = callers, commands, spool, room
+        self._callers, self._pipelines, self._spool, self._limits = callers, pipelines, spool, limits
         self._entity = AE(title)
         self._entity.add_supported_context(Verification)
         self._entity.require_called_aet, self._entity.network_timeout = True, NETWORK_SECONDS
@@ -79,7 +103,7 @@ class Listener:
         hang_up(self._entity)
 
     def _connected(self, event: evt.Event) -> None:
-        event.assoc.dimse = StreamingProvider(event.assoc, self._room)
+        event.assoc.dimse = _StreamingProvider(event.assoc, self._limits)
 
     def _requested(self, event: evt.Event) -> None:
         request, address = event.assoc.requestor.primitive, event.assoc.requestor.address
@@ -98,7 +122,7 @@ class Listener:
                 offers.setdefault(sop_class, []).extend(
                     filter(_SYNTAXES.__contains__, context.transfer_syntax)
                 )
-        # In the sender's order, which spares it converting; but nothing is made lossy for our sake.
+        # The sender's order spares it a conversion. Lossless goes first, so that it makes nothing lossy.
         event.assoc.acceptor.supported_contexts = [
             build_context(sop_class, sorted(dict.fromkeys(syntaxes), key=LOSSY.__contains__))
             for sop_class, syntaxes in offers.items()
@@ -125,6 +149,8 @@ class Listener:
             status, outcome = STORED, f"ignored {str(error).partition(': ')[2]}"
         except InputError as error:
             status, outcome = NOT_UNDERSTOOD, str(error).partition(": ")[2]
+        except MachineError as error:
+            status, outcome = NO_ROOM, str(error).partition(": ")[2]
         except OSError as error:
             status, outcome = TOO_LARGE if error.errno == errno.EFBIG else NO_ROOM, str(error.strerror)
         finally:
@@ -141,19 +167,17 @@ class Listener:
     def _receive(self, transfer: Transfer) -> tuple[int, str]:
         if (file := transfer.finish()) is None:
             return NOT_UNDERSTOOD, "it has no data set"
-        instance = Instance.read(file)
-        if (command := COMMANDS[kind_of(instance.job)]) not in self._commands:
-            return STORED, f"ignored {instance.uid}, as the node has no bundle for `radedge {command}`"
-        verdict = self._spool.admit(file, instance)
-        if verdict == "different":
+        instance = Instance.read(file, self._pipelines)
+        novelty = self._spool.admit(file, instance)
+        if novelty == "different":
             return UID_TAKEN, f"another image, or another encoding, came first with the UID {instance.uid}"
-        if verdict == "same":
+        if novelty == "same":
             return STORED, f"ignored {instance.uid}, which came before"
         return STORED, f"received {instance.uid} as {instance.job}"
 
 
 class _Server(ThreadedAssociationServer):
-    """Turns strangers away unread, and lets no slow handshake hold up other callers."""
+    """Refuses an unlisted address before reading from it. Each TLS handshake has its own thread."""
 
     daemon_threads = True
     callers: Sequence[Caller] = ()
@@ -166,7 +190,7 @@ class _Server(ThreadedAssociationServer):
         return True
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
-        request.settimeout(NETWORK_SECONDS)  # Or half a PDU would hold its association for ever.
+        request.settimeout(NETWORK_SECONDS)  # Or half a PDU would hold an association for ever.
         try:
             request = self.tls.wrap_socket(request, server_side=True) if self.tls else request
         except OSError as error:
@@ -177,14 +201,102 @@ class _Server(ThreadedAssociationServer):
         super().process_request_thread(request, client_address)
 
     def shutdown(self) -> None:
-        # The base class ends by leaving a list that only AE.start_server joins.
+        # The base class removes itself from the AE's servers, to which only AE.start_server adds it.
         with suppress(ValueError):
             super().shutdown()
 
 
-def hang_up(entity: AE) -> None:
-    """At once. An orderly abort would wait for a peer that has stalled."""
-    for association in entity.active_associations:
-        if (link := association.dul.socket) and (connection := link.socket):
+class Transfer(io.BytesIO):
+    """Writes a data set to the spool's disk as it arrives. After a fault, the rest is read and dropped.
+
+    pynetdicom, which needs this base class, would hold a volume of gigabytes in memory. Its own way to disk
+    has no size limit, and drops the association when the disk is full, so the sender gets no status.
+    """
+
+    def __init__(self, limits: Limits, association: Association, message: DIMSEMessage) -> None:
+        self._limits, self._association, self._message = limits, association, message
+        self._file: IO[bytes] | None = None
+        self._fault: OSError | None = None
+        self._size = self._checked = 0
+
+    def write(self, data: Any) -> int:
+        self._size += len(data)
+        if self._fault is None:
+            try:
+                self._check_room()
+                self._file = self._file or self._begin()
+                self._file.write(data)
+            except OSError as error:
+                self._fault = error.with_traceback(None)
+                self.discard()
+        return len(data)
+
+    def finish(self) -> Path | None:
+        """The file, if anything came. Raises ``OSError``, with ``EFBIG`` if it was over the limit."""
+        if self._fault:
+            raise self._fault
+        if self._file is None:
+            return None
+        self._file.close()
+        return Path(self._file.name)
+
+    def discard(self) -> None:
+        """Deletes the file, unless it has been moved into the spool."""
+        file, self._file = self._file, None
+        if file:
             with suppress(OSError):
-                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+                file.close()
+            Path(file.name).unlink(missing_ok=True)
+
+    def _check_room(self) -> None:
+        if self._size > self._limits.largest:
+            raise OSError(errno.EFBIG, "it is larger than --max-size")
+        if self._size >= self._checked:
+            self._checked = self._size + _BYTES_BETWEEN_DISK_CHECKS
+            if shutil.disk_usage(self._limits.folder).free < self._limits.reserve:
+                raise OSError(errno.ENOSPC, "the spool's disk has less room than --min-free")
+
+    def _begin(self) -> IO[bytes]:
+        contexts = {each.context_id: each for each in self._association.accepted_contexts}
+        if (context := contexts.get(self._message.context_id)) is None:
+            raise OSError(errno.EPROTO, "its presentation context was not accepted")
+        meta = FileMetaDataset()
+        meta.FileMetaInformationGroupLength, meta.FileMetaInformationVersion = 0, b"\0\1"
+        meta.add_new("MediaStorageSOPClassUID", "UI", context.abstract_syntax)
+        meta.TransferSyntaxUID = context.transfer_syntax[0]
+        start: Any = io.BytesIO()
+        write_file_meta_info(start, meta, enforce_standard=False)
+        self._file = tempfile.NamedTemporaryFile(dir=self._limits.folder, delete=False)  # noqa: SIM115
+        self._file.write(bytes(128) + b"DICM" + start.getvalue())
+        return self._file
+
+
+class _StreamingProvider(DIMSEServiceProvider):
+    """Gives each incoming message a ``Transfer`` for its data set."""
+
+    def __init__(self, association: Association, limits: Limits) -> None:
+        super().__init__(association)
+        self._limits = limits
+        self._latest: Transfer | None = None
+        link: Any = association.dul.socket
+        link.recv = partial(_bounded, link.recv)
+
+    def receive_primitive(self, primitive: P_DATA) -> None:
+        if self.message is None:
+            self.discard()  # Requests do not overlap, so the last one has had its answer.
+            self.message = DIMSEMessage()
+            self.message.data_set = self._latest = Transfer(self._limits, self.assoc, self.message)
+        super().receive_primitive(primitive)
+
+    def discard(self) -> None:
+        """Deletes whatever came and was not moved into the spool."""
+        if self._latest:
+            self._latest.discard()
+
+
+def _bounded(receive: Callable[[int], bytearray], count: int) -> bytearray:
+    """pynetdicom holds a whole PDU in memory, however long it claims to be."""
+    if count > _LARGEST_PDU:
+        log.warning("Hung up on a caller: its PDU is over the limit of %d MiB.", _LARGEST_PDU >> 20)
+        raise OSError(errno.EMSGSIZE, "the PDU is too long")
+    return receive(count)
