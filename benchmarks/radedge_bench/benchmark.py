@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from radedge.engines.selection import describe
+from radedge.engines.selection import ENGINES
 from radedge.errors import DeviceError, UsageError
 from radedge.execution.model import MAX_BATCH
 from radedge.pipelines.dbt.model import DbtModel
@@ -50,7 +50,7 @@ class Benchmark:
 
     def __init__(self, model: RadFormerModel | DbtModel, inputs: Sequence[Path], options: Options) -> None:
         gpu, self._options, self._bundle, self._chosen = (
-            model.place.gpu,
+            model.target.gpu,
             options,
             model.bundle,
             headline(model),
@@ -79,13 +79,13 @@ class Benchmark:
             wanted = "tomosynthesis DICOM files" if search else "ultrasound images or DICOM files"
             raise UsageError(f"{inputs[0]}: no {unit} to time. Give {wanted}.")
         threads = min(torch.get_num_threads(), usable_cores())  # Physical cores, as OpenVINO takes.
-        self._job = Job(model.bundle.path, model.place.device, threads, items, nvtx=options.nvtx, **search)
+        self._job = Job(model.bundle.path, model.target.device, threads, items, nvtx=options.nvtx, **search)
         self.contest = Contest(seat, self._job, entries, gpu)
         for each in self.contest.contenders:
             if each.entry.kind == OURS:
                 variant = model.bundle.manifest.variants[each.entry.precision]
-                verdict = variant.region_gate_on if self._job.region else variant.gate_on
-                each.figures["gate"] = verdict(each.entry.engine, model.place.hardware)
+                mode = "region" if self._job.region else None
+                each.figures["gate"] = variant.gate_on(each.entry.engine, model.target.hardware, mode)
         self._peaks: dict[str, float] = {}
         self._facts = model.provenance.to_dict() | facts | {"machine": machine(model, threads)}
         self._facts |= {"unit": unit, f"{unit}s": len(items), "runs": self._runs, "complete": False}
@@ -140,9 +140,9 @@ class Benchmark:
 
 def _check(model: RadFormerModel | DbtModel, options: Options) -> None:
     try:
-        describe("torch", model.place.gpu)
+        ENGINES["torch"].describe(model.target.gpu)
     except DeviceError as error:
-        raise DeviceError(f"The baseline cannot run on {model.place.device}: {error}") from None
+        raise DeviceError(f"The baseline cannot run on {model.target.device}: {error}") from None
     for batch in options.batches:
         if not 1 <= batch <= MAX_BATCH:
             raise UsageError(f"A batch of {batch} cannot be run. Choose from 1 to {MAX_BATCH}.")

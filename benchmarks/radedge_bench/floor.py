@@ -13,7 +13,7 @@ import onnx
 import torch
 
 from radedge.engines.graphs import StaticGraph
-from radedge.engines.torch.engine import true_precision
+from radedge.engines.torch.program import true_precision
 from radedge.execution.tracing import Stage
 from radedge_bench.tuned import TYPES
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from radedge.engines.selection import CPU_ENGINES, GPU_ENGINES, Place, accelerates, cpu_name, describe
+from radedge.engines.selection import CPU_ENGINES, ENGINES, GPU_ENGINES
 from radedge.errors import DeviceError, UsageError
 from radedge.execution.model import Model
+from radedge.system.cores import cpu_name
 
 OURS, EAGER = "radedge", "eager"
 TUNED = "graphs", "compiled"
@@ -33,12 +34,12 @@ class Entry(NamedTuple):
 
 def headline(model: Model) -> Entry:
     """What the other commands would run, given the same options."""
-    return Entry(OURS, model.provenance.precision, model.place.engine)
+    return Entry(OURS, model.provenance.precision, model.provenance.engine)
 
 
 def lineup(model: Model, engine: str, precision: str) -> list[Entry]:
     """A named precision narrows all but the baseline, and a named engine narrows radedge."""
-    gpu = model.place.gpu
+    gpu = model.target.gpu
     ours = [entry for entry in _ours(model) if engine in ("auto", entry.engine)]
     others = [entry for entry in (*_peers(model), *ours) if precision in ("auto", entry.precision)]
     # By default PyTorch runs a GPU's convolutions in TF32.
@@ -54,20 +55,20 @@ def check_terms(entries: Sequence[Entry], option: str, terms: str) -> None:
 
 
 def _ours(model: Model) -> Iterator[Entry]:
-    gpu = model.place.gpu
+    gpu = model.target.gpu
     for engine in GPU_ENGINES if gpu else CPU_ENGINES:
         try:
-            describe(engine, gpu)
+            ENGINES[engine].describe(gpu)
         except DeviceError as error:
             yield Entry(OURS, headline(model).precision, engine, str(error))
             continue
         for precision in model.bundle.manifest.variants:
-            if precision == "fp32" or accelerates(Place(gpu, engine), precision):
+            if precision == "fp32" or ENGINES[engine].accelerates(gpu, precision):
                 yield Entry(OURS, precision, engine)
 
 
 def _peers(model: Model) -> Iterator[Entry]:
-    gpu, manifest = model.place.gpu, model.bundle.manifest
+    gpu, manifest = model.target.gpu, model.bundle.manifest
     floats = ["fp32", *["fp16"] * bool(gpu)]
     if ("bf16" in manifest.variants and gpu.capability >= (8, 0)) if gpu else "BF16" in cpu_name():
         floats.append("bf16")

@@ -19,7 +19,6 @@ import typer
 from radedge.bundle.folder import DEMO_ULTRASOUND
 from radedge.cli.options import Device, Engine, Precision
 from radedge.cli.terminal import say_running, show_logs
-from radedge.engines.selection import cpu_name
 from radedge.live.access import Access
 from radedge.live.captures import Source
 from radedge.live.cine import Cine
@@ -32,6 +31,7 @@ from radedge.phantoms import ultrasound
 from radedge.phantoms.dicom import write_cine
 from radedge.pipelines.loading import load
 from radedge.readers.files import read_frames
+from radedge.system.cores import cpu_name
 
 WARM_UP, SAMPLES = 60, 10
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from radedge._version import __version__
-from radedge.engines.selection import cpu_name, describe
 from radedge.execution.model import Model
+from radedge.system.cores import cpu_name
 
 _LIBRARIES = (
     "torch",
@@ -26,7 +26,7 @@ _LIBRARIES = (
 
 
 def machine(model: Model, threads: int) -> dict[str, Any]:
-    gpu, engine = model.place
+    gpu, engine = model.target
     installed = {str(each.name): each.version for each in distributions()}
     return {
         "cpu": cpu_name(),
@@ -35,7 +35,7 @@ def machine(model: Model, threads: int) -> dict[str, Any]:
         "load_before": os.getloadavg()[0],  # On a busy machine, threads that spin suffer most.
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,
-        "engine": describe(engine, gpu),
+        "engine": engine.describe(gpu),
         "baseline": f"PyTorch {torch.__version__}, " + ("TF32 convolutions" if gpu else f"{threads} threads"),
         "python": platform.python_version(),
         "versions": {name: installed[name] for name in sorted(installed) if name.startswith(_LIBRARIES)},

@@ -65,11 +65,15 @@ class Seat(ABC):
             from radedge_bench.tuned import Tuned
 
             compiled = bundle.manifest.graphs if entry.kind == "compiled" else ()
-            engine = Tuned(bundle, device, entry.precision, compiled).engine
+            engine = Tuned(bundle, device, entry.precision, compiled)
             return {"device": device, "precision": "fp32", "engine": engine}
-        from radedge_bench.onnx_runtime import onnx_runtime
+        from radedge_bench.onnx_runtime import OnnxRuntime
 
-        return {"device": "cpu", "precision": entry.precision, "engine": onnx_runtime(self.job)}
+        return {
+            "device": "cpu",
+            "precision": entry.precision,
+            "engine": OnnxRuntime(device, self.job.threads),
+        }
 
     @abstractmethod
     def first_result(self) -> None: ...
@@ -98,7 +102,7 @@ class Seat(ABC):
         """The first answers again, with no TF32."""
         import torch
 
-        from radedge.engines.torch.engine import true_precision
+        from radedge.engines.torch.program import true_precision
 
         with true_precision():
             torch.backends.cudnn.benchmark = False  # Trying algorithms would take longer than the runs.

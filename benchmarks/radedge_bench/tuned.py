@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from radedge.bundle import Bundle, GraphFile
-from radedge.bundle.answers import CONFIDENCE
-from radedge.engines import Custom, Engine
-from radedge.engines.torch.engine import CudaTorchEngine, Run
-from radedge.pipelines.dbt.settings import CLASSIFIER
+from radedge.cuda.gpu import Gpu
+from radedge.engines.base import Engine, Enqueue, Executable, GpuBuffers, HostBuffers
+from radedge.engines.torch.program import OnGpu, Run, on_cpu
+from radedge.pipelines.dbt.settings import CLASSIFIER, CONFIDENCE
 from radedge.pipelines.loading import load
 from radedge_build.backbones import Branch
 from radedge_build.dbt.build import restore_protopnet, restore_yolo
@@ -34,26 +34,24 @@ Network = Callable[..., Mapping[str, Tensor]]
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-class Tuned:
+class Tuned(Engine):
     """The research code's modules, with batch norms folded, channels last, and weights in one precision.
 
     The graphs named in ``compiled`` go through ``torch.compile``.
     """
 
+    name, on_cpu, on_gpu, verified = "PyTorch", True, True, False
+
     def __init__(self, bundle: Bundle, device: str, precision: str, compiled: Collection[str] = ()) -> None:
         self._bundle, self._device, self._dtype, self._compiled = bundle, device, TYPES[precision], compiled
 
-    @property
-    def engine(self) -> Custom:
-        if self._device == "cpu":
-            return Custom("PyTorch", self._on_host, proved=False)
-        return Custom("PyTorch", partial(CudaTorchEngine, prepare=self._prepare), proved=False, on_gpu=True)
-
-    def _on_host(self, graph: GraphFile, buffers: Mapping[str, Any]) -> Engine:
-        tensors = {name: torch.from_numpy(buffers[name]) for name in graph.signature.tensors}
-        run = partial(self._prepare(graph, buffers, torch.device("cpu")), tensors)
+    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
+        run = on_cpu(self._prepare, graph, buffers)
         run()  # A warm-up with no findings would not reach DBT's classifier.
-        return run
+        return Executable(run)
+
+    def _load_on_gpu(self, graph: GraphFile, buffers: GpuBuffers, gpu: Gpu) -> Enqueue:
+        return OnGpu(self._prepare, graph, buffers, gpu)
 
     def _prepare(self, graph: GraphFile, buffers: Mapping[str, Any], device: torch.device) -> Run:
         inputs, outputs = list(graph.signature.inputs), list(graph.signature.outputs)
@@ -192,4 +190,4 @@ def _folded(conv: Any, norm: Any) -> Any:
 
 if __name__ == "__main__":
     opened = Bundle.open(Path(sys.argv[1]))
-    load(opened, "cuda:0", "fp32", engine=Tuned(opened, "cuda:0", "fp16", sys.argv[2:]).engine).close()
+    load(opened, "cuda:0", "fp32", engine=Tuned(opened, "cuda:0", "fp16", sys.argv[2:])).close()

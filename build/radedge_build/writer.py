@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from radedge.bundle.folder import sha256_of
 from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.engines.graphs import to_half
 from radedge.errors import BundleError, CheckpointError, UsageError
+from radedge.pipelines.base import Pipeline
 from radedge_calibration.graphs import OrtRunner, stored_in_half
 from radedge_calibration.lint import lint
 
@@ -30,10 +30,10 @@ log = logging.getLogger(__name__)
 class BundleWriter:
     """With ``half``, the FP32 variant's weights are stored in FP16, and the FP16 variant shares its files."""
 
-    def __init__(self, folder: Path, *, half: bool = False) -> None:
-        self._folder, self._half = folder, half
+    def __init__(self, folder: Path, pipeline: Pipeline[Any], *, half: bool = False) -> None:
+        self._folder, self._pipeline, self._half = folder, pipeline, half
         self._signatures: dict[str, Signature] = {}
-        self._precisions = ["fp32", "fp16"]
+        self._in_fp16: list[str] = []
 
     def add(
         self, name: str, model: onnx.ModelProto, inputs: Tensors, outputs: Tensors, checkpoint: Path
@@ -52,16 +52,15 @@ class BundleWriter:
         if self._half:
             path = self._folder / "fp32" / f"{name}.onnx"
             path.write_bytes(stored_in_half(model).SerializeToString())
-            if cause := compare(OrtRunner(path)(inputs), outputs, "fp16"):
+            if cause := compare(OrtRunner(path)(inputs), outputs, "fp16", self._pipeline.metric):
                 raise CheckpointError(
                     f"{checkpoint}: its weights do not bear rounding: {cause}. Leave out --half."
                 )
-        if "fp16" in self._precisions and (
-            cause := self._write(name, "fp16", to_half(model, "fp16"), inputs, outputs)
-        ):
-            log.warning("These weights do not suit FP16, so the bundle has FP32 alone: %s.", cause)
-            self._precisions.remove("fp16")
-            shutil.rmtree(self._folder / "fp16", ignore_errors=self._half)
+        if cause := self._write(name, "fp16", to_half(model, "fp16"), inputs, outputs):
+            log.warning("The %s stage does not suit FP16, so it stays in FP32: %s.", name, cause)
+            (self._folder / "fp16" / f"{name}.onnx").unlink(missing_ok=True)
+        else:
+            self._in_fp16.append(name)
         signature = Signature(
             {key: value.shape[1:] for key, value in inputs.items()},
             {key: value.shape[1:] for key, value in outputs.items()},
@@ -76,28 +75,22 @@ class BundleWriter:
         (self._folder / file).parent.mkdir(exist_ok=True)
         KnownAnswers.record(inputs, outputs).save(self._folder / file)
 
-    def finish(
-        self, name: str, pipeline: str, settings: Mapping[str, Any], weights: Weights, notice: str
-    ) -> None:
+    def finish(self, name: str, settings: Mapping[str, Any], weights: Weights, notice: str) -> None:
         files = sorted(path for path in self._folder.rglob("*") if path.is_file())
+        graphs = {stage: f"fp32/{stage}.onnx" for stage in self._signatures}
+        variants = {"fp32": Variant("reference", graphs)}
+        if self._in_fp16 and self._half:
+            variants["fp16"] = Variant("not run", graphs, narrowed=tuple(self._in_fp16))
+        elif self._in_fp16:
+            variants["fp16"] = Variant("not run", graphs | {s: f"fp16/{s}.onnx" for s in self._in_fp16})
         manifest = Manifest(
             name=name,
-            pipeline=pipeline,
+            pipeline=self._pipeline.name,
             built_by=f"radedge {__version__}",
             weights=weights,
             settings=settings,
             graphs=self._signatures,
-            variants={
-                precision: Variant(
-                    "reference" if precision == "fp32" else "not run",
-                    {
-                        graph: f"{'fp32' if self._half else precision}/{graph}.onnx"
-                        for graph in self._signatures
-                    },
-                    narrowed=tuple(self._signatures) if self._half and precision == "fp16" else (),
-                )
-                for precision in self._precisions
-            },
+            variants=variants,
             files={path.relative_to(self._folder).as_posix(): sha256_of(path) for path in files},
             notice=notice,
         )
@@ -112,7 +105,7 @@ class BundleWriter:
             path.parent.mkdir(exist_ok=True)
             path.write_bytes(model.SerializeToString())
         runner = OrtRunner.of(model) if precision == "fp16" else OrtRunner(path)
-        return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision)
+        return "; ".join(lint(model)) or compare(runner(inputs), outputs, precision, self._pipeline.metric)
 
 
 def weights_of(checkpoint: Path, licence: str) -> Weights:

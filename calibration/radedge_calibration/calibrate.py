@@ -17,8 +17,11 @@ from radedge.bundle.manifest import FILE_NAME, LOWER, Report
 from radedge.bundle.rewrite import check_rewritable
 from radedge.cli.terminal import counter
 from radedge.core.results import Unanswered
-from radedge.engines.selection import WITHOUT_INT8, Place, check_engine, choose, describe
+from radedge.engines.base import Target
+from radedge.engines.selection import check_engine, choose
 from radedge.errors import UsageError
+from radedge.pipelines.base import graphs_of
+from radedge.pipelines.dbt.settings import REGION
 from radedge_calibration.cases import Case, Data, distinct, split, unseen
 from radedge_calibration.drafts import Drafts, store
 from radedge_calibration.gate import Gate, comparator_of
@@ -77,10 +80,10 @@ class Calibrator:
         self._region, self._asked = region, comparator_of(bundle, region=region)
         check_limits(self._limits, self._asked.compare([], [], []).values)
         check_rewritable(bundle, copy)
-        self._place = choose(device, engine)
-        if (device, engine, precision) == ("auto", "auto", "int8") and self._place.engine in WITHOUT_INT8:
-            self._place = choose("cpu", "auto")
-        check_engine(self._place, precision)
+        self._target = choose(device, engine)
+        if (device, engine, precision) == ("auto", "auto", "int8") and not self._target.engine.int8:
+            self._target = choose("cpu", "auto")
+        check_engine(self._target, precision)
 
     def calibrate(self, data: Data, *, method: str = "auto", fallback: bool = True) -> Calibration:
         """Makes the variant, and raises layers' precision until it passes: with the region too, if asked."""
@@ -99,7 +102,7 @@ class Calibrator:
             cases, comparator.most_cases, self._limits.get("cases", RULES["cases"].limit)
         )
         log.info("Calibration gets %d of the inputs, and the gate %d others", len(chosen), len(held_out))
-        gate = self._gate(held_out, self._place)
+        gate = self._gate(held_out, self._target)
         if fallback and (refusal := self._too_few(gate, ", or keep an unproven variant with --no-fallback")):
             return refusal
         observed, stages, runs = self._observe(chosen, method, data)
@@ -146,7 +149,7 @@ class Calibrator:
             )
         held_out = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
         log.info("The gate gets %d inputs that the variant was not calibrated on", len(held_out))
-        gate = self._gate(held_out, self._place)
+        gate = self._gate(held_out, self._target)
         if refusal := self._too_few(gate):
             return refusal
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
@@ -154,7 +157,8 @@ class Calibrator:
             measures = self._judge(gate, trial, precision, region=self._region)
             sheet = self._sheet(gate, trial, measures, region=self._region)
             earlier = [
-                (r.engine, r.device, r.gate) for r in (variant.region if self._region else variant.reports)
+                (r.engine, r.device, r.gate)
+                for r in (variant.modes.get(REGION, ()) if self._region else variant.reports)
             ]
             here = sheet.report.engine, sheet.report.device, "failed"
             if not (force or failures_of(measures)) and here in earlier:
@@ -170,7 +174,7 @@ class Calibrator:
     ) -> tuple[Gate, dict[str, Stage], Mapping[str, int]]:
         """FP32's outcomes, each stage calibrated on what it was given meanwhile, and how often each ran."""
         sampler = Sampler(self._bundle.manifest.graphs, self._comparator.sample_weight)
-        observed = self._gate(cases, choose("cpu", "auto"), observe=sampler)
+        observed = self._gate(cases, choose("cpu", "auto"), observer=sampler)
         if not observed.cases:
             raise UsageError(f"{data.inputs[0]}: no input is left to calibrate on. Mend the faults listed.")
         # INT8's other layers run in FP16 only where the bundle has an FP16 variant.
@@ -178,7 +182,7 @@ class Calibrator:
             self._precision == "int8" and "fp16" in self._bundle.manifest.variants
         )
         stages = {}
-        for name, graph in self._bundle.graphs("fp32").items():
+        for name, graph in graphs_of(self._bundle, "fp32").items():
             if not sampler.runs[name]:
                 log.warning("No input reached %s, so it stays in FP32. Give inputs with findings.", name)
             stages[name] = Stage(
@@ -195,7 +199,7 @@ class Calibrator:
         """Chooses a draft's margin for the second look: on the calibration cases, where the gate runs."""
         if not self._comparator.second_look:
             return lambda draft: None
-        gate = self._gate(observed.cases, self._place) if self._place.gpu else observed
+        gate = self._gate(observed.cases, self._target) if self._target.gpu else observed
         return lambda draft: gate.compare(draft, self._precision).margin
 
     def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
@@ -260,8 +264,8 @@ class Calibrator:
             log.warning("Every input is in the train split, where a model is surest. Prefer others.")
         return distinct(cases)
 
-    def _gate(self, cases: Sequence[Case], place: Place, **options: Any) -> Gate:
-        gate = Gate(self._comparator, self._bundle, place, cases, **options)
+    def _gate(self, cases: Sequence[Case], target: Target, **options: Any) -> Gate:
+        gate = Gate(self._comparator, self._bundle, target, cases, **options)
         self._failures += gate.failures
         return gate
 
@@ -270,9 +274,7 @@ class Calibrator:
         if not failures_of(counts):
             return None
         log.warning("The gate has too few cases. Give more inputs%s.", remedy)
-        report = Report(
-            self._place.engine, self._place.hardware, "failed", None, {"measures": list(map(asdict, counts))}
-        )
+        report = Report(*self._target.where, "failed", None, {"measures": list(map(asdict, counts))})
         return Calibration(
             [Sheet(self._bundle.manifest, self._precision, {}, report, self._region)], self._failures
         )
@@ -282,16 +284,14 @@ class Calibrator:
         return variant is not None and "passed" in (variant.gate, *(each.gate for each in variant.reports))
 
     def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure], *, region: bool = False) -> Sheet:
-        precision, place, variants = self._precision, self._place, trial.manifest.variants
+        precision, target, variants = self._precision, self._target, trial.manifest.variants
         times, engine = gate.milliseconds(trial, precision, region=region), gate.engine_for(precision)
         if times:  # On average, with the frames that then run in FP32 too.
             looks = next((each.value for each in measures if each.name == "second_looks"), None)
             times[mode_of(precision, region)] += (looks or 0) * times["fp32"]
         figures = {
             "radedge": __version__,
-            "library": describe(engine, place.gpu)
-            if isinstance(engine, str)
-            else "ONNX Runtime, emulating it",
+            "library": engine.describe(target.gpu),
             "measures": list(map(asdict, measures)),
             "bytes": {
                 name: sum((trial.path / file).stat().st_size for file in variants[name].graphs.values())
@@ -302,7 +302,7 @@ class Calibrator:
         }
         speed_up = times["fp32"] / times[mode_of(precision, region)] if times else None
         report = Report(
-            str(engine), place.hardware, "failed" if failures_of(measures) else "passed", speed_up, figures
+            str(engine), target.hardware, "failed" if failures_of(measures) else "passed", speed_up, figures
         )
         return Sheet(trial.manifest, precision, variants[precision].calibration, report, region)
 

@@ -5,7 +5,7 @@ Each draft is a real bundle in a scratch folder, so the gate runs what would shi
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -16,10 +16,11 @@ import onnx
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
-from radedge.bundle.folder import sha256_of
+from radedge.bundle.folder import Metric, sha256_of
 from radedge.bundle.manifest import Variant
 from radedge.bundle.rewrite import rewrite
 from radedge.errors import RadedgeError
+from radedge.pipelines.dbt.settings import REGION
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.lint import lint
 from radedge_calibration.report import Sheet
@@ -73,7 +74,7 @@ class Drafts:
             if file == signature.answers or file.startswith(f"answers/{name}-"):
                 inputs = probes_of(self._bundle.file(file), signature.inputs)
                 own[file] = f"{place}/{Path(file).name}"
-                answers_of(run, inputs).save_own(self._folder / own[file])
+                answers_of(run, inputs, self._stages[name].metric).save_own(self._folder / own[file])
         self._files |= {file: sha256_of(self._folder / file) for file in (graph, *own.values())}
         return graph, own
 
@@ -84,7 +85,7 @@ def link_files(bundle: Bundle, folder: Path) -> None:
         (folder / name).symlink_to((bundle.path / name).resolve())
 
 
-def answers_of(run: OrtRunner, inputs: Tensors) -> KnownAnswers:
+def answers_of(run: OrtRunner, inputs: Tensors, metric: Callable[[str], Metric]) -> KnownAnswers:
     answers, random = KnownAnswers.record(inputs, run(inputs)), np.random.default_rng(0)
     noise = dict.fromkeys(answers.outputs, 0.0)
     for _ in range(_SHAKES):
@@ -93,7 +94,7 @@ def answers_of(run: OrtRunner, inputs: Tensors) -> KnownAnswers:
         }
         with np.errstate(all="ignore"):
             for name, value in KnownAnswers.record(shaken, run(shaken)).outputs.items():
-                noise[name] = max(noise[name], _MARGIN * error_of(name, value, answers.outputs[name]))
+                noise[name] = max(noise[name], _MARGIN * error_of(value, answers.outputs[name], metric(name)))
     return replace(answers, noise=noise)
 
 
@@ -122,7 +123,7 @@ def store(
     def take(name: str) -> str:
         return adopt(source.path / name, name, source.manifest.files[name])
 
-    gate, reports = variant.gate, {False: variant.reports, True: variant.region}
+    gate, reports = variant.gate, {False: variant.reports, True: variant.modes.get(REGION, ())}
     for sheet, plot in plots:
         report, kind = sheet.report, "region" if sheet.region else "gate"
         picture = adopt(plot, f"{kind}-{report.engine}.png", sha256_of(plot))
@@ -136,7 +137,7 @@ def store(
         graphs={name: take(file) for name, file in variant.graphs.items()},
         answers={original: take(file) for original, file in variant.answers.items()},
         reports=reports[False],
-        region=reports[True],
+        modes={REGION: reports[True]},
     )
     variants = {**old.variants, precision: new}
     used = {name for each in variants.values() for name in _files(each)}
@@ -146,5 +147,5 @@ def store(
 
 
 def _files(variant: Variant) -> set[str]:
-    plots = (str(report.figures.get("plot")) for report in (*variant.reports, *variant.region))
+    plots = (str(report.figures.get("plot")) for report in (*variant.reports, *variant.modes.get(REGION, ())))
     return {*variant.graphs.values(), *variant.answers.values(), *plots}

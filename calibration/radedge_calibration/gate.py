@@ -19,9 +19,10 @@ from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
 from radedge.core.results import Unanswered
-from radedge.engines import Custom
-from radedge.engines.selection import WITHOUT_INT8, Place, accelerates
+from radedge.engines.base import Engine, Target
 from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.execution.model import Observer
+from radedge.pipelines.dbt.settings import REGION
 from radedge.pipelines.loading import load
 from radedge_calibration.cases import Case, Data
 from radedge_calibration.graphs import EMULATOR
@@ -99,15 +100,17 @@ class Gate:
         self,
         comparator: Comparator,
         bundle: Bundle,
-        place: Place,
+        target: Target,
         cases: Sequence[Case],
-        observe: Callable[[Tensors], None] = lambda buffers: None,
+        observer: Observer | None = None,
     ) -> None:
-        self._comparator, self._bundle, self._place = comparator, bundle, place
+        self._comparator, self._bundle, self._target = comparator, bundle, target
         self.cases: list[Case] = []
         self._expected: list[Any] = []
-        with self._load(bundle, "fp32") as model, counter(f"of {len(cases)} in fp32") as advance:
-            model.observe = observe
+        with (
+            self._load(bundle, "fp32", observer=observer) as model,
+            counter(f"of {len(cases)} in fp32") as advance,
+        ):
             for case in cases:
                 try:
                     self._expected.append(comparator.run(model, case))
@@ -143,7 +146,7 @@ class Gate:
         """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
         meter, comparator = PeakMeter(), self._comparator
         with (
-            load(self._bundle, "cpu", "fp32", engine=meter.engine, **comparator.options) as model,
+            load(self._bundle, "cpu", "fp32", engine=meter, **comparator.options) as model,
             counter(f"of {len(self.cases)} for their largest activations") as advance,
         ):
             for case, expected in zip(self.cases, self._expected, strict=True):
@@ -172,27 +175,31 @@ class Gate:
                 return {}
         return {name: lap.milliseconds()["p50"] / units for name, lap in laps.items()}
 
-    def engine_for(self, precision: str) -> str | Custom:
+    def engine_for(self, precision: str) -> Engine:
         """OpenVINO computes 16-bit graphs in FP32 where the CPU lacks the type, which would pass anything."""
-        place = self._place
+        target = self._target
         if precision == "int8":  # A GPU's host may have no OpenVINO, and the fallback works on the CPU.
-            return EMULATOR if place.engine in WITHOUT_INT8 else place.engine
-        lacking = place.engine == "openvino" and precision != "fp32" and not accelerates(place, precision)
-        return EMULATOR if lacking else place.engine
+            return target.engine if target.engine.int8 else EMULATOR
+        lacking = (
+            target.engine.name == "openvino" and precision != "fp32" and not target.accelerates(precision)
+        )
+        return EMULATOR if lacking else target.engine
 
     def _comparator_for(self, bundle: Bundle, region: bool) -> Comparator:
         return comparator_of(bundle, region=True) if region else self._comparator
 
-    def _load(self, bundle: Bundle, precision: str, region: bool = False) -> Any:
+    def _load(self, bundle: Bundle, precision: str, region: bool = False, **more: Any) -> Any:
         engine, options = self.engine_for(precision), self._comparator_for(bundle, region).options
-        return load(_as_if_passed(bundle, precision), self._place.device, precision, engine=engine, **options)
+        return load(
+            _as_if_passed(bundle, precision), self._target.device, precision, engine=engine, **options, **more
+        )
 
 
 def _as_if_passed(bundle: Bundle, precision: str) -> Bundle:
     """A variant's old verdicts are not this run's, and would only raise warnings."""
     variant, passed = bundle.manifest.variants[precision], Report("", "", "passed", None, {})
     gate = "reference" if precision == "fp32" else "passed"
-    cleared = replace(variant, gate=gate, reports=(), region=(passed,))
+    cleared = replace(variant, gate=gate, reports=(), modes={REGION: (passed,)})
     return replace(bundle, manifest=bundle.manifest.with_variant(precision, cleared))
 
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import Tensors
-from radedge.engines import Custom, Engine
+from radedge.engines.base import Engine, Executable, HostBuffers
 from radedge.engines.graphs import TYPES, Index, emptied, gpu_model, halvable
 
 
@@ -115,14 +114,22 @@ def _narrow(name: str) -> int | None:
     return TYPES.get(name.rpartition(".")[2])
 
 
-def _emulate(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
-    runner = OrtRunner.of(gpu_model(graph))
+class _Emulator(Engine):
+    """The engine on which the gate runs a precision that the CPU lacks."""
 
-    def run() -> None:
-        for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():
-            buffers[name][...] = value
+    name, on_cpu, int8 = "onnxruntime", True, True
 
-    return run
+    def _describe(self, gpu: object) -> str:
+        return "ONNX Runtime, emulating it"
+
+    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
+        runner = OrtRunner.of(gpu_model(graph))
+
+        def run() -> None:
+            for name, value in runner({name: buffers[name] for name in graph.signature.inputs}).items():
+                buffers[name][...] = value
+
+        return Executable(run)
 
 
-EMULATOR = Custom("onnxruntime", _emulate)
+EMULATOR = _Emulator()

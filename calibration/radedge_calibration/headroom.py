@@ -8,16 +8,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import NDArray
 from onnx import helper
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import FP16_MAX
-from radedge.engines import Custom, Engine
+from radedge.engines.base import Engine, Executable, HostBuffers
 from radedge.engines.graphs import Index, gpu_model, layer_of, to_half
 from radedge_calibration.graphs import OrtRunner, with_outputs
 
@@ -26,15 +24,16 @@ Peaks = Mapping[str, float]  # By tensor, the largest magnitude.
 HEADROOM = 4  # For inputs that the gate did not see, and for partial sums, which TensorRT may keep in FP16.
 
 
-class PeakMeter:
+class PeakMeter(Engine):
     """An engine that runs FP32 graphs, and notes the peak of each tensor that could be in FP16."""
+
+    name, on_cpu, verified = "onnxruntime", True, False
 
     def __init__(self) -> None:
         self.peaks: dict[str, dict[str, float]] = defaultdict(dict)
         """By stage."""
-        self.engine = Custom("onnxruntime", self._make, proved=False)
 
-    def _make(self, graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
+    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
         model, peaks = gpu_model(graph), self.peaks[graph.name]
         ends = {name: (f"{name}.most", f"{name}.least") for name in fp16_tensors(to_half(model, "fp16"))}
         for name, (most, least) in ends.items():
@@ -49,7 +48,7 @@ class PeakMeter:
             for name, (most, least) in ends.items():
                 peaks[name] = max(peaks.get(name, 0.0), float(found[most]), -float(found[least]))
 
-        return run
+        return Executable(run)
 
 
 def fp16_tensors(model: onnx.ModelProto) -> list[str]:

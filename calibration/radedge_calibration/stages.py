@@ -76,7 +76,7 @@ class Stage:
     ) -> None:
         self._output_error = output_error
         self.name, self._precision, self._samples = graph.name, precision, samples
-        self._answers = KnownAnswers.load(graph)
+        self._answers, self.metric = KnownAnswers.load(graph), graph.metric
         model = onnx.load(graph.path, load_external_data=False)
         self._was_half = any(each.data_type == onnx.TensorProto.FLOAT16 for each in model.graph.initializer)
         self._model = widened(model)
@@ -130,7 +130,9 @@ class Stage:
         if not (self._precision == "fp16" and self._was_half and set(layers) == set(self.layers)):
             return False
         inputs, run = self._answers.inputs, OrtRunner.of(to_half(self._model, "fp16"))
-        return not compare(KnownAnswers.record(inputs, run(inputs)).outputs, self._answers.outputs, "fp16")
+        return not compare(
+            KnownAnswers.record(inputs, run(inputs)).outputs, self._answers.outputs, "fp16", self.metric
+        )
 
     def describe(self, lowered: Collection[str]) -> dict[str, Any]:
         """For the manifest."""
@@ -199,10 +201,12 @@ class Fallback:
             for layer, share in self._blame(plan, symptom).items():
                 harm[layer] += share
         left, freed, goal = sum(harm.values()), 0.0, _LEFT * sum(harm.values())
-        kept = set(harm)
+        kept, raised = set(harm), set()
         for layer in sorted(harm, key=lambda layer: -harm[layer] / (self._work[layer] + 1e-9)):
-            if left <= goal and freed >= _LEAST_STEP:
-                break
+            # A small stage cannot make up the least step, and no other stage pays for that.
+            if left <= goal and (freed >= _LEAST_STEP or layer[0] not in raised):
+                continue
+            raised.add(layer[0])
             kept.remove(layer)
             left, freed = left - harm[layer], freed + self._work[layer]
         result = {name: [layer for layer in layers if (name, layer) in kept] for name, layers in plan.items()}

@@ -13,16 +13,17 @@ import onnx
 from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
-from radedge.bundle.answers import CONFIDENCE, KnownAnswers, Tensors, probes_of
+from radedge.bundle.answers import KnownAnswers, Tensors, probes_of
 from radedge.bundle.folder import sha256_of
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box, overlaps
 from radedge.core.results import Unanswered
 from radedge.core.volumes import Volume
 from radedge.errors import InputError, UsageError
+from radedge.pipelines.base import graphs_of
 from radedge.pipelines.dbt.model import DbtModel
 from radedge.pipelines.dbt.region import regions_of
-from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings, answers_file
+from radedge.pipelines.dbt.settings import CONFIDENCE, USUAL_SLICE, Settings, answers_file
 from radedge.readers import FilePaths, discover_volumes, labels
 from radedge.readers.tables import Row, read_table
 from radedge_calibration.cases import Case, Data, digest_of
@@ -161,7 +162,7 @@ class TomosynthesisComparator(Comparator):
         if not self._region:
             return bundle
         manifest, variant = bundle.manifest, bundle.manifest.variants[precision]
-        files, answers, graphs = dict(manifest.files), dict(variant.answers), bundle.graphs(precision)
+        files, answers, graphs = dict(manifest.files), dict(variant.answers), graphs_of(bundle, precision)
         reference = manifest.variants["fp32"].answers
         link_files(bundle, folder)
         for name, detector in self._settings.named_detectors.items():
@@ -182,7 +183,7 @@ class TomosynthesisComparator(Comparator):
                     known = KnownAnswers.record(inputs, run(inputs))
                     known = replace(known, noise=dict.fromkeys(known.outputs, 0.0))
                 else:
-                    known = answers_of(run, inputs)
+                    known = answers_of(run, inputs, graph.metric)
                 answers[key] = file = f"windows/{Path(key).name}"
                 (folder / "windows").mkdir(exist_ok=True)
                 known.save_own(folder / file)

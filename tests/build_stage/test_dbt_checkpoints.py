@@ -309,7 +309,7 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
 
 
 def assert_rtx_builds(bundle):
-    from radedge.engines.tensorrt.builder import build_plan
+    from radedge.engines.tensorrt import build_plan
     from radedge.pipelines.dbt.sequence import DetectionSequence
     from radedge.system import cache
 

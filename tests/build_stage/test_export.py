@@ -8,6 +8,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import compare
 from radedge.engines.graphs import to_half
 from radedge.errors import CheckpointError, UsageError
+from radedge.pipelines.radformer.pipeline import PIPELINE
 from radedge.pipelines.radformer.settings import Settings
 from radedge_build.radformer import build
 from radedge_build.radformer import export as export_branches
@@ -26,7 +27,10 @@ from support.models import save, scan, small_radformer
 def disagreement(graph, model, tokens, precision):
     found = OrtRunner(graph.SerializeToString())({name: value.numpy() for name, value in tokens.items()})
     return compare(
-        found, {name: value.numpy() for name, value in model.fusion_stage(**tokens).items()}, precision
+        found,
+        {name: value.numpy() for name, value in model.fusion_stage(**tokens).items()},
+        precision,
+        PIPELINE.metric,
     )
 
 

@@ -12,7 +12,8 @@ from radedge.bundle import Bundle, rewrite
 from radedge.bundle.manifest import Report, Variant
 from radedge.core.volumes import Identity, Volume
 from radedge.engines import selection
-from radedge.engines.selection import Place
+from radedge.engines.base import Target, hardware_of
+from radedge.engines.selection import ENGINES
 from radedge.errors import DeviceError, UsageError
 from radedge_calibration.tomosynthesis import VolumeLabels
 from support import bare
@@ -46,7 +47,7 @@ def test_too_few_cases_fail_and_only_no_fallback_keeps_the_variant(cli, small, f
     manifest = manifest_of(small)
     (report,) = manifest["variants"]["int8"]["reports"]
     assert (manifest["format"], manifest["variants"]["int8"]["gate"]) == (3, "failed")
-    assert (report["engine"], report["device"]) == ("openvino", Place(None, "").hardware)
+    assert (report["engine"], report["device"]) == ("openvino", hardware_of(None))
     assert report["speed_up"] > 0
     assert Image.open(small / report["figures"]["plot"]).width > 500
     assert str(few) not in (small / "manifest.json").read_text()
@@ -214,7 +215,11 @@ def test_a_pass_counts_on_a_gpu_only_if_its_engine_gives_the_known_answers(demo,
 
 
 def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelerates(small_bundle, simulator):
-    bundle, gpu, cpu = Bundle.open(small_bundle), Place(simulator, "tensorrt"), Place(None, "openvino")
+    bundle, gpu, cpu = (
+        Bundle.open(small_bundle),
+        Target(simulator, ENGINES["tensorrt"]),
+        Target(None, ENGINES["openvino"]),
+    )
 
     def order(place, share=1.0, **reports):
         graphs = bundle.manifest.variants["fp32"].graphs
@@ -224,7 +229,7 @@ def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelera
                 graphs,
                 {},
                 {"share": share if name == "int8" else 1.0},
-                reports=tuple(Report(p.engine, p.hardware, *r, {}) for p, *r in rows),
+                reports=tuple(Report(*p.where, *r, {}) for p, *r in rows),
             )
             for name, rows in reports.items()
         }
@@ -233,14 +238,14 @@ def test_auto_takes_the_fastest_variant_that_passed_and_that_the_engine_accelera
 
     passed = [(cpu, "passed", 1.5)]
     assert order(gpu, bf16=passed) == ["fp32"]  # TensorRT has none on Orin.
-    assert order(Place(simulator, "native"), bf16=passed) == ["bf16", "fp32"]
+    assert order(Target(simulator, ENGINES["native"]), bf16=passed) == ["bf16", "fp32"]
     simulator.capability = 8, 6
     assert order(gpu) == ["fp32"]  # The build's FP16 has met no gate.
     assert order(gpu, int8=passed, fp16=passed, bf16=passed) == ["int8", "fp16", "bf16", "fp32"]
     # Its float layers run in FP32, as this FP16 variant has narrowed no stage.
     assert order(gpu, 0.4, int8=passed, fp16=passed) == ["fp16", "int8", "fp32"]
-    assert order(Place(simulator, "torch"), int8=passed, fp16=passed) == ["fp16", "fp32"]
-    assert order(cpu, fp16=passed) == order(Place(None, "torch"), int8=passed) == ["fp32"]
+    assert order(Target(simulator, ENGINES["torch"]), int8=passed, fp16=passed) == ["fp16", "fp32"]
+    assert order(cpu, fp16=passed) == order(Target(None, ENGINES["torch"]), int8=passed) == ["fp32"]
     assert order(gpu, int8=[(gpu, "passed", 2.0)], fp16=[(gpu, "passed", 3.0)]) == ["fp16", "int8", "fp32"]
     assert order(gpu, int8=[(gpu, "passed", 0.9)]) == order(gpu, int8=[(cpu, "failed", 2.0)]) == ["fp32"]
     assert order(gpu, int8=[(cpu, "failed", 0.9), (gpu, "passed", 2.0)]) == ["int8", "fp32"]
@@ -270,5 +275,7 @@ def test_volumes_are_labelled_by_any_usual_table(tmp_path, table):
 
 
 def test_asking_for_the_region_on_a_gpu_does_not_put_fp32_first(demo_dbt, simulator):
-    order = selection.candidates(Bundle.open(demo_dbt), "auto", Place(simulator, "tensorrt"), region=True)
+    order = selection.candidates(
+        Bundle.open(demo_dbt), "auto", Target(simulator, ENGINES["tensorrt"]), mode="region"
+    )
     assert order == ["int8", "fp16", "fp32"]

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,9 +11,9 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.manifest import Report
-from radedge.engines.selection import Place
+from radedge.engines.base import Target, hardware_of
 from radedge.errors import DeviceError
-from radedge.pipelines.dbt.model import DbtModel
+from radedge.execution.model import Runners
 from radedge.pipelines.dbt.region import Regions
 from radedge_calibration.calibrate import Calibrator
 from radedge_calibration.measures import Measure
@@ -73,16 +74,17 @@ def test_the_verdict_is_stored_proves_engines_and_goes_with_its_variant(
     ],
 )
 def test_no_variant_runs_by_default_in_a_mode_that_it_did_not_pass(
-    dbt_bundle, monkeypatch, caplog, whole, region, asked, expected
+    dbt_bundle, monkeypatch, caplog, tmp_path, whole, region, asked, expected
 ):
-    monkeypatch.setattr(DbtModel, "_runner_for", lambda *arguments: None)
-    monkeypatch.setattr("radedge.engines.selection.accelerates", lambda *arguments: True)
-    bundle, hardware = Bundle.open(dbt_bundle), Place(None, "").hardware
+    monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path))  # Nothing is really verified here.
+    monkeypatch.setattr(Runners, "get", lambda *arguments, **options: Mock())
+    monkeypatch.setattr(Target, "accelerates", lambda *arguments: True)
+    bundle, hardware = Bundle.open(dbt_bundle), hardware_of(None)
     fp32 = bundle.manifest.variants["fp32"]
     reports = (Report("openvino", hardware, region, 2.0, {}),) if region else ()
-    variants = {"fp32": fp32, "int8": replace(fp32, gate=whole, region=reports)}
+    variants = {"fp32": fp32, "int8": replace(fp32, gate=whole, modes={"region": reports})}
     bundle = replace(bundle, manifest=replace(bundle.manifest, variants=variants))
-    model = DbtModel(bundle, device="cpu", precision="auto", engine="auto", batch=1, region=asked)
+    model = radedge.load(bundle, "cpu", batch=1, region=asked)
     assert (model.provenance.precision, model.region, model.provenance.gate) == expected
     assert ("calibrate --region" in caplog.text) == (expected[2] == "not run")
 

@@ -11,11 +11,11 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
 from radedge.bundle.folder import sha256_of
-from radedge.engines import host_engine
 from radedge.engines.graphs import Index, layer_of
-from radedge.engines.selection import Place, accelerates
-from radedge.engines.tensorrt.builder import build_plan
+from radedge.engines.selection import ENGINES
+from radedge.engines.tensorrt import build_plan
 from radedge.errors import UsageError
+from radedge.pipelines.dbt.pipeline import PIPELINE as DBT
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.system import cache
@@ -49,7 +49,7 @@ def executed(graph):
     buffers = {name: np.zeros((1, *shape), "f4") for name, shape in graph.signature.tensors.items()}
     nodes = [
         op.get_rt_info()
-        for op in host_engine("openvino", graph, buffers).compiled.get_runtime_model().get_ops()
+        for op in ENGINES["openvino"].load_on_cpu(graph, buffers).compiled.get_runtime_model().get_ops()
     ]
     weighted = [n for n in nodes if n["layerType"].astype(str) in ("Convolution", "FullyConnected")]
     return Counter(node["runtimePrecision"].astype(str).lower().replace("u8", "i8") for node in weighted)
@@ -83,7 +83,7 @@ def test_the_full_size_model_builds_and_runs_in_its_precision(full_bundle, preci
             assert executed(variant)["i8"] == layers
             if graph.name == "fusion":  # One byte a weight, for both passes.
                 assert max(plan, path.stat().st_size) < graph.path.stat().st_size / 7
-        elif accelerates(Place(None, "openvino"), "bf16"):
+        elif ENGINES["openvino"].accelerates(None, "bf16"):
             assert executed(variant)["bf16"] > layers / 2
         path.unlink()
 
@@ -119,7 +119,7 @@ def test_any_choice_of_layers_is_sound_and_none_is_fp32(request, bundle, name, p
         # Opset 19 does not list BF16 for convolutions, though both engines take it.
         onnx.checker.check_model(model, full_check=precision != "bf16")
         first, found = next(iter(expected)), OrtRunner.of(model)(inputs)
-        error = error_of(first, found[first], expected[first])
+        error = error_of(found[first], expected[first], DBT.metric(first))
         assert 0 < error < 0.1 if share else error == 0
 
 

@@ -13,7 +13,8 @@ import radedge
 from radedge.acceptance import checks, report, timing
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_ULTRASOUND
-from radedge.engines.selection import Place
+from radedge.engines.base import Target
+from radedge.engines.selection import ENGINES
 from radedge.errors import DeviceError, UnavailableError
 from radedge.pipelines.dbt.cuda_steps import CudaDetection, CudaSlices
 from radedge.pipelines.radformer.cuda_steps import CudaSteps
@@ -124,7 +125,7 @@ def test_an_engine_that_a_cuda_graph_does_not_record_is_caught(simulator, small_
         lambda context, stream: stream in simulator._captures or execute(context, stream),
     )
     with pytest.raises(DeviceError, match="another answer in a CUDA graph"):
-        checks.kernels(Bundle.open(small_bundle), "fp32", Place(simulator, "tensorrt"))
+        checks.kernels(Bundle.open(small_bundle), "fp32", Target(simulator, ENGINES["tensorrt"]))
 
 
 def test_a_result_that_depends_on_earlier_frames_is_caught(simulator, small_bundle):
@@ -150,7 +151,9 @@ def test_gpu_decoding_is_held_to_the_stored_values(simulator, doctor, quick, mon
 
 
 def test_the_dbt_kernels_are_checked_with_a_real_engines_outputs(simulator, dbt_bundle):
-    assert "4 pictures" in checks.kernels(Bundle.open(dbt_bundle), "fp32", Place(simulator, "tensorrt"))
+    assert "4 pictures" in checks.kernels(
+        Bundle.open(dbt_bundle), "fp32", Target(simulator, ENGINES["tensorrt"])
+    )
 
 
 @pytest.mark.parametrize(

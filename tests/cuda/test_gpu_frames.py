@@ -52,7 +52,7 @@ def model(request, small_bundle):
 
 @pytest.fixture(params=["own stream", "no stream named"])
 def producer(request, model):
-    with closing(Gpu(model.place.gpu)) as gpu:
+    with closing(Gpu(model.target.gpu)) as gpu:
         with gpu.in_use():
             made = Producer(gpu, gpu.stream if request.param == "own stream" else None)
         yield made
@@ -81,7 +81,7 @@ def test_a_producer_may_overwrite_a_streamed_frame(model, producer, batch):
 
 def test_a_second_look_sees_a_streamed_frame_that_was_overwritten(model, producer, small_bundle):
     bundle = with_second_look(small_bundle, 1e9)
-    with radedge.load(bundle, "cuda", "fp16", engine=model.place.engine, batch=2) as doubtful:
+    with radedge.load(bundle, "cuda", "fp16", engine=model.provenance.engine, batch=2) as doubtful:
         results = list(doubtful.stream(producer.show(*layout) for layout in LAYOUTS))
     for result, (pixels, select) in zip(results, LAYOUTS, strict=True):
         assert_same(result, model(select(pixels)), 1e-5)

@@ -9,7 +9,7 @@ import pytest
 import radedge
 from radedge.bundle import Bundle
 from radedge.cuda.driver import Device
-from radedge.engines.table import ENGINES
+from radedge.engines.tensorrt import TensorRt
 from radedge.errors import DeviceError, NonFiniteError
 from support.detectors import phantom
 from support.kernels import run_kernel
@@ -125,7 +125,7 @@ def test_a_plan_for_a_shape_with_no_known_answers_is_held_to_the_cpus(simulator,
             outputs[name] = outputs[name] * 2
 
     # TensorRT's stand-in plays the native engine, which the simulator would take a minute to run.
-    monkeypatch.setitem(ENGINES, "tensorrt", ENGINES["tensorrt"]._replace(plan_for_each_shape=True))
+    monkeypatch.setattr(TensorRt, "plan_for_each_shape", True)
     with radedge.load("demo-dbt", "cuda", precision, engine="tensorrt", region=False) as model:
         assert model(phantom(0, (100, 333))).searched == 1
         simulator.tensorrt.tamper = shift_boxes

@@ -139,7 +139,7 @@ def test_slices_that_a_gpu_decodes_get_the_same_windows_and_one_graph_serves_bot
     volume = radedge.read(write_volume(tmp_path / "a.dcm", slices, laterality="R"))
     with with_decoder(dbt_bundle, simulator, region=True, stride=2) as (other, decoder):
         result = other(volume)
-        assert (len(other._prepared), len(simulator.tensorrt.builds)) == (3, 3)
+        assert (len(other._runners._evictable), len(simulator.tensorrt.builds)) == (3, 3)
     assert (result.region, result.searched, decoder.decoded) == (model(volume).region, 4, 4)
     assert_same_findings(result, model(volume))
 

@@ -12,9 +12,10 @@ from radedge.bundle import Bundle
 from radedge.bundle.manifest import Report, Variant
 from radedge.cuda import nvrtc
 from radedge.engines import selection as choice
-from radedge.engines.native import engine as native
-from radedge.engines.selection import GPU_ENGINES, Place, arranged, candidates, record
-from radedge.engines.tensorrt.engine import TensorRtEngine
+from radedge.engines.base import Target, hardware_of
+from radedge.engines.native import Native
+from radedge.engines.selection import ENGINES, GPU_ENGINES, arranged, candidates, record
+from radedge.engines.tensorrt import TensorRt
 from radedge.errors import DeviceError
 from support import fake_tensorrt
 
@@ -23,7 +24,7 @@ from support import fake_tensorrt
 def gpu(simulator, monkeypatch):
     """Two engines in their real order. The fake does the native one's work too, to save time."""
     monkeypatch.setattr(choice, "GPU_ENGINES", GPU_ENGINES[:2])
-    monkeypatch.setattr(native, "native_engine", TensorRtEngine)
+    monkeypatch.setattr(Native, "_load_on_gpu", TensorRt._load_on_gpu)
     return simulator
 
 
@@ -32,7 +33,9 @@ def times(monkeypatch):
     """Milliseconds by engine and precision. A simulator's own mean nothing."""
     table = {("native", "fp32"): 4, ("tensorrt", "fp32"): 3, ("native", "fp16"): 2, ("tensorrt", "fp16"): 2.5}
     monkeypatch.setattr(
-        timing, "latency", lambda model, _: {"p50_ms": table[model.place.engine, model.provenance.precision]}
+        timing,
+        "latency",
+        lambda model, _: {"p50_ms": table[model.provenance.engine, model.provenance.precision]},
     )
     return table
 
@@ -49,11 +52,11 @@ def with_reports(path, *rows):
     return replace(bundle, manifest=bundle.manifest.with_variant("fp16", variant))
 
 
-def fail_to_build(graph, buffers, gpu):
+def fail_to_build(engine, graph, buffers, gpu):
     raise RuntimeError("no such operator")
 
 
-def answer_wrongly(graph, buffers, gpu):
+def answer_wrongly(engine, graph, buffers, gpu):
     for name in graph.signature.outputs:
         gpu.write(buffers[name], np.ones(buffers[name].shape))
     return lambda: None
@@ -68,7 +71,7 @@ def test_with_no_record_the_native_engine_is_first(gpu, small_bundle, caplog):
     ("fault", "cause"), [(fail_to_build, "no such operator"), (answer_wrongly, "known answers")]
 )
 def test_an_engine_that_fails_gives_way_and_says_why(gpu, small_bundle, monkeypatch, caplog, fault, cause):
-    monkeypatch.setattr(native, "native_engine", fault)
+    monkeypatch.setattr(Native, "_load_on_gpu", fault)
     assert taken(small_bundle) == ("tensorrt", "fp32")
     assert cause in caplog.text
     assert "licence bars medical use" in caplog.text
@@ -77,7 +80,7 @@ def test_an_engine_that_fails_gives_way_and_says_why(gpu, small_bundle, monkeypa
 
 
 def test_only_the_device_auto_goes_on_to_the_cpu(gpu, small_bundle, monkeypatch, caplog):
-    monkeypatch.setattr(native, "native_engine", fail_to_build)
+    monkeypatch.setattr(Native, "_load_on_gpu", fail_to_build)
     monkeypatch.setattr(fake_tensorrt, "__version__", "8.6.2")
     with pytest.raises(DeviceError, match=r"no such operator.*8\.6\.2 is too old"):
         radedge.load(small_bundle, "cuda")
@@ -121,7 +124,7 @@ def test_auto_takes_what_compile_found_fastest_until_the_machine_changes(
 
 def test_compile_records_no_engine_that_fails(gpu, small_bundle, times, cli, monkeypatch):
     times["native", "fp32"] = 1
-    monkeypatch.setattr(native, "native_engine", answer_wrongly)
+    monkeypatch.setattr(Native, "_load_on_gpu", answer_wrongly)
     status, table, messages = cli("compile", small_bundle)
     assert status == 0
     assert "native    fp32  failed" in table
@@ -138,17 +141,17 @@ def test_compile_refuses_fp16_on_an_engine_that_hides_an_overflow(gpu, small_bun
 
 
 def test_a_gate_verdict_outranks_the_record(gpu, small_bundle):
-    places = [Place(gpu, name) for name in ("native", "tensorrt")]
-    rows = ("native", places[0].hardware, "failed"), ("tensorrt", places[0].hardware, "passed")
+    targets = [Target(gpu, ENGINES[name]) for name in ("native", "tensorrt")]
+    rows = ("native", targets[0].hardware, "failed"), ("tensorrt", targets[0].hardware, "passed")
     bundle = with_reports(small_bundle, *rows)
     for wanted in ("auto", "fp16"):
-        record(bundle, wanted, places[0], "fp16")
-    assert candidates(bundle, "auto", places[0]) == ["fp32"]
-    assert arranged(bundle, "fp16", places) == places[::-1]
+        record(bundle, wanted, targets[0], "fp16")
+    assert candidates(bundle, "auto", targets[0]) == ["fp32"]
+    assert arranged(bundle, "fp16", targets) == targets[::-1]
 
 
 def test_a_named_precision_goes_to_an_engine_on_which_it_passed(gpu, small_bundle):
-    hardware = Place(gpu, "").hardware
+    hardware = hardware_of(gpu)
     bundle = with_reports(small_bundle, ("native", hardware, "failed"), ("tensorrt", hardware, "passed"))
     assert taken(bundle) == ("native", "fp32")  # Speed alone never brings in TensorRT and its licence.
     assert taken(bundle, precision="fp16") == ("tensorrt", "fp16")
@@ -171,4 +174,4 @@ def test_a_mixed_int8_variant_keeps_its_lead_only_with_its_float_layers_in_fp16(
     doubts = {"stages": {"local": {"near_overflow": not narrowed}}}
     int8 = Variant("passed", half.graphs, calibration={"share": 0.5, **doubts})
     bundle = replace(bundle, manifest=bundle.manifest.with_variant("int8", int8))
-    assert candidates(bundle, "auto", Place(gpu, "native"))[0] == first
+    assert candidates(bundle, "auto", Target(gpu, ENGINES["native"]))[0] == first

@@ -9,13 +9,12 @@ import torch
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
-from radedge.engines import host_engine
 from radedge.engines.graphs import gpu_model
 from radedge.engines.openvino.compiling import compile_model, import_openvino
-from radedge.engines.openvino.products import by_digits, tile_products
-from radedge.engines.openvino.winograd import apply_winograd
-from radedge.engines.openvino.yolo import rewrite_yolo
+from radedge.engines.openvino.rewrites import apply_winograd, by_digits, rewrite_yolo, tile_products
+from radedge.engines.selection import ENGINES
 from radedge.engines.torch.program import Program
+from radedge.pipelines.base import graphs_of
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import Settings
 from radedge_calibration.graphs import OrtRunner
@@ -26,12 +25,12 @@ from support.detectors import as_detected, phantom
 @pytest.mark.parametrize("engine", ["openvino", "torch"])
 @pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
 def test_an_engine_agrees_with_onnxruntime_on_every_value(request, bundle, engine, precision):
-    for graph in Bundle.open(request.getfixturevalue(bundle)).graphs(precision).values():
+    for graph in graphs_of(Bundle.open(request.getfixturevalue(bundle)), precision).values():
         inputs = KnownAnswers.load(graph).inputs
         expected = OrtRunner(graph.path)(inputs)
         buffers = {**inputs, **{name: np.zeros_like(value) for name, value in expected.items()}}
-        host_engine(engine, graph, buffers)()
-        assert compare(buffers, expected, precision) is None
+        ENGINES[engine].load_on_cpu(graph, buffers)()
+        assert compare(buffers, expected, precision, graph.metric) is None
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
@@ -56,7 +55,7 @@ def test_the_torch_engine_turns_tf32_off_and_puts_it_back(setting):
     # In a process of its own, since PyTorch's switches cannot all be reset.
     code = f"""
 import torch
-from radedge.engines.torch.engine import true_precision
+from radedge.engines.torch.program import true_precision
 {setting}
 def state():
     return tuple(x.fp32_precision == "tf32" for x in (torch.backends.cuda.matmul, torch.backends.cudnn.conv))
@@ -132,14 +131,16 @@ def test_yolos_rewritten_layers_equal_the_plain_ones(tmp_path, batch, rows, colu
 @pytest.mark.parametrize("shape", [(2457, 1996), (90, 700)])
 def test_boxes_from_windows_equal_the_whole_maps_wherever_they_are_read(dbt_bundle, shape):
     bundle = Bundle.open(dbt_bundle)
-    pipeline = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp32"), shape)
-    buffers = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in pipeline.buffers.items()}
+    sequence = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp32"), shape)
+    buffers = {name: np.zeros((1, *spec.shape), spec.dtype) for name, spec in sequence.buffers.items()}
     image, boxes = buffers["detector1_image"], buffers["detector1_boxes"]
     image[...] = as_detected(phantom(0, image.shape[2:]))[:, :, 0] / 255
-    graph = pipeline.graphs["detector1"]
+    graph = sequence.graphs["detector1"]
     expected = OrtRunner(graph.path)({"detector1_image": image})
     floor = np.sort(expected["detector1_confidence"][0])[-4]
-    engine = host_engine("openvino", replace(graph, floor=floor), buffers)
+    engine = ENGINES["openvino"].load_on_cpu(
+        replace(graph, sparse=graph.sparse._replace(threshold=floor)), buffers
+    )
     engine()
     right = np.isclose(boxes, expected["detector1_boxes"], atol=1e-2).all(axis=1)
     assert right[buffers["detector1_confidence"] > floor].all()

@@ -9,6 +9,7 @@ from onnx import TensorProto
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.engines.graphs import Index, gpu_model, layer_of
+from radedge.pipelines.base import graphs_of
 from radedge_calibration.graphs import OrtRunner, stored_in_half
 from support.shared import ROOT
 from support.variants import lowered
@@ -35,7 +36,7 @@ def test_weights_stored_in_half_reach_the_gpu_with_no_cast(small_bundle, tmp_pat
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_layers_outside_int8_are_fp16_and_the_scales_stay_fp32(mixed, stage):
-    graph = mixed.graphs("int8")[stage]
+    graph = graphs_of(mixed, "int8")[stage]
     model = onnx.shape_inference.infer_shapes(gpu_model(graph), check_type=True, strict_mode=True)
     index, written = Index(model), Index(onnx.load(graph.path))
     types = {value.name: value.type.tensor_type.elem_type for value in model.graph.value_info}
@@ -49,16 +50,16 @@ def test_layers_outside_int8_are_fp16_and_the_scales_stay_fp32(mixed, stage):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_narrowed_int8_graph_keeps_its_known_answers(mixed, stage):
-    graph = mixed.graphs("int8")[stage]
+    graph = graphs_of(mixed, "int8")[stage]
     run = OrtRunner.of(gpu_model(graph))
-    assert KnownAnswers.load(graph).disagreement(run, graph.arithmetic) is None
+    assert KnownAnswers.load(graph).disagreement(run, graph) is None
 
 
 def test_products_can_be_dequantised_beforehand(mixed):
-    graph = replace(mixed.graphs("int8")["fusion"], narrowed=False)
+    graph = replace(graphs_of(mixed, "int8")["fusion"], narrowed=False)
     model = gpu_model(graph, int8_products=False)
     assert "DequantizeLinear" not in {node.op_type for node in model.graph.node}
-    assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), "int8") is None
+    assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), graph) is None
 
 
 @pytest.mark.parametrize("name", ["demo-ultrasound", "demo-dbt"])
@@ -67,10 +68,10 @@ def test_the_demos_have_a_gated_fp16_variant_with_no_weights_of_its_own(name):
     variants = bundle.manifest.variants
     assert variants["fp16"].gate == "passed"
     assert variants["fp16"].graphs == variants["fp32"].graphs
-    for graph in bundle.graphs("fp16").values():
+    for graph in graphs_of(bundle, "fp16").values():
         model = gpu_model(graph)
         assert TensorProto.FLOAT16 in {tensor.data_type for tensor in model.graph.initializer}
-        assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), graph.arithmetic) is None
+        assert KnownAnswers.load(graph).disagreement(OrtRunner.of(model), graph) is None
 
 
 def test_int8_is_not_narrowed_against_the_evidence(mixed):

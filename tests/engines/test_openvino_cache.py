@@ -9,8 +9,8 @@ import pytest
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
-from radedge.engines import host_engine, prove
-from radedge.engines.openvino import engine, plans
+from radedge.engines import base, openvino
+from radedge.engines.selection import ENGINES
 from radedge.errors import BundleError, DeviceError
 from radedge.system import cache
 from support.models import scan
@@ -18,19 +18,19 @@ from support.models import scan
 
 @pytest.fixture
 def work(tmp_path, monkeypatch):
-    """What has been compiled and proved, with a cache that starts empty."""
+    """What has been compiled and verified, with a cache that starts empty."""
     monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
-    done, build, load = [], engine._compile, KnownAnswers.load
+    done, build, load = [], openvino._compile, KnownAnswers.load
     monkeypatch.setattr(
-        engine, "_compile", lambda g, *rest: done.append(f"compile {g.name}") or build(g, *rest)
+        openvino, "_compile", lambda g, *rest: done.append(f"compile {g.name}") or build(g, *rest)
     )
-    monkeypatch.setattr(KnownAnswers, "load", lambda g: done.append(f"prove {g.name}") or load(g))
+    monkeypatch.setattr(KnownAnswers, "load", lambda g: done.append(f"verify {g.name}") or load(g))
     return done
 
 
 def start(graph, answers=None):
     buffers = {name: np.zeros((1, *shape), "f4") for name, shape in graph.signature.tensors.items()}
-    run = host_engine("openvino", graph, buffers)
+    run = ENGINES["openvino"].load_on_cpu(graph, buffers)
 
     def infer(inputs):
         for name, value in inputs.items():
@@ -38,7 +38,7 @@ def start(graph, answers=None):
         run()
         return buffers
 
-    prove(replace(graph, answers=answers or graph.answers), infer, "openvino", 1, run.identity)
+    base.verify(replace(graph, answers=answers or graph.answers), infer, "openvino", 1, identity=run.identity)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def fusion(small_bundle):
     return Bundle.open(small_bundle).graphs("fp32")["fusion"]
 
 
-def test_a_second_load_compiles_and_proves_nothing_and_answers_the_same(small_bundle, work):
+def test_a_second_load_compiles_and_verifies_nothing_and_answers_the_same(small_bundle, work):
     results = []
     for expected in (6, 0):
         work.clear()
@@ -56,14 +56,14 @@ def test_a_second_load_compiles_and_proves_nothing_and_answers_the_same(small_bu
     assert results[0] == results[1]
 
 
-def test_a_damaged_plan_is_rebuilt_and_proved_again(fusion, work, caplog):
+def test_a_damaged_plan_is_rebuilt_and_verified_again(fusion, work, caplog):
     start(fusion)
     (plan,) = (cache.folder() / "openvino").iterdir()
     content = bytearray(plan.read_bytes())
     content[len(content) // 2] ^= 1
     plan.write_bytes(content)
     start(fusion)
-    assert work == ["compile fusion", "prove fusion"] * 2
+    assert work == ["compile fusion", "verify fusion"] * 2
     assert "damaged" in caplog.text
 
 
@@ -75,28 +75,28 @@ def test_a_pass_stands_only_for_the_same_cpu_and_answers(fusion, work, monkeypat
         with pytest.raises(DeviceError, match="word_scores is off"):
             start(fusion, tmp_path / "wrong.npz")
     work.clear()
-    monkeypatch.setattr(plans, "cpu_info", lambda: ("Another", "sse2"))
+    monkeypatch.setattr(openvino, "cpu_info", lambda: ("Another", "sse2"))
     start(fusion)
-    assert work == ["compile fusion", "prove fusion"]
+    assert work == ["compile fusion", "verify fusion"]
 
 
-def test_with_no_cache_every_load_is_proved(fusion, work, caplog):
+def test_with_no_cache_every_load_is_verified(fusion, work, caplog):
     cache.folder().write_text("a file in the folder's place")
     start(fusion)
     start(fusion)
-    assert work == ["compile fusion", "prove fusion"] * 2
+    assert work == ["compile fusion", "verify fusion"] * 2
     assert "cannot be written" in caplog.text
 
 
 def test_detectors_that_have_passed_wait_for_a_slice(dbt_bundle, work):
     radedge.load(dbt_bundle, "cpu", "fp32").close()
-    assert {"prove detector0", "prove detector1"} <= set(work)
+    assert {"verify detector0", "verify detector1"} <= set(work)
     shutil.rmtree(cache.folder() / "openvino")
     work.clear()
     with radedge.load(dbt_bundle, "cpu", "fp32") as model:
-        assert work == ["compile classifier", "prove classifier"]
+        assert work == ["compile classifier", "verify classifier"]
         model.prepare()
-    assert {"prove detector0", "prove detector1"} <= set(work)
+    assert {"verify detector0", "verify detector1"} <= set(work)
 
 
 def test_trimming_keeps_what_was_used_last(work):
@@ -115,7 +115,7 @@ def test_trimming_spares_files_that_are_not_plans(fusion, work, monkeypatch):
     for path in (*theirs, leftover):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("content")
-    monkeypatch.setattr(plans, "_BUDGET", 0)
+    monkeypatch.setattr(base, "PLAN_BYTES", 0)
     start(fusion)
     assert {path for path in cache.folder().glob("openvino/**/*") if path.is_file()} == set(theirs)
 

@@ -10,8 +10,7 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle
-from radedge.engines.tensorrt.builder import build_plan, progress_monitor
-from radedge.engines.tensorrt.library import import_tensorrt
+from radedge.engines.tensorrt import TensorRt, build_plan, import_tensorrt, progress_monitor
 from radedge.errors import DeviceError, UnavailableError
 from radedge.execution.cuda import CudaRunner
 from radedge.pipelines.dbt.sequence import DetectionSequence
@@ -116,8 +115,8 @@ def test_shapes_share_a_plan_and_each_has_one_scratch_of_its_own_size(simulator,
     bundle = Bundle.open(dbt_bundle)
     graphs, settings, runners = bundle.graphs("fp32"), Settings.of(bundle), []
     for window in ((320, 128), (160, 96)):
-        pipeline = DetectionSequence(bundle, settings, graphs, USUAL_SLICE, window)
-        runners.append(CudaRunner(pipeline, "tensorrt", 1, simulator))
+        sequence = DetectionSequence(bundle, settings, graphs, USUAL_SLICE, window)
+        runners.append(CudaRunner(sequence, TensorRt(), 1, simulator))
         # The fake asks for as much as its input takes. So there are two inputs and one scratch.
         assert list(simulator.memory.values()).count(4 * np.prod(window)) == 3
     assert simulator.tensorrt.loads == 2

@@ -6,8 +6,7 @@ import re
 from importlib import import_module
 from importlib.util import find_spec
 
-from radedge.engines.tensorrt.builder import progress_monitor
-from radedge.engines.tensorrt.library import is_rtx, logger_of
+from radedge.engines.tensorrt import is_rtx, logger_of, progress_monitor
 from support import fake_tensorrt
 
 RTX_ONLY = {

@@ -7,7 +7,7 @@ import pytest
 
 from radedge.cuda import driver, nvrtc
 from radedge.engines import selection
-from radedge.engines.selection import describe
+from radedge.engines.selection import ENGINES
 from radedge.errors import DeviceError
 
 
@@ -23,7 +23,7 @@ def real_gpu(engine=None):
     try:
         device = driver.open_device(0)
         if engine:
-            describe(engine, device)
+            ENGINES[engine].describe(device)
     except DeviceError as error:
         pytest.skip(f"needs a GPU: {error}")
     return device

@@ -9,16 +9,17 @@ from onnx import helper, numpy_helper
 
 from radedge.bundle import GraphFile
 from radedge.bundle.answers import error_of
+from radedge.bundle.folder import Metric
 from radedge.bundle.manifest import Signature
 from radedge.cuda.gpu import Gpu
-from radedge.engines import cuda_engine
 from radedge.engines.graphs import StaticGraph, gpu_model
 from radedge.engines.native.compiler import kernels_of
-from radedge.engines.native.plan import Target
+from radedge.engines.native.plan import GpuSpec
+from radedge.engines.selection import ENGINES
 from radedge_calibration.graphs import OrtRunner
 from support.places import real_gpu, simulated
 
-ORIN, H100 = Target((8, 7), 8, 164 << 10), Target((9, 0), 132, 228 << 10)
+ORIN, H100 = GpuSpec((8, 7), 8, 164 << 10), GpuSpec((9, 0), 132, 228 << 10)
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def native_device(name):
 
 
 def target_of(device):
-    return Target(device.capability, device.processors, device.shared_bytes)
+    return GpuSpec(device.capability, device.processors, device.shared_bytes)
 
 
 class Sketch:
@@ -86,7 +87,7 @@ def engine_of(device, model, x, tmp_path):
     graph = GraphFile("sketch", "any", path, hashlib.sha256(path.read_bytes()).hexdigest(), signature, path)
     with closing(Gpu(device)) as gpu, gpu.in_use():
         buffers = {name: gpu.array(value.shape, "f4") for name, value in {"x": x, **expected}.items()}
-        engine = cuda_engine("native", graph, buffers, gpu)
+        engine = ENGINES["native"].load_on_gpu(graph, buffers, gpu)
 
         def run(value):
             gpu.write(buffers["x"], value)
@@ -99,7 +100,7 @@ def engine_of(device, model, x, tmp_path):
 def check(device, model, x, tmp_path, limit=2e-6):
     with engine_of(device, model, x, tmp_path) as (run, expected):
         for name, found in run(x).items():
-            assert error_of(name, found, expected[name]) < limit, name
+            assert error_of(found, expected[name], Metric()) < limit, name
 
 
 def labels_of(graph, batch=1):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
+from radedge.pipelines.base import graphs_of
 from radedge_calibration.drafts import Drafts
 from radedge_calibration.stages import Stage
 
@@ -20,7 +21,7 @@ def stage_of(graph, precision, method="minmax"):
 def lowered(path, precision, folder, keep=lambda layers: layers):
     """A bundle whose variant is marked as passed. ``keep`` picks the layers to lower."""
     bundle = Bundle.open(path)
-    stages = {name: stage_of(graph, precision) for name, graph in bundle.graphs("fp32").items()}
+    stages = {name: stage_of(graph, precision) for name, graph in graphs_of(bundle, "fp32").items()}
     folder.mkdir(exist_ok=True)
     draft = Drafts(bundle, precision, stages, folder).bundle({n: keep(s.layers) for n, s in stages.items()})
     (folder / "manifest.json").write_text(draft.manifest.to_json())

@@ -25,13 +25,13 @@ from radedge.bundle.manifest import Weights
 from radedge.core.geometry import Size
 from radedge.engines.torch.program import Program
 from radedge.errors import UsageError
+from radedge.pipelines.dbt.pipeline import PIPELINE
 from radedge.pipelines.dbt.settings import (
     CLASSIFIER,
     FAMILIES,
     LEVELS,
     MAX_INPUT_SIDE,
     NARROW_SLICE,
-    PIPELINE,
     SIDE,
     USUAL_SLICE,
     Classifier,
@@ -111,7 +111,7 @@ def build_dbt(
         log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
 
     with staged(output, replace=force) as folder:
-        writer = BundleWriter(folder, half=half)
+        writer = BundleWriter(folder, PIPELINE, half=half)
         for name, detector in zip(settings.named_detectors, imported, strict=True):
             _add_detector(writer, folder, name, detector)
         crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
@@ -120,7 +120,7 @@ def build_dbt(
         for number, example in enumerate(examples):
             (path := folder / picture_file(number)).parent.mkdir(exist_ok=True)
             Image.fromarray(example.pixels).save(path)
-        writer.finish(output.resolve().name, PIPELINE, asdict(settings), _together(settings), notice)
+        writer.finish(output.resolve().name, asdict(settings), _together(settings), notice)
     return Bundle.open(output)
 
 

@@ -18,7 +18,8 @@ from torch.nn import functional
 
 from radedge.bundle import Bundle
 from radedge.errors import CheckpointError, UsageError
-from radedge.pipelines.radformer.settings import PIPELINE, SIDE, Settings, tensors
+from radedge.pipelines.radformer.pipeline import PIPELINE
+from radedge.pipelines.radformer.settings import SIDE, Settings, tensors
 from radedge_build.checkpoint import filled, read_checkpoint
 from radedge_build.graph import Graph, unfolded
 from radedge_build.radformer.export import write_fusion, write_global, write_local
@@ -45,16 +46,14 @@ def build_radformer(
         pictures = probe_pictures(settings)
         whole, part = model.global_stage(pictures), model.local_stage(pictures)
         tokens = probe_tokens(model, whole["global_pooled"], part["local_pooled"])
-        writer = BundleWriter(folder, half=half)
+        writer = BundleWriter(folder, PIPELINE, half=half)
         for name, inputs, outputs in [
             ("global", {"image": pictures}, whole),
             ("local", {"crop": pictures}, part),
             ("fusion", tokens, model.fusion_stage(**tokens)),
         ]:
             writer.add(name, export(model, name), arrays(inputs), arrays(outputs), checkpoint)
-        writer.finish(
-            output.resolve().name, PIPELINE, asdict(settings), weights_of(checkpoint, licence), notice
-        )
+        writer.finish(output.resolve().name, asdict(settings), weights_of(checkpoint, licence), notice)
     return Bundle.open(output)
 
 

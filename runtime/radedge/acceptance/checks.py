@@ -14,31 +14,31 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.acceptance.timing import phantoms
 from radedge.bundle import Bundle, GraphFile
-from radedge.bundle.answers import CONFIDENCE, ENGINE_TOLERANCE, KnownAnswers, Tensors, compare
+from radedge.bundle.answers import ENGINE_TOLERANCE, KnownAnswers, Tensors, compare
 from radedge.bundle.manifest import Shape, Signature, Weights
 from radedge.core.contrast import stretch
 from radedge.core.geometry import Box, Window
 from radedge.cuda import jpeg2000
-from radedge.cuda.arrays import DeviceArray, GpuImage
+from radedge.cuda.arrays import GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
-from radedge.engines import Custom, Engine, blame, cuda_engine
-from radedge.engines.selection import Place
+from radedge.engines.base import Engine, Enqueue, Executable, GpuBuffers, HostBuffers, Target, blame
 from radedge.errors import DeviceError, UnavailableError
-from radedge.execution.cuda import CudaRunner
+from radedge.execution.cuda import CudaRunner, run_alone
 from radedge.execution.host import HostRunner
 from radedge.execution.inputs import picture_of
 from radedge.execution.sequence import Outputs, Picture, StepSequence
-from radedge.execution.stream import run_one, run_stream
+from radedge.execution.stream import run_many
+from radedge.pipelines.base import graphs_of
 from radedge.pipelines.dbt import settings as dbt
 from radedge.pipelines.dbt.cuda_steps import CudaSlices
 from radedge.pipelines.dbt.region import survey
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
+from radedge.pipelines.dbt.settings import CONFIDENCE
 from radedge.pipelines.radformer import settings as radformer
 from radedge.pipelines.radformer.sequence import RadFormerSequence
 
@@ -49,26 +49,26 @@ _CROPS = 8  # The classifier's usual batch, so that no further plan is built.
 class Case(NamedTuple):
     """A sequence, and pictures of several sizes to put through one recording of it."""
 
-    pipeline: StepSequence
+    sequence: StepSequence
     pictures: Sequence[Picture]
     batch: int = 1
 
 
-def kernels(bundle: Bundle, precision: str, place: Place) -> str:
+def kernels(bundle: Bundle, precision: str, target: Target) -> str:
     """In a CUDA graph, the kernels give the host steps' bits, and the engine what it gives alone."""
-    gpu, graphs = _gpu_of(place), bundle.graphs(precision)
+    gpu, graphs = _gpu_of(target), graphs_of(bundle, precision)
     if bundle.manifest.pipeline == "dbt":
         cases = _dbt_cases(bundle, dbt.Settings.of(bundle), graphs)
     else:
         cases = [_radformer_case(radformer.Settings.of(bundle), graphs)]
     for case in cases:
-        recorded = _against_host(case, place.engine, gpu)[-1]
+        recorded = _against_host(case, target.engine, gpu)[-1]
         given = {name: np.stack([value] * case.batch) for name, value in recorded.items()}
-        for graph in case.pipeline.graphs.values():
+        for graph in case.sequence.graphs.values():
             with _alone(
-                graph, place.engine, gpu, {name: value.shape for name, value in given.items()}
+                graph, target.engine, gpu, {name: value.shape for name, value in given.items()}
             ) as run:
-                if cause := compare(given, run(given), graph.arithmetic, ENGINE_TOLERANCE):
+                if cause := compare(given, run(given), graph.arithmetic, graph.metric, ENGINE_TOLERANCE):
                     raise DeviceError(
                         f"{graph.name} gives another answer in a CUDA graph than alone: {cause}."
                     )
@@ -83,9 +83,10 @@ def every_kernel(ultrasound: Bundle, gpu: Device) -> str:
     cases += (tomosynthesis := _dbt_cases(ultrasound, *_made_up_dbt()))
     cases.append(tomosynthesis[0]._replace(batch=2))  # A large GPU runs several slices at once.
     for case in cases:
-        _against_host(case, Custom("made-up outputs", _made_up, proved=False, on_gpu=True), gpu)
-    overflowed = partial(_made_up, scale=np.nan)  # It is a kernel that must notice a detector's overflow.
-    _against_host(tomosynthesis[0], Custom("made-up outputs", overflowed, proved=False, on_gpu=True), gpu)
+        _against_host(case, _MadeUp(), gpu)
+    _against_host(
+        tomosynthesis[0], _MadeUp(np.nan), gpu
+    )  # It is a kernel that must notice a detector's overflow.
     _slice_steps(gpu)
     return _agreed(cases)
 
@@ -102,10 +103,10 @@ def changing_sizes(model: Any) -> str:
     return f"{len(inputs)} sizes give the same results in either order"
 
 
-def overflow(bundle: Bundle, place: Place) -> str:
+def overflow(bundle: Bundle, target: Target) -> str:
     """An overflow in FP16 must reach the outputs, where it costs the frame its verdict."""
-    gpu, reference, shown = _gpu_of(place), bundle.graphs("fp32"), []
-    for name, graph in bundle.graphs("fp16").items():
+    gpu, reference, shown = _gpu_of(target), graphs_of(bundle, "fp32"), []
+    for name, graph in graphs_of(bundle, "fp16").items():
         if graph.arithmetic != "fp16":
             continue
         probes = KnownAnswers.load(graph).inputs
@@ -113,18 +114,18 @@ def overflow(bundle: Bundle, place: Place) -> str:
             key: value[:1] * np.float32(_OVERFLOW / np.abs(value[0]).max()) for key, value in probes.items()
         }
         shapes = {key: (1, *shape) for key, shape in graph.signature.tensors.items()}
-        with _alone(graph, place.engine, gpu, shapes) as run:
+        with _alone(graph, target.engine, gpu, shapes) as run:
             found = run(inputs)
         # A detector's boxes are read only where its confidence is high.
         watched = [key for key in found if key.endswith(CONFIDENCE)] or list(found)
         if not all(np.isfinite(found[key]).all() for key in watched):
             shown.append(name)
             continue
-        with _alone(reference[name], place.engine, gpu, shapes) as run:  # It may have stayed in range.
-            if cause := compare(found, run(inputs), "fp16", ENGINE_TOLERANCE):
+        with _alone(reference[name], target.engine, gpu, shapes) as run:  # It may have stayed in range.
+            if cause := compare(found, run(inputs), "fp16", graph.metric, ENGINE_TOLERANCE):
                 raise DeviceError(
-                    f"{place.engine} hides an FP16 overflow in {name}, so a verdict could be wrong: {cause}. "
-                    "Use another --engine, or --precision fp32."
+                    f"{target.engine} hides an FP16 overflow in {name}, so a verdict could be wrong: "
+                    f"{cause}. Use another --engine, or --precision fp32."
                 )
     if not shown:
         raise UnavailableError("no graph could be made to overflow.")
@@ -151,10 +152,10 @@ def decoding(gpu: Device) -> str:
     return f"{len(slices)} slices of up to 16 bits are exact"
 
 
-def _gpu_of(place: Place) -> Device:
-    if place.gpu is None:
+def _gpu_of(target: Target) -> Device:
+    if target.gpu is None:
         raise UnavailableError("it needs a GPU.")
-    return place.gpu
+    return target.gpu
 
 
 def _radformer_case(settings: radformer.Settings, graphs: Mapping[str, GraphFile]) -> Case:
@@ -186,49 +187,62 @@ def _made_up_dbt() -> tuple[dbt.Settings, dict[str, GraphFile]]:
     }
 
 
-def _made_up(graph: GraphFile, buffers: Mapping[str, DeviceArray], gpu: Gpu, scale: float = 1) -> Engine:
-    """An engine whose outputs are fixed and random. Both detectors' are alike, so that boxes pair up."""
-    for name in graph.signature.outputs:
-        shape = buffers[name].shape
-        values = np.random.default_rng(0).random(shape) + 0.02 * np.random.default_rng(
-            list(name.encode())
-        ).random(shape)
-        if name.endswith("_boxes"):
-            values *= np.array([160, 192, 40, 40])[:, None]
-        gpu.write(buffers[name], scale * (values**12 / 1.3 if name.endswith(CONFIDENCE) else values))
-    return lambda: None
+class _MadeUp(Engine):
+    """Its outputs are fixed and random. Both detectors' are alike, so that boxes pair up."""
+
+    name, on_gpu, verified = "made-up outputs", True, False
+
+    def __init__(self, scale: float = 1) -> None:
+        self._scale = scale
+
+    def _load_on_gpu(self, graph: GraphFile, buffers: GpuBuffers, gpu: Gpu) -> Enqueue:
+        for name in graph.signature.outputs:
+            shape = buffers[name].shape
+            values = np.random.default_rng(0).random(shape) + 0.02 * np.random.default_rng(
+                list(name.encode())
+            ).random(shape)
+            if name.endswith("_boxes"):
+                values *= np.array([160, 192, 40, 40])[:, None]
+            gpu.write(
+                buffers[name], self._scale * (values**12 / 1.3 if name.endswith(CONFIDENCE) else values)
+            )
+        return lambda: None
+
+
+class _Replay(Engine):
+    """Gives the outputs that the GPU gave."""
+
+    name, on_cpu, verified = "replay", True, False
+    outputs: Outputs
+
+    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
+        def run() -> None:
+            for name in graph.signature.outputs:
+                buffers[name][...] = self.outputs[name]
+
+        return Executable(run)
 
 
 class _Exposed:
     """A pipeline that returns every one of its buffers."""
 
-    def __init__(self, pipeline: StepSequence) -> None:
-        self._pipeline = pipeline
-        self.buffers = {name: replace(spec, returned=True) for name, spec in pipeline.buffers.items()}
+    def __init__(self, sequence: StepSequence) -> None:
+        self._sequence = sequence
+        self.buffers = {name: replace(spec, returned=True) for name, spec in sequence.buffers.items()}
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._pipeline, name)
+        return getattr(self._sequence, name)
 
 
-def _against_host(case: Case, engine: str | Custom, gpu: Device) -> list[Outputs]:
+def _against_host(case: Case, engine: Engine, gpu: Device) -> list[Outputs]:
     """The GPU's buffers for each picture. Given the same network outputs, the host's must agree."""
-    pipeline = cast(StepSequence, _Exposed(case.pipeline))
-    with closing(CudaRunner(pipeline, engine, case.batch, gpu)) as runner:
-        if case.batch == 1:
-            results = [run_one(runner, picture) for picture in case.pictures]
-        else:  # Side by side in one batch.
-            results = [cast(Outputs, found) for _, found in run_stream(runner, enumerate(case.pictures))]
-
-    def replay(graph: GraphFile, buffers: Mapping[str, NDArray[Any]]) -> Engine:
-        def run() -> None:
-            for name in graph.signature.outputs:
-                buffers[name][...] = found[name]
-
-        return run
-
-    with closing(HostRunner(pipeline, Custom("replay", replay, proved=False), 1, lambda _: None)) as host:
+    sequence = cast(StepSequence, _Exposed(case.sequence))
+    with closing(CudaRunner(sequence, engine, case.batch, gpu)) as runner:
+        results = run_many(runner, case.pictures)
+    with closing(HostRunner(sequence, replay := _Replay(), 1)) as host:
         for picture, found in zip(case.pictures, results, strict=True):
-            expected = run_one(host, picture)
+            replay.outputs = found
+            (expected,) = run_many(host, [picture])
             if wrong := [name for name in expected if _difference(found[name], expected[name], name)]:
                 size = "×".join(map(str, picture.pixels.shape))
                 raise DeviceError(
@@ -275,20 +289,12 @@ def _agreed(cases: Sequence[Case]) -> str:
 
 @contextmanager
 def _alone(
-    graph: GraphFile, engine: str, device: Device, shapes: Mapping[str, Shape]
+    graph: GraphFile, engine: Engine, device: Device, shapes: Mapping[str, Shape]
 ) -> Iterator[Callable[[Tensors], Tensors]]:
     """One engine, outside any CUDA graph, as a function from its inputs to its outputs."""
     with closing(Gpu(device)) as gpu, gpu.in_use(), blame(f"{graph.path}: {engine} cannot run it"):
         buffers = {name: gpu.array(shapes[name], np.float32) for name in graph.signature.tensors}
-        enqueue = cuda_engine(engine, graph, buffers, gpu)
-
-        def run(inputs: Tensors) -> Tensors:
-            for name in graph.signature.inputs:
-                gpu.write(buffers[name], inputs[name])
-            enqueue()
-            return {name: gpu.read(buffers[name]) for name in graph.signature.outputs}
-
-        yield run
+        yield partial(run_alone, graph, engine.load_on_gpu(graph, buffers, gpu), buffers, gpu)
 
 
 def _difference(first: Any, second: Any, name: str = "result") -> str | None:

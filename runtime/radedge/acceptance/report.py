@@ -22,9 +22,10 @@ from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND, REMEDIES, installed
 from radedge.cuda import nvrtc
 from radedge.cuda.driver import Device
 from radedge.engines import selection
-from radedge.engines.selection import Place, accelerates
+from radedge.engines.base import Target, hardware_of
 from radedge.errors import DeviceError, RadedgeError, UnavailableError
 from radedge.pipelines.loading import load
+from radedge.system.cores import cpu_name
 from radedge.system.files import create
 
 PASSED, FAILED, NOT_CHECKED, MEASURED = "passed", "failed", "not checked", "measured"
@@ -44,7 +45,7 @@ class AcceptanceTest:
             "radedge": __version__,
             "python": platform.python_version(),
             "platform": platform.platform(),
-            "cpu": selection.cpu_name(),
+            "cpu": cpu_name(),
             "gpu": None,
             "bundles": {},
             "checks": self._rows,
@@ -69,8 +70,8 @@ class AcceptanceTest:
         with ExitStack() as stack:
             if not gpu:  # On the CPU a cached plan is trusted to give the answers that it once gave.
                 stack.enter_context(_empty_cache())
-            for name in on_gpu if gpu else on_cpu:
-                self._engine(Place(gpu, name), bundles, required=engine != "auto")
+            for each in on_gpu if gpu else on_cpu:
+                self._engine(Target(gpu, each), bundles, required=engine != "auto")
         for name in (bundle.manifest.name for bundle in bundles):
             if not any(row.get("bundle") == name and row["status"] != NOT_CHECKED for row in self._rows):
                 with self._check("any engine", bundle=name):
@@ -88,7 +89,7 @@ class AcceptanceTest:
                 raise (DeviceError if required or selection.has_gpu(error) else UnavailableError)(
                     error
                 ) from None
-            row["detail"] = Place(gpu, "").hardware
+            row["detail"] = hardware_of(gpu)
             self._report["gpu"] = {
                 "name": gpu.name,
                 "capability": "{}.{}".format(*gpu.capability),
@@ -100,46 +101,48 @@ class AcceptanceTest:
             return gpu
         return None
 
-    def _engine(self, place: Place, bundles: Sequence[Bundle], *, required: bool) -> None:
-        with self._check("import", engine=place.engine) as row:
+    def _engine(self, target: Target, bundles: Sequence[Bundle], *, required: bool) -> None:
+        with self._check("import", engine=target.engine.name) as row:
             try:
-                row["detail"] = selection.describe(place.engine, place.gpu)
+                row["detail"] = target.describe()
             except UnavailableError as error:
                 raise (DeviceError if required else UnavailableError)(error) from None
         if row["status"] == PASSED:
             for bundle in bundles:
                 for precision in bundle.manifest.variants:
-                    self._variant(place, bundle, precision)
+                    self._variant(target, bundle, precision)
 
-    def _variant(self, place: Place, bundle: Bundle, precision: str) -> None:
-        subject = {"engine": place.engine, "bundle": bundle.manifest.name, "precision": precision}
+    def _variant(self, target: Target, bundle: Bundle, precision: str) -> None:
+        subject = {"engine": target.engine.name, "bundle": bundle.manifest.name, "precision": precision}
         with self._check("known answers", **subject) as row:
-            if precision != "fp32" and not accelerates(place, precision):
+            if precision != "fp32" and not target.accelerates(precision):
                 raise UnavailableError(
-                    f"{place.engine} gains nothing from {precision} here, so auto never takes it."
+                    f"{target.engine} gains nothing from {precision} here, so auto never takes it."
                 )
-            free = _free_memory(place.gpu)
-            model = load(bundle, place.device, precision, engine=place.engine)
+            free = _free_memory(target.gpu)
+            model = load(
+                bundle, target.device, precision, engine=target.engine.name, as_published=True, any_image=True
+            )
             row["detail"] = f"gate: {model.provenance.gate}"
         if row["status"] != PASSED:
             return
-        with model, power(place.gpu) as watts:
+        with model, power(target.gpu) as watts:
             with self._check("latency", MEASURED, **subject) as row:
                 row["figures"] = {**latency(model), "input": phantoms(bundle.manifest.pipeline)[0].shape}
             with self._check("power", MEASURED, **subject) as row:
                 row["figures"] = {f"{rail}_w": value for rail, value in watts().items()}
             with self._check("memory", MEASURED, **subject) as row:
                 row["figures"] = {"process_mib": _resident_memory() >> 20}
-                if place.gpu:
-                    row["figures"]["gpu_mib"] = (free - _free_memory(place.gpu)) >> 20
+                if target.gpu:
+                    row["figures"]["gpu_mib"] = (free - _free_memory(target.gpu)) >> 20
             with self._check("changing sizes", **subject) as row:
                 row["detail"] = checks.changing_sizes(model)
-        if place.gpu:
+        if target.gpu:
             with self._check("kernels", **subject) as row:
-                row["detail"] = checks.kernels(bundle, precision, place)
+                row["detail"] = checks.kernels(bundle, precision, target)
             if precision == "fp16":
                 with self._check("overflow", **subject) as row:
-                    row["detail"] = checks.overflow(bundle, place)
+                    row["detail"] = checks.overflow(bundle, target)
 
     @contextmanager
     def _check(self, name: str, success: str = PASSED, **subject: str) -> Iterator[Row]:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.bundle.folder import GraphFile, damaged
+from radedge.bundle.folder import GraphFile, Metric, damaged
 from radedge.bundle.manifest import Shape
 
 Tensors = Mapping[str, NDArray[Any]]
@@ -26,11 +26,6 @@ SAMPLES = 8191  # Values kept of each output. A prime, so that they drift across
 TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2}
 # An export is checked with sums in FP32. TensorRT may sum in FP16, which about triples the error.
 ENGINE_TOLERANCE = {"fp32": 1e-4, "fp16": 3e-2, "bf16": 3e-2, "int8": 1e-3}
-# A gradient jumps where rounding tips a ReLU or a maximum. A wrong one is off by 1 or more.
-GRADIENT_TOLERANCE = {"fp32": 1e-4, "fp16": 0.15, "bf16": 0.15, "int8": 0.15}
-GRADIENTS = {"word_scores"}
-# Confidences span many decades, so their logarithms are compared, down to a hundredth of the threshold.
-CONFIDENCE, _FAINT = "_confidence", 1e-3
 _NOISE = ".noise"
 
 
@@ -63,7 +58,7 @@ class KnownAnswers:
         noise = _read(graph.own_answers, [name + _NOISE for name in names])
         return cls(inputs, _read(graph.own_answers, names), {n: float(noise[n + _NOISE]) for n in names})
 
-    def disagreement(self, run: Callable[[Tensors], Tensors], precision: str, batch: int = 1) -> str | None:
+    def disagreement(self, run: Callable[[Tensors], Tensors], graph: GraphFile, batch: int = 1) -> str | None:
         """Run every probe, filling every row of the batch. Says what differs, if anything does."""
         probes = len(next(iter(self.inputs.values())))
         for first in range(0, probes, batch):
@@ -71,7 +66,9 @@ class KnownAnswers:
             found = run({name: value[rows] for name, value in self.inputs.items()})
             sampled = {name: _sample(found[name]) for name in self.outputs}
             expected = {name: value[rows] for name, value in self.outputs.items()}
-            if cause := compare(sampled, expected, precision, ENGINE_TOLERANCE, self.noise):
+            if cause := compare(
+                sampled, expected, graph.arithmetic, graph.metric, ENGINE_TOLERANCE, self.noise
+            ):
                 return cause
         return None
 
@@ -80,6 +77,7 @@ def compare(
     found: Tensors,
     expected: Tensors,
     precision: str,
+    metric_of: Callable[[str], Metric],
     limits: Mapping[str, float] = TOLERANCE,
     noise: Mapping[str, float] | None = None,
 ) -> str | None:
@@ -87,28 +85,27 @@ def compare(
     for name, value in expected.items():
         if not np.isfinite(found[name]).all():
             return f"{name} is not finite"
-        error = error_of(name, found[name], value)
-        limit = max(
-            (GRADIENT_TOLERANCE if name in GRADIENTS else limits)[precision], (noise or {}).get(name, 0)
-        )
+        metric = metric_of(name)
+        error = error_of(found[name], value, metric)
+        limit = max((metric.limits or limits)[precision], (noise or {}).get(name, 0))
         if not error <= limit:
             return f"{name} is off by {error:.2g} of its size, and {precision} allows {limit:.2g}"
     return None
 
 
-def error_of(name: str, found: NDArray[Any], expected: NDArray[Any]) -> float:
+def error_of(found: NDArray[Any], expected: NDArray[Any], metric: Metric) -> float:
     """The relative L2 error of the worst row."""
     wanted = expected.reshape(len(expected), -1).astype(np.float64)
     given = found.reshape(wanted.shape)
-    if name.endswith(CONFIDENCE):
-        wanted, given = np.log(np.abs(wanted) + _FAINT), np.log(np.abs(given) + _FAINT)
+    if faintest := metric.faintest:
+        wanted, given = np.log(np.abs(wanted) + faintest), np.log(np.abs(given) + faintest)
     # Summed by hand: a BLAS call would leave its threads spinning against the engine's.
     distance = np.square(given - wanted).sum(axis=1)
     return float(np.sqrt(distance / np.maximum(np.square(wanted).sum(axis=1), 1e-60)).max())
 
 
 def probes_of(path: Path, shapes: Mapping[str, Shape]) -> Tensors:
-    """A file's inputs, or their first corner if a shape is smaller. So a window needs none of its own."""
+    """A file's inputs, or their first corner if a shape is smaller. So a small shape needs no file."""
     return {
         name: np.ascontiguousarray(value[(slice(None), *map(slice, shapes[name]))])
         for name, value in _read(path, shapes).items()

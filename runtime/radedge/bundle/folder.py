@@ -1,20 +1,51 @@
-"""Opening a bundle, and proving that the files about to be used are whole."""
+"""Opening a bundle, and checking that the files about to be used are whole."""
 
 from __future__ import annotations
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from radedge.bundle.manifest import FILE_NAME, MAX_BYTES, Manifest, NewerFormatError, Shape, Signature
 from radedge.errors import BundleError
 from radedge.system.cache import Entry, fingerprint
+
+DEMO_ULTRASOUND, DEMO_DBT = "demo-ultrasound", "demo-dbt"
+REMEDIES = {
+    DEMO_ULTRASOUND: "Install radedge again.",
+    DEMO_DBT: "Its detectors are AGPL-3.0, so it is a package of its own. "
+    "In a clone of radedge, run: pip install ./engines/demo-dbt",
+}
+
+_SLOW_TO_HASH = 8 << 20  # Bytes.
+
+
+class Metric(NamedTuple):
+    """How one output is compared with its known answers. A pipeline chooses it, by the output's name."""
+
+    limits: Mapping[str, float] | None = None
+    """On the relative error, by precision, in place of the usual ones."""
+    faintest: float | None = None
+    """For values that span many decades: their logarithms are compared, down to this value."""
+
+
+def plain_metric(output: str) -> Metric:
+    return Metric()
+
+
+class Sparse(NamedTuple):
+    """An output that is read only at the cells whose scores pass a threshold, so need be right only there."""
+
+    output: str
+    scores: str
+    threshold: float
 
 
 @dataclass(frozen=True)
@@ -31,10 +62,10 @@ class GraphFile:
     """A calibrated graph's outputs for the inputs in ``answers``, with a limit for each."""
     profile: Mapping[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)
     """The least, usual and largest shape of each input that need not have its signature's."""
-    floor: float | None = None
-    """For a detector: boxes whose confidence is not above it are never read, so need not be right."""
+    sparse: Sparse | None = None
     narrowed: bool = False
     """Whether a GPU runs the file's float layers in FP16. ``engines.graphs.gpu_model`` converts them."""
+    metric: Callable[[str], Metric] = field(default=plain_metric, compare=False)
 
     @property
     def arithmetic(self) -> str:
@@ -42,7 +73,7 @@ class GraphFile:
         return "fp16" if self.narrowed else self.precision
 
     def confirm(self) -> None:
-        """After reading it: a detector is read long after the load, and is cached under ``sha256``."""
+        """Call it after reading the file, which may be long after loading: plans are cached by ``sha256``."""
         if not has_sha256(self.path, self.sha256):
             raise BundleError(f"{self.path}: the bundle has changed since it was loaded. Load it again.")
 
@@ -82,7 +113,8 @@ class Bundle:
         """Identifies the bundle's content, however the manifest is indented or ordered."""
         return hashlib.sha256(json.dumps(self.manifest.to_dict(), sort_keys=True).encode()).hexdigest()
 
-    def graphs(self, precision: str) -> dict[str, GraphFile]:
+    def graphs(self, precision: str, metric: Callable[[str], Metric] = plain_metric) -> dict[str, GraphFile]:
+        """To hold them to their known answers, give the pipeline's ``metric``."""
         manifest = self.manifest
         files, reference = manifest.variants[precision].graphs, manifest.variants["fp32"].graphs
         with ThreadPoolExecutor() as pool:
@@ -98,6 +130,7 @@ class Bundle:
                 self.path / signature.answers,
                 self.own_answers(precision, signature.answers),
                 narrowed=manifest.narrows(precision, name),
+                metric=metric,
             )
             for name, signature in manifest.graphs.items()
         }
@@ -124,9 +157,6 @@ def damaged(path: Path, cause: str) -> BundleError:
     return BundleError(f"{path}: the bundle is damaged: {cause}. Copy it again, or rebuild it.")
 
 
-_WORTH_A_RECEIPT = 8 << 20
-
-
 def sha256_of(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
@@ -136,21 +166,21 @@ def sha256_of(path: Path) -> str:
 
 
 def has_sha256(path: Path, expected: str) -> bool:
-    """SHA-256 runs on one core, at about 1 GB/s, so a large file that passes gets a receipt in the cache.
+    """SHA-256 runs on one core, at about 1 GB/s, so the cache records a large file that has passed.
 
-    That stands only for the same inode, never written since, whose bytes have the same fingerprint. The
-    inode's times show any edit, even one made to keep the CRCs, and the CRCs show what the disk has lost.
+    The record stands only for the same inode, never written since, whose bytes have the same fingerprint.
+    The inode's times show any edit, even one made to keep the CRCs, and the CRCs show what the disk has lost.
     """
-    if path.stat().st_size < _WORTH_A_RECEIPT:
+    if path.stat().st_size < _SLOW_TO_HASH:
         return sha256_of(path) == expected
-    receipt = Entry("verified", hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32])
+    record = Entry("verified", hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:32])
     state = expected.encode() + _state_of(path)
-    if receipt.read() == state:
+    if record.read() == state:
         return True
     if sha256_of(path) != expected:
         return False
-    if expected.encode() + _state_of(path) == state:  # Or what was hashed is not what the receipt describes.
-        receipt.note(state)
+    if expected.encode() + _state_of(path) == state:  # Or what was hashed is not what the record describes.
+        record.note(state)
     return True
 
 
@@ -159,14 +189,6 @@ def _state_of(path: Path) -> bytes:
         status = os.fstat(file.fileno())
         stamp = status.st_ino, status.st_mtime_ns, status.st_ctime_ns
         return repr(stamp).encode() + fingerprint(file, status.st_size)
-
-
-DEMO_ULTRASOUND, DEMO_DBT = "demo-ultrasound", "demo-dbt"
-REMEDIES = {
-    DEMO_ULTRASOUND: "Install radedge again.",
-    DEMO_DBT: "Its detectors are AGPL-3.0, so it is a package of its own. "
-    "In a clone of radedge, run: pip install ./engines/demo-dbt",
-}
 
 
 def installed(name: str) -> Path | None:

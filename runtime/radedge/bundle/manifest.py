@@ -73,33 +73,39 @@ class Variant:
     calibration: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """How ``radedge calibrate`` made it."""
     reports: tuple[Report, ...] = ()
-    region: tuple[Report, ...] = ()
-    """The gate's reports on it with DBT's breast region, against FP32 on whole slices."""
+    modes: Mapping[str, tuple[Report, ...]] = dataclasses.field(default_factory=dict)
+    """The gate's reports on other ways of running it, which its pipeline names. In JSON, each is a key."""
     narrowed: tuple[str, ...] = ()
     """The stages of an FP16 variant that have no file of their own: FP32's is converted on loading."""
     second_look: float | None = None
-    """RadFormer: a frame whose two best logits are no further apart than this runs again in FP32."""
+    """An input whose two best logits are no further apart than this runs again in FP32."""
 
     @classmethod
     def from_json(cls, data: object) -> Variant:
         gate = field(data, "gate", str)
         assert isinstance(data, dict)
-        data = {"answers": {}, "calibration": {}, "reports": [], "region": [], "narrowed": [], **data}
-        reports, region = (tuple(map(Report.from_json, field(data, k, list))) for k in ("reports", "region"))
+        data = {"answers": {}, "calibration": {}, "reports": [], "narrowed": [], **data}
+        reports = tuple(map(Report.from_json, field(data, "reports", list)))
+        own = {each.name for each in dataclasses.fields(cls)}
+        modes = {
+            key: tuple(map(Report.from_json, data[key]))
+            for key in data
+            if key not in own and isinstance(data[key], list)
+        }
         graphs, answers = _strings(data, "graphs"), _strings(data, "answers")
         narrowed = tuple(map(str, field(data, "narrowed", list)))
         margin = None if data.get("second_look") is None else field(data, "second_look", float)
         if margin is not None and not 0 < margin < math.inf:
             raise ValueError(f"'second_look' is {margin}, not a positive number")
         calibration = field(data, "calibration", dict)
-        return cls(gate, graphs, answers, calibration, reports, region, narrowed, margin)
+        return cls(gate, graphs, answers, calibration, reports, modes, narrowed, margin)
 
     @property
     def format(self) -> int:
         """The earliest that describes it. A release that reads only earlier ones would run it wrongly."""
         if self.narrowed or self.second_look:
             return 3
-        return 2 if self.answers or self.reports or self.region else 1
+        return 2 if self.answers or self.reports or any(self.modes.values()) else 1
 
     def record_of(self, stage: str) -> Mapping[str, Any]:
         """What calibration noted of a stage, if anything."""
@@ -107,33 +113,16 @@ class Variant:
         record = stages.get(stage) if isinstance(stages, dict) else None
         return record if isinstance(record, dict) else {}
 
-    def gate_on(self, engine: str, device: str) -> str:
-        if all(report.gate == "passed" for report in self.reports):  # Or there are none.
-            return self.gate
-        return _verdict(self.reports, engine, device)
-
-    def region_gate_on(self, engine: str, device: str) -> str:
-        """A breast that fits no window is searched whole, so the variant must have passed that way too."""
-        if (whole := self.gate_on(engine, device)) not in ("passed", "reference"):
-            return whole
-        return _verdict(self.region, engine, device) if self.region else "not run"
+    def gate_on(self, engine: str, device: str, mode: str | None = None) -> str:
+        """A mode may fall back on the usual way for some inputs, so the variant must have passed that too."""
+        passed = all(report.gate == "passed" for report in self.reports)  # Or there are none.
+        usual = self.gate if passed else _verdict(self.reports, engine, device)
+        if mode is None or usual not in ("passed", "reference"):
+            return usual
+        return _verdict(reports, engine, device) if (reports := self.modes.get(mode)) else "not run"
 
     def speed_up_on(self, engine: str, device: str) -> float | None:
         return next((report.speed_up for report in _made_on(self.reports, engine, device)), None)
-
-
-def _made_on(reports: Sequence[Report], engine: str, device: str) -> list[Report]:
-    """Reports from radedge 0.5 and before name a GPU without its number of SMs."""
-    names = device, re.sub(r", \d+ SMs$", "", device)
-    exact, older = ([r for r in reports if (r.engine, r.device) == (engine, name)] for name in names)
-    return exact or older
-
-
-def _verdict(reports: Sequence[Report], engine: str, device: str) -> str:
-    """By the nearest evidence: this device's, else this engine's, else every report's."""
-    on_engine = [report for report in reports if report.engine == engine]
-    nearest = _made_on(reports, engine, device) or on_engine or reports
-    return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
 
 
 @dataclass(frozen=True)
@@ -189,19 +178,22 @@ class Manifest:
     def narrows(self, precision: str, stage: str) -> bool:
         """Whether a GPU runs the float layers of this stage's file in FP16.
 
-        INT8 goes by the FP16 variant, which `radedge build` leaves out if the weights do not suit it.
+        INT8 goes by the FP16 variant, which has shown which stages suit FP16.
         """
         variant, half = self.variants[precision], self.variants.get("fp16")
         if precision != "int8" or half is None:
             return stage in variant.narrowed
         doubts = half.record_of(stage).get("raised"), variant.record_of(stage).get("near_overflow")
-        if half.gate == "failed" or any(doubts):
+        if half.gate == "failed" or any(doubts) or stage in self.fp32_stages("fp16"):
             return False
-        reference = self.variants["fp32"].graphs[stage]
-        if variant.graphs[stage] != reference:
-            return True
-        # This stage could bear no INT8 at all, so FP16 must have been shown to suit it.
-        return half.gate == "passed" and (stage in half.narrowed or half.graphs[stage] != reference)
+        # A stage that could bear no INT8 at all needs FP16 to have passed its gate.
+        return variant.graphs[stage] != self.variants["fp32"].graphs[stage] or half.gate == "passed"
+
+    def fp32_stages(self, precision: str) -> tuple[str, ...]:
+        """The stages that a lower precision's variant leaves wholly in FP32."""
+        own, reference = self.variants[precision].graphs, self.variants["fp32"].graphs
+        shared = (stage for stage in self.graphs if precision != "fp32" and own[stage] == reference[stage])
+        return tuple(stage for stage in shared if not self.narrows(precision, stage))
 
     def with_variant(
         self, precision: str, variant: Variant, files: Mapping[str, str] | None = None
@@ -214,7 +206,8 @@ class Manifest:
         """What is optional and absent is no part of a bundle's hash."""
         data = {key: value for key, value in asdict(self).items() if key != "notice" or value}
         for name, variant in data["variants"].items():
-            data["variants"][name] = {key: value for key, value in variant.items() if value}
+            modes = variant.pop("modes")
+            data["variants"][name] = {key: value for key, value in (variant | modes).items() if value}
         return data
 
     def to_json(self) -> str:
@@ -260,6 +253,20 @@ def field(data: object, key: str, kind: type[T]) -> T:
     if not isinstance(value, kind):
         raise ValueError(f"{key!r} is {value!r:.40}, not of type {kind.__name__}")
     return value
+
+
+def _made_on(reports: Sequence[Report], engine: str, device: str) -> list[Report]:
+    """Reports from radedge 0.5 and before name a GPU without its number of SMs."""
+    names = device, re.sub(r", \d+ SMs$", "", device)
+    exact, older = ([r for r in reports if (r.engine, r.device) == (engine, name)] for name in names)
+    return exact or older
+
+
+def _verdict(reports: Sequence[Report], engine: str, device: str) -> str:
+    """By the nearest evidence: this device's, else this engine's, else every report's."""
+    on_engine = [report for report in reports if report.engine == engine]
+    nearest = _made_on(reports, engine, device) or on_engine or reports
+    return "passed" if all(report.gate == "passed" for report in nearest) else "failed"
 
 
 def _strings(data: object, key: str) -> dict[str, str]:

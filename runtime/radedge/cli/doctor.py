@@ -41,7 +41,7 @@ def doctor(
     device: DeviceName = "auto",
     engine: Annotated[str, typer.Option(help="auto tests every one that is installed.")] = "auto",
 ) -> None:
-    """Say which devices and engines work here, and what to install for the rest. --test proves them."""
+    """Say which devices and engines work here, and what to install for the rest. --test verifies them."""
     if test:
         _test(output, bundle or [], device, engine)
     elif (output, bundle or None, device, engine) != (_REPORT, None, "auto", "auto"):
@@ -75,8 +75,9 @@ def _test(output: Path, bundles: list[Path], device: str, engine: str) -> None:
 
 def _survey() -> None:
     from radedge.cuda import driver
-    from radedge.engines.selection import choose, cpu_name, describe, engines_for
+    from radedge.engines.selection import choose, engines_for
     from radedge.system import cache
+    from radedge.system.cores import cpu_name
 
     on_gpu, on_cpu = engines_for("auto", "auto")
     print(
@@ -84,7 +85,7 @@ def _survey() -> None:
     )
     print(f"\ncpu: {cpu_name()}, {os.cpu_count()} threads")
     for engine in on_cpu:
-        _check(engine, partial(describe, engine, None))
+        _check(engine.name, partial(engine.describe, None))
     for ordinal in count():
         try:
             gpu = driver.open_device(ordinal)
@@ -97,7 +98,7 @@ def _survey() -> None:
         _check("kernels", partial(_try_kernels, gpu))
         _check("jpeg2000", partial(_try_decoder, gpu))
         for engine in on_gpu:
-            _check(engine, partial(describe, engine, gpu))
+            _check(engine.name, partial(engine.describe, gpu))
     print("\nfeatures")
     _check("dicom", partial(_versions, "radedge", "pydicom", "imagecodecs"))
     _check("pacs", partial(_versions, "radedge", "highdicom", "pynetdicom"))
@@ -109,11 +110,11 @@ def _survey() -> None:
     _check("plots", partial(_versions, "radedge[plot]", "matplotlib"))
     print(f"\ncache: {cache.folder()}")
     try:
-        place = choose("auto", "auto")
+        target = choose("auto", "auto")
     except DeviceError:
         print("default: no engine works here")
         raise typer.Exit(1) from None
-    print(f"default: {place.engine} on {place.device}, unless `radedge compile` has found a faster engine")
+    print(f"default: {target.engine} on {target.device}, unless `radedge compile` has found a faster engine")
 
 
 def _check(name: str, probe: Callable[[], str]) -> None:

@@ -67,6 +67,8 @@ class Provenance:
     """What the bundle says about its weights, such as that they are for demonstration."""
     as_published: bool = False
     any_image: bool = False
+    fp32_stages: tuple[str, ...] = ()
+    """The stages that stay in FP32 although the precision is lower."""
 
     def overflow(self, cause: object) -> str:
         """What to tell a user when an output is not finite."""
@@ -84,6 +86,7 @@ class Provenance:
             "device": self.device,
             "engine": self.engine,
             "precision": self.precision,
+            **({"fp32_stages": list(self.fp32_stages)} if self.fp32_stages else {}),
             "gate": self.gate,
             **({"notice": self.notice} if self.notice else {}),
             **({"as_published": True} if self.as_published else {}),

@@ -20,6 +20,8 @@ from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.driver import Device
 from radedge.errors import DeviceError, UsageError
 
+THREADS = 256  # In every block; view.cuh has the same number.
+
 
 class Gpu:
     """Methods are called inside ``in_use``, except ``drain`` and ``close``."""
@@ -140,9 +142,6 @@ class Kernels:
             self._functions[name] = self._device.function(self._module, name)
         values = [value.address if isinstance(value, DeviceArray) else value for value in arguments]
         self._device.launch(self._functions[name], grid, THREADS, values, self._stream, 0, self._early)
-
-
-THREADS = 256  # In every block; view.cuh has the same number.
 
 
 def bytes_at(address: int, size: int) -> NDArray[np.uint8]:

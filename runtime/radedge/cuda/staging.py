@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from radedge.core.frames import MAX_SIDE
-from radedge.core.geometry import Box
+from radedge.core.geometry import Box, Window
 from radedge.cuda.arrays import LEGACY_STREAM, DeviceArray, GpuImage
 from radedge.cuda.gpu import THREADS, Gpu, Kernels, bytes_at
 from radedge.cuda.nvrtc import HEADERS
 from radedge.errors import InputError
-
-if TYPE_CHECKING:
-    from radedge.execution.sequence import Picture
 
 # struct View in view.cuh.
 VIEW = np.dtype(
@@ -27,6 +24,8 @@ VIEW = np.dtype(
 
 _FIRST_CAPACITY = 4 << 20  # Holds a 1280×1024 colour frame.
 _UPLOAD_BLOCKS = 128
+_SIDE = 224  # Of the squares that resample.cuh makes.
+_TAPS = (2 + 152, _SIDE)  # struct Taps.
 
 
 def pixel_view(address: int) -> tuple[int, ...]:
@@ -55,15 +54,14 @@ class Staging:
         self._host, self._mapped = np.empty(0, np.uint8), 0  # The pinned room, as NumPy and kernels see it.
         self._event = gpu.event()
 
-    def view_of(self, picture: Picture, *, streaming: bool) -> tuple[int, ...]:
+    def view_of(self, pixels: NDArray[Any] | GpuImage, window: Window, *, streaming: bool) -> tuple[int, ...]:
         """A row of the view table. When streaming, the frame starts its way at once, on the copy stream."""
-        pixels, window = picture
         region = window.region
         if isinstance(pixels, GpuImage):
-            place = self._from_gpu(pixels, region, streaming)
+            layout = self._from_gpu(pixels, region, streaming)
         else:
-            place = self._from_host(pixels[region.slices], streaming)
-        return (*place, region.width, region.height, window.width, window.height, window.left, window.top)
+            layout = self._from_host(pixels[region.slices], streaming)
+        return (*layout, region.width, region.height, window.width, window.height, window.left, window.top)
 
     def _from_host(self, pixels: NDArray[Any], streaming: bool) -> tuple[int, ...]:
         device, size = self._gpu.device, pixels.nbytes
@@ -75,11 +73,11 @@ class Staging:
         np.ndarray(pixels.shape, pixels.dtype, self._host)[...] = pixels if way > 0 else pixels[::-1, ::-1]
         step = size // (pixels.shape[0] * pixels.shape[1])
         first = address if way > 0 else address + size - step
-        place = first, way * pixels.shape[1] * step, way * step, int(pixels.shape[2:] == (3,))
+        layout = first, way * pixels.shape[1] * step, way * step, int(pixels.shape[2:] == (3,))
         if not streaming:
-            return (*place, self._mapped, size)
+            return (*layout, self._mapped, size)
         device.upload(address, pinned, size, self._gpu.copy_stream)
-        return (*place, 0, 0)
+        return (*layout, 0, 0)
 
     def _from_gpu(self, image: GpuImage, region: Box, streaming: bool) -> tuple[int, ...]:
         gpu, device = self._gpu, self._gpu.device
@@ -125,10 +123,6 @@ class _Room:
         if self.capacity:
             self.capacity = 0
             self._free(self._address)
-
-
-_SIDE = 224
-_TAPS = (2 + 152, _SIDE)  # struct Taps.
 
 
 class Resampler:

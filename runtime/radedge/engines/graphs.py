@@ -24,9 +24,12 @@ TRANSPOSED = ".transposed"  # Ends the name of a weight whose transpose serves t
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
 # These follow their data's precision; the number says how many of their inputs are data.
-_FOLLOWERS = {"Add": 2, "Concat": None, "Mul": 2} | dict.fromkeys(
+FOLLOWERS = {"Add": 2, "Concat": None, "Mul": 2} | dict.fromkeys(
     ("MaxPool", "Relu", "Resize", "Sigmoid", "Slice", "Split"), 1
 )
+CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+
+Attributes = Mapping[str, Any]
 
 
 def gpu_model(graph: GraphFile, *, int8_products: bool = True) -> onnx.ModelProto:
@@ -176,7 +179,7 @@ def to_half(model: onnx.ModelProto, precision: str, layers: Collection[str] | No
 
     for node in index.nodes:
         weighted = node.output[0] in chosen
-        data = node.input[: None if weighted else _FOLLOWERS.get(node.op_type, 0)]
+        data = node.input[: None if weighted else FOLLOWERS.get(node.op_type, 0)]
         half = weighted or follows(node, data)
         inputs = [name and value(name, half=half and at < len(data)) for at, name in enumerate(node.input)]
         outputs = [f"{name}.{precision}" if half else name for name in node.output]
@@ -188,11 +191,6 @@ def to_half(model: onnx.ModelProto, precision: str, layers: Collection[str] | No
     for output in model.graph.output:
         value(output.name, half=False)
     return result
-
-
-Attributes = Mapping[str, Any]
-
-CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
 
 class Node(NamedTuple):

@@ -1,4 +1,4 @@
-"""Runs a pipeline on a GPU: recorded once into a CUDA graph, then replayed.
+"""Runs a sequence on a GPU: recorded once into a CUDA graph, then replayed.
 
 A graph freezes addresses and sizes, so all that varies between frames (where the pixels are, how
 many there are) reaches it through a table of views in memory.
@@ -14,15 +14,15 @@ from functools import partial
 
 import numpy as np
 
+from radedge.bundle import GraphFile
 from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
-from radedge.engines import Custom, blame, cuda_engine, hold_to, prove
-from radedge.engines.table import kind_of
+from radedge.engines.base import Engine, Enqueue, GpuBuffers, blame, verify
 from radedge.execution.host import answers_by_cpu
-from radedge.execution.sequence import Outputs, Picture, StepSequence, answerable
+from radedge.execution.sequence import Outputs, Picture, StepSequence, with_known_answers
 from radedge.execution.tracing import TRACE, Around, Span, Stage, Trace, staged
 
 _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
@@ -31,10 +31,10 @@ _ALIGNMENT = 256  # What TensorRT asks of a tensor's address.
 class CudaRunner:
     depth = 2
 
-    def __init__(self, pipeline: StepSequence, engine: str | Custom, batch: int, device: Device) -> None:
+    def __init__(self, sequence: StepSequence, engine: Engine, batch: int, device: Device) -> None:
         self.batch = batch
         self.gpu = Gpu(device)
-        self._pipeline = pipeline
+        self.sequence = sequence
         self._idle: list[_CudaSlot] = []
         self._idle_lock = threading.Lock()
         self._timed: TimedGraph | None = None
@@ -42,13 +42,13 @@ class CudaRunner:
             with self.gpu.in_use():
                 self._allocate()
                 self._uploader = Uploader(self.gpu, self._views)
-                self._steps = pipeline.cuda_steps(self.gpu, batch)
+                self._steps = sequence.cuda_steps(self.gpu, batch)
                 self._engines = {
-                    name: cuda_engine(engine, graph, self._buffers, self.gpu)
-                    for name, graph in pipeline.graphs.items()
+                    name: engine.load_on_gpu(graph, self._buffers, self.gpu)
+                    for name, graph in sequence.graphs.items()
                 }
-                if isinstance(engine, str) or engine.proved:
-                    self._prove(engine)
+                if engine.verified:
+                    self._verify(engine)
                 with blame(f"{engine} cannot be recorded into a CUDA graph"):
                     self._graph = self._record()
                 self._idle += [_CudaSlot(self) for _ in range(self.depth)]
@@ -79,35 +79,35 @@ class CudaRunner:
         device, stream = self.gpu.device, self.gpu.stream
         self._uploader.run(views, with_pixels=not streaming)
         if trace := TRACE.get():
-            self._timed = self._timed or TimedGraph(self.gpu, self._sequence, trace)
+            self._timed = self._timed or TimedGraph(self.gpu, self._enqueue_steps, trace)
             self._timed.replay(trace)
         else:
             device.replay(self._graph, stream)
         device.download(results, self.results.address, self.results.nbytes, stream)
 
-    def _prove(self, engine: str | Custom) -> None:
-        pipeline, who = self._pipeline, f"{engine} on {self.gpu.device.name}"
-        known = answerable(pipeline)
-        for graph in pipeline.graphs.values():
-            run = partial(self._run_engine, graph.name)
+    def _verify(self, engine: Engine) -> None:
+        sequence, who = self.sequence, f"{engine} on {self.gpu.device.name}"
+        known = with_known_answers(sequence)
+        for graph in sequence.graphs.values():
+            run = partial(run_alone, graph, self._engines[graph.name], self._buffers, self.gpu)
             if graph in known:
-                prove(graph, run, who, self.batch)
-            elif kind_of(engine).plan_for_each_shape:
-                hold_to(answers_by_cpu(graph, pipeline.buffers), graph, run, who, self.batch)
+                verify(graph, run, who, self.batch)
+            elif engine.plan_for_each_shape:
+                verify(graph, run, who, self.batch, answers=answers_by_cpu(graph, sequence.buffers))
 
     def _record(self) -> int:
         # Capturing starts with a real run, which needs some frame: one pixel will do.
         pixel = self.gpu.array((1,), np.uint16)
         self.gpu.write(self._views, np.array([pixel_view(pixel.address)] * self.batch, VIEW))
-        return self.gpu.capture(partial(self._sequence, nullcontext))
+        return self.gpu.capture(partial(self._enqueue_steps, nullcontext))
 
-    def _sequence(self, around: Around) -> None:
-        parts = staged(self._pipeline, self._steps, self._engines, self.batch, around)
-        self._pipeline.run(*parts, self._views, self._buffers)
+    def _enqueue_steps(self, around: Around) -> None:
+        parts = staged(self.sequence, self._steps, self._engines, self.batch, around)
+        self.sequence.run(*parts, self._views, self._buffers)
 
     def _allocate(self) -> None:
         """Buffers that come back lie side by side, so that one copy fetches them all."""
-        specs = self._pipeline.buffers
+        specs = self.sequence.buffers
         self._views = self.gpu.array((self.batch,), VIEW)
         self._buffers = {
             name: self.gpu.array((self.batch, *spec.shape), spec.dtype)
@@ -124,13 +124,13 @@ class CudaRunner:
         for name, part in self.layout.items():
             self._buffers[name] = DeviceArray(self.results.address + part.address, part.shape, part.dtype)
 
-    def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
-        for key, value in inputs.items():
-            self.gpu.write(self._buffers[key], value)
-        self._engines[name]()
-        return {
-            key: self.gpu.read(self._buffers[key]) for key in self._pipeline.graphs[name].signature.outputs
-        }
+
+def run_alone(graph: GraphFile, enqueue: Enqueue, buffers: GpuBuffers, gpu: Gpu, inputs: Tensors) -> Tensors:
+    """One loaded graph's outputs for these inputs, outside any CUDA graph."""
+    for name in graph.signature.inputs:
+        gpu.write(buffers[name], inputs[name])
+    enqueue()
+    return {name: gpu.read(buffers[name]) for name in graph.signature.outputs}
 
 
 class _CudaSlot:
@@ -153,7 +153,7 @@ class _CudaSlot:
 
     def add(self, picture: Picture) -> None:
         with self._gpu.in_use():
-            self._views[self._count] = self._staging[self._count].view_of(picture, streaming=self.streaming)
+            self._views[self._count] = self._staging[self._count].view_of(*picture, streaming=self.streaming)
             self._count += 1
 
     def launch(self) -> None:

@@ -1,9 +1,10 @@
-"""Runs a pipeline on the CPU, in buffers that its steps and engines share."""
+"""Runs a sequence on the CPU, in buffers that its steps and engines share."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,38 +19,50 @@ from radedge.bundle.answers import KnownAnswers, Tensors
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Window
 from radedge.cuda.arrays import GpuImage
-from radedge.engines import Custom, host_engine, host_engines, prove
+from radedge.engines.base import Engine, Executable, HostBuffers, verify
 from radedge.engines.selection import choose
-from radedge.engines.table import kind_of
 from radedge.errors import InputError, UsageError
-from radedge.execution.sequence import BufferSpec, Outputs, Picture, StepSequence, answerable
+from radedge.execution.sequence import BufferSpec, Outputs, Picture, StepSequence, with_known_answers
 from radedge.execution.tracing import TRACE, staged
+from radedge.system.cores import usable_cores
 
 
 class HostRunner:
     depth = 1
 
     def __init__(
-        self, pipeline: StepSequence, engine: str | Custom, batch: int, observe: Callable[[Tensors], None]
+        self,
+        sequence: StepSequence,
+        engine: Engine,
+        batch: int,
+        observer: Callable[[Tensors], None] | None = None,
     ) -> None:
         self.batch = batch
-        self._observe = observe
-        self._pipeline = pipeline
+        self._observer = observer
+        self.sequence = sequence
         self._lock = threading.Lock()
-        self._steps = pipeline.host_steps()
-        self._buffers = {name: _buffer(spec, batch, engine) for name, spec in pipeline.buffers.items()}
-        self._engines = host_engines(engine, pipeline.graphs, self._buffers)
-        for graph in answerable(pipeline) if isinstance(engine, str) or engine.proved else ():
-            made = self._engines[graph.name]
-            graph, identity = replace(graph, narrowed=graph.narrowed and made.narrows), made.identity
-            prove(graph, partial(self._run_engine, graph.name), f"{engine} on the CPU", batch, identity)
+        self._steps = sequence.host_steps()
+        self._buffers = {name: _buffer(spec, batch, engine) for name, spec in sequence.buffers.items()}
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            each = pool.map if engine.loads_in_parallel else map
+            loaded = each(lambda graph: engine.load_on_cpu(graph, self._buffers), sequence.graphs.values())
+            self._engines = dict(zip(sequence.graphs, loaded, strict=True))
+        for graph in with_known_answers(sequence) if engine.verified else ():
+            executable = self._engines[graph.name]
+            verify(
+                replace(graph, narrowed=graph.narrowed and engine.narrows),
+                partial(_run_alone, executable, self._buffers),
+                f"{engine} on the CPU",
+                batch,
+                identity=executable.identity,
+            )
 
     @contextmanager
     def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:
         yield _HostSlot(self, keep_copies=streaming and self.batch > 1)
 
     def run(self, pictures: list[Picture]) -> list[Outputs]:
-        returned = [name for name, spec in self._pipeline.buffers.items() if spec.returned]
+        returned = [name for name, spec in self.sequence.buffers.items() if spec.returned]
         # Engines have one batch size, so a short batch is filled with its first frame.
         padded = pictures + pictures[:1] * (self.batch - len(pictures))
         with self._lock:
@@ -57,9 +70,10 @@ class HostRunner:
                 raise UsageError("The model is closed. Load it again.")
             parts: tuple[Any, Any] = self._steps, self._engines
             if trace := TRACE.get():
-                parts = staged(self._pipeline, *parts, self.batch, trace.timing)
-            self._pipeline.run(*parts, padded, self._buffers)
-            self._observe(self._buffers)
+                parts = staged(self.sequence, *parts, self.batch, trace.timing)
+            self.sequence.run(*parts, padded, self._buffers)
+            if self._observer:
+                self._observer(self._buffers)
             return [
                 {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
             ]
@@ -69,31 +83,43 @@ class HostRunner:
             self._engines.clear()
             self._buffers.clear()
 
-    def _run_engine(self, name: str, inputs: Tensors) -> Tensors:
-        for key, value in inputs.items():
-            self._buffers[key][...] = value
-        engine = self._engines[name]
-        engine()
-        engine.complete()
-        return self._buffers
-
 
 def answers_by_cpu(graph: GraphFile, specs: Mapping[str, BufferSpec]) -> KnownAnswers:
     """For a shape that the bundle has none for: its first input, cut or repeated to fit, on the CPU."""
     known, inputs = KnownAnswers.load(graph), {}
     buffers = {name: np.zeros((1, *specs[name].shape), np.float32) for name in graph.signature.tensors}
     for name, probe in known.inputs.items():
-        places = (np.arange(new) % old for new, old in zip(buffers[name].shape, probe.shape, strict=True))
-        buffers[name][...] = inputs[name] = probe[np.ix_(*places)]
-    engine = host_engine(choose("cpu", "auto").engine, graph, buffers)
-    engine()
-    engine.complete()
+        indices = (np.arange(new) % old for new, old in zip(buffers[name].shape, probe.shape, strict=True))
+        inputs[name] = probe[np.ix_(*indices)]
+    _run_alone(choose("cpu", "auto").engine.load_on_cpu(graph, buffers), buffers, inputs)
     outputs = {name: buffers[name] for name in graph.signature.outputs}
     return replace(KnownAnswers.record(inputs, outputs), noise=known.noise)
 
 
-def _buffer(spec: BufferSpec, batch: int, engine: str | Custom) -> NDArray[Any]:
-    if spec.any_strides and kind_of(engine).channels_last:
+def resample(pixels: Pixels, window: Window) -> Pixels:
+    """The window's square."""
+    source = as_image(pixels[window.region.slices])
+    # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
+    wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
+    kept = wide.crop((window.left, 0, window.left + window.side, source.height))
+    tall = kept.resize((window.side, window.height), Image.Resampling.BILINEAR)
+    return np.asarray(tall)[window.top : window.top + window.side]
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels))
+
+
+def _run_alone(executable: Executable, buffers: HostBuffers, inputs: Tensors) -> Tensors:
+    for name, value in inputs.items():
+        buffers[name][...] = value
+    executable()
+    executable.complete()
+    return buffers
+
+
+def _buffer(spec: BufferSpec, batch: int, engine: Engine) -> NDArray[Any]:
+    if spec.any_strides and engine.channels_last:
         channels, *sides = spec.shape
         return np.zeros((batch, *sides, channels), spec.dtype).transpose(0, 3, 1, 2)
     return np.zeros((batch, *spec.shape), spec.dtype)
@@ -126,17 +152,3 @@ class _HostSlot:
     def pixels(self, row: int) -> NDArray[Any]:
         pixels, window = self._launched[row]
         return np.asarray(pixels)[window.region.slices]
-
-
-def resample(pixels: Pixels, window: Window) -> Pixels:
-    """The window's square."""
-    source = as_image(pixels[window.region.slices])
-    # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
-    wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
-    kept = wide.crop((window.left, 0, window.left + window.side, source.height))
-    tall = kept.resize((window.side, window.height), Image.Resampling.BILINEAR)
-    return np.asarray(tall)[window.top : window.top + window.side]
-
-
-def as_image(pixels: Pixels) -> Image.Image:
-    return Image.fromarray(np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2:] == (1,) else pixels))

@@ -37,24 +37,6 @@ class BufferSpec:
     """For an engine's C×H×W output: whether the host steps, its only readers, take it in any layout."""
 
 
-def graph_buffers(graphs: Mapping[str, GraphFile], *returned: str) -> dict[str, BufferSpec]:
-    """A buffer for each tensor. A name is one buffer, whichever graphs use it."""
-    return {
-        name: BufferSpec(shape, returned=name in returned)
-        for graph in graphs.values()
-        for name, shape in graph.signature.tensors.items()
-    }
-
-
-def answerable(pipeline: StepSequence) -> list[GraphFile]:
-    """The graphs that run at the shapes of their known answers."""
-    return [
-        graph
-        for graph in pipeline.graphs.values()
-        if all(pipeline.buffers[name].shape == shape for name, shape in graph.signature.inputs.items())
-    ]
-
-
 class StepSequence(Protocol):
     @property
     def graphs(self) -> Mapping[str, GraphFile]: ...
@@ -89,6 +71,10 @@ class Slot(Protocol):
 
 class Runner(Protocol):
     @property
+    def sequence(self) -> Any:
+        """The ``StepSequence`` that it runs."""
+
+    @property
     def batch(self) -> int: ...
 
     @property
@@ -103,3 +89,21 @@ class Runner(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+def graph_buffers(graphs: Mapping[str, GraphFile], *returned: str) -> dict[str, BufferSpec]:
+    """A buffer for each tensor. A name is one buffer, whichever graphs use it."""
+    return {
+        name: BufferSpec(shape, returned=name in returned)
+        for graph in graphs.values()
+        for name, shape in graph.signature.tensors.items()
+    }
+
+
+def with_known_answers(sequence: StepSequence) -> list[GraphFile]:
+    """The graphs that run at the shapes of their known answers."""
+    return [
+        graph
+        for graph in sequence.graphs.values()
+        if all(sequence.buffers[name].shape == shape for name, shape in graph.signature.inputs.items())
+    ]

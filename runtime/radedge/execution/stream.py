@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import cycle, starmap
 from typing import TypeVar
 
-from radedge.core.frames import Frame
-from radedge.core.volumes import DECODERS, Slice
 from radedge.errors import InputError
 from radedge.execution.sequence import Outputs, Picture, Runner, Slot
 from radedge.system.cores import usable_cores
 
 T = TypeVar("T")
+Item = TypeVar("Item")
+
+_MOST_THREADS = 8  # That prepare items. It bounds the memory that decoding takes.
 
 
-def run_one(runner: Runner, picture: Picture) -> Outputs:
-    """With the least delay: the picture is read in place."""
+def run_many(runner: Runner, pictures: Sequence[Picture]) -> list[Outputs]:
+    """With the least delay: the pictures are read in place, and share as few batches as hold them."""
+    outputs: list[Outputs] = []
     with runner.slot(streaming=False) as slot:
-        slot.add(picture)
-        slot.launch()
-        return slot.collect()[0]
+        for start in range(0, len(pictures), runner.batch):
+            for picture in pictures[start : start + runner.batch]:
+                slot.add(picture)
+            slot.launch()
+            outputs += slot.collect()
+    return outputs
 
 
 def run_stream(
@@ -68,6 +73,53 @@ def run_stream_in_slots(
         raise ending
 
 
+def feed(
+    items: Iterable[Item],
+    prepare: Callable[[Item, int], T],
+    ahead: int,
+    *,
+    together: int = 1,
+    lazy: Callable[[Item], bool] = lambda item: True,
+) -> Generator[T, None, None]:
+    """``prepare(item, position)`` for each item, in order.
+
+    Items that are ``lazy`` are prepared on other threads, up to ``ahead`` of them early. A thread takes so
+    many ``together``, since handing one over costs as much as a GPU's work on it. Any other item is
+    handed on before the next is asked for, because its producer may reuse the memory.
+    ``items`` is iterated on the caller's thread, as cameras and CUDA contexts need.
+    """
+    pending: deque[Future[list[T]]] = deque()
+    group: list[tuple[Item, int]] = []
+    pool = ThreadPoolExecutor(min(usable_cores(), ahead, _MOST_THREADS), "radedge-decode")
+
+    def results(left_pending: int) -> Iterator[T]:
+        if group:
+            pending.append(pool.submit(list, starmap(prepare, group.copy())))
+            group.clear()
+        while len(pending) > left_pending:
+            yield from pending.popleft().result()
+
+    source = enumerate(items)
+    try:
+        while True:
+            try:
+                position, item = next(source)
+            except Exception as end:  # Frames already taken are answered even if the source then fails.
+                yield from results(0)
+                if isinstance(end, StopIteration):
+                    return
+                raise
+            if lazy(item):
+                group.append((item, position))
+                if len(group) == together:
+                    yield from results(ahead // together)
+            else:
+                yield from results(0)
+                yield prepare(item, position)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def _add(slot: Slot, picture: Picture) -> InputError | None:
     try:
         slot.add(picture)
@@ -87,48 +139,3 @@ def _collect(
     for tag, fault in batch:
         yield tag, fault or outputs[row], slot, row
         row += fault is None
-
-
-Item = TypeVar("Item")
-
-
-def feed(
-    items: Iterable[Item], prepare: Callable[[Item, int], T], ahead: int, *, together: int = 1
-) -> Generator[T, None, None]:
-    """``prepare(item, position)`` for each item, in order.
-
-    Lazy frames and slices are prepared on other threads, up to ``ahead`` of them early. A thread takes so
-    many ``together``, since handing one over costs as much as a GPU's work on it. Anything else is
-    handed on before the next item is asked for, because its producer may reuse the memory.
-    ``items`` is iterated on the caller's thread, as cameras and CUDA contexts need.
-    """
-    pending: deque[Future[list[T]]] = deque()
-    group: list[tuple[Item, int]] = []
-    pool = ThreadPoolExecutor(min(usable_cores(), ahead, DECODERS), "radedge-decode")
-
-    def results(left_pending: int) -> Iterator[T]:
-        if group:
-            pending.append(pool.submit(list, starmap(prepare, group.copy())))
-            group.clear()
-        while len(pending) > left_pending:
-            yield from pending.popleft().result()
-
-    source = enumerate(items)
-    try:
-        while True:
-            try:
-                position, item = next(source)
-            except Exception as end:  # Frames already taken are answered even if the source then fails.
-                yield from results(0)
-                if isinstance(end, StopIteration):
-                    return
-                raise
-            if isinstance(item, (Frame, Slice)):
-                group.append((item, position))
-                if len(group) == together:
-                    yield from results(ahead // together)
-            else:
-                yield from results(0)
-                yield prepare(item, position)
-    finally:
-        pool.shutdown(cancel_futures=True)

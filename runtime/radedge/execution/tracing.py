@@ -1,4 +1,4 @@
-"""Times each step and engine of a pipeline, while a caller asks."""
+"""Times each step and engine of a sequence, while a caller asks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from radedge.bundle.manifest import Shape
-from radedge.engines import Engine
 from radedge.execution.sequence import StepSequence
 
 
@@ -57,13 +56,13 @@ TRACE: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def staged(
-    pipeline: StepSequence, steps: Any, engines: Mapping[str, Engine], batch: int, around: Around
-) -> tuple[Any, Mapping[str, Engine]]:
+    sequence: StepSequence, steps: Any, engines: Mapping[str, Callable[[], None]], batch: int, around: Around
+) -> tuple[Any, Mapping[str, Callable[[], None]]]:
     """The same steps and engines, with each call inside ``around``."""
 
     def stage_of(name: str) -> Stage:
-        inputs = pipeline.graphs[name].signature.inputs
-        return Stage(name, tuple((key, (batch, *pipeline.buffers[key].shape)) for key in inputs))
+        inputs = sequence.graphs[name].signature.inputs
+        return Stage(name, tuple((key, (batch, *sequence.buffers[key].shape)) for key in inputs))
 
     wrapped = {name: _inside(around, stage_of(name), engine) for name, engine in engines.items()}
     return _Steps(steps, around), wrapped

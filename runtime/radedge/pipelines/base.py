@@ -15,7 +15,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from radedge.bundle import Bundle
+from radedge.bundle import Bundle, GraphFile
+from radedge.bundle.folder import Metric
 from radedge.core.results import Line, Summary, Unanswered
 from radedge.core.volumes import Identity
 from radedge.errors import BundleError, InputError, UsageError
@@ -27,7 +28,7 @@ from radedge.readers.files import open_file
 from radedge.readers.images import ImageFile
 
 if TYPE_CHECKING:
-    from radedge.execution.model import Model
+    from radedge.execution.model import Model, Setup
     from radedge.readers.dicom.header import Header
 
 M = TypeVar("M", bound="Model")
@@ -119,8 +120,16 @@ class Pipeline(ABC, Generic[M]):
     """Besides those that every run has."""
 
     @abstractmethod
-    def load(self, bundle: Bundle, **arguments: Any) -> M:
-        """``arguments`` are the model's own, and ``options``."""
+    def load(self, setup: Setup, **options: Any) -> M:
+        """A model that is ready to run. On a ``DeviceError``, loading tries another variant or engine."""
+
+    def mode(self, options: Mapping[str, Any]) -> str | None:
+        """The way of running that ``options`` ask for, if it has gate reports of its own."""
+        return None
+
+    def metric(self, output: str) -> Metric:
+        """How an output of one of its graphs is compared with the known answers."""
+        return Metric()
 
     def takes(self, header: Header) -> Role | None:
         """What an instance that was sent to the node is to this pipeline. None if it is not its own."""
@@ -148,7 +157,7 @@ class Pipeline(ABC, Generic[M]):
 
     @abstractmethod
     def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
-        """One input's verdict, from its ``ok`` lines. There is at least one, and they can be read only once."""
+        """One input's verdict, from its ``ok`` lines. There is at least one. They can be read only once."""
 
     def name_lines(self) -> Callable[[Identity, Sequence[Line]], list[Line]]:
         """A function that adds each input's study and view to its lines. It is given a run's in order."""
@@ -189,6 +198,11 @@ def pipeline_of(bundle: Bundle, wanted: str | None = None) -> Pipeline[Any]:
             f"{bundle.path}: the bundle is for {pipeline.images}. Run it with `radedge {pipeline.command}`."
         )
     return pipeline
+
+
+def graphs_of(bundle: Bundle, precision: str) -> dict[str, GraphFile]:
+    """A variant's graphs, with their pipeline's way of comparing each output."""
+    return bundle.graphs(precision, pipeline_of(bundle).metric)
 
 
 def built_in() -> Iterator[Pipeline[Any]]:

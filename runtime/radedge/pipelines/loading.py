@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from radedge.bundle import Bundle
-from radedge.errors import UsageError
-from radedge.pipelines.base import built_in, pipeline_of
+from radedge.errors import DeviceError, UsageError
+from radedge.pipelines.base import built_in, graphs_of, pipeline_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from radedge.engines import Custom
+    from radedge.engines.base import Engine, Target
+    from radedge.execution.model import Observer
     from radedge.pipelines.dbt.model import DbtModel
     from radedge.pipelines.radformer.model import RadFormerModel
+
+log = logging.getLogger(__name__)
 
 Location = str | os.PathLike[str] | Bundle
 
 
 class Options(TypedDict, total=False):
-    engine: str | Custom
+    engine: str | Engine
     batch: int | None
+    observer: Observer | None
     rank: str
     words: int
     region: bool | Sequence[int] | None
@@ -65,8 +71,9 @@ def load(
     precision: str = "auto",
     *,
     pipeline: str | None = None,
-    engine: str | Custom = "auto",
+    engine: str | Engine = "auto",
     batch: int | None = None,
+    observer: Observer | None = None,
     **options: Any,
 ) -> Any:
     """Open a bundle, compile it for this machine if need be, and check it against its known answers.
@@ -80,6 +87,7 @@ def load(
             ``radedge compile`` found, or else the first that builds and gives the known answers.
         batch: how many frames ``stream`` runs at once (1), or how many of a volume's crops are
             classified at once (8 on a GPU, else 1).
+        observer: on the CPU, is lent every buffer after each batch. Calibration reads stages' inputs so.
         rank: which ranking RadFormer's ``result.words`` holds; ``result.rankings`` has all three.
         words: how many words each of RadFormer's rankings has.
         region: whether DBT's detectors search only around the breast. By default they do if the
@@ -89,21 +97,36 @@ def load(
         as_published: prepare the input to the letter of the authors' code, with no safeguard.
         any_image: decline nothing.
     """
+    from radedge.engines.selection import arranged, candidates, first_working
+    from radedge.execution.model import Runners, Setup, check_not_forked
+
     opened = bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
     kind = pipeline_of(opened, pipeline)
     for name in options.keys() - kind.options.keys():
         _check_foreign(opened, name, options.pop(name))
-    make = partial(kind.load, opened, precision=precision, batch=batch, **{**kind.options, **options})
-    if not isinstance(engine, str):
-        return make(device=device, engine=engine)
-    from radedge.engines.selection import arranged, first_working
+    options = {**kind.options, **options}
+    mode = kind.mode(options)
+    check_not_forked()
 
-    return first_working(
-        device,
-        engine,
-        lambda place: make(device=place.device, engine=place.engine),
-        partial(arranged, opened, precision),
-    )
+    def start(target: Target, variant: str) -> Any:
+        runners = Runners(target, partial(graphs_of, opened), observer)
+        try:
+            return kind.load(Setup(opened, target, variant, mode, batch, runners), **options)
+        except BaseException:
+            runners.close()
+            raise
+
+    def best_variant(target: Target) -> Any:
+        """A pass in the gate counts only if the variant also builds and gives its known answers here."""
+        variants = candidates(opened, precision, target, mode=mode)
+        for variant, fallback in pairwise(variants):
+            try:
+                return start(target, variant)
+            except DeviceError as error:
+                log.warning("Using %s, as %s cannot be used here: %s", fallback, variant, error)
+        return start(target, variants[-1])
+
+    return first_working(device, engine, best_variant, partial(arranged, opened, precision))
 
 
 def _check_foreign(bundle: Bundle, name: str, value: object) -> None:

@@ -13,7 +13,7 @@ from radedge.bundle.manifest import Shape
 from radedge.cuda import nvrtc
 from radedge.engines.graphs import StaticGraph, gpu_model
 from radedge.engines.native.loops import Kernel, Loop, kernel_of
-from radedge.engines.native.plan import SCRATCH, WEIGHTS, Launch, Plan, Target
+from radedge.engines.native.plan import SCRATCH, WEIGHTS, GpuSpec, Launch, Plan
 from radedge.engines.native.planner import Planner
 from radedge.engines.native.product import Product
 from radedge.engines.native.values import Buffer, ceiling
@@ -25,7 +25,7 @@ _HEADERS = '#include "convolution.cuh"\n#include "loops.cuh"\n#include "product.
 _LARGE = 2 << 20  # Bytes of weights that take longer to read than a launch does.
 
 
-def build_plan(graph: GraphFile, shapes: Mapping[str, Shape], target: Target) -> tuple[Plan, bytes]:
+def build_plan(graph: GraphFile, shapes: Mapping[str, Shape], target: GpuSpec) -> tuple[Plan, bytes]:
     """The plan, and its packed weights."""
     kernels = list(kernels_of(StaticGraph(gpu_model(graph), shapes), target))
     distinct = list({kernel.definition: kernel for kernel in kernels}.values())
@@ -56,7 +56,7 @@ def build_plan(graph: GraphFile, shapes: Mapping[str, Shape], target: Target) ->
     return Plan(cubins, launches, scratch, hashlib.sha256(weights).hexdigest()), bytes(weights)
 
 
-def kernels_of(graph: StaticGraph, target: Target) -> Iterator[Kernel]:
+def kernels_of(graph: StaticGraph, target: GpuSpec) -> Iterator[Kernel]:
     frames, steps = _frames(graph), Planner(graph).steps
     coming = _weights_to_send_for([step.matrix.tiles for step in steps if isinstance(step, Product)])
     for small, group in groupby(steps, lambda step: isinstance(step, Loop) and step.is_small(frames)):

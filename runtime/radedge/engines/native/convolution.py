@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from radedge.engines.graphs import Sliding
 from radedge.engines.native.loops import Kernel
-from radedge.engines.native.plan import Target
+from radedge.engines.native.plan import GpuSpec
 from radedge.engines.native.values import Buffer, Value, ceiling
 
 _CHUNK = 16  # Bytes.
@@ -61,12 +61,12 @@ class Tile(NamedTuple):
     def steps(self, layer: Layer) -> int:
         return ceiling(layer.depth * layer.size, self.chunks * _CHUNK)
 
-    def stages(self, layer: Layer, target: Target) -> int:
+    def stages(self, layer: Layer, target: GpuSpec) -> int:
         """As many as leave a processor room for two blocks, but two at least."""
         room = target.shared_bytes // _RESIDENT - _RESERVED - self.term_bytes
         return min(max(room // self.stage_bytes, 2), 1 + self.steps(layer))
 
-    def shared_bytes(self, layer: Layer, target: Target) -> int:
+    def shared_bytes(self, layer: Layer, target: GpuSpec) -> int:
         used = min(self.stages(layer, target), self.steps(layer))
         return max(used * self.stage_bytes, self.sum_bytes) + self.term_bytes
 
@@ -90,12 +90,12 @@ TILES = [
 ]
 
 
-def tiles_for(layer: Layer, target: Target) -> list[Tile]:
+def tiles_for(layer: Layer, target: GpuSpec) -> list[Tile]:
     hopper = target.capability == (9, 0) and layer.size < 4
     return [tile for tile in TILES if hopper or not tile.warpgroups]
 
 
-def choose_tile(layer: Layer, target: Target) -> Tile:
+def choose_tile(layer: Layer, target: GpuSpec) -> Tile:
     """By a model and not by timing, so that the order of the sums, and so the answer, never varies."""
     pixels, filters, depth, size = layer
     # In a long layer, two blocks on a processor hide each other's waits. In a short one, the second place
@@ -147,7 +147,7 @@ class Convolution:
         depth = self.source.shape[1] * math.prod(self.weight.shape[2:])
         return Layer(images * rows * columns, filters, depth, self.weight.itemsize)
 
-    def kernel(self, gpu: Target) -> Kernel:
+    def kernel(self, gpu: GpuSpec) -> Kernel:
         layer, (_, channels, height, width) = self.layer, self.source.shape
         images, filters, rows, columns = self.target.shape
         source, target = self.source.stored_at, self.target.stored_at

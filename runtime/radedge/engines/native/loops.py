@@ -9,7 +9,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.native.values import FLOAT, LANES, Buffer, Code, Index, Place, Value, ceiling
+from radedge.engines.native.values import FLOAT, LANES, Buffer, Code, Index, Location, Value, ceiling
 
 # Small loops in a row share a launch, with one block for each frame. These limits are for a frame.
 _SMALL_RESULTS, _SMALL_TERMS = 4096, 16384
@@ -52,7 +52,7 @@ class Reduction(NamedTuple):
 @dataclass(frozen=True)
 class Loop:
     source: Value | Reduction
-    target: Place
+    target: Location
 
     def is_small(self, frames: int) -> bool:
         """Whether one block can do each frame's part. With several, frames must be its first axis."""

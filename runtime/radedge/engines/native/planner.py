@@ -8,23 +8,25 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import helper
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.graphs import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
-from radedge.engines.native.conversions import fold_conversions, whole_weights
+from radedge.engines.graphs import CONVERSIONS, FOLLOWERS, Node, Sliding, StaticGraph, check_supported
 from radedge.engines.native.convolution import Convolution
 from radedge.engines.native.loops import Loop, Reduction
 from radedge.engines.native.operators import OPERATORS, Use, constant, elementwise, joined
-from radedge.engines.native.product import TILE, Matrices, Product
+from radedge.engines.native.product import TILE, Matrices, Product, Whole
 from radedge.engines.native.values import (
     ELEMENTS,
     FLOAT,
+    HALF,
+    INT8,
     LANES,
     Buffer,
     Code,
     Element,
     Index,
-    Place,
+    Location,
     Value,
     ceiling,
     dense,
@@ -114,8 +116,8 @@ class Planner:
         if self._flags:
             flags = self._flags.reshaped((*self._flags.shape, *[1] * (len(value.shape) - 1)))
             value = elementwise("{} + {}", value.shape, value, flags)
-        if value.place and value.lies_as(wanted.strides):
-            own = value.place.buffer
+        if value.location and value.lies_as(wanted.strides):
+            own = value.location.buffer
             scratch = own.tensor is None and own.content is None
             if scratch and own.type == FLOAT and own.elements == wanted.buffer.elements:
                 own.tensor = wanted.buffer.tensor
@@ -160,7 +162,7 @@ class Planner:
 
     def _join(self, node: Node) -> None:
         for number, value in enumerate(map(self._value, node.inputs)):
-            if value.place != (part := self._part(node, number)).place:
+            if value.location != (part := self._part(node, number)).location:
                 self._store(value, part)
         self._values[node.outputs[0]] = self._joins[node.outputs[0]]
 
@@ -206,9 +208,11 @@ class Planner:
     def _sum_with(self, name: str) -> tuple[str, Value | None]:
         add, shape = self._next(name, "Add"), self._graph.shapes[name]
         other = add and self._values.get(add.inputs[add.inputs[0] == name])
-        if not (add and other and other.shape == shape and other.place and _has_whole_chunks(other, LANES)):
+        if not (
+            add and other and other.shape == shape and other.location and _has_whole_chunks(other, LANES)
+        ):
             return name, None
-        pitch = other.place.strides[3]
+        pitch = other.location.strides[3]
         if not other.lies_as((shape[2] * shape[3] * pitch, 1, shape[3] * pitch, pitch)):
             return name, None
         self._fused.add(add.outputs[0])
@@ -230,26 +234,69 @@ class Planner:
         matrix = self._matrices.of(graph.constants[node.inputs[1]], whole_weights(graph, node.inputs[1]))
         if matrix.row_steps is not None:
             x = elementwise("{} * {}", x.shape, x, Value.dense(Buffer.of(matrix.row_steps), x.shape[-1:]))
-        ready = x.stored_as == kind and x.lies_as(dense(x.shape)) and x.place and x.place.offset % 4 == 0
+        ready = (
+            x.stored_as == kind and x.lies_as(dense(x.shape)) and x.location and x.location.offset % 4 == 0
+        )
         if not ready and (x.shape[-1] > _SHORT_ROW or x.cost > _SHARED_COST):
             x, ready = self._store(x, _room(x.shape, kind)), True
         target = _room(graph.shapes[name], kind)
-        self.steps.append(Product(x if ready else replace(x, place=None), kind, matrix, target))
+        self.steps.append(Product(x if ready else replace(x, location=None), kind, matrix, target))
         return target
 
 
-def _noted(value: Value, flags: Place) -> Value:
+def fold_conversions(graph: StaticGraph) -> dict[str, Element]:
+    """Turns casts and Q/DQ pairs from nodes into the way that each value is stored, and gives that.
+
+    Kernels read any type, and round as they write. So a widening needs no work, and a narrowing belongs to
+    the node before it, unless others need its source. So an INT8 convolution requantises its own result.
+    """
+    declared = _declared(graph)
+    elements = dict(declared)
+    if HALF in declared.values():  # An INT8 convolution's result is FP32 only because its steps are.
+        for node in graph.nodes:
+            if _follows_int8(graph, node, elements):
+                elements.update(dict.fromkeys(node.outputs, HALF))
+    for wide in (True, False):  # Widenings go first, so that a narrowing sees all of its source's readers.
+        for node in [node for node in graph.nodes if node.kind in CONVERSIONS]:
+            source, wanted = node.inputs[0], declared[node.outputs[0]]
+            if wide != (wanted == FLOAT):
+                continue
+            alone = graph.only_reader(source, node.kind) and source not in graph.inputs
+            if not wide and alone and elements[source].size > 1:
+                elements[source] = wanted
+            if wide or elements[source] == wanted:
+                graph.bypass(node)
+    return elements
+
+
+def whole_weights(graph: StaticGraph, name: str) -> Whole | None:
+    """The INT8 weights that a constant was worked out from, if it was."""
+    node = graph.folded.get(name)
+    if node is None:
+        return None
+    if node.kind == "DequantizeLinear":
+        whole, steps = graph.constants[node.inputs[0]], _steps(graph, node)
+        shape = [1] * whole.ndim
+        shape[node.attributes.get("axis", 1)] = -1
+        return whole, steps.reshape(shape)
+    found = whole_weights(graph, node.inputs[0]) if node.kind in ("Cast", "Transpose") else None
+    if found and node.kind == "Transpose":
+        return found[0].transpose(node.attributes["perm"]), found[1].transpose(node.attributes["perm"])
+    return found
+
+
+def _noted(value: Value, flags: Location) -> Value:
     def formula(code: Code, index: Index) -> str:
         return f"noted({code.read(value, index)}, {flags.address(code, index[:1])})"
 
-    return replace(value, formula=formula, place=None)
+    return replace(value, formula=formula, location=None)
 
 
 def _has_whole_chunks(value: Value, lanes: int) -> bool:
-    if value.place is None or value.place.strides[1] != 1:
+    if value.location is None or value.location.strides[1] != 1:
         return False
-    steps = [value.place.strides[axis] for axis in (0, 2, 3) if value.shape[axis] > 1]
-    return all(number % lanes == 0 for number in (value.shape[1], value.place.offset, *steps))
+    steps = [value.location.strides[axis] for axis in (0, 2, 3) if value.shape[axis] > 1]
+    return all(number % lanes == 0 for number in (value.shape[1], value.location.offset, *steps))
 
 
 def _room(shape: Shape, kind: Element) -> Value:
@@ -259,8 +306,39 @@ def _room(shape: Shape, kind: Element) -> Value:
 def _pixel_room(shape: Shape, kind: Element) -> Value:
     _, channels, rows, columns = shape
     strides = rows * columns * channels, 1, columns * channels, channels
-    return Value.at(Place(Buffer(kind, math.prod(shape)), strides), shape)
+    return Value.at(Location(Buffer(kind, math.prod(shape)), strides), shape)
 
 
 def _room_for(value: Value) -> Value:
     return (_pixel_room if value.channels_last and len(value.shape) == 4 else _room)(value.shape, value.type)
+
+
+def _declared(graph: StaticGraph) -> dict[str, Element]:
+    elements = dict.fromkeys(graph.inputs, FLOAT)
+    for node in graph.nodes:
+        if node.kind == "Cast":
+            element = ELEMENTS[helper.tensor_dtype_to_np_dtype(node.attributes["to"]).name]
+        elif node.kind == "QuantizeLinear":
+            element = INT8._replace(step=float(_steps(graph, node).item()))
+        elif node.kind == "DequantizeLinear":
+            element = FLOAT
+        else:
+            element = next(elements[name] for name in node.inputs if name in elements)
+        elements.update(dict.fromkeys(node.outputs, element))
+    return elements
+
+
+def _follows_int8(graph: StaticGraph, node: Node, elements: dict[str, Element]) -> bool:
+    """Whether it is an INT8 convolution, or a step between convolutions that carries on from one."""
+    if node.kind == "Conv":
+        return whole_weights(graph, node.inputs[1]) is not None
+    between = node.kind in FOLLOWERS and node.kind != "Sigmoid"  # Near 1, FP16 is too coarse for it.
+    picture = len(graph.shapes[node.outputs[0]]) == 4
+    return between and picture and any(elements.get(name) == HALF for name in node.inputs)
+
+
+def _steps(graph: StaticGraph, node: Node) -> NDArray[Any]:
+    zero = graph.constants.get(node.inputs[2]) if len(node.inputs) > 2 else None
+    if zero is None or zero.dtype != np.int8 or zero.any():
+        raise ValueError(f"{node.kind} is supported only when signed and symmetric")
+    return graph.constants[node.inputs[1]].astype(np.float32)

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.native.conversions import Whole
 from radedge.engines.native.loops import Kernel
 from radedge.engines.native.values import Buffer, Code, Element, Value, ceiling
+
+# Weights, and their steps, which broadcast against them.
+Whole = tuple[NDArray[np.int8], NDArray[np.float32]]
 
 TILE = 16
 _MOST_WARPS, _MOST_GROUPS = 24, 8  # With more, a thread would have too few registers.
@@ -99,7 +101,7 @@ class Product:
     def _four(self, code: Code) -> str:
         source, kind = self.source, self.kind.name
         row = code.unravel("row", source.shape[:-1])
-        if source.place:
-            return f"return load_pack<4>({source.place.address(code, [*row, 'place'])})"
+        if source.location:
+            return f"return load_pack<4>({source.location.address(code, [*row, 'place'])})"
         four = (f"narrow<{kind}>({code.read(source, [*row, code.count(f'place + {n}')])})" for n in range(4))
         return f"return Pack<{kind}, 4>{{{', '.join(four)}}}"

@@ -55,7 +55,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A strided view of a buffer, in elements."""
 
     buffer: Buffer
@@ -93,35 +93,35 @@ class Value:
     """The loads and operations in that formula."""
     channels_last: bool = False
     """Whether it is quickest to read along axis 1."""
-    place: Place | None = None
+    location: Location | None = None
 
     @classmethod
-    def at(cls, place: Place, shape: Shape) -> Value:
-        last = len(shape) == 4 and place.strides[1] == 1
-        return cls(shape, place.buffer.type, place.element, 1, last, place)
+    def at(cls, location: Location, shape: Shape) -> Value:
+        last = len(shape) == 4 and location.strides[1] == 1
+        return cls(shape, location.buffer.type, location.element, 1, last, location)
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Shape) -> Value:
-        return cls.at(Place(buffer, dense(shape)), shape)
+        return cls.at(Location(buffer, dense(shape)), shape)
 
     @property
-    def stored_at(self) -> Place:
-        assert self.place is not None
-        return self.place
+    def stored_at(self) -> Location:
+        assert self.location is not None
+        return self.location
 
     @property
     def stored_as(self) -> Element | None:
-        return self.place.buffer.type if self.place else None
+        return self.location.buffer.type if self.location else None
 
     def viewed(self, shape: Shape, source: Callable[[Code, Index], Index]) -> Value:
         """The same elements, where ``source`` maps an index of the new shape to one of the old."""
-        return replace(self, shape=shape, formula=lambda c, i: c.read(self, source(c, i)), place=None)
+        return replace(self, shape=shape, formula=lambda c, i: c.read(self, source(c, i)), location=None)
 
     def sliced(self, starts: Sequence[int], steps: Sequence[int], shape: Shape) -> Value:
-        if (place := self.place) and min(steps) > 0:
-            offset = place.offset + sum(a * b for a, b in zip(starts, place.strides, strict=True))
-            strides = tuple(a * b for a, b in zip(steps, place.strides, strict=True))
-            return Value.at(Place(place.buffer, strides, offset), shape)
+        if (location := self.location) and min(steps) > 0:
+            offset = location.offset + sum(a * b for a, b in zip(starts, location.strides, strict=True))
+            strides = tuple(a * b for a, b in zip(steps, location.strides, strict=True))
+            return Value.at(Location(location.buffer, strides, offset), shape)
         return self.viewed(
             shape, lambda c, i: [c.count(flat([a], [b], d)) for a, b, d in zip(i, steps, starts, strict=True)]
         )
@@ -132,14 +132,14 @@ class Value:
         return replace(moved, channels_last=False)
 
     def reshaped(self, shape: Shape) -> Value:
-        if self.place and self.lies_as(dense(self.shape)):
-            return Value.at(replace(self.place, strides=dense(shape)), shape)
+        if self.location and self.lies_as(dense(self.shape)):
+            return Value.at(replace(self.location, strides=dense(shape)), shape)
         moved = self.viewed(shape, lambda c, i: c.unravel(c.count(flat(i, dense(shape))), self.shape))
         return replace(moved, channels_last=False)
 
     def lies_as(self, strides: Shape) -> bool:
-        return self.place is not None and all(
-            size == 1 or a == b for size, a, b in zip(self.shape, self.place.strides, strides, strict=True)
+        return self.location is not None and all(
+            size == 1 or a == b for size, a, b in zip(self.shape, self.location.strides, strides, strict=True)
         )
 
 

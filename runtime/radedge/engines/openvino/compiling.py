@@ -1,25 +1,27 @@
-"""Importing OpenVINO, and compiling a model onto buffers."""
+"""Importing OpenVINO, compiling a model, storing the result, and running it on buffers."""
 
 from __future__ import annotations
 
+import io
+import json
+import mmap
 import os
-import platform
+import secrets
 import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.openvino.products import tile_products
-from radedge.engines.openvino.winograd import apply_winograd
-from radedge.engines.openvino.yolo import rewrite_yolo
+from radedge.engines.openvino.rewrites import apply_winograd, rewrite_yolo, tile_products
 from radedge.system.cores import usable_cores
 
 _IMPORTING = threading.Lock()
+_LENGTH = 8  # Bytes at the end of a stored plan, which give the length of its table.
 
 
 def import_openvino() -> Any:
@@ -46,16 +48,6 @@ def _imported() -> Any:
 @cache
 def core() -> Any:
     return import_openvino().Core()
-
-
-def describe_openvino(gpu: None) -> str:
-    return f"OpenVINO {import_openvino().__version__.split('-')[0]}"
-
-
-def gains_from(precision: str) -> bool:
-    if precision == "int8":
-        return platform.machine().lower() in ("x86_64", "amd64")
-    return precision == "bf16" and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def options() -> dict[str, str]:
@@ -112,3 +104,37 @@ class Request:
 
     def __call__(self) -> None:
         self._request.infer(share_outputs=True)
+
+
+class Plan(NamedTuple):
+    parts: Sequence[Any]
+    """Compiled models."""
+    reaches: Sequence[int] = ()
+    """Of the branches, if the parts are those of ``SparseBoxes``."""
+    identity: str | None = None
+    """Of one cached compilation, run in one way. None until it has been stored."""
+
+
+def export_plan(plan: Plan) -> list[bytes | memoryview]:
+    """The parts, each on a page of its own; then a table, and its length."""
+    pieces: list[bytes | memoryview] = []
+    spans = []
+    for part in plan.parts:
+        part.export_model(stream := io.BytesIO())
+        blob = stream.getbuffer()
+        spans.append((sum(map(len, pieces)), len(blob)))
+        pieces += blob, bytes(-len(blob) % mmap.PAGESIZE)
+    table = json.dumps({"spans": spans, "reaches": plan.reaches, "serial": secrets.token_hex()}).encode()
+    return [*pieces, table, len(table).to_bytes(_LENGTH, "little")]
+
+
+def import_plan(content: memoryview) -> Plan:
+    length = int.from_bytes(content[-_LENGTH:], "little")
+    table, parts = json.loads(bytes(content[-_LENGTH - length : -_LENGTH])), []
+    for start, size in table["spans"]:
+        blob = import_openvino().Tensor(np.frombuffer(content, np.uint8, size, start), shared_memory=True)
+        parts.append(core().import_model(blob, "CPU", options()))
+        parts[-1].blob = blob  # It reads weights from there, but does not keep it alive.
+    # Kernels are chosen on import, by the number of threads among other things.
+    threads = parts[0].get_property("INFERENCE_NUM_THREADS")
+    return Plan(parts, table["reaches"], f"{table['serial']} {threads}")

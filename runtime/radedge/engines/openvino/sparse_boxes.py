@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.openvino.compiling import Request, channels_last, compile_model, import_openvino
-from radedge.engines.openvino.plans import Plan
+from radedge.engines.openvino.compiling import Plan, Request, channels_last, compile_model, import_openvino
 
-_TILE = 8  # Cells a side. A lesion's cells lie together, so a few tiles cover them.
+_TILE = 8  # Cells a side. An object's cells lie together, so a few tiles cover them.
 _LOCAL = {"Add", "Clamp", "Convolution", "FakeQuantize", "Multiply", "Relu", "Sigmoid"}
 
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import logging
 import queue
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
-from radedge.bundle import Bundle, GraphFile
 from radedge.core.contrast import is_blank, span_of
 from radedge.core.findings import Finding, Lesion, Screening
 from radedge.core.frames import Pixels
@@ -20,17 +19,16 @@ from radedge.core.geometry import Box, Size, Window
 from radedge.core.volumes import Volume
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import open_decoder
-from radedge.engines import Custom, receipt_for
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.execution.inputs import picture_of, single
-from radedge.execution.model import Model
+from radedge.execution.model import Graphs, Model, Setup
 from radedge.execution.sequence import Picture, Runner
 from radedge.execution.stream import run_stream
 from radedge.pipelines.dbt.lesions import CropCache, Detection, Explainer, nms_3d, square_around
-from radedge.pipelines.dbt.region import regions_of
+from radedge.pipelines.dbt.region import Regions, regions_of
 from radedge.pipelines.dbt.search import VolumeSearch
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
-from radedge.pipelines.dbt.settings import MAX_BOXES, SIDE, USUAL_SLICE, Settings
+from radedge.pipelines.dbt.settings import MAX_BOXES, REGION, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
 from radedge.readers import as_volume
 
@@ -48,12 +46,8 @@ _MOST_BYTES = (
 class DbtModel(Model):
     def __init__(
         self,
-        bundle: Bundle,
+        setup: Setup,
         *,
-        device: str,
-        precision: str,
-        engine: str | Custom,
-        batch: int | None,
         region: bool | None = None,
         stride: int = 1,
         as_published: bool,
@@ -61,14 +55,13 @@ class DbtModel(Model):
     ) -> None:
         if not isinstance(stride, int) or stride < 1:
             raise UsageError(f"The stride is {stride!r}. Give a whole number of slices, from 1.")
+        super().__init__(setup, as_published, any_image)
+        bundle, gpu = setup.bundle, setup.target.gpu
         self.stride, self.settings = stride, Settings.of(bundle)
-        self._regions = regions_of(bundle) if region else None
+        self._regions = _regions_for(setup, region)
         self._memories: list[SliceMemory] = []
-        super().__init__(bundle, device, engine, as_published, any_image)
-        gpu = self.place.gpu
         self._explain = Explainer(bundle, self.settings)
-        self._batch = (8 if gpu else 1) if batch is None else batch
-        self._prepared: dict[Hashable, DetectionSequence] = {}  # The last used is last.
+        self._batch = (8 if gpu else 1) if setup.batch is None else setup.batch
         self._detecting, self._classifying = threading.Lock(), threading.Lock()
         large = gpu is not None and gpu.processors >= _LARGE_GPU
         # A detector that came as ONNX may have a batch of one built in.
@@ -76,15 +69,8 @@ class DbtModel(Model):
         self._slices_at_once = min(_SLICES_AT_ONCE, self._batch) if large and not rigid else 1
         self.concurrency = 3 if large else 2 if gpu else 1
         """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
-
-        def prepare(graphs: dict[str, GraphFile]) -> None:
-            self._graphs, self._classifier = graphs, ClassificationSequence(graphs)
-            self._prepared.clear()
-            self._choose_region(region)
-            self._runner_for(self._batch, self._classifier, self._batch)
-            self._prove_detectors()
-
-        self._start(precision, prepare, region=bool(region))
+        self._classifier(self._batch)
+        self._verify_once(lambda: self._detectors(USUAL_SLICE))  # That size always has known answers.
         if gpu and (decoder := open_decoder(gpu.ordinal)):
             with gpu.current():
                 budget = min(gpu.free_memory() // 8, _MOST_BYTES)
@@ -216,7 +202,7 @@ class DbtModel(Model):
             (number, Picture(crop, Window.whole((crop.shape[0], crop.shape[1]), SIDE)))
             for number, crop in crops
         )
-        runner, lesions = self._runner_for(batch, self._classifier, batch), {}
+        runner, lesions = self._classifier(batch), {}
         with self._classifying, closing(run_stream(runner, jobs)) as answers:
             for number, outputs in answers:
                 if isinstance(outputs, InputError):
@@ -224,28 +210,8 @@ class DbtModel(Model):
                 lesions[number] = self._explain(outputs)
         return lesions
 
-    def _prove_detectors(self) -> None:
-        """On the usual size, which always has known answers. With that on record, a load prepares none."""
-        receipt = receipt_for(self._host_engine, self.bundle.hash, self.provenance.precision)
-        if receipt is None or receipt.read() is None:
-            self._detectors(USUAL_SLICE)
-            if receipt:
-                receipt.note(b"")
-
-    def _choose_region(self, wanted: bool | None) -> None:
-        """For the variant that is about to be prepared."""
-        precision = self.provenance.precision
-        gate = self.bundle.manifest.variants[precision].region_gate_on(self.place.engine, self.place.hardware)
-        if wanted is None:
-            self._regions = regions_of(self.bundle) if gate == "passed" else None
-        elif wanted and gate != "passed":
-            self.provenance = replace(self.provenance, gate=gate)
-            log.warning(
-                "%s with the breast region has not been shown to agree with fp32 on whole slices (gate: %s): "
-                "findings may differ. Gate it with `radedge calibrate --region`.",
-                precision,
-                gate,
-            )
+    def _classifier(self, batch: int) -> Runner:
+        return self._runners.get(self.provenance.precision, "crops", batch, ClassificationSequence)
 
     @contextmanager
     def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionSequence, Runner]]:
@@ -255,15 +221,15 @@ class DbtModel(Model):
 
     def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionSequence, Runner]:
         key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
-        pipeline = self._prepared.pop(key, None) or DetectionSequence(
-            self.bundle, self.settings, self._graphs, shape, window, self.provenance.precision
-        )
-        self._prepared[key] = pipeline
-        # Every window, or an archive would prepare them again and again. Few breasts fit none.
-        if len(self._prepared) > (len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT):
-            del self._prepared[oldest := next(iter(self._prepared))]
-            self._drop_runner(oldest)
-        return pipeline, self._runner_for(key, pipeline, self._slices_at_once)
+        precision = self.provenance.precision
+
+        def make(graphs: Graphs) -> DetectionSequence:
+            return DetectionSequence(self.bundle, self.settings, graphs, shape, window, precision)
+
+        # Every window stays, or an archive would prepare them again and again. Few breasts fit none.
+        keep = len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT
+        runner = self._runners.get(precision, key, self._slices_at_once, make, keep=keep)
+        return runner.sequence, runner
 
     @contextmanager
     def _overflow_of(self, subject: str) -> Iterator[None]:
@@ -271,6 +237,22 @@ class DbtModel(Model):
             yield
         except NonFiniteError as error:
             raise NonFiniteError(f"{subject}: {self.provenance.overflow(error)}") from None
+
+
+def _regions_for(setup: Setup, wanted: bool | None) -> Regions | None:
+    """By default, the breast region is searched only if the variant has passed its gate that way."""
+    gate = setup.bundle.manifest.variants[setup.precision].gate_on(*setup.target.where, REGION)
+    if not (gate == "passed" if wanted is None else wanted):
+        return None
+    regions = regions_of(setup.bundle)
+    if gate != "passed":
+        log.warning(
+            "%s with the breast region has not been shown to agree with fp32 on whole slices (gate: %s): "
+            "findings may differ. Gate it with `radedge calibrate --region`.",
+            setup.precision,
+            gate,
+        )
+    return regions
 
 
 def _subject(volume: Volume) -> str:

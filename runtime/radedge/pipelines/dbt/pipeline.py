@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from radedge.bundle import Bundle
+from radedge.bundle.folder import Metric
 from radedge.core.findings import Screening, reduction
 from radedge.core.geometry import Box
 from radedge.core.results import Line, Summary, Unanswered, probability, suspicion
@@ -24,11 +24,13 @@ from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall, Role
 from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.pipelines.dbt.settings import CONFIDENCE, REGION
 from radedge.readers import FilePaths, InputFile
 from radedge.readers.series import Candidate, SeriesGrouper
 from radedge.readers.volumes import group_series, reopen
 
 if TYPE_CHECKING:
+    from radedge.execution.model import Setup
     from radedge.pipelines.dbt.model import DbtModel
     from radedge.readers.dicom.header import Header
 
@@ -57,10 +59,17 @@ class DbtPipeline(Pipeline["DbtModel"]):
     options = {"region": None, "stride": 1, **SWITCHES}  # noqa: RUF012 (never changed)
     tables = (Table(PREDICTIONS, _DBTEX, _predictions, "Notice"),)
 
-    def load(self, bundle: Bundle, **arguments: Any) -> DbtModel:
+    def load(self, setup: Setup, **options: Any) -> DbtModel:
         from radedge.pipelines.dbt.model import DbtModel
 
-        return DbtModel(bundle, **arguments)
+        return DbtModel(setup, **options)
+
+    def mode(self, options: Mapping[str, Any]) -> str | None:
+        return REGION if options["region"] else None
+
+    def metric(self, output: str) -> Metric:
+        """Confidences span many decades, and matter down to a hundredth of the threshold."""
+        return Metric(faintest=1e-3 if output.endswith(CONFIDENCE) else None)
 
     def chosen(self, model: DbtModel) -> dict[str, Any]:
         return {"region": model.region}
@@ -70,7 +79,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
 
     def in_flight(self, model: DbtModel) -> int:
         """On a GPU, as many volumes again are being hashed or drawn as are in the model."""
-        return 2 * model.concurrency if model.place.gpu else 1
+        return 2 * model.concurrency if model.target.gpu else 1
 
     def takes(self, header: Header) -> Role | None:
         """Hologic's private format cannot be read, but it is taken so that a report can say so."""

@@ -9,12 +9,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from radedge.bundle import Bundle, GraphFile
-from radedge.bundle.answers import CONFIDENCE
+from radedge.bundle.folder import Sparse
 from radedge.bundle.manifest import STAGE_MEANS, Signature
 from radedge.core.geometry import Size
 from radedge.execution.sequence import BufferSpec, graph_buffers
 from radedge.pipelines.dbt.settings import (
     CLASSIFIER,
+    CONFIDENCE,
     MAX_BOXES,
     MAX_RANKED,
     USUAL_SLICE,
@@ -79,7 +80,12 @@ class DetectionSequence:
         self.canvases = {
             name: window or each.canvas(shape) for name, each in settings.named_detectors.items()
         }
-        self.graphs = {name: replace(graphs[name], floor=settings.confidence) for name in self.canvases}
+        self.graphs = {
+            name: replace(
+                graphs[name], sparse=Sparse(f"{name}_boxes", name + CONFIDENCE, settings.confidence)
+            )
+            for name in self.canvases
+        }
         self.buffers = graph_buffers(self.graphs, STAGE_MEANS)
         self.buffers["span"] = BufferSpec((2,), "int32", returned=True)
         for name, detector in settings.named_detectors.items():

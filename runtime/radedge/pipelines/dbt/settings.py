@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.bundle.answers import CONFIDENCE
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, Weights, field
 from radedge.core.geometry import Box, Letterbox, Size
@@ -17,6 +16,8 @@ from radedge.core.results import Classes, check_classes
 
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"
+CONFIDENCE = "_confidence"  # Ends the name of a detector's scores.
+REGION = "region"  # The mode that searches only around the breast, as a manifest names it.
 SIDE = 224  # Of a crop.
 MAP_SIDE = 7
 MAX_INPUT_SIDE = 4096

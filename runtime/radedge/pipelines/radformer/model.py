@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.bundle import Bundle, GraphFile
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Window
 from radedge.core.results import (
@@ -23,12 +23,11 @@ from radedge.core.results import (
     Unanswered,
     softmax,
 )
-from radedge.engines import Custom
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.execution.inputs import check_stream, picture_of, single
-from radedge.execution.model import Model
+from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner, Slot
-from radedge.execution.stream import feed, run_one, run_stream_in_slots
+from radedge.execution.stream import feed, run_many, run_stream_in_slots
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence
 from radedge.pipelines.radformer.settings import HEADS, MAP_SIDE, SIDE, Settings, paper_cut, release_cut
@@ -51,19 +50,15 @@ class _Origin(NamedTuple):
 class RadFormerModel(Model):
     def __init__(
         self,
-        bundle: Bundle,
+        setup: Setup,
         *,
-        device: str,
-        precision: str,
-        engine: str | Custom,
         rank: str,
         words: int,
-        batch: int | None,
         region: Sequence[int] | None,
         as_published: bool,
         any_image: bool,
     ) -> None:
-        batch = 1 if batch is None else batch
+        bundle = setup.bundle
         self.settings = Settings.of(bundle)
         self.lexicon = Lexicon.of(bundle)
         width = word_count(bundle)
@@ -71,18 +66,13 @@ class RadFormerModel(Model):
             raise UsageError(f"There is no ranking {rank!r}. Choose from {', '.join(RANKINGS)}.")
         if not 1 <= words <= width:
             raise UsageError(f"Cannot give {words} words: this model has {width}. Ask for 1 to {width}.")
-        super().__init__(bundle, device, engine, as_published, any_image)
-        self._batch = batch
-
-        def prepare(graphs: dict[str, GraphFile]) -> None:
-            self._pipeline = RadFormerSequence(self.settings, graphs, words)
-            self._runner(batch)
-            self._margin = bundle.manifest.variants[self.provenance.precision].second_look
-            if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
-                reference = RadFormerSequence(self.settings, bundle.graphs("fp32"), words)
-                self._fp32 = self._runner_for("second look", reference, 1)
-
-        self._start(precision, prepare)
+        super().__init__(setup, as_published, any_image)
+        self._batch = 1 if setup.batch is None else setup.batch
+        self._sequence = partial(RadFormerSequence, self.settings, words=words)
+        self._runner(self._batch)
+        self._margin = bundle.manifest.variants[setup.precision].second_look
+        if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
+            self._runner(1, "fp32")
         terms = self.lexicon.names() if self.lexicon else {}
         self._explain = Explainer(self.settings, self.provenance, rank, terms)
 
@@ -97,7 +87,7 @@ class RadFormerModel(Model):
         try:
             if isinstance(picture, InputError):
                 raise picture
-            result = self._first_look(origin, run_one(self._runner(1), picture))
+            result = self._first_look(origin, run_many(self._runner(1), [picture])[0])
             return self._second_look(origin, picture, result) if isinstance(result, str) else result
         except InputError as error:
             raise origin.named(error) from None
@@ -113,14 +103,20 @@ class RadFormerModel(Model):
         """
         check_stream(frames)
         runner = self._runner(self._batch if batch is None else batch)
-        jobs = feed(frames, _prepare, 2 * runner.batch * runner.depth, together=-(-runner.batch // 4))
+        jobs = feed(
+            frames,
+            _prepare,
+            2 * runner.batch * runner.depth,
+            together=-(-runner.batch // 4),
+            lazy=lambda item: isinstance(item, Frame),
+        )
         with closing(jobs), closing(run_stream_in_slots(runner, jobs)) as answers:
             for answer in answers:
                 yield self._answer(*answer)
 
-    def _runner(self, batch: int) -> Runner:
+    def _runner(self, batch: int, precision: str | None = None) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""
-        return self._runner_for(batch, self._pipeline, batch)
+        return self._runners.get(precision or self.provenance.precision, "frames", batch, self._sequence)
 
     def _first_look(self, origin: _Origin, outputs: Outputs) -> Classification | Doubt:
         """The result, or why the frame must run again in FP32."""
@@ -135,7 +131,7 @@ class RadFormerModel(Model):
 
     def _second_look(self, origin: _Origin, picture: Picture, doubt: Doubt) -> Classification:
         assert origin.window is not None
-        outputs = run_one(self._fp32, picture)
+        (outputs,) = run_many(self._runner(1, "fp32"), [picture])
         return self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes, doubt)
 
     def _answer(

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
-from radedge.bundle import Bundle
+from radedge.bundle.folder import Metric
 from radedge.core.frames import Frame
 from radedge.core.results import Classification, Line, Summary, Unanswered, probability, short, suspicion
 from radedge.errors import InputError
@@ -21,11 +21,14 @@ from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
 if TYPE_CHECKING:
+    from radedge.execution.model import Setup
     from radedge.pipelines.radformer.model import RadFormerModel
     from radedge.readers.dicom.header import Header
 
 Result = Classification | Unanswered
 
+# A gradient jumps where rounding tips a ReLU or a maximum. A wrong one is off by 1 or more.
+_GRADIENT_LIMITS = {"fp32": 1e-4, "fp16": 0.15, "bf16": 0.15, "int8": 0.15}
 _PICTURES_AHEAD = 8
 _WORDS_LISTED = 10
 
@@ -35,10 +38,13 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
     suspicion = "the probability of {} in an image, or in the frame that decides a clip."
     options = {"rank": "contribution", "words": 10, "region": None, **SWITCHES}  # noqa: RUF012 (never changed)
 
-    def load(self, bundle: Bundle, **arguments: Any) -> RadFormerModel:
+    def load(self, setup: Setup, **options: Any) -> RadFormerModel:
         from radedge.pipelines.radformer.model import RadFormerModel
 
-        return RadFormerModel(bundle, **arguments)
+        return RadFormerModel(setup, **options)
+
+    def metric(self, output: str) -> Metric:
+        return Metric(_GRADIENT_LIMITS if output == "word_scores" else None)
 
     def chunk(self, batch: int | None) -> int:
         """Images go out together, so that batches, decoding and drawing can span them."""
