@@ -153,13 +153,13 @@ def cli(capsys):
 @pytest.fixture
 def quick_bench(monkeypatch):
     """Contenders are threads, which import nothing anew and see the simulator. Peak rates are given."""
-    from radedge_bench import benchmark, worker
+    from radedge_bench import benchmark, contender
 
     def start(*arguments):
-        thread = threading.Thread(target=worker.serve, args=arguments)
+        thread = threading.Thread(target=contender.serve, args=arguments)
         thread.kill = lambda: None
         thread.start()
         return thread
 
-    monkeypatch.setattr(worker, "_start", start)
+    monkeypatch.setattr(contender, "_start", start)
     monkeypatch.setattr(benchmark, "peak_rates", lambda _, names: dict.fromkeys(["bytes", *names], 1e10))

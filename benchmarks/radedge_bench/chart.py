@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 
 from radedge.core.frames import PICTURE_MARK
 from radedge.errors import UsageError
-from radedge_bench.table import Json, agreement_of, is_ungated, number
+from radedge_bench.contender import Json
+from radedge_bench.report import agreement_of, is_ungated, number, workload_of
 
 _OURS, _PEER, _INK = "#0072b2", "0.72", "0.25"
 _STYLE = {"text.parse_math": False, "font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "radedge"}
@@ -60,17 +61,17 @@ def _timed(report: Json) -> list[tuple[str, Json]]:
 
 
 def _panel(report: Json, axes: Axes, beside: Axes) -> None:
-    rows, machine, volumes = _timed(report), report["machine"], report["unit"] == "volume"
-    scale, unit = (1e-3, "s") if volumes else (1, "ms")
+    rows, machine, workload = _timed(report), report["machine"], workload_of(report)
+    (unit, scale), (heading, shown) = workload.time_unit, workload.charted
     longest = scale * max((row["milliseconds"]["p50"] for _, row in rows), default=1)
-    for place, (_, row) in enumerate(rows):
+    for y, (_, row) in enumerate(rows):
         median, ours = scale * row["milliseconds"]["p50"], row["kind"] == "radedge"
         tail = scale * row["milliseconds"]["p99"]
-        axes.barh(place, median, 0.7, color=_OURS if ours else _PEER)
-        axes.plot([median, tail], [place, place], color=_INK, linewidth=0.7)
+        axes.barh(y, median, 0.7, color=_OURS if ours else _PEER)
+        axes.plot([median, tail], [y, y], color=_INK, linewidth=0.7)
         if tail > 1.15 * longest:
-            axes.plot(1.15 * longest, place, ">", color=_INK, markersize=3, clip_on=False)
-        agreed = list(agreement_of(row).items())[: 1 if volumes else 3]
+            axes.plot(1.15 * longest, y, ">", color=_INK, markersize=3, clip_on=False)
+        agreed = list(agreement_of(row, workload).items())[:shown]
         cells = (
             (0.2, "right", f"{number(median)} {unit}"),
             (0.39, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
@@ -78,8 +79,7 @@ def _panel(report: Json, axes: Axes, beside: Axes) -> None:
         )
         for x, side, text in cells:
             look = {"ha": side, "va": "center", "weight": "bold" if ours and side == "right" else "normal"}
-            beside.text(x, place, text, look)
-    heading = "Same findings\nas FP32" if volumes else "Same as FP32:\nclass · box · words"
+            beside.text(x, y, text, look)
     beside.text(0.46, -0.6, heading, size=8, color=_INK, va="bottom")
     axes.set_yticks(range(len(rows)), [_label(name, row) for name, row in rows])
     axes.set(xlim=(0, 1.15 * longest), ylim=(len(rows) - 0.4, -0.6), xticks=[])
@@ -87,9 +87,8 @@ def _panel(report: Json, axes: Axes, beside: Axes) -> None:
     beside.set_axis_off()
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
-    what = "Tomosynthesis, file to findings" if volumes else "Ultrasound, frame to explanation"
     where = machine["gpu"] or f"{machine['threads']} cores of {machine['cpu'].partition(' (')[0]}"
-    axes.set_title(f"{what}: {where}", loc="left", size=10, weight="bold")
+    axes.set_title(f"{workload.title}: {where}", loc="left", size=10, weight="bold")
 
 
 def _label(name: str, row: Json) -> str:

@@ -54,21 +54,29 @@ def bench(
 ) -> None:
     """Time a bundle beside PyTorch and other runtimes doing the same work, explanations included."""
     from radedge.pipelines.loading import load
-    from radedge_bench import table
     from radedge_bench.benchmark import Benchmark, Options  # Before loading: a missing extra is told at once.
-    from radedge_bench.report import chrome_trace, save
+    from radedge_bench.report import chrome_trace, save, text_of
 
     if chart:
         from radedge_bench.chart import check_format, draw
 
         check_format(chart)
     options = Options(engine, precision, only, skip, start_up, runs, budget, patience, batch or [], nvtx)
-    with load(bundle, device, precision, engine=engine, region=region, stride=stride) as model:
+    with load(
+        bundle,
+        device,
+        precision,
+        engine=engine,
+        region=region,
+        stride=stride,
+        as_published=True,
+        any_image=True,
+    ) as model:
         benchmark = Benchmark(model, inputs, options)
     report = benchmark.run(lambda so_far: save(so_far(), json_file) if json_file else None)
-    print(table.text_of(report), flush=True)
+    print(text_of(report), flush=True)
     if trace:
-        save(chrome_trace(benchmark.contest), trace)
+        save(chrome_trace(benchmark.trials), trace)
     if chart:
         draw([report], chart)
     raise typer.Exit(1 if benchmark.failed else 0)

@@ -18,7 +18,6 @@ from radedge.execution.tracing import TRACE, Stage
 from radedge.pipelines.radformer.host_steps import Array, HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
 from radedge.system.cores import usable_cores
-from radedge_bench.radformer import WORDS, Answer
 from radedge_build.radformer.build import restore_radformer
 
 
@@ -29,15 +28,14 @@ class EagerRadFormer:
     autograd goes through the fusion alone. Both favour the baseline.
     """
 
-    def __init__(self, bundle: Bundle, device: str) -> None:
+    def __init__(self, bundle: Bundle, device: str, words: int = 10) -> None:
+        self._words = words
         self._model, self._device = restore_radformer(bundle).to(device), device
         self._settings = Settings.of(bundle)
         self._steps, self._pool = HostSteps(self._settings), ThreadPoolExecutor(usable_cores())
 
-    def __call__(self, frame: Frame) -> Answer:
-        return self.batch([frame])[0]
-
-    def batch(self, frames: Sequence[Frame]) -> list[Answer]:
+    def batch(self, frames: Sequence[Frame]) -> list[tuple[Array, Box, list[int]]]:
+        """Each frame's fused logits, its ROI in the input, and its top words by contribution."""
         steps, count, trace = self._steps, len(frames), TRACE.get()
         timing = trace.timing if trace else nullcontext
         pictures = [(np.asarray(frame), picture_of(frame, SIDE).window) for frame in frames]
@@ -59,9 +57,7 @@ class EagerRadFormer:
             self._each_row(count, cut)
         with timing(Stage("local, fusion and top_words", ())):
             logits, ids, *_ = self._run(self._rest, crop, pooled)
-        return [
-            Answer(logits[n, -1].copy(), Box(*roi[n, :4].tolist()), ids[n, 0].tolist()) for n in range(count)
-        ]
+        return [(logits[n, -1].copy(), Box(*roi[n, :4].tolist()), ids[n, 0].tolist()) for n in range(count)]
 
     def _each_row(self, count: int, step: Callable[[slice], None]) -> None:
         spread = map if count == 1 else self._pool.map
@@ -79,6 +75,6 @@ class EagerRadFormer:
     def _rest(self, crop: Tensor, pooled: Tensor) -> Sequence[Tensor]:
         part = self._model.local_stage(crop)
         fused = self._model.fusion_stage(pooled, part["local_pooled"])
-        weights, ids = fused["word_scores"].topk(WORDS)
+        weights, ids = fused["word_scores"].topk(self._words)
         maps = part["features"][torch.arange(len(ids), device=ids.device)[:, None, None], ids]
         return fused["logits"], ids, weights, maps, fused["attention"]

@@ -17,11 +17,16 @@ from radedge.core.frames import Frame
 from radedge.core.geometry import Box
 from radedge.core.results import Floats
 from radedge.errors import BlankFrameError, InputError
-from radedge.pipelines.loading import load
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers import discover
-from radedge_bench.lineup import EAGER, Entry
-from radedge_bench.seat import Job, Seat
+from radedge_bench.contender import (
+    EAGER,
+    Contender,
+    Job,
+    Json,
+    Program,
+    Workload,
+)
 
 log = logging.getLogger(__name__)
 
@@ -37,43 +42,19 @@ class Answer(NamedTuple):
     word_ids: list[int]
 
 
-def decoded_frames(model: RadFormerModel, inputs: Sequence[Path], count: int) -> tuple[list[Frame], int]:
-    """The first frames that get a verdict, and how many inputs failed on the way."""
-    failures = 0
-
-    def usable() -> Iterator[Frame]:
-        nonlocal failures
-        for found in discover(inputs):
-            try:
-                for lazy in found.read():
-                    frame = replace(lazy, decode=np.asarray(lazy).view)
-                    try:
-                        model(frame)
-                    except BlankFrameError as error:
-                        log.info("skipped: %s", error)
-                    else:
-                        yield frame
-            except InputError as error:
-                if not found.is_skipped(error):
-                    failures += 1
-                    log.warning("failed: %s", error)
-
-    frames = list(islice(usable(), min(count, MAX_FRAMES)))
-    return frames, failures
-
-
-class RadFormerSeat(Seat):
-    def __init__(self, job: Job, entry: Entry) -> None:
-        super().__init__(job, entry)
+class RadFormerProgram(Program):
+    def __init__(self, job: Job, contender: Contender) -> None:
+        super().__init__(job, contender)
         self.inputs, bundle = job.inputs, Bundle.open(job.bundle)
         self._stream: Callable[[Iterator[list[Frame]], int], Iterator[object]]
-        if entry.kind == EAGER:
+        if contender.kind == EAGER:
             from radedge_bench.eager import EagerRadFormer
 
-            self.answer = eager = EagerRadFormer(bundle, job.device)
+            eager = EagerRadFormer(bundle, job.device, WORDS)
+            self.answer = lambda frame: Answer(*eager.batch([frame])[0])
             self._stream = lambda batches, _: chain.from_iterable(map(eager.batch, batches))
         else:
-            model = self.resources.enter_context(load(bundle, **self.placement(bundle), words=WORDS))
+            model = self.load(bundle)
             self.answer = lambda frame: _answer(model, frame)
             self._stream = lambda batches, size: model.stream(chain.from_iterable(batches), size)
 
@@ -96,17 +77,55 @@ class RadFormerSeat(Seat):
         return sum(1 for _ in self._stream(batches(), batch)), time.perf_counter() - start
 
 
+class Ultrasound(Workload):
+    program, unit, wanted = RadFormerProgram, "frame", "ultrasound images or DICOM files"
+    runs, streams = (50, 500), True
+    gpu_turn = 25  # Changing process costs a GPU about as much as one frame.
+    title, time_unit = "Ultrasound, frame to explanation", ("ms", 1.0)
+    charted = "Same as FP32:\nclass · box · words", 3
+
+    def inputs(self, model: RadFormerModel, paths: Sequence[Path], count: int) -> tuple[list[Frame], int]:
+        """The first frames that get a verdict, and how many inputs failed on the way."""
+        failures = 0
+
+        def usable() -> Iterator[Frame]:
+            nonlocal failures
+            for found in discover(paths):
+                try:
+                    for lazy in found.read():
+                        frame = replace(lazy, decode=np.asarray(lazy).view)
+                        try:
+                            model(frame)
+                        except BlankFrameError as error:
+                            log.info("skipped: %s", error)
+                        else:
+                            yield frame
+                except InputError as error:
+                    if not found.is_skipped(error):
+                        failures += 1
+                        log.warning("failed: %s", error)
+
+        frames = list(islice(usable(), min(count, MAX_FRAMES)))
+        return frames, failures
+
+    def options(self, model: RadFormerModel) -> Json:
+        return {"words": WORDS}
+
+    def agreement(self, found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, float]:
+        pairs = list(zip(found, expected, strict=False))
+        shared = [len(set(a.word_ids) & set(b.word_ids)) / len(b.word_ids) for a, b in pairs]
+        return {
+            "same_class": float(np.mean([a.logits.argmax() == b.logits.argmax() for a, b in pairs])),
+            "same_box": float(np.mean([a.input_box == b.input_box for a, b in pairs])),
+            "shared_words": float(np.mean(shared)),
+            "largest_logit_difference": float(np.max([np.abs(a.logits - b.logits) for a, b in pairs])),
+        }
+
+    def agreement_cells(self, agreed: Json) -> dict[str, str]:
+        keys = {"same class": "same_class", "box": "same_box", "words": "shared_words"}
+        return {heading: f"{agreed[key]:.0%}" for heading, key in keys.items()}
+
+
 def _answer(model: RadFormerModel, frame: Frame) -> Answer:
     result = model(frame)
     return Answer(result.logits["fusion"], result.roi.input_box, result.rankings["contribution"].ids.tolist())
-
-
-def agreement(found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, float]:
-    pairs = list(zip(found, expected, strict=False))
-    shared = [len(set(a.word_ids) & set(b.word_ids)) / len(b.word_ids) for a, b in pairs]
-    return {
-        "same_class": float(np.mean([a.logits.argmax() == b.logits.argmax() for a, b in pairs])),
-        "same_box": float(np.mean([a.input_box == b.input_box for a, b in pairs])),
-        "shared_words": float(np.mean(shared)),
-        "largest_logit_difference": float(np.max([np.abs(a.logits - b.logits) for a, b in pairs])),
-    }

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -17,7 +22,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
-from radedge.core.geometry import Letterbox, Size
+from radedge.core.geometry import Box, Letterbox, Size
 from radedge.core.results import Floats
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import slices as decoding
@@ -26,7 +31,6 @@ from radedge.pipelines.dbt.lesions import in_pixels, nms_3d, square_around
 from radedge.pipelines.dbt.model import MAX_FINDINGS
 from radedge.pipelines.dbt.search import needs_turning
 from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
-from radedge_bench.dbt import Found
 from radedge_build.dbt.build import restore_protopnet, restore_yolo
 from radedge_build.dbt.yolo import import_ultralytics
 from radedge_calibration.graphs import OrtRunner
@@ -47,7 +51,8 @@ class Researcher:
         self._clahe = cv2.createCLAHE(2.0, (8, 8))
         self.read: Callable[[Volume], Array] = read_pixels
 
-    def __call__(self, volume: Volume) -> list[Found]:
+    def __call__(self, volume: Volume) -> list[tuple[Box, int, float, Floats, int]]:
+        """Each finding's box, slice, score, logits and most similar prototype."""
         settings, stored = self._settings, self.read(volume)
         shape, turned = stored.shape[1:], needs_turning(stored[0], volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
@@ -63,7 +68,7 @@ class Researcher:
             crops = [images[each.slice][square_around(each.box, shape).slices] for each in batch]
             for each, answer in zip(batch, self._classify(crops), strict=True):
                 findings.append(
-                    Found(each.box.turned(shape) if turned else each.box, each.slice, each.score, *answer)
+                    (each.box.turned(shape) if turned else each.box, each.slice, each.score, *answer)
                 )
         return findings
 
@@ -123,6 +128,37 @@ class Researcher:
         return detect
 
 
+class Exported(Researcher):
+    """The same, with Ultralytics' OpenVINO or TensorRT export as its detectors, and radedge's decoders.
+
+    Each shape of slice gets its own export, with the least padding.
+    """
+
+    def __init__(self, bundle: Bundle, device: str, precision: str) -> None:
+        self._precision = precision
+        super().__init__(bundle, device)
+        self.read = read_in_parallel
+
+    def _detector(self, graph: GraphFile, detector: Detector) -> Callable[[Array], Array]:
+        if (model := restore_yolo(graph)) is None:
+            raise ValueError("Ultralytics cannot export a detector that came as ONNX")
+
+        @cache
+        def for_canvas(canvas: Size) -> Callable[[Array], Array]:
+            with TemporaryDirectory() as folder, ExitStack() as stack:
+                options: dict[str, Any] = {"format": "openvino"}
+                if self._device == "cpu":
+                    stack.enter_context(_openvino_in(self._precision))
+                else:
+                    options = {"format": "engine", "simplify": False, "quantize": int(self._precision[2:])}
+                path = open_yolo(model, Path(folder)).export(imgsz=canvas, device=self._device, **options)
+                detect = self._predictor(import_ultralytics().YOLO(path, task="detect"), canvas)
+                detect(np.zeros((*canvas, 3), np.uint8))  # It loads the export only now.
+            return detect
+
+        return lambda image: for_canvas(detector.canvas(image.shape[:2]))(image)
+
+
 def open_yolo(model: Any, folder: Path) -> Any:
     torch.save({"model": model, "train_args": {}}, path := folder / "detector.pt")
     return import_ultralytics().YOLO(path)
@@ -168,3 +204,15 @@ def _onnx_detector(graph: GraphFile, detector: Detector, settings: Settings) -> 
         return np.column_stack([place.to_fractions(corners[kept].numpy()), scores[kept]])
 
     return detect
+
+
+def _openvino_in(precision: str) -> Any:
+    """Gives OpenVINO its converter, with no telemetry. Left alone it would use BF16 wherever it can."""
+    from radedge.engines.openvino.compiling import import_openvino
+
+    openvino = import_openvino()
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    core = openvino.Core()
+    core.set_property("CPU", {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f")})
+    convert = import_module("openvino.tools.ovc").convert_model
+    return patch.multiple(openvino, create=True, convert_model=convert, Core=lambda: core)

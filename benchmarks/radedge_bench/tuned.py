@@ -7,6 +7,7 @@ side by side, it fills PyTorch's caches sooner than ``bench`` would.
 from __future__ import annotations
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -34,7 +35,7 @@ Network = Callable[..., Mapping[str, Tensor]]
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-class Tuned(Engine):
+class Tuned(Engine, ABC):
     """The research code's modules, with batch norms folded, channels last, and weights in one precision.
 
     The graphs named in ``compiled`` go through ``torch.compile``.
@@ -72,11 +73,17 @@ class Tuned(Engine):
 
         return run
 
+    @abstractmethod
+    def _network(self, graph: GraphFile, shape: tuple[int, ...]) -> Network: ...
+
+    def _convert(self, module: nn.Module) -> None:
+        module.requires_grad_(False).to(self._device, self._dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class _RadFormer(Tuned):
     def _network(self, graph: GraphFile, shape: tuple[int, ...]) -> Network:
-        if self._bundle.manifest.pipeline == "dbt":
-            return self._classifier(graph) if graph.name == CLASSIFIER else self._detector(graph, shape)
-        stage: Network = {"global": _global, "local": _local, "fusion": _fusion}[graph.name]  # type: ignore[assignment]
-        return partial(stage, self._radformer, self._dtype)
+        stages: dict[str, Network] = {"global": _global, "local": _local, "fusion": _fusion}
+        return partial(stages[graph.name], self._radformer, self._dtype)
 
     @cached_property
     def _radformer(self) -> RadFormer:
@@ -85,6 +92,11 @@ class Tuned(Engine):
         _fold_norms(model.local_branch, model.local_branch.conv2)
         self._convert(model)
         return model
+
+
+class _Dbt(Tuned):
+    def _network(self, graph: GraphFile, shape: tuple[int, ...]) -> Network:
+        return self._classifier(graph) if graph.name == CLASSIFIER else self._detector(graph, shape)
 
     def _classifier(self, graph: GraphFile) -> Network:
         model, dtype = restore_protopnet(graph).to(self._device), self._dtype
@@ -118,8 +130,10 @@ class Tuned(Engine):
 
         return detect
 
-    def _convert(self, module: nn.Module) -> None:
-        module.requires_grad_(False).to(self._device, self._dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+def tuned_engine(bundle: Bundle, device: str, precision: str, compiled: Collection[str] = ()) -> Tuned:
+    kinds: dict[str, Callable[..., Tuned]] = {"radformer": _RadFormer, "dbt": _Dbt}
+    return kinds[bundle.manifest.pipeline](bundle, device, precision, compiled)
 
 
 def _compile(function: Callable[..., None], device: torch.device) -> Callable[..., None]:
@@ -190,4 +204,5 @@ def _folded(conv: Any, norm: Any) -> Any:
 
 if __name__ == "__main__":
     opened = Bundle.open(Path(sys.argv[1]))
-    load(opened, "cuda:0", "fp32", engine=Tuned(opened, "cuda:0", "fp16", sys.argv[2:])).close()
+    engine = tuned_engine(opened, "cuda:0", "fp16", sys.argv[2:])
+    load(opened, "cuda:0", "fp32", engine=engine, as_published=True, any_image=True).close()

@@ -8,11 +8,16 @@ from PIL import Image
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_DBT
 from radedge.core.frames import Frame
-from radedge_bench import archive, benchmark, chart, lineup, radformer, screen, tuned
-from radedge_bench.contest import Contest
-from radedge_bench.lineup import Entry
+from radedge.engines.torch import Torch
+from radedge_bench import archive, benchmark, chart, radformer, screen, tuned
+from radedge_bench.contender import (
+    Contender,
+    Job,
+    Program,
+    Run,
+)
 from radedge_bench.report import figures
-from radedge_bench.seat import Job, Lap, Seat
+from radedge_bench.trials import Trials
 from support.models import scan
 
 
@@ -34,18 +39,22 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
     def broken(*_, **__):
         raise RuntimeError("no compiler\nwas found")
 
-    monkeypatch.setattr(tuned, "Tuned", broken)
+    monkeypatch.setattr(tuned, "tuned_engine", broken)
     files = "--chart", tmp_path / "a.png", "--trace", tmp_path / "trace.json"
     status, text, report = bench("--device", "cpu", "--batch", 2, "--skip", "torch", *files)
-    rows, times = report["contenders"], report["milliseconds"]
+    rows = report["contenders"]
     ours, peers = rows["radedge-openvino-fp32"], [rows["eager-fp32"], rows["onnxruntime-fp32"]]
-    assert (status, report["frames"], report["complete"], report["stream"]["batch"]) == (0, 2, True, 2)
+    assert (status, report["frames"]) == (0, 2)
+    assert report["complete"]
+    assert report["as_published"]
+    assert not report.keys() & ours.keys() - {"precision", "gate", "runs"}
     assert "Failed: compiled-fp32: RuntimeError: no compiler was found" in text
-    assert report["speed_up"] == times["eager PyTorch"]["p50"] / times["radedge"]["p50"]
-    assert f"{report['speed_up']:.2f}x" in text
-    assert (
-        ours["best_peer"]["speed_up"]
-        == min(p["milliseconds"]["p50"] for p in peers) / times["radedge"]["p50"]
+    assert ours["speed_up"] == pytest.approx(
+        rows["eager-fp32"]["milliseconds"]["p50"] / ours["milliseconds"]["p50"]
+    )
+    assert f"{ours['speed_up']:.2f}x" in text
+    assert ours["best_peer"]["speed_up"] == pytest.approx(
+        min(p["milliseconds"]["p50"] for p in peers) / ours["milliseconds"]["p50"]
     )
     assert ours["fastest_peer"] == ours["best_peer"]
     assert ours["networks_alone"] == {
@@ -56,7 +65,6 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
         assert [row["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
         assert list(row["frames_per_second"]) == ["1", "2"]
         assert 0 < row["outside_engines"] < 1
-    assert report["agreement"] == ours["agreement"]
     assert [name for name, row in rows.items() if "start_up_seconds" in row] == ["radedge-openvino-fp32"]
     assert [name for name, stage in ours["stages"].items() if "floor_ms" in stage] == [
         "global",
@@ -72,8 +80,8 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
 
 
 def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(bench, simulator, monkeypatch):
-    monkeypatch.setattr(benchmark, "describe", lambda *_: "")
-    monkeypatch.setattr(lineup, "_without_cuda_provider", lambda: "No provider.")
+    monkeypatch.setattr(Torch, "describe", lambda *_: "")
+    monkeypatch.setattr(benchmark, "_without_cuda_provider", lambda: "No provider.")
     options = "--only", "tensorrt-fp32,onnxruntime", "--batch", 1, "--start-up", "none"
     status, text, report = bench("--device", "cuda", *options)
     ours = report["contenders"]["radedge-tensorrt-fp32"]
@@ -84,18 +92,24 @@ def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(benc
 
 
 def test_a_speed_up_is_over_the_inputs_that_both_reached():
-    contest = Contest(Seat, Job(None, "cpu", 1, ["large", "small", "small"]), [Entry("a", "fp32")] * 2, None)
-    ours, stopped = contest.contenders
-    ours.laps, stopped.laps = ([Lap(0, s, None, []) for s in times] for times in ([10, 1, 1, 10], [20]))
-    assert contest.speed_up(ours, stopped) == 2
+    trials = Trials(
+        Program, Job(None, "cpu", 1, ["large", "small", "small"]), [Contender("a", "fp32")] * 2, None
+    )
+    ours, stopped = trials.all
+    ours.runs, stopped.runs = ([Run(0, s, None, []) for s in times] for times in ([10, 1, 1, 10], [20]))
+    assert trials.speed_up(ours, stopped) == 2
 
 
 def test_a_precision_that_no_peer_has_is_compared_with_the_fastest(small_bundle):
-    entries = [Entry("graphs", "fp32"), Entry("compiled", "fp16"), Entry("radedge", "int8", "native")]
-    contest = Contest(Seat, Job(None, "cpu", 1, ["frame"]), entries, None)
-    for each, seconds in zip(contest.contenders, (8, 6, 2), strict=True):
-        each.laps = [Lap(0, seconds, None, [])]
-    ours = figures(contest, Bundle.open(small_bundle), entries[2], {})["contenders"]["radedge-native-int8"]
+    contenders = [
+        Contender("graphs", "fp32"),
+        Contender("compiled", "fp16"),
+        Contender("radedge", "int8", "native"),
+    ]
+    trials = Trials(Program, Job(None, "cpu", 1, ["frame"]), contenders, None)
+    for each, seconds in zip(trials.all, (8, 6, 2), strict=True):
+        each.runs = [Run(0, seconds, None, [])]
+    ours = figures(trials, Bundle.open(small_bundle), {})["contenders"]["radedge-native-int8"]
     assert ours["fastest_peer"] == {"name": "compiled-fp16", "speed_up": 3}
     assert "best_peer" not in ours
 
@@ -130,21 +144,22 @@ def test_a_wrong_option_is_refused_before_any_timing(bench, options, message):
 
 def test_a_slow_or_dead_process_puts_out_only_its_contender(small_bundle):
     job = Job(small_bundle, "cpu", 1, [Frame("a", 0, scan().view)])
-    contest = Contest(radformer.RadFormerSeat, job, [Entry("radedge", "fp32", "openvino")] * 2, None)
+    trials = Trials(radformer.RadFormerProgram, job, [Contender("radedge", "fp32", "openvino")] * 2, None)
     try:
-        contest.get_ready(0)
-        assert all("--patience" in each.failure for each in contest.contenders)
-        contest.get_ready(None)
-        dead, alive = contest.contenders
+        trials.get_ready(0)
+        assert all("--patience" in each.failure for each in trials.all)
+        trials.get_ready(None)
+        dead, alive = trials.all
         dead.worker._process.kill()
-        contest.race(2, 1, None, lambda: None)
+        trials.time_runs(2, 1, None, lambda: None)
     finally:
-        contest.close()
-    assert ("died" in dead.failure, len(dead.laps), len(alive.laps)) == (True, 0, 2)
+        trials.close()
+    assert "died" in dead.failure
+    assert (len(dead.runs), len(alive.runs)) == (0, 2)
     assert alive.figures["peak_host_mib"] > 20
 
 
 def test_radedges_own_process_pays_for_no_peer():
-    code = "import sys, radedge_bench.worker, radedge_bench.radformer, radedge_bench.dbt; print(*sys.modules)"
+    code = "import sys, radedge_bench.radformer, radedge_bench.dbt; print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"torch", "onnx", "onnxruntime", "openvino"} & set(imported.stdout.split())

@@ -10,10 +10,12 @@ from radedge.bundle import Bundle
 from radedge.core.frames import Frame
 from radedge.execution.tracing import Stage
 from radedge_bench import dbt, radformer
+from radedge_bench.contender import (
+    Contender,
+    Job,
+)
 from radedge_bench.eager import EagerRadFormer
-from radedge_bench.floor import cost_of
-from radedge_bench.lineup import Entry
-from radedge_bench.seat import Job
+from radedge_bench.report import cost_of
 from radedge_build.radformer.build import restore_radformer
 from support.detectors import phantom
 from support.models import scan
@@ -28,13 +30,13 @@ def test_tuned_radformer_agrees_with_eager(small_bundle, device):
     if device != "cpu":
         real_gpu("torch")
     bundle, frames = Bundle.open(small_bundle), [Frame("a", 0, scan(seed).view) for seed in range(3)]
-    expected = list(map(EagerRadFormer(bundle, "cpu"), frames))
-    seat = radformer.RadFormerSeat(
-        Job(small_bundle, device, torch.get_num_threads(), frames), Entry("graphs", "fp32")
+    expected = [radformer.Answer(*each) for each in EagerRadFormer(bundle, "cpu").batch(frames)]
+    program = radformer.RadFormerProgram(
+        Job(small_bundle, device, torch.get_num_threads(), frames), Contender("graphs", "fp32")
     )
-    with seat.resources:
-        agreed = radformer.agreement(list(map(seat.answer, frames)), expected)
-        streamed, _ = seat.stream(2, 3, 0)
+    with program.resources:
+        agreed = radformer.Ultrasound().agreement(list(map(program.answer, frames)), expected)
+        streamed, _ = program.stream(2, 3, 0)
     assert [agreed[key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
     assert agreed["largest_logit_difference"] < 1e-3
     assert streamed == 4
@@ -43,13 +45,15 @@ def test_tuned_radformer_agrees_with_eager(small_bundle, device):
 @pytest.fixture(scope="module")
 def screened(dbt_bundle, tmp_path_factory):
     path = tmp_path_factory.mktemp("volume") / "a.dcm"
-    volumes, _ = dbt.usable_volumes([write_volume(path, phantom(0)[None], laterality="L")], 1)
+    volumes, _ = dbt.Tomosynthesis().inputs(None, [write_volume(path, phantom(0)[None], laterality="L")], 1)
 
     def screen(kind, device="cpu"):
-        seat = dbt.DbtSeat(Job(dbt_bundle, device, torch.get_num_threads(), volumes), Entry(kind, "fp32"))
-        with seat.resources:
-            seat.warm_up()
-            return [seat.answer(seat.inputs[0])]
+        program = dbt.DbtProgram(
+            Job(dbt_bundle, device, torch.get_num_threads(), volumes), Contender(kind, "fp32")
+        )
+        with program.resources:
+            program.warm_up()
+            return [program.answer(program.inputs[0])]
 
     return screen, screen("eager")
 
@@ -68,7 +72,7 @@ def test_dbt_peers_find_what_the_researcher_finds_with_no_network(screened, kind
     for name in ("socket.socket.connect", "socket.getaddrinfo"):
         monkeypatch.setattr(name, lambda *arguments: calls.append(arguments) or 1 / 0)
     screen, expected = screened
-    agreed = dbt.agreement(screen(kind, device), expected)
+    agreed = dbt.Tomosynthesis().agreement(screen(kind, device), expected)
     assert agreed["findings"] == agreed["baseline_findings"] == agreed["same_top_prototype"] > 0
     assert max(agreed["largest_score_difference"], agreed["largest_logit_difference"]) < 1e-3
     assert not calls

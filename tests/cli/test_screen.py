@@ -178,11 +178,12 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
     options = "--runs", 1, "--only", "eager,radedge-openvino", "--start-up", "none", "--device", "cpu"
     status, stdout, _ = cli("bench", tmp_path / "b", volume, "--json", tmp_path / "a.json", *options)
     report = json.loads((tmp_path / "a.json").read_text())
-    agreed = report["agreement"]
+    ours = report["contenders"]["radedge-openvino-fp32"]
+    agreed = ours["agreement"]
     assert (status, report["slices"]) == (0, 3)
-    assert f"{report['speed_up']:.2f}x" in stdout
-    assert list(report["seconds_alone"]) == ["reading", "decoding", "inferring"]
-    assert f"{report['volumes_an_hour']['radedge']:,.1f}" in stdout
+    assert f"{ours['speed_up']:.2f}x" in stdout
+    assert list(ours["seconds_alone"]) == ["reading", "decoding", "inferring"]
+    assert f"{ours['volumes_an_hour']:,.1f}" in stdout
     assert (
         agreed["findings"]
         == agreed["baseline_findings"]

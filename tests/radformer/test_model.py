@@ -34,11 +34,12 @@ def model(request, small_bundle):
 @pytest.mark.parametrize("bundle", ["small_bundle", "paper_bundle"])
 def test_every_place_agrees_with_eager_pytorch(request, bundle, place):
     from radedge_bench.eager import EagerRadFormer
+    from radedge_bench.radformer import Answer
 
     with options_for(place) as options, radedge.load(request.getfixturevalue(bundle), **options) as model:
         eager = EagerRadFormer(model.bundle, "cpu")
         for pixels in FRAMES:
-            result, expected = model(pixels), eager(Frame("a", 0, pixels.view))
+            result, expected = model(pixels), Answer(*eager.batch([Frame("a", 0, pixels.view)])[0])
             assert result.roi.input_box == expected.input_box
             assert [word.id for word in result.words] == expected.word_ids
             np.testing.assert_allclose(result.logits["fusion"], expected.logits, atol=1e-4)

@@ -14,10 +14,17 @@ import numpy as np
 
 from radedge.cuda.driver import Device
 from radedge.system.cores import usable_cores
-from radedge_bench.lineup import EAGER, OURS, TUNED, Entry
-from radedge_bench.seat import Job, Lap, Seat
-from radedge_bench.worker import FailedError, Worker
-from radedge_calibration.timing import Laps
+from radedge_bench.contender import (
+    EAGER,
+    OURS,
+    TUNED,
+    Contender,
+    FailedError,
+    Job,
+    Program,
+    Run,
+    Worker,
+)
 
 log = logging.getLogger(__name__)
 
@@ -26,132 +33,136 @@ _GRACE = 5.0
 
 
 @dataclass
-class Contender:
-    entry: Entry
+class Trial:
+    """One contender's process, and what has been measured of it."""
+
+    contender: Contender
     worker: Worker | None = None
     failure: str = ""
-    laps: list[Lap] = field(default_factory=list)
-    traced: list[Lap] = field(default_factory=list)
-    """The laps that have stages. In a CUDA graph, they are further ones."""
+    runs: list[Run] = field(default_factory=list)
+    traced: list[Run] = field(default_factory=list)
+    """The runs that have stages. In a CUDA graph, they are further ones."""
     figures: dict[str, Any] = field(default_factory=dict)
 
     def ask(self, method: str, *arguments: object, patience: float | None = None) -> Any:
-        """None if it is out, or is so now. What it has done is kept."""
+        """None if it fails, or has failed before. What was measured until then is kept."""
         try:
             return self.worker and self.worker.ask(method, *arguments, patience=patience)
         except FailedError as error:
             self.failure = str(error)
-            log.warning("%s failed: %s", self.entry.name, error)
-            self.leave()
+            log.warning("%s failed: %s", self.contender.name, error)
+            self.stop()
             return None
 
-    def leave(self, grace: float = 0) -> None:
+    def stop(self, grace: float = 0) -> None:
         worker, self.worker = self.worker, None
         if worker:
             worker.close(grace)
 
 
-class Contest:
-    def __init__(self, seat: type[Seat], job: Job, entries: Sequence[Entry], gpu: Device | None) -> None:
-        self._seat, self._job, self._gpu = seat, job, gpu
-        self.contenders = [Contender(entry) for entry in entries]
+class Trials:
+    def __init__(
+        self, program: type[Program], job: Job, contenders: Sequence[Contender], gpu: Device | None
+    ) -> None:
+        self._seat, self._job, self._gpu = program, job, gpu
+        self.all = [Trial(contender) for contender in contenders]
         self.reference: tuple[str, list[Any]] | None = None
-        """Whose answers are taken for FP32's, and those."""
+        """The contender whose answers stand for FP32's, and its answers."""
 
     @property
-    def present(self) -> list[Contender]:
-        return [each for each in self.contenders if each.worker]
+    def active(self) -> list[Trial]:
+        return [each for each in self.all if each.worker]
 
     def get_ready(self, patience: float | None) -> None:
-        def prepare(each: Contender) -> None:
-            start, each.worker = time.perf_counter(), Worker(self._seat, self._job, each.entry)
+        def prepare(each: Trial) -> None:
+            start, each.worker = time.perf_counter(), Worker(self._seat, self._job, each.contender)
             each.ask("get_ready", patience=patience)
             if each.worker:
-                log.info("%s is ready after %.0f s", each.entry.name, time.perf_counter() - start)
+                log.info("%s is ready after %.0f s", each.contender.name, time.perf_counter() - start)
 
-        able = [each for each in self.contenders if not each.entry.missing]
-        log.info("Preparing %s", ", ".join(each.entry.name for each in able))
+        able = [each for each in self.all if not each.contender.missing]
+        log.info("Preparing %s", ", ".join(each.contender.name for each in able))
         _side_by_side(prepare, able)
 
-    def race(self, runs: int, block: int, budget: float | None, done: Callable[[], None]) -> None:
+    def time_runs(self, count: int, block: int, budget: float | None, done: Callable[[], None]) -> None:
         """Turns of ``block`` runs. A longer turn starts with two more, which wake the GPU and the core."""
-        for number, first in enumerate(range(0, runs, block)):
-            order = self.present
+        for number, first in enumerate(range(0, count, block)):
+            order = self.active
             shift = number % max(len(order), 1)  # Nobody always goes first.
             for each in order[shift:] + order[:shift]:
-                if budget is None or not each.laps or sum(lap.seconds for lap in each.laps) < budget:
+                if budget is None or not each.runs or sum(run.seconds for run in each.runs) < budget:
                     time.sleep(_PAUSE)
                     traced = not self._replays(each)
-                    laps = each.ask("turn", range(first, min(first + block, runs)), 2 * (block > 1), traced)
-                    each.laps += laps or []
-                    each.traced += laps if laps and traced else []
+                    runs = each.ask("turn", range(first, min(first + block, count)), 2 * (block > 1), traced)
+                    each.runs += runs or []
+                    each.traced += runs if runs and traced else []
             done()
-        for each in self.present:
+        for each in self.active:
             each.figures["peak_host_mib"] = each.ask("peak_mib")
             if self._replays(each):
                 # The first run records the graph that has events in it.
-                each.traced = (each.ask("turn", range(-1, min(runs, block)), 0, True) or [])[1:]
+                each.traced = (each.ask("turn", range(-1, min(count, block)), 0, True) or [])[1:]
 
-    def speed_up(self, each: Contender, other: Contender) -> float:
+    def speed_up(self, each: Trial, other: Trial) -> float:
         """At the median. Inputs differ in size, so those that a budget kept from either are left out."""
-        inputs, shared = len(self._job.inputs), min(len(each.laps), len(other.laps))
+        inputs, shared = len(self._job.inputs), min(len(each.runs), len(other.runs))
 
-        def median(laps: list[Lap]) -> float:
-            seconds = [lap.seconds for run, lap in enumerate(laps) if run % inputs < shared]
-            return Laps[None](seconds).milliseconds()["p50"]
+        def median(runs: list[Run]) -> float:
+            seconds = [run.seconds for number, run in enumerate(runs) if number % inputs < shared]
+            return float(np.median(seconds))
 
-        return median(other.laps) / median(each.laps)
+        return median(other.runs) / median(each.runs)
 
-    def settle_reference(self, count: int) -> None:
+    def choose_reference(self, count: int) -> None:
         """The baseline's answers, or failing that those of the first contender in FP32."""
-        for each in self.contenders:
-            if each.entry.precision == "tf32" and each.entry.kind == EAGER:
+        for each in self.all:
+            if each.contender.precision == "tf32" and each.contender.kind == EAGER:
                 answers = each.ask("reference", count)
             else:
-                answers = [lap.answer for lap in each.laps[:count] if each.entry.precision == "fp32"]
+                answers = [run.answer for run in each.runs[:count] if each.contender.precision == "fp32"]
             if answers:
-                self.reference = each.entry.name, answers
+                self.reference = each.contender.name, answers
                 return
 
     def stream(self, batches: Sequence[int], frames: int, seconds: float, patience: float | None) -> None:
         """Each size is prepared, and then timed in two turns of at least so many frames and seconds."""
         for batch in batches:
             # torch.compile would start again for each size.
-            able = [each for each in self.present if batch == 1 or each.entry.kind != "compiled"]
+            able = [each for each in self.active if batch == 1 or each.contender.kind != "compiled"]
             _side_by_side(methodcaller("ask", "stream", batch, batch, 0, patience=patience), able)
-            totals = {each.entry: np.zeros(2) for each in able}
+            totals = {each.contender: np.zeros(2) for each in able}
             for each in (*able, *reversed(able)):
                 time.sleep(_PAUSE)
-                totals[each.entry] += each.ask("stream", batch, frames, seconds) or 0
+                totals[each.contender] += each.ask("stream", batch, frames, seconds) or 0
             for each in able:
                 if each.worker:
-                    count, took = totals[each.entry].tolist()
+                    count, took = totals[each.contender].tolist()
                     each.figures.setdefault("frames_per_second", {})[str(batch)] = count / took
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """What a process gives back is its peak on the GPU, since no contender frees memory as it goes."""
-        for each in self.present:
+        for each in self.active:
             free = self._free_mib()
-            each.leave(_GRACE)
+            each.stop(_GRACE)
             if self._gpu:
                 time.sleep(0.1)  # The driver may free it just after the process has gone.
                 each.figures["peak_gpu_mib"] = self._free_mib() - free
 
-    def start_afresh(self, each: Contender, patience: float | None) -> None:
+    def time_start_up(self, each: Trial, patience: float | None) -> None:
         job, start = replace(self._job, inputs=self._job.inputs[:1], nvtx=False), time.perf_counter()
-        each.worker = Worker(self._seat, job, each.entry)
+        each.worker = Worker(self._seat, job, each.contender)
         each.ask("first_result", patience=patience)
         if each.worker:
             each.figures["start_up_seconds"] = time.perf_counter() - start
-        each.leave(_GRACE)
+        each.stop(_GRACE)
 
     def close(self) -> None:
-        for each in self.contenders:
-            each.leave()
+        for each in self.all:
+            each.stop()
 
-    def _replays(self, each: Contender) -> bool:
+    def _replays(self, each: Trial) -> bool:
         """Whether a trace would change what is timed."""
-        return self._job.on_gpu and each.entry.kind in (OURS, *TUNED)
+        return self._job.on_gpu and each.contender.kind in (OURS, *TUNED)
 
     def _free_mib(self) -> float:
         if not self._gpu:
@@ -160,10 +171,10 @@ class Contest:
             return self._gpu.free_memory() / 2**20
 
 
-def _side_by_side(prepare: Callable[[Contender], object], contenders: Sequence[Contender]) -> None:
+def _side_by_side(prepare: Callable[[Trial], object], trials: Sequence[Trial]) -> None:
     """Compiling takes minutes and few cores."""
     pool = ThreadPoolExecutor(max(usable_cores() - 1, 1))
     try:
-        list(pool.map(prepare, contenders))
+        list(pool.map(prepare, trials))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)  # After Ctrl-C, the workers must be ended first.
