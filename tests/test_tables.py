@@ -114,3 +114,10 @@ def test_damage_gives_rows_or_a_named_error(read):
             assert all(
                 row.number("Score") >= 0 and row.line > 1 for row in read(data[: rng.randrange(20, 50)])
             )
+
+
+@pytest.mark.parametrize("missing", ["NA", "#N/A", "NaN"])
+def test_words_for_a_missing_value_are_empty_cells(tmp_path, missing):
+    (path := tmp_path / "from-r.csv").write_text(f'"","path","x"\n"1","NAP.png",{missing}\n')
+    (row,) = read_table(path, ["path"], ["x"])
+    assert (row["path"], row["x"]) == ("NAP.png", "")

@@ -1,6 +1,7 @@
 """Synthetic ultrasound in each transfer syntax and colour space."""
 
 import io
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,7 @@ from pydicom.encaps import encapsulate
 from radedge.errors import InputError, WrongKindError
 from radedge.readers import read
 from support.dicom import LOSSLESS, encode, picture, region, write_ultrasound
+from support.volumes import item
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -102,11 +104,84 @@ def test_a_jpeg_that_names_its_colours_overrules_the_header(shown, declared, kee
     assert difference(pixels, COLOUR) <= 4
 
 
-@pytest.mark.parametrize(("declared", "expected"), [("RGB", YBR), ("YBR_FULL", COLOUR)])
-def test_a_bare_jpeg_follows_the_header(shown, declared, expected):
-    data = encode(COLOUR, uid.JPEGBaseline8Bit).replace(b"JFIF", b"none")
-    pixels = shown(COLOUR, uid.JPEGBaseline8Bit, encoded=[data], PhotometricInterpretation=declared)
-    assert difference(pixels, expected) <= 4
+def unmarked(pixels, syntax):
+    """JPEG of just these three components, with nothing in it to say what they are."""
+    options = {"lossless": True} if syntax == uid.JPEGLosslessSV1 else {"level": 100, "subsampling": "444"}
+    data = bytes(imagecodecs.jpeg8_encode(pixels, colorspace="RGB", outcolorspace="RGB", **options))
+    data = re.sub(rb"(?s)R(\x11.)G(\x11.)B", b"\x01\\1\x02\\2\x03", data.replace(b"Adobe", b"other"), count=1)
+    return re.sub(rb"(?s)(\xff\xda\0\x0c\x03)R(.)G(.)B", b"\\1\x01\\2\x02\\3\x03", data, count=1)
+
+
+@pytest.mark.parametrize("syntax", [uid.JPEGBaseline8Bit, uid.JPEGLosslessSV1], ids=keyword)
+@pytest.mark.parametrize("stored", [COLOUR, YBR], ids=["RGB", "YBR"])
+@pytest.mark.parametrize("marker", [b"", b"\xff\xe0\0\x10JFIF\0\1\1\0\0\1\0\1\0\0"], ids=["bare", "JFIF"])
+def test_the_pixels_settle_what_a_jpeg_under_an_rgb_header_holds(shown, syntax, stored, marker):
+    data = unmarked(stored, syntax)
+    assert difference(shown(COLOUR, syntax, encoded=[data[:2] + marker + data[2:]]), COLOUR) <= 4
+
+
+def test_colours_that_nothing_settles_are_refused(shown):
+    noise = np.random.default_rng(0).integers(0, 256, COLOUR.shape, np.uint8)
+    with pytest.raises(InputError, match="colours are ambiguous"):
+        shown(noise, uid.JPEGBaseline8Bit, encoded=[unmarked(noise, uid.JPEGBaseline8Bit)])
+
+
+def test_jpeg_2000_is_not_converted_from_ybr_twice(shown):
+    data = imagecodecs.jpeg2k_encode(COLOUR, codecformat="j2k", reversible=True, mct=True)
+    pixels = shown(COLOUR, uid.JPEG2000Lossless, encoded=[data], PhotometricInterpretation="YBR_FULL")
+    assert difference(pixels, COLOUR) == 0
+
+
+@pytest.mark.parametrize("stored", [COLOUR, YBR], ids=["RGB", "YBR"])
+def test_decompressed_data_that_still_claims_422(path, stored):
+    frames = read(write_ultrasound(path, [stored] * 2, PhotometricInterpretation="YBR_FULL_422"))
+    assert difference(frames[1], COLOUR) <= 1
+
+
+@pytest.mark.parametrize("syntax", [uid.ExplicitVRLittleEndian, uid.RLELossless], ids=keyword)
+@pytest.mark.parametrize(
+    "claim",
+    [
+        {"Columns": 63},
+        {"Rows": 47},
+        {"SamplesPerPixel": 1, "PhotometricInterpretation": "MONOCHROME2"},
+    ],
+    ids=str,
+)
+def test_a_surplus_that_changes_the_layout_is_refused(shown, syntax, claim):
+    with pytest.raises(InputError, match=r"layout is unknown|another size|segments|truncated or corrupt"):
+        shown([COLOUR] * 2, syntax, **claim)
+
+
+@pytest.mark.parametrize("padding", [b"..", bytes(500)])
+def test_padding_after_the_pixels_is_harmless(shown, padding):
+    assert difference(shown(GREY, encoded=[GREY.tobytes() + padding]), GREY) == 0
+
+
+@pytest.mark.parametrize(
+    "syntax", [uid.JPEGBaseline8Bit, uid.JPEGLosslessSV1, uid.JPEGLSLossless], ids=keyword
+)
+def test_a_whole_scan_needs_no_end_marker(shown, syntax):
+    assert difference(shown(GREY, syntax, encoded=[encode(GREY, syntax)[:-2]]), shown(GREY, syntax)) == 0
+
+
+@pytest.mark.parametrize(
+    ("stored", "bits", "expected"),
+    [(GREY, 8, GREY), (COLOUR, 8, COLOUR), (GREY.astype(np.uint16) << 4, 12, GREY)],
+)
+def test_jpeg_xl(path, stored, bits, expected):
+    data = imagecodecs.jpegxl_encode(stored, lossless=True, bitspersample=bits)
+
+    def write(encoded, **claims):  # pydicom cannot write this syntax, so one of the same length stands in.
+        write_ultrasound(path, stored, uid.HTJ2KLossless, encoded=[encoded], BitsStored=bits, **claims)
+        path.write_bytes(path.read_bytes().replace(b"1.2.4.201", b"1.2.4.110"))
+        return np.asarray(read(path)[0])
+
+    assert difference(write(data), expected) == 0
+    with pytest.raises(InputError, match="truncated"):
+        write(data[: len(data) // 2])
+    with pytest.raises(InputError, match="corrupt"):
+        write(data, Rows=64, Columns=48)
 
 
 @pytest.mark.parametrize("shape", [None, "INVERSE"])
@@ -129,6 +204,24 @@ def test_deep_grey_takes_the_first_window(shown, path, function):
     )
     expected = pydicom.pixels.apply_windowing(stored, pydicom.dcmread(path)) * 255 / 4095
     assert np.abs(pixels - expected).max() <= 0.51
+
+
+@pytest.mark.parametrize("bits", [8, 12])
+def test_tables_and_the_windows_of_functional_groups(path, shown, bits):
+    stored = GREY if bits == 8 else GREY.astype(np.uint16)
+    table = item(LUTDescriptor=[256, 0, 8])
+    table.add_new("LUTData", "OW", np.arange(256, dtype="<u2")[::-1].tobytes())
+    assert difference(shown(stored, BitsStored=bits, VOILUTSequence=[table]), 255 - GREY) == 0
+
+    def edge(centre):
+        return item(FrameVOILUTSequence=[item(WindowCenter=centre, WindowWidth=2)])
+
+    groups = {
+        "SharedFunctionalGroupsSequence": [edge(50)],
+        "PerFrameFunctionalGroupsSequence": [edge(99), item()],
+    }
+    frames = read(write_ultrasound(path, [stored] * 2, BitsStored=bits, **groups))
+    assert difference(list(frames), [255 * (GREY >= 99), 255 * (GREY >= 50)]) == 0
 
 
 def palette(tables, descriptor, prefix=""):
@@ -225,6 +318,64 @@ def test_tissue_region(path, regions, box, note):
     assert difference(frame, GREY) == 0
 
 
+def test_panes_leave_out_regions_that_add_nothing(path):
+    regions = [region(30, 0, 63, 47), region(0, 0, 29, 47), region(31, 1, 63, 47), region(5, 5, 20, 20)]
+    frame = read(write_ultrasound(path, GREY, regions=regions))[0]
+    assert frame.panes == ((0, 0, 30, 48), (30, 0, 64, 48))
+    assert frame.region == (30, 0, 64, 48)
+
+
+def test_one_region_of_another_size_discredits_all(path):
+    frame = read(write_ultrasound(path, GREY, regions=[region(0, 0, 49, 47), region(50, 0, 99, 40)]))[0]
+    assert (frame.region, frame.panes) == (None, ())
+    assert "overruns" in frame.notes[0]
+
+
+def calibrated(across, down):
+    tissue = region(0, 0, 63, 47)
+    tissue.PhysicalUnitsXDirection = tissue.PhysicalUnitsYDirection = 3
+    tissue.PhysicalDeltaX, tissue.PhysicalDeltaY = across, down
+    return [tissue]
+
+
+@pytest.mark.parametrize(
+    ("attributes", "aspect"),
+    [
+        ({"PixelAspectRatio": [4, 3]}, 4 / 3),
+        ({"PixelSpacing": [0.1, 0.2], "PixelAspectRatio": [1, 1]}, 0.5),
+        ({"SharedFunctionalGroupsSequence": [item(PixelMeasuresSequence=[item(PixelSpacing=[3, 2])])]}, 1.5),
+        ({"regions": calibrated(-0.02, 0.03)}, 1.5),
+        ({"regions": calibrated(0.02, 0.02001)}, 1),
+        ({"PixelAspectRatio": [0, 0]}, 1),
+    ],
+)
+def test_the_shape_of_a_pixel(path, attributes, aspect):
+    assert read(write_ultrasound(path, GREY, **attributes))[0].aspect == pytest.approx(aspect)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "anatomy"),
+    [
+        ({"BodyPartExamined": "BREAST", "ImageType": ["ORIGINAL", "PRIMARY", "SMALL PARTS"]}, "breast"),
+        ({"BodyPartExamined": "GALL BLADDER"}, "abdomen"),
+        ({"ImageType": ["ORIGINAL", "PRIMARY", "FETAL HEART"]}, "fetus"),
+        ({"AnatomicRegionSequence": [item(CodeValue="69748006", CodeMeaning="Glandula")]}, "neck"),
+        ({"AnatomicRegionSequence": [item(CodeValue="x", CodeMeaning="Left breast structure")]}, "breast"),
+        ({"BodyPartExamined": "BREAST", "ImageType": ["ORIGINAL", "PRIMARY", "ABDOMINAL"]}, None),
+        ({"BodyPartExamined": "CHEST"}, None),
+        ({}, None),
+    ],
+)
+def test_anatomy(path, attributes, anatomy):
+    assert read(write_ultrasound(path, GREY, **attributes))[0].anatomy == anatomy
+
+
+def test_a_frame_knows_its_time_and_its_files_length(path):
+    frames = read(write_ultrasound(path, [GREY] * 3, FrameTimeVector=[0, 10, 30]))
+    assert [frame.time for frame in frames] == pytest.approx([0, 0.01, 0.04])
+    assert frames[1].count == 3
+
+
 @pytest.mark.parametrize(
     ("attributes", "seconds"),
     [
@@ -251,7 +402,8 @@ def test_cine_rate(path, attributes, seconds):
         (uid.RLELossless, {"NumberOfFrames": 2}, "2 frames, but the pixel data holds 1"),
         (uid.JPEGBaseline8Bit, {"Rows": 47}, "47×64×1 samples, but the pixel data has 48×64×1"),
         (uid.JPEG2000Lossless, {"Rows": 47}, "47×64×1 samples, but the pixel data has 48×64×1"),
-        (uid.MPEG2MPML, {}, "MPEG2 Main Profile"),
+        (uid.MPEG2MPML, {}, "corrupt|PyAV"),
+        (uid.ExplicitVRLittleEndian, {"Rows": 24}, "layout is unknown"),
     ],
 )
 def test_refusals(shown, syntax, attributes, message):

@@ -1,5 +1,6 @@
 """What ``read`` promises for any file, and how it refuses."""
 
+import errno
 import os
 import subprocess
 import sys
@@ -10,9 +11,14 @@ import pytest
 from PIL import Image
 from pydicom import uid
 
-from radedge.errors import InputError, WrongKindError
-from radedge.readers import read
+from radedge.errors import FileChangedError, InputError, MachineError, WrongKindError
+from radedge.readers import InputFile, discover, read
+from radedge.readers.dicom import frame_index
+from radedge.readers.series import SeriesGrouper
+from radedge.readers.volumes import reopen
 from support.dicom import picture, write_ultrasound
+from support.video import write_clip
+from support.volumes import breast, write_series, write_volume
 
 
 @pytest.mark.parametrize(
@@ -22,7 +28,9 @@ from support.dicom import picture, write_ultrasound
         ("table.csv", b"BMI,age,label\n24,51,benign\n", WrongKindError, "a text file"),
         ("._x.png", b"\0\x05\x16\x07" + bytes(40), WrongKindError, "AppleDouble"),
         ("report", b"%PDF-1.7", WrongKindError, "a PDF"),
-        ("loop.mp4", b"\0\0\0\x18ftypmp42", WrongKindError, "a video"),
+        ("loop.mp4", b"\0\0\0\x18ftypmp42", InputError, "truncated|PyAV"),
+        ("lost.avi", bytes(300), InputError, "unknown kind"),
+        ("voice", b"\0\0\0\x18ftypM4A ", WrongKindError, "a sound file"),
         ("blob.bin", bytes(300), WrongKindError, "unknown kind"),
         (".gitkeep", b"", WrongKindError, "empty"),
         ("x.png", b"", InputError, "empty"),
@@ -37,7 +45,7 @@ from support.dicom import picture, write_ultrasound
 )
 def test_refusals(tmp_path, name, content, error, cause):
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(InputError, match=rf"{name}: .*{cause}.*\. [A-Z].*\.$") as caught:
+    with pytest.raises(InputError, match=rf"{name}: .*({cause}).*\. [A-Z].*\.$") as caught:
         read(tmp_path / name)
     assert type(caught.value) is error
 
@@ -80,12 +88,12 @@ def test_no_file_stays_open(tmp_path):
 
 
 def test_8_bit_images_import_no_dicom_library(tmp_path):
-    for suffix in ("png", "jpg", "bmp", "tif"):
+    for suffix in ("png", "jpg", "bmp", "gif"):
         Image.fromarray(picture(colour=True)).save(tmp_path / f"image.{suffix}")
     script = (
         "import sys; from radedge.readers import discover, read\n"
         "print(len([read(found.path)[0].decode() for found in discover(sys.argv[1:])]))\n"
-        "print({'pydicom', 'imagecodecs'} & set(sys.modules))"
+        "print({'pydicom', 'imagecodecs', 'tifffile', 'av'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "4\nset()\n"
 
@@ -93,5 +101,77 @@ def test_8_bit_images_import_no_dicom_library(tmp_path):
 def test_a_missing_codec_library_is_named(tmp_path, monkeypatch):
     frames = read(write_ultrasound(tmp_path / "scan", picture(), uid.JPEGLSLossless))
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    with pytest.raises(InputError, match="needs imagecodecs"):
+    with pytest.raises(MachineError, match="needs imagecodecs"):
         np.asarray(frames[0])
+
+
+WRITERS = {
+    "PNG": lambda path, pixels: Image.fromarray(pixels).save(path, "PNG"),
+    "TIFF": lambda path, pixels: Image.fromarray(pixels).save(path, "TIFF"),
+    "DICOM": write_ultrasound,
+    "deflated": lambda path, pixels: write_ultrasound(path, pixels, uid.DeflatedExplicitVRLittleEndian),
+    "volume": lambda path, pixels: write_volume(path, pixels[None]),
+    "clip": lambda path, pixels: write_clip(path, [pixels] * 3),
+}
+each_format = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+
+
+@each_format
+@pytest.mark.parametrize("in_place", [False, True])
+def test_pixels_never_come_from_another_file_than_the_header(tmp_path, write, in_place):
+    path, other = tmp_path / "scan", tmp_path / "other"
+    write(path, picture())
+    write(other, picture(seed=1))
+    os.utime(path, (0, 0))
+    opened = read(path)
+    assert opened.files[0].stamp.inode == path.stat().st_ino
+    if in_place:
+        path.write_bytes(other.read_bytes())
+    else:
+        other.replace(path)
+    with pytest.raises(FileChangedError, match=r"scan: .*changed or replaced"):
+        np.asarray(opened[0])
+
+
+@each_format
+@pytest.mark.parametrize(
+    "error",
+    [MemoryError(), *(OSError(code, os.strerror(code)) for code in (errno.EIO, errno.ESTALE, errno.EMFILE))],
+    ids=["memory", "EIO", "ESTALE", "EMFILE"],
+)
+def test_a_fault_of_the_machine_is_not_the_files(tmp_path, monkeypatch, write, error):
+    def fail(*arguments):
+        raise error
+
+    write(path := tmp_path / "scan", picture())
+    opened = read(path)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", fail)
+        patch.setattr(Path, "iterdir", fail)
+        for attempt in (
+            lambda: read(path),
+            lambda: np.asarray(opened[0]),
+            lambda: list(discover([tmp_path])),
+        ):
+            with pytest.raises(MachineError):
+                attempt()
+    assert np.asarray(opened[0]).shape[:2] == (48, 64)
+
+
+def test_only_reading_for_pixels_builds_the_frame_index(tmp_path, monkeypatch):
+    built, locate = [], frame_index._locate
+    monkeypatch.setattr(frame_index, "_locate", lambda *arguments: built.append(1) or locate(*arguments))
+    scan, paths = write_ultrasound(tmp_path / "scan", picture()), write_series(tmp_path, breast(3))
+    grouper = SeriesGrouper()
+    for path in paths:
+        grouper.add(InputFile(path, False))
+    (candidate,) = grouper.close()
+    assert InputFile(scan, True).inspect().identity.patient == "TEST"
+    assert [file.path for file in candidate.volume().files] == paths
+    assert not built
+
+    volume = reopen(list(map(str, paths)))
+    np.testing.assert_array_equal(volume, breast(3))
+    assert len(built) == 3
+    assert [header.dataset.InstanceNumber for header in volume.headers] == [1, 2, 3]
+    assert volume.headers[0].dataset.get_item("PatientID").is_raw

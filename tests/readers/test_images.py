@@ -6,7 +6,8 @@ import zlib
 import imagecodecs
 import numpy as np
 import pytest
-from PIL import Image
+import tifffile
+from PIL import Image, ImageOps
 
 from radedge.errors import InputError
 from radedge.readers import from_pillow, read
@@ -96,6 +97,8 @@ def test_16_bit_alpha_does_not_set_the_depth(path, encode, original):
         (~(GREY.astype(np.uint16) * 257), {"photometric": "miniswhite"}, GREY),
         (GREY.astype(np.float32) / 255, {}, GREY),
         (GREY.astype(np.int32), {}, GREY),
+        (GREY.astype(np.float64), {}, GREY),
+        (GREY, {"bigtiff": True, "byteorder": ">"}, GREY),
         (COLOUR.astype(np.uint16) << 4, {"compression": "lzw", "bigtiff": True}, COLOUR),
         (
             np.moveaxis(COLOUR, 2, 0).astype(np.uint16, order="C"),
@@ -109,13 +112,53 @@ def test_tiff_layouts(path, samples, options, expected):
     np.testing.assert_array_equal(read(path)[0], expected)
 
 
+def test_a_tiff_that_states_12_bits_needs_no_guess(path):
+    tifffile.imwrite(path, GREY.astype(np.uint16) // 3 * 16 + 7, bitspersample=12)
+    np.testing.assert_array_equal(read(path)[0], GREY // 3)
+
+
 @pytest.mark.parametrize(
-    ("samples", "options"), [(GREY, {"bigtiff": True, "byteorder": ">"}), (GREY.astype(np.float64), {})]
+    ("samples", "options"),
+    [
+        (GREY, {"photometric": "miniswhite"}),
+        (GREY > 99, {"photometric": "miniswhite"}),
+        (COLOUR, {"tile": (16, 32), "compression": "zlib", "predictor": True}),
+        (COLOUR, {"compression": "jpeg"}),
+        (np.dstack([COLOUR // 2, GREY | 128]), {"extrasamples": ["assocalpha"]}),
+    ],
 )
-def test_rare_tiff_layouts_are_refused(path, samples, options):
-    path.write_bytes(tiff_encode(samples, **options))
-    with pytest.raises(InputError, match="not supported"):
+def test_other_tiff_layouts_equal_pillow(path, samples, options):
+    tifffile.imwrite(path, samples, **options)
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(rgb(read(path)[0]), image.convert("RGB"))
+
+
+def deep(original, bits):
+    return original.astype(np.uint16) << (bits - 8) | np.random.default_rng(0).integers(
+        0, 1 << (bits - 8), original.shape, np.uint16
+    )
+
+
+@pytest.mark.parametrize(
+    "samples", [deep(GREY, 10), deep(GREY, 12), GREY.astype(np.uint16) * 4, GREY.astype(np.uint16)]
+)
+@pytest.mark.parametrize("spot", [np.s_[5, 5], np.s_[:4, :30]], ids=["hot pixel", "caption"])
+def test_values_far_above_the_picture_do_not_set_its_depth(samples, spot):
+    samples, expected = samples.copy(), GREY.copy()
+    samples[spot], expected[spot] = 0xFFFF, 255
+    np.testing.assert_array_equal(from_pillow(Image.fromarray(samples)), expected)
+
+
+@pytest.mark.parametrize("samples", [deep(GREY // 5, 16), deep(GREY // 20, 16), deep(GREY // 2, 12)])
+def test_a_dark_picture_of_unknown_depth_is_not_brightened(path, samples):
+    path.write_bytes(imagecodecs.png_encode(samples))
+    with pytest.raises(InputError, match="bit depth is ambiguous"):
         np.asarray(read(path)[0])
+
+
+def test_a_dark_page_keeps_the_depth_of_the_others(path):
+    tifffile.imwrite(path, np.array([deep(GREY, 12), deep(GREY // 20, 12)]), photometric="minisblack")
+    np.testing.assert_array_equal(read(path)[1], GREY // 20)
 
 
 @pytest.mark.parametrize("value", [np.nan, -1, 1e6])
@@ -124,15 +167,40 @@ def test_values_with_no_grey_level_are_refused(value):
         from_pillow(Image.new("F", (4, 4), value))
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
-def test_orientation_is_ignored(path, kind):
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+def test_a_picture_is_turned_as_a_viewer_shows_it(path, kind):
     exif = Image.Exif()
-    decoded = []
     for exif[0x0112] in range(1, 9):
-        Image.fromarray(GREY).save(path, kind, exif=exif)
-        decoded.append(np.asarray(read(path)[0]))
-    assert decoded[0].shape == GREY.shape
-    np.testing.assert_array_equal(decoded, [decoded[0]] * 8)
+        Image.fromarray(COLOUR).save(path, kind, exif=exif)
+        (frame,) = read(path)
+        if exif[0x0112] == 1:
+            stored = np.asarray(frame)
+        with Image.open(path) as image:
+            np.testing.assert_array_equal(frame, ImageOps.exif_transpose(image))
+        np.testing.assert_array_equal(frame.orientation.stored(np.asarray(frame)), stored)
+
+
+def test_an_orientation_after_the_pixels_of_a_png(path):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    chunk, data = b"eXIf" + exif.tobytes()[6:], imagecodecs.png_encode(GREY)
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    path.write_bytes(data[:-12] + chunk + data[-12:])
+    np.testing.assert_array_equal(read(path)[0], GREY[::-1, ::-1])
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "BMP"])
+def test_unequal_resolutions_give_the_shape_of_a_pixel(path, kind):
+    Image.fromarray(GREY).save(path, kind, dpi=(400, 300))
+    assert read(path)[0].aspect == pytest.approx(4 / 3, rel=1e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"restart_marker_rows": 1}])
+def test_a_whole_jpeg_needs_no_end_marker(path, options):
+    Image.fromarray(COLOUR).save(path, "JPEG", **options)
+    whole = np.asarray(read(path)[0])
+    path.write_bytes(path.read_bytes()[:-2])
+    np.testing.assert_array_equal(read(path)[0], whole)
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "tiff_lzw"}, {"big_tiff": True}])
@@ -157,12 +225,6 @@ def test_a_tiff_thumbnail_is_not_a_frame(path):
     thumbnail.encoderinfo = {"tiffinfo": {254: 1}}
     Image.fromarray(GREY).save(path, "TIFF", save_all=True, append_images=[thumbnail])
     np.testing.assert_array_equal(list(read(path)), [GREY])
-
-
-def test_an_animated_png_says_that_frames_were_left(path):
-    Image.fromarray(GREY).save(path, "PNG", save_all=True, append_images=[Image.fromarray(~GREY)])
-    (frame,) = read(path)
-    assert "only the first" in frame.notes[0]
 
 
 @pytest.mark.parametrize("progressive", [False, True])

@@ -5,13 +5,15 @@ import shutil
 import numpy as np
 import pydicom
 import pytest
+from PIL import Image
 from pydicom import uid
 
 from radedge.core.volumes import Volume
 from radedge.errors import WrongKindError
 from radedge.readers import InputFile, discover_volumes, read, read_volume
+from radedge.readers.dicom.frame_index import FrameIndex
 from radedge.readers.dicom.header import read_header
-from radedge.readers.dicom.stored import Encoding, codestream, decode_frame, locate_frames
+from radedge.readers.dicom.stored import codestream, decode_frame
 from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
 from support.shared import shared, shared_json
 
@@ -78,10 +80,10 @@ def test_the_streams_of_real_encoders_show_no_damage():
         syntax = facts["transfer_syntax_uid"]
         return syntax in uid.JPEG2000TransferSyntaxes or syntax == uid.JPEGLosslessSV1
 
-    for path, facts in files(checked):
+    for path, _ in files(checked):
         header = read_header(path)
-        encoding = Encoding.from_header(header)
-        data = locate_frames(header.pixel_data, encoding, facts["frames"])(0)
+        index = FrameIndex(header)
+        encoding, data = index.encoding, index.fetch(0)
         if header.syntax == uid.JPEGLosslessSV1:
             check_lossless_jpeg(data, decode_frame(data, encoding))
         else:
@@ -90,10 +92,8 @@ def test_the_streams_of_real_encoders_show_no_damage():
 
 def test_stored_values_of_every_modality():
     for path, facts in files(lambda facts: facts.get("mean_of") == "stored values"):
-        header = read_header(path)
-        encoding = Encoding.from_header(header)
-        fetch = locate_frames(header.pixel_data, encoding, facts["frames"])
-        values = decode_frame(fetch(0), encoding)
+        index = FrameIndex(read_header(path))
+        values = decode_frame(index.fetch(0), index.encoding)
         assert values.mean() == pytest.approx(facts["first_frame_mean"], abs=0.02), path
 
 
@@ -134,3 +134,34 @@ def test_twins_have_equal_pixels(names):
 def test_tissue_regions(name, region, notes):
     frame = read(shared(f"data/dicom/{name}.dcm"))[-1]
     assert (frame.region, len(frame.notes)) == (region, notes)
+
+
+def test_files_like_those_of_public_bug_reports():
+    for name, facts in shared_json("data/reports/expected.json").items():
+        if "frames" not in facts:
+            continue
+        frames = read(shared(f"data/reports/{name}"))
+        pixels = [np.asarray(frame) for frame in frames]
+        assert len(pixels) == facts["frames"], name
+        assert pixels[0].shape[:2] == (facts["rows"], facts["columns"]), name
+        assert pixels[0].mean() == pytest.approx(facts["mean"], abs=0.5), name
+        assert round(facts["rows"] * frames[0].aspect) == facts.get("displayed_shape", [facts["rows"]])[0], (
+            name
+        )
+        if "first_frame" in facts:
+            with Image.open(shared(f"data/reports/{facts['first_frame']}")) as image:
+                right = np.atleast_3d(np.asarray(image, int))
+            assert np.abs(np.atleast_3d(pixels[0]) - right).mean() < 3, name
+
+
+@pytest.mark.parametrize(
+    ("name", "anatomy"),
+    [
+        ("us_abdomen_mono2_jpegls", "abdomen"),
+        ("us_palette_regions", "fetus"),
+        ("us_mono2_jpeg_lossless_regions", "heart"),
+        ("us_rgb", None),
+    ],
+)
+def test_anatomy(name, anatomy):
+    assert read(shared(f"data/dicom/{name}.dcm"))[0].anatomy == anatomy

@@ -9,7 +9,7 @@ from pydicom import uid
 
 from radedge.core.volumes import Volume
 from radedge.errors import InputError, WrongKindError
-from radedge.readers import discover_volumes, read, read_volume
+from radedge.readers import discover_volumes, read, read_volume, series
 from support.dicom import picture, write_ultrasound
 from support.volumes import breast, write_series, write_volume
 
@@ -174,3 +174,13 @@ def test_discovery_is_lazy(tmp_path):
     assert len(next(found)) == 6
     later.unlink()
     assert list(found)[-1].status == "failed"
+
+
+def test_each_sidecar_is_looked_at_once_however_many_series_lie_beside_it(tmp_path, monkeypatch):
+    for name in "abcd":
+        write_series(tmp_path, SLICES[:2], name=name)
+        (tmp_path / f"{name}.json").write_text("{}")
+    looked, identify = [], series.identify
+    monkeypatch.setattr(series, "identify", lambda path: looked.append(path) or identify(path))
+    assert summary(tmp_path) == ["skipped"] * 4 + [2] * 4
+    assert len(looked) == 4

@@ -104,6 +104,7 @@ def test_a_volume_and_its_slice(tmp_path):
         (GREY[None, None], "not uint8 or uint16 of H×W"),
         (GREY[:0], "not uint8 or uint16 of H×W"),
         (np.zeros((2457, 8, 8), np.uint8), "over the limit"),
+        (np.zeros((300, 200, 22), np.uint16), "looks like H×W×slices"),
         ("volume.dcm", "Open it with radedge.read"),
         ([GREY], "type list"),
     ],

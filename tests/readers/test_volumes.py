@@ -71,6 +71,24 @@ def test_twins_look_alike(path, syntax, slices, centre, options):
     assert twin.codestreams is None
 
 
+@pytest.mark.parametrize(
+    ("slices", "options", "padding"),
+    [
+        (SLICES, {}, None),
+        (SLICES, {"PixelPaddingValue": 1023}, (1023, 1023)),
+        (
+            SLICES,
+            {"PixelPaddingValue": 9, "PixelPaddingRangeLimit": 2, "photometric": "MONOCHROME1"},
+            (1014, 1021),
+        ),
+        (SLICES.astype(np.int16), {"PixelPaddingValue": -2000, "BitsStored": 12}, (48, 48)),
+        (SLICES, {"PixelPaddingValue": 4095}, None),
+    ],
+)
+def test_padding_is_in_decoded_values(path, slices, options, padding):
+    assert read_volume(write_volume(path, slices, **options)).padding == padding
+
+
 def test_lossy_overshoot_is_clipped(path):
     slices = np.where(SLICES > 0, 1023, 0).astype(np.uint16)[:1]
     encoded = bytes(imagecodecs.jpeg2k_encode(slices[0], level=60, codecformat="j2k", reversible=False))

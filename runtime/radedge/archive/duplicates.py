@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from radedge.errors import InputError
-from radedge.readers.faults import identify, reading
+from radedge.readers.faults import reading
+from radedge.readers.files import identify
 
 _SOP_INSTANCE_UID = 0x00080018
 
@@ -49,5 +49,5 @@ def _header(path: Path) -> tuple[str, str, int, int]:
         from radedge.readers.dicom.header import read_header
 
         header = read_header(path, last=_SOP_INSTANCE_UID)
-        uid = str(header.dataset.get("SOPInstanceUID") or "")
-        return uid, str(header.syntax), header.start, os.path.getsize(path) - header.start  # noqa: PTH202
+        file = header.file
+        return file.uid, file.syntax, file.start, file.stamp.size - file.start

@@ -1,15 +1,19 @@
-"""The lazy frame that readers give and models take."""
+"""The lazy frame that readers give and models take, and the file that it comes from."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from radedge.core.geometry import Box, Orientation
+from radedge.errors import FileChangedError
 
 Pixels = NDArray[np.uint8]
 
@@ -30,11 +34,67 @@ def past_limits(width: int, height: int) -> bool:
     return max(width, height) > MAX_SIDE or width * height > MAX_PIXELS
 
 
+class FileStamp(NamedTuple):
+    """What differs once a file has been replaced or written to. Times are in nanoseconds."""
+
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> FileStamp:
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class SourceFile(NamedTuple):
+    """A file as it was when its header was read. Its errors leave out the path, which the caller adds."""
+
+    path: Path
+    """Absolute, since the working folder may change."""
+    stamp: FileStamp
+    uid: str = ""
+    """Of DICOM: the SOP Instance UID."""
+    syntax: str = ""
+    """Of DICOM: the transfer syntax."""
+    start: int = 0
+    """Of DICOM: the offset of the data set, which follows the file meta information."""
+
+    @classmethod
+    def at(cls, path: Path) -> SourceFile:
+        return cls(path.absolute(), FileStamp.of(path.stat()))
+
+    def check(self) -> None:
+        """Raises ``FileChangedError`` unless the file is still the same."""
+        with self.open():
+            pass
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """Raises ``FileChangedError``, on entering or on leaving, unless the file is still the same."""
+        try:
+            file = self.path.open("rb")
+        except FileNotFoundError:
+            raise FileChangedError("cannot be read, as it has been moved or deleted. Put it back.") from None
+        with file:
+            self._compare(file)
+            try:
+                yield file
+            finally:
+                self._compare(file)
+
+    def _compare(self, file: BinaryIO) -> None:
+        if FileStamp.of(os.fstat(file.fileno())) != self.stamp:
+            raise FileChangedError("the file was changed or replaced while it was being read. Read it again.")
+
+
 @dataclass(frozen=True)
 class Frame:
     """One frame of a file. ``numpy.asarray(frame)`` decodes it, anew each time and on any thread.
 
-    The array is the whole frame as displayed: uint8, H×W or H×W×3 (RGB). A frame that cannot be
+    The array is the whole frame as displayed: uint8, H×W or H×W×3 (RGB). It is turned by
+    ``orientation``, but not scaled by ``aspect``. Regions are in its pixels. A frame that cannot be
     decoded raises ``InputError``.
     """
 

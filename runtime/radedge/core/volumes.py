@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from radedge.core.frames import Pixels
+from radedge.core.frames import Pixels, SourceFile
 from radedge.core.geometry import Size
 
 Stored = NDArray[np.uint16]
@@ -77,6 +77,10 @@ class Volume(Sequence[Slice]):
     codestreams: Codestreams | None = field(default=None, repr=False)
     padding: tuple[int, int] | None = None
     """The least and the largest value from ``decode`` that the header declares to be no part of the image."""
+    files: tuple[SourceFile, ...] = field(default=(), repr=False)
+    """As they were read, in order."""
+    headers: tuple[Any, ...] = field(default=(), repr=False)
+    """Of DICOM that was opened for its pixels: each file's ``readers.dicom.header.Header``."""
 
     def __len__(self) -> int:
         return len(self.depths)

@@ -10,8 +10,8 @@ from radedge.errors import InputError, UsageError, WrongKindError
 from radedge.live.captures import Source
 from radedge.live.cine import Cine
 from radedge.live.grabber import Grabber
-from radedge.readers.faults import REMEDY, identify, reading
-from radedge.readers.files import read_frames
+from radedge.readers.faults import REMEDY, reading
+from radedge.readers.files import identify, read_frames
 
 KINDS = "a device such as /dev/video0, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline"
 
@@ -50,8 +50,10 @@ def _is_camera(path: str) -> bool:
 def _recording(path: str, loop: bool) -> Source:
     try:
         with reading(path):
-            identify(Path(path))
+            video = identify(Path(path)) == "video"
     except WrongKindError:
+        video = True
+    if video:
         # Absolute, or FFmpeg would take a name with a colon for a protocol.
         return Grabber(path, "Video file", "FFmpeg", str(Path(path).absolute()), recorded=True, loop=loop)
     try:

@@ -145,7 +145,9 @@ class Pipeline(ABC, Generic[M]):
         for found in files:
             try:
                 item = (
-                    None if recall(found) else Input([found.path], found.named, None, found.read().identity)
+                    None
+                    if recall(found)
+                    else Input([found.path], found.named, None, found.inspect().identity)
                 )
             except InputError as error:
                 item = Input.unusable(found, [found.path], error)

@@ -3,7 +3,8 @@
 from radedge.readers.files import InputFile, discover, empty_folders
 from radedge.readers.images import Frames
 from radedge.readers.pixels import from_pillow
-from radedge.readers.volumes import FilePaths, as_volume, discover_volumes, read, read_volume
+from radedge.readers.series import FilePaths
+from radedge.readers.volumes import as_volume, discover_volumes, read, read_volume
 
 __all__ = [
     "FilePaths",

@@ -1,29 +1,42 @@
-"""Turn whatever goes wrong in a reader into an ``InputError`` that names the file."""
+"""The readers' limits, and errors that name the file and say whether it or the machine is at fault."""
 
 from __future__ import annotations
 
 import errno
 import logging
 import re
-import stat
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Literal
 
 from radedge.core.frames import MAX_FRAMES, MAX_PIXELS, MAX_SIDE, past_limits
 from radedge.core.volumes import MAX_SLICE_PIXELS, MAX_SLICE_SIDE, MAX_SLICES
-from radedge.errors import InputError, WrongKindError
+from radedge.errors import InputError, MachineError
 
 # With no handler at all, logging prints these libraries' complaints to stderr.
-logging.getLogger("PIL").addHandler(logging.NullHandler())
-logging.getLogger("imagecodecs").addHandler(logging.NullHandler())
+for _library in ("PIL", "imagecodecs", "tifffile"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
 
 MAX_PICTURE_BYTES = 1 << 30  # The most pixels, in 16-bit RGBA, take 800 MB.
 
-_REMEDIES = {errno.ENOENT: "Check the path.", errno.EACCES: "Check its permissions."}
+REMEDY = "Give an image such as PNG or JPEG, a clip such as MP4 or AVI, or an ultrasound DICOM file."
+SCREEN_REMEDY = "Give it to `radedge screen`, or to a DBT model."
+VOLUME_REMEDY = "Give a Breast Tomosynthesis DICOM file, a folder of its slices, or one slice as PNG or JPEG."
+
+# What can be wrong with a path. The system's other errors are the machine's.
+_PATH_REMEDIES = {
+    **dict.fromkeys(
+        [errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG], "Check the path."
+    ),
+    **dict.fromkeys([errno.EACCES, errno.EPERM], "Check its permissions."),
+}
+# Pillow's errors about bad data have no number, and a bad offset makes seek() give these.
+_BAD_DATA = (None, errno.EINVAL, errno.EOVERFLOW)
+# How libraries say that memory ran out, where they do not raise MemoryError.
+_NO_MEMORY = re.compile(
+    r"(out of|insufficient|not enough) memory|MEM_ERROR|(unable to|failed to|cannot) allocate", re.I
+)
 
 
 class _Quiet:
@@ -41,7 +54,9 @@ class _Quiet:
         with self._lock:
             if not self._users:
                 self._stack.enter_context(warnings.catch_warnings())
-                warnings.filterwarnings("ignore", module=r"(PIL|pydicom|imagecodecs|radedge\.readers)\b")
+                warnings.filterwarnings(
+                    "ignore", module=r"(PIL|pydicom|imagecodecs|tifffile|radedge\.readers)\b"
+                )
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
@@ -97,11 +112,6 @@ def check_volume(slices: int, width: int, height: int) -> None:
         )
 
 
-def unreadable(source: str, error: OSError) -> InputError:
-    remedy = _REMEDIES.get(error.errno or 0, "Check the path and the disk.")
-    return InputError(f"{source}: cannot be read ({error.strerror}). {remedy}")
-
-
 @contextmanager
 def reading_frame(source: str, index: int) -> Iterator[None]:
     """``reading``, with the frame's number in every error."""
@@ -111,7 +121,7 @@ def reading_frame(source: str, index: int) -> Iterator[None]:
 
 @contextmanager
 def reading(source: str, subject: str = "the file") -> Iterator[None]:
-    """Put ``source`` before each ``InputError``, and turn any other error into one.
+    """Put ``source`` before each ``InputError``, and turn any other error into one or a ``MachineError``.
 
     Parsers fail on bad bytes in every possible way. Their own words are dropped, from tracebacks too,
     because they can quote a patient's name.
@@ -121,83 +131,27 @@ def reading(source: str, subject: str = "the file") -> Iterator[None]:
             yield
     except InputError as error:
         raise type(error)(f"{source}: {error}") from None
-    except ImportError as error:
-        raise InputError(
-            f"{source}: reading it needs {error.name}, which cannot be imported. Reinstall radedge with "
-            "its dependencies."
-        ) from None
+    except MachineError:
+        raise
     except Exception as error:
-        # Pillow raises OSError for bad data too, and a bad offset makes seek() give EINVAL.
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
-            raise unreadable(source, error) from None
-        raise damaged(f"{source}: {subject} is truncated or corrupt") from None
+        raise _translated(source, subject, error) from None
 
 
-ImageKind = Literal["PNG", "JPEG", "BMP", "TIFF"]
-
-REMEDY = "Give a PNG, JPEG, BMP or TIFF image, or an ultrasound DICOM file."
-SCREEN_REMEDY = "Give it to `radedge screen`, or to a DBT model."
-VOLUME_REMEDY = "Give a Breast Tomosynthesis DICOM file, a folder of its slices, or one slice as PNG or JPEG."
-
-_IMAGES: dict[ImageKind, bytes] = {
-    "PNG": rb"\x89PNG",
-    "JPEG": rb"\xff\xd8\xff",
-    "BMP": rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\0\0\0",  # "BM" alone also starts a table of BMIs
-    "TIFF": rb"II[*+]\0|MM\0[*+]",
-}
-# With no preamble, a file opens on an early element of group 2 or 8, then a VR or a short length.
-_BARE_DICOM = rb"DICM\x02\0|[\x02\x08]\0.\0([A-Z]{2}|.\0\0\0)|\0\x08\0.[A-Z]{2}"
-_APPLE_DOUBLE = b"\0\x05\x16\x07"
-_OTHERS = {
-    "a GIF image": rb"GIF8[79]a",
-    "a WebP image": rb"RIFF....WEBP",
-    "a HEIF or AVIF image": rb"....ftyp(hei|mif1|avif)",
-    "a JPEG 2000 image": rb"\0\0\0\x0cjP  |\xff\x4f\xff\x51",
-    "a video": rb"RIFF....AVI |....ftyp|\x1a\x45\xdf\xa3",
-    "a PDF document": rb"%PDF-",
-    "a ZIP archive or Office document": rb"PK\x03\x04",
-    "a gzip archive": rb"\x1f\x8b",
-    "a NumPy array": rb"\x93NUMPY",
-    "a macOS folder index": rb"\0\0\0\x01Bud1",
-    "an Office document or Windows thumbnail cache": rb"\xd0\xcf\x11\xe0",
-    "a text file": rb"\xff\xfe|\xfe\xff|[^\0-\x08\x0e-\x1a]+\Z",
-}
-DICOM_SUFFIXES = {".dcm", ".dicom"}
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jpe", ".bmp", ".tif", ".tiff", *DICOM_SUFFIXES}
-
-
-def identify(path: Path, remedy: str = REMEDY) -> ImageKind | Literal["DICOM"]:
-    """The format of a file. Its name only decides whether unreadable content is a fault or another kind."""
-    mode = path.stat().st_mode
-    if stat.S_ISDIR(mode):
-        raise WrongKindError("this is a folder. Give one of the files in it.")
-    if not stat.S_ISREG(mode):  # opening a pipe would block
-        raise WrongKindError(f"this is a pipe, socket or device. {remedy}")
-    with path.open("rb") as file:
-        head = file.read(512)
-
-    if head[128:132] == b"DICM":  # first, because a preamble may hold a TIFF header
-        return "DICOM"
-    for kind, magic in _IMAGES.items():
-        if re.match(magic, head, re.DOTALL):
-            return kind
-    if re.match(_BARE_DICOM, head, re.DOTALL):
-        return "DICOM"
-    raise _refusal(path, head, remedy)
-
-
-def _refusal(path: Path, head: bytes, remedy: str) -> InputError:
-    if head.startswith(_APPLE_DOUBLE):
-        return WrongKindError(f"this is an AppleDouble file, which holds macOS metadata. {remedy}")
-    suffix = path.suffix.lower()
-    if not head:
-        # DICOM files often have no extension, or a UID for a name.
-        maybe_dicom = not suffix.strip(".0123456789") and not path.name.startswith(".")
-        if suffix in _IMAGE_SUFFIXES or maybe_dicom:
-            return damaged("the file is empty")
-        return WrongKindError(f"the file is empty. {remedy}")
-    names = (name for name, magic in _OTHERS.items() if re.match(magic, head, re.DOTALL))
-    name = next(names, "data of an unknown kind")
-    if suffix in _IMAGE_SUFFIXES:
-        return InputError(f"the name ends in {suffix}, but this is {name}. {remedy}")
-    return WrongKindError(f"this is {name}. {remedy}")
+def _translated(source: str, subject: str, error: BaseException | None) -> InputError | MachineError:
+    while error:  # Libraries wrap the errors that they meet.
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            return MachineError(f"{source}: memory ran out while reading it. Free some, and run again.")
+        if isinstance(error, ImportError):
+            return MachineError(
+                f"{source}: reading it needs {error.name or 'a library'}, which cannot be loaded. Check that "
+                "memory is free, or reinstall radedge with its dependencies."
+            )
+        if isinstance(error, OSError) and error.errno not in _BAD_DATA:
+            if remedy := _PATH_REMEDIES.get(error.errno or 0):
+                return InputError(f"{source}: cannot be read ({error.strerror}). {remedy}")
+            return MachineError(
+                f"{source}: the system failed to read it ({error.strerror}). Check the disk, the mount and "
+                "the machine's limits, and run again."
+            )
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return damaged(f"{source}: {subject} is truncated or corrupt")

@@ -1,63 +1,240 @@
-"""PNG, JPEG, BMP and TIFF files, at their full depth."""
+"""Image files at their full depth, and the lazy sequence of frames that every reader gives."""
 
 from __future__ import annotations
 
 import io
+import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-from typing import IO, Any, overload
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import IO, TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
 from radedge.core.contrast import stretch
-from radedge.core.frames import MAX_PIXELS, PICTURE_MARK, Frame, Pixels
-from radedge.core.geometry import Box
+from radedge.core.frames import MAX_PIXELS, PICTURE_MARK, Frame, Pixels, SourceFile
+from radedge.core.geometry import Box, Orientation
 from radedge.core.volumes import Identity, Stored, Volume
 from radedge.errors import InputError, WrongKindError
-from radedge.readers import jpeg, tiff
+from radedge.readers import clips, jpeg, tiff
 from radedge.readers.faults import (
-    ImageKind,
+    VOLUME_REMEDY,
     check_bytes,
     check_size,
     check_volume,
+    damaged,
     reading,
     reading_frame,
     too_large,
 )
-from radedge.readers.pixels import Samples, full_depth
+from radedge.readers.pixels import (
+    DEPTH_NOTE,
+    ORIENTATIONS,
+    Layout,
+    Pictures,
+    Samples,
+    full_depth,
+    pixel_aspect,
+    sampled_histogram,
+)
+
+if TYPE_CHECKING:
+    from radedge.readers.dicom.header import Header
+
+
+_CLIP_KINDS = {"video": "a video", "GIF": "a GIF image", "WEBP": "a WebP image"}
+# Pillow's weights. They sum to 2**16, so three equal channels give their own value.
+_LUMA = np.array([19595, 38470, 7471], np.uint32)
 
 
 @dataclass(frozen=True)
 class ImageFile:
-    pages: int
-    size: Callable[[int], tuple[int, int]]
-    """The width and height of a page."""
-    decode: Callable[[int], Samples]
+    """An image or a clip that is not DICOM. Use it inside ``reading``."""
+
+    file: SourceFile
+    kind: str
+    """As ``identify`` gives it."""
+    scan: Callable[[], Pictures]
+
+    @cached_property
+    def pictures(self) -> Pictures:
+        return self.scan()
+
+    def frames(self, source: str) -> Frames:
+        layouts, decode, notes, times, deep = self.pictures
+        others = sampled_histogram(len(layouts), lambda index: decode(index).values)
+        return Frames(
+            source,
+            layouts,
+            lambda index: decode(index).narrow(others),
+            (self.file,),
+            notes=(*notes, DEPTH_NOTE) if deep else notes,
+            times=times,
+            image=self,
+        )
+
+    def volume(self, source: str, page: int | None = None) -> Volume:
+        """One page or all, as slices in their stored pixels."""
+        if self.kind in _CLIP_KINDS:
+            raise WrongKindError(f"this is {_CLIP_KINDS[self.kind]}. {VOLUME_REMEDY}")
+        sizes = [layout[:2] for layout in self.pictures.layouts]
+        pages = range(len(sizes)) if page is None else [page]
+        check_volume(len(pages), *sizes[pages[0]])
+        if odd := next((each for each in pages if sizes[each] != sizes[pages[0]]), None):
+            raise InputError(
+                f"frame {odd} differs in size from frame 0, so this is no volume. Split the pages."
+            )
+
+        def decode(index: int) -> Stored:
+            with reading_frame(source, pages[index]):
+                return _grey(self.pictures.decode(pages[index]))
+
+        return replace(
+            plain_volume(source, len(pages), decode), notes=self.pictures.notes, files=(self.file,)
+        )
+
+
+@dataclass(frozen=True)
+class ImageFrame(Frame):
+    """A frame of an image file, which the tomosynthesis model reads at its full depth."""
+
+    image: ImageFile | None = field(default=None, repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Frames(Sequence[Frame]):
+    """Holds no open file, so it needs no closing. Any thread may use it."""
+
+    source: str
+    layouts: Sequence[Layout] = field(repr=False)
+    decode: Callable[[int], Pixels] = field(repr=False)
+    """A frame before it is turned for display."""
+    files: tuple[SourceFile, ...] = field(default=(), repr=False)
+    """The one file, as it was read."""
+    headers: tuple[Header, ...] = field(default=(), repr=False)
+    """Its header, if it is DICOM."""
+    region: Box | None = None
+    panes: tuple[Box, ...] = ()
+    anatomy: str | None = None
     notes: tuple[str, ...] = ()
+    times: Sequence[float] = field(default=(), repr=False)
+    """Each frame's, in seconds from the first. Empty if the file gives none."""
+    image: ImageFile | None = field(default=None, repr=False)
+    identity: Identity = field(default=Identity(), repr=False)
 
-    def pixels(self, page: int) -> Pixels:
-        return self.decode(page).narrow()
+    @property
+    def interval(self) -> float | None:
+        """Mean seconds from one frame to the next."""
+        return self.times[-1] / (len(self) - 1) if len(self.times) > 1 else None
+
+    def __len__(self) -> int:
+        return len(self.layouts)
+
+    @overload
+    def __getitem__(self, index: int) -> Frame: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Frame]: ...
+
+    def __getitem__(self, index: int | slice) -> Frame | Sequence[Frame]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        index = range(len(self))[index]
+        _, _, orientation, aspect = self.layouts[index]
+        make: Callable[..., Frame] = partial(ImageFrame, image=self.image) if self.image else Frame
+        return make(
+            self.source,
+            index,
+            partial(self._displayed, index),
+            self.region,
+            self.notes,
+            panes=self.panes,
+            aspect=1 / aspect if orientation.transposed else aspect,
+            orientation=orientation,
+            anatomy=self.anatomy,
+            time=self.times[index] if self.times else None,
+            count=len(self),
+        )
+
+    def _displayed(self, index: int) -> Pixels:
+        with reading(self.source, f"frame {index}" if len(self) > 1 else "the image"):
+            return np.ascontiguousarray(self.layouts[index].orientation.displayed(self.decode(index)))
 
 
-def read_image(path: Path, kind: ImageKind) -> ImageFile:
-    if kind == "TIFF":
-        pages = tiff.Pages.scan(path)
-        return ImageFile(len(pages.offsets), pages.size, pages.decode)
-    check_bytes(path.stat().st_size)
-    with path.open("rb") as file:
-        image = _open(file, kind)
-        animated = getattr(image, "is_animated", False)
-    if image.info.get("Software") == PICTURE_MARK:
-        raise WrongKindError("this is a picture that radedge drew, not a scan. Give the original image.")
-    notes = ("The file holds several pictures; only the first is read.",) if animated else ()
-    return ImageFile(1, [image.size].__getitem__, partial(_decode, path, kind), notes)
+def plain_volume(source: str | None, count: int, decode: Callable[[int], Stored]) -> Volume:
+    """A volume that has no header: slices are in order, and are shown from least to greatest."""
+    return Volume(source, tuple(range(count)), decode, lambda index: stretch(decode(index)))
 
 
-def _open(file: IO[bytes], kind: ImageKind) -> Image.Image:
+def read_image(file: SourceFile, kind: str) -> ImageFile:
+    if kind in ("TIFF", "video"):
+        return ImageFile(file, kind, partial(tiff.read_tiff if kind == "TIFF" else clips.read_video, file))
+    if kind in ("GIF", "WEBP"):
+        return ImageFile(file, kind, partial(_read_by_pillow, file, kind))
+    pictures = _read_by_pillow(file, kind)  # At once, so that a walk passes over radedge's own pictures.
+    return ImageFile(file, kind, lambda: pictures)
+
+
+def _read_by_pillow(file: SourceFile, kind: str) -> Pictures:
+    check_bytes(file.stamp.size)
+    with file.open() as stream:
+        head = stream.read(26)
+        image = _open(stream, kind)
+        if image.info.get("Software") == PICTURE_MARK:
+            raise WrongKindError("this is a picture that radedge drew, not a scan. Give the original image.")
+        several = getattr(image, "is_animated", False)
+        if kind == "PNG":
+            _find_late_exif(stream, image)
+        if not _has_its_end(stream, kind):
+            raise damaged("the file is truncated")
+    across, down = (
+        image.info.get("jfif_density") or image.info.get("aspect") or image.info.get("dpi") or (1, 1)
+    )
+    layout = Layout(*image.size, _orientation(image), pixel_aspect(float(across), float(down)))
+    if several and kind != "JPEG":
+        return clips.read_animation(file, kind, layout)
+    notes = ("The file holds several pictures; only the first is read.",) if several else ()
+    return Pictures([layout], partial(_decode, file, kind), notes, deep=kind == "PNG" and head[24] == 16)
+
+
+def _find_late_exif(stream: IO[bytes], image: Image.Image) -> None:
+    """Some programs write it after a PNG's pixels, where Pillow only finds it by decoding them."""
+    stream.seek(8)
+    while len(head := stream.read(8)) == 8 and head[4:].isalpha() and head[4:] != b"IEND":
+        length = int.from_bytes(head[:4], "big")
+        if head[4:] == b"eXIf":
+            image.info["exif"] = stream.read(min(length, 1 << 20))
+            return
+        stream.seek(length + 4, io.SEEK_CUR)
+
+
+def _has_its_end(stream: IO[bytes], kind: str) -> bool:
+    """GIF and WebP have no count of frames, so one that stops early would pass for a shorter one."""
+    size = stream.seek(0, io.SEEK_END)
+    if kind == "GIF":
+        stream.seek(max(size - 4096, 0))
+        return stream.read().rstrip(b"\0\r\n").endswith(b"\0;")
+    if kind == "WEBP":
+        stream.seek(4)
+        end = 8 + int.from_bytes(stream.read(8)[:4], "little")
+        while stream.tell() < end:
+            name, length = struct.unpack("<4sI", stream.read(8))
+            if not name.strip().isalnum():
+                return False
+            stream.seek(length + length % 2, io.SEEK_CUR)
+    return True
+
+
+def _orientation(image: Image.Image) -> Orientation:
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):  # Viewers pass over bad EXIF too.
+        return ORIENTATIONS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), Orientation())
+    return Orientation()
+
+
+def _open(file: IO[bytes], kind: str) -> Image.Image:
     try:
         image = Image.open(file, formats=[kind])
     except Image.DecompressionBombError:
@@ -66,8 +243,9 @@ def _open(file: IO[bytes], kind: ImageKind) -> Image.Image:
     return image
 
 
-def _decode(path: Path, kind: ImageKind, index: int) -> Samples:
-    data = path.read_bytes()
+def _decode(file: SourceFile, kind: str, index: int) -> Samples:
+    with file.open() as stream:
+        data = stream.read()
     decode = partial(_pixels, kind)
     if kind == "JPEG":
         return Samples(jpeg.decode_whole(data, decode))
@@ -78,7 +256,7 @@ def _decode(path: Path, kind: ImageKind, index: int) -> Samples:
     return Samples(decode(data))
 
 
-def _pixels(kind: ImageKind, data: bytes) -> NDArray[Any]:
+def _pixels(kind: str, data: bytes) -> NDArray[Any]:
     return full_depth(_open(io.BytesIO(data), kind))
 
 
@@ -88,31 +266,6 @@ def _deep_png(data: bytes) -> NDArray[Any]:
 
     samples = np.atleast_3d(imagecodecs.png_decode(data))
     return samples[..., :3] if samples.shape[2] > 2 else samples[..., 0]
-
-
-# Pillow's weights. They sum to 2**16, so three equal channels give their own value.
-_LUMA = np.array([19595, 38470, 7471], np.uint32)
-
-
-def image_volume(source: str, image: ImageFile, pages: Sequence[int]) -> Volume:
-    """Call it inside ``reading``."""
-    size = image.size(pages[0])
-    check_volume(len(pages), *size)
-    if odd := next((page for page in pages[1:] if image.size(page) != size), None):
-        raise InputError(f"frame {odd} differs in size from frame 0, so this is no volume. Split the pages.")
-    return plain_volume(source, len(pages), partial(_page, source, image, pages), image.notes)
-
-
-def plain_volume(
-    source: str | None, count: int, decode: Callable[[int], Stored], notes: tuple[str, ...] = ()
-) -> Volume:
-    """A volume that has no header: slices are in order, and are shown from least to greatest."""
-    return Volume(source, tuple(range(count)), decode, lambda index: stretch(decode(index)), notes=notes)
-
-
-def _page(source: str, image: ImageFile, pages: Sequence[int], index: int) -> Stored:
-    with reading_frame(source, pages[index]):
-        return _grey(image.decode(pages[index]))
 
 
 def _grey(samples: Samples) -> Stored:
@@ -136,45 +289,3 @@ def _fitted(values: NDArray[Any]) -> Stored:
     if wide.max() > 0xFFFF or (wide % 1).any():
         wide *= 0xFFFF / wide.max()
     return np.asarray(np.rint(wide), np.uint16)
-
-
-@dataclass(frozen=True)
-class ImageFrame(Frame):
-    """A frame of an image file, which the tomosynthesis model reads at its full depth."""
-
-    image: ImageFile | None = field(default=None, repr=False, compare=False)
-
-
-@dataclass(frozen=True)
-class Frames(Sequence[Frame]):
-    """Holds no pixels and no open file, so it needs no closing and any thread may use it."""
-
-    source: str
-    length: int
-    decode: Callable[[int], Pixels] = field(repr=False)
-    region: Box | None = None
-    notes: tuple[str, ...] = ()
-    interval: float | None = None
-    """Mean seconds from one frame to the next, where the header gives it."""
-    image: ImageFile | None = field(default=None, repr=False)
-    identity: Identity = field(default=Identity(), repr=False)
-
-    def __len__(self) -> int:
-        return self.length
-
-    @overload
-    def __getitem__(self, index: int) -> Frame: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Frame]: ...
-
-    def __getitem__(self, index: int | slice) -> Frame | Sequence[Frame]:
-        if isinstance(index, slice):
-            return [self[each] for each in range(self.length)[index]]
-        index = range(self.length)[index]
-        parts = self.source, index, partial(self._pixels, index), self.region, self.notes
-        return ImageFrame(*parts, image=self.image) if self.image else Frame(*parts)
-
-    def _pixels(self, index: int) -> Pixels:
-        with reading(self.source, f"frame {index}" if self.length > 1 else "the image"):
-            return self.decode(index)

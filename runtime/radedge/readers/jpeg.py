@@ -1,4 +1,4 @@
-"""The header of a JPEG or JPEG-LS stream, and a guard against streams that stop early."""
+"""The headers of JPEG, JPEG-LS and JPEG 2000 streams, and checks for damage that decoders let pass."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ _START_OF_FRAME = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}
 _START_OF_SCAN = 0xDA
 _END_OF_IMAGE = b"\xff\xd9"
 _FILLER = bytes(range(1, 255))
+_PROGRESSIVE = 0xC2
+
+_COD, _SOT, _SOP, _EPH, _SOD, _EOC = 0xFF52, 0xFF90, 0xFF91, 0xFF92, 0xFF93, 0xFFD9
+_RAW_BITS = 0x41  # code-block styles: high throughput, and arithmetic bypass
+# An arithmetic coder adapts, so it writes no long run of zeros. Raw bits can: 4,096 equal signs in a block.
+_ZEROS, _RAW_ZEROS = bytes(64), bytes(1024)
+
+_DHT, _DRI = 0xC4, 0xDD
+_SPARE_BYTES = 2  # some encoders flush a whole word
+_BAND = 64  # rows that stay in cache
 
 
 @dataclass(frozen=True)
@@ -27,10 +37,11 @@ class Header:
     width: int
     components: int
     lossless: bool
-    names_colours: bool
-    """The stream itself shows whether it is RGB or YCbCr."""
+    colours: str | None
+    """``RGB`` or ``YBR_FULL``, if the stream's markers say."""
+    subsampled: bool
     end: int
-    """The offset of the end-of-image marker."""
+    """The offset of the end-of-image marker, or the stream's length if it has none."""
     start: int
     """The offset of the first scan's data."""
     segments: dict[int, bytes]
@@ -47,47 +58,58 @@ def parse(data: bytes) -> Header:
             (length,) = struct.unpack_from(">H", data, position + 1)
             segments[marker] = data[position + 3 : position + 1 + length]
             position += 1 + length
-    end = data.find(_END_OF_IMAGE, position)
-    if end < 0:
-        raise damaged("the JPEG data is truncated")
     (process,) = _START_OF_FRAME & segments.keys()
     frame = segments[process]
     precision, height, width, components = struct.unpack_from(">BHHB", frame)
-    names_colours = (
-        segments.get(0xE0, b"").startswith((b"JFIF", b"JFXX"))
-        or segments.get(0xEE, b"").startswith(b"Adobe")
-        or frame[6::3] == b"RGB"
-        or len(set(frame[7::3])) > 1  # only chroma is ever subsampled
-    )
+    if (end := data.find(_END_OF_IMAGE, position)) < 0:
+        # Without the marker, only a stream of one scan can be known to be whole.
+        if process == _PROGRESSIVE or segments[_START_OF_SCAN][0] != components:
+            raise damaged("the JPEG data is truncated")
+        end = len(data)
+    colours = "RGB" if frame[6::3] == b"RGB" else None
+    if segments.get(0xE0, b"").startswith((b"JFIF", b"JFXX")):
+        colours = "YBR_FULL"
+    elif (adobe := segments.get(0xEE, b"")).startswith(b"Adobe"):
+        colours = "YBR_FULL" if adobe[11] else "RGB"
+    lossless, subsampled = process == 0xC3, len(set(frame[7::3])) > 1
     return Header(
-        precision, height, width, components, process == 0xC3, names_colours, end, position, segments
+        precision, height, width, components, lossless, colours, subsampled, end, position, segments
     )
+
+
+def closed(data: bytes, header: Header) -> bytes:
+    """With the end marker that some writers leave out."""
+    return data if header.end < len(data) else data.rstrip(b"\xff") + _END_OF_IMAGE
 
 
 def decode_whole(data: bytes, decode: Callable[[bytes], NDArray[Sample]]) -> NDArray[Sample]:
-    """``decode(data)``, refusing a scan that was cut short and then closed with an end marker.
+    """``decode(data)``, refusing a scan that was cut short, whether or not an end marker follows.
 
     libjpeg silently fills the rest of such a picture with mid-grey. So if the last pixel is near
     mid-grey, decode again with bytes added to the scan: only an unfinished scan reads them.
     """
     header = parse(data)
-    pixels = decode(data)
+    pixels = decode(closed(data, header))
     grey = 1 << (header.precision - 1)
-    if np.abs(pixels[-1, -1].astype(int) - grey).max() <= grey // 8:
-        extended = decode(data[: header.end].rstrip(b"\xff") + _FILLER + data[header.end :])
-        if not np.array_equal(pixels, extended):
+    ends_grey = np.abs(pixels[-1, -1].astype(int) - grey).max() <= grey // 8
+    unmarked = header.end == len(data)
+    if ends_grey or unmarked:
+        extended = decode(
+            data[: header.end].rstrip(b"\xff") + _FILLER + (data[header.end :] or _END_OF_IMAGE)
+        )
+        # A scan that was cut at a restart marker passes over the added bytes.
+        restarts = any(header.segments.get(_DRI, b""))
+        if not np.array_equal(pixels, extended) or (unmarked and ends_grey and restarts):
             raise damaged("the JPEG data is truncated")
     return pixels
 
 
-_COD, _SOT, _SOP, _EPH, _SOD, _EOC = 0xFF52, 0xFF90, 0xFF91, 0xFF92, 0xFF93, 0xFFD9
-_RAW_BITS = 0x41  # code-block styles: high throughput, and arithmetic bypass
-# An arithmetic coder adapts, so it writes no long run of zeros. Raw bits can: 4,096 equal signs in a block.
-_ZEROS, _RAW_ZEROS = bytes(64), bytes(1024)
-
-_DHT, _SOS, _DRI = 0xC4, 0xDA, 0xDD
-_SPARE_BYTES = 2  # some encoders flush a whole word
-_BAND = 64  # rows that stay in cache
+def transforms_colours(codestream: bytes) -> bool:
+    """Whether JPEG 2000 holds a colour transform, so that its decoder gives RGB."""
+    position = 2
+    while _word(codestream, position) not in (_COD, 0):
+        position += 2 + _word(codestream, position + 2)
+    return bool(codestream[position + 8])
 
 
 def check_jpeg_2000(data: bytes) -> None:
@@ -146,7 +168,7 @@ def check_lossless_jpeg(data: bytes, values: NDArray[Any]) -> None:
     header = parse(data)
     if b"\xff\xd9" in data[header.end + 2 :]:
         raise damaged("the JPEG data is corrupt")
-    _, _, table, predictor, _, shift = header.segments[_SOS]
+    _, _, table, predictor, _, shift = header.segments[_START_OF_SCAN]
     costs = _costs(header.segments[_DHT], table >> 4)
     if not header.lossless or predictor != 1 or shift or any(header.segments.get(_DRI, b"")) or costs is None:
         return

@@ -182,7 +182,7 @@ def _from_folders(source: Path) -> list[Case]:
         if any(part.startswith((".", "__MACOSX")) for part in (*folders, name)):
             continue
         try:
-            found.read()
+            found.inspect()
         except InputError as error:
             if found.is_skipped(error):
                 continue

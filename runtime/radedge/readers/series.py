@@ -1,28 +1,39 @@
-"""Join single-slice files into a volume, unless anything suggests that it is not whole."""
+"""Join single-slice files into volumes that are whole, and name volumes by BCS-DBT's file-paths table."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
-from radedge.core.volumes import Volume
-from radedge.errors import InputError, WrongKindError
-from radedge.readers.faults import DICOM_SUFFIXES, VOLUME_REMEDY, check_volume, damaged, identify, reading
-from radedge.readers.files import InputFile, open_file
-from radedge.readers.images import ImageFile, image_volume
+from radedge.core.volumes import Identity, Volume
+from radedge.errors import InputError, UsageError, WrongKindError
+from radedge.readers.faults import VOLUME_REMEDY, check_volume, damaged, reading
+from radedge.readers.files import DICOM_SUFFIXES, InputFile, discover, identify, open_file
+from radedge.readers.images import ImageFile
+from radedge.readers.tables import read_table
 
 if TYPE_CHECKING:
     from radedge.readers.dicom.header import Header
     from radedge.readers.dicom.tomosynthesis import Stack
 
 _AGAIN = "Copy or export the whole series again."
+# Two positions could be a mammogram and its retake.
+_FEWEST_UNMARKED = 3
+
+Tail = tuple[str, ...]
+
+_PATH_COLUMNS = ("descriptive_path", "classic_path")
+_COLLECTION = "Breast-Cancer-Screening-DBT"
+_FROM_PATIENT = 4  # patient, study, series, file
+_FROM_SERIES = 2
 
 
 class SliceFile(NamedTuple):
@@ -37,13 +48,197 @@ class SliceFile(NamedTuple):
     """Set if the header does not mention tomosynthesis, so that only its neighbours can show it."""
 
 
-def ordered(members: list[SliceFile]) -> list[SliceFile]:
+class Candidate(NamedTuple):
+    found: InputFile
+    result: Volume | InputError
+    members: tuple[Path, ...] = ()
+    """The files of a series, in order."""
+
+    def volume(self, table: FilePaths | None = None) -> Volume:
+        """Raises the ``InputError`` if it is none."""
+        if isinstance(self.result, InputError):
+            raise self.result
+        return table.apply(self.result) if table else self.result
+
+
+class SeriesGrouper:
+    """Sorts the files of one folder, or those that were named together, into volumes.
+
+    Without ``for_pixels``, its volumes keep no headers, and cut pixel data is not yet noticed.
+    """
+
+    def __init__(self, *, for_pixels: bool = False) -> None:
+        self._for_pixels = for_pixels
+        self._groups: defaultdict[object, list[SliceFile]] = defaultdict(list)
+        self._numbers: defaultdict[str, set[int]] = defaultdict(set)
+        """The Instance Numbers seen in each series, whatever the kind of file."""
+        self._unread: list[Path] = []
+        self._cut: dict[str, Path] = {}
+        """By series, a file that ends before its pixels, and so perhaps before its view."""
+
+    def add(self, found: InputFile) -> list[Candidate]:
+        """What the file is, or nothing if that depends on the others."""
+        if found.error:
+            return [Candidate(found, found.error)]
+        source, file = str(found.path), None
+        try:
+            with reading(source):
+                file = open_file(source, VOLUME_REMEDY)
+                if isinstance(file, ImageFile):
+                    return [Candidate(found, file.volume(source))]
+                return self._add_dicom(found, file)
+        except InputError as error:
+            if file is None or not (isinstance(file, ImageFile) or _names_series(file)):
+                self._unread.append(found.path)
+            return [Candidate(found, error)]
+
+    def close(self) -> Iterator[Candidate]:
+        suspects = _suspects(self._unread) if self._groups else {}
+        for members in self._groups.values():
+            refusals = [Candidate(each.found, each.refusal) for each in members if each.refusal]
+            if len(refusals) == len(members) and len({each.depth for each in members}) < _FEWEST_UNMARKED:
+                yield from refusals
+                continue
+            members = _ordered(members)
+            first, paths = members[0].found, tuple(each.found.path for each in members)
+            try:
+                with reading(str(first.path)):
+                    volume = _join(
+                        members, self._numbers[members[0].series], self._suspect(members, suspects)
+                    )
+            except InputError as error:
+                yield Candidate(first, error, paths)
+            else:
+                yield Candidate(first, volume, paths)
+
+    def _add_dicom(self, found: InputFile, header: Header) -> list[Candidate]:
+        from radedge.readers.dicom import placement, tomosynthesis
+
+        source, dataset = str(found.path), header.dataset
+        series, number = placement.series(dataset), placement.instance(dataset)
+        if number is not None:
+            self._numbers[series].add(number)
+        if header.pixel_data is None and not _names_series(header):
+            raise damaged("the DICOM header is truncated")
+        if header.pixel_data is None and tomosynthesis.may_hold_slices(header):
+            self._cut[series] = found.path
+        kind = tomosynthesis.kind_of(header)
+        single = placement.is_single(dataset)
+        depth = placement.Groups(dataset).depth(0) if single else None
+        refusal = None
+        if kind is not tomosynthesis.Kind.SLICES:
+            if kind is not tomosynthesis.Kind.UNMARKED or depth is None:
+                raise tomosynthesis.refusal(header)
+            refusal = WrongKindError(f"{source}: {tomosynthesis.refusal(header)}")
+        if not single:
+            return [
+                Candidate(
+                    found, tomosynthesis.read_stack(source, header, for_pixels=self._for_pixels).volume()
+                )
+            ]
+        stack: tomosynthesis.Stack | InputError
+        try:
+            with reading(source):
+                stack = tomosynthesis.read_stack(source, header, for_pixels=self._for_pixels)
+        except InputError as error:
+            stack = error
+        member = SliceFile(found, series, number, depth, placement.expected(dataset), stack, refusal)
+        self._groups[placement.group(dataset)].append(member)
+        return []
+
+    def _suspect(self, members: list[SliceFile], suspects: dict[tuple[Path, str], Path]) -> Path | None:
+        """A file that could not be read, and may have been one of these slices."""
+        keys = (
+            (each.found.path.parent, name) for each in members for name in ("", _pattern(each.found.path))
+        )
+        return self._cut.get(members[0].series) or next(filter(None, map(suspects.get, keys)), None)
+
+
+@dataclass(frozen=True)
+class FilePaths:
+    source: str
+    tails: dict[Tail, set[Identity]] = field(repr=False)
+
+    @classmethod
+    def read(cls, csv_path: str | os.PathLike[str]) -> FilePaths:
+        """Needs PatientID, StudyUID, View, and descriptive_path or classic_path. Raises ``UsageError``."""
+        tails: defaultdict[Tail, set[Identity]] = defaultdict(set)
+        for row in read_table(csv_path, ("PatientID", "StudyUID", "View"), optional=_PATH_COLUMNS):
+            identity = Identity(row["PatientID"], row["StudyUID"], row["View"].lower())
+            if not identity.view.startswith(("l", "r")):
+                raise row.error("View", "it names no side. Write views like lcc or rmlo.")
+            for column in _PATH_COLUMNS:
+                if parts := _parts(row[column]):
+                    for tail in _telling_tails(parts):
+                        tails[tail].add(identity)
+        if not tails:
+            raise UsageError(
+                f"{csv_path}: the table has no paths. Fill in a column named {' or '.join(_PATH_COLUMNS)}."
+            )
+        return cls(os.fspath(csv_path), dict(tails))
+
+    def apply(self, volume: Volume) -> Volume:
+        """The volume with the table's IDs, view and side; or with a note, if its file is not listed.
+
+        A relative ``source`` is taken from the working folder. Raises ``InputError`` if rows that
+        disagree match it equally well.
+        """
+        matches = self._matches(volume.source) if volume.source else set()
+        if len(matches) > 1:
+            rows = " and ".join("/".join(each) for each in sorted(matches)[:2])
+            raise InputError(
+                f"{volume.source}: it matches {len(matches)} rows of {self.source}, such as {rows}. "
+                "Give longer paths in the table, or remove the wrong rows."
+            )
+        if not matches:
+            note = "The file is not in the file-paths table; IDs and view come from its header, if any."
+            return replace(volume, notes=(*volume.notes, note))
+        (identity,) = matches
+        return replace(volume, identity=identity, laterality=identity.view[0].upper())
+
+    def identity_of(self, source: str) -> Identity | None:
+        """If one row matches. The file is not opened."""
+        return matches.pop() if len(matches := self._matches(source)) == 1 else None
+
+    def locate(self, root: Path) -> dict[Identity, list[Path]]:
+        """The files under ``root`` that each match one row. None is opened."""
+        files = defaultdict(list)
+        for found in discover([root]):
+            if identity := self.identity_of(str(found.path)):
+                files[identity].append(found.path)
+        return dict(files)
+
+    def _matches(self, source: str) -> set[Identity]:
+        """The rows with the longest tail of the path, as it was given or with its links followed."""
+        paths = [_parts(os.path.abspath(source)), _parts(os.path.realpath(source))]  # noqa: PTH100
+        for length in range(max(map(len, paths)), 0, -1):
+            tails = [parts[-length:] for parts in paths if len(parts) >= length]
+            if matches := {each for tail in tails for each in self.tails.get(tail, ())}:
+                return matches
+        return set()
+
+
+def stack_up(stacks: Sequence[Stack], *notes: str) -> Volume:
+    slices = tuple(each for stack in stacks for each in stack.slices)
+    paddings = {stack.padding for stack in stacks} - {None}
+    return replace(
+        stacks[0],
+        slices=slices,
+        depths=tuple(range(len(slices))),
+        notes=notes,
+        padding=paddings.pop() if len(paddings) == 1 else None,
+        files=tuple(file for stack in stacks for file in stack.files),
+        headers=tuple(header for stack in stacks for header in stack.headers),
+    ).volume()
+
+
+def _ordered(members: list[SliceFile]) -> list[SliceFile]:
     if _depths(members):
         return sorted(members, key=lambda each: each.depth or 0)
     return sorted(members, key=lambda each: (each.number is None, each.number or 0))
 
 
-def join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Volume:
+def _join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Volume:
     """``members`` are in order. ``taken`` has every Instance Number that the series was seen to use."""
     stacks = []
     for index, member in enumerate(members):
@@ -69,11 +264,6 @@ def join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Volu
     _check_numbers(members, taken)
     note = _check_count(members, unread)
     return stack_up(stacks, note)
-
-
-def stack_up(stacks: Sequence[Stack], *notes: str) -> Volume:
-    layers = tuple(layer for stack in stacks for layer in stack.layers)
-    return replace(stacks[0], layers=layers, depths=tuple(range(len(layers))), notes=notes).volume()
 
 
 def _depths(members: list[SliceFile]) -> list[float]:
@@ -148,115 +338,16 @@ def _check_count(members: list[SliceFile], unread: Path | None) -> str:
     return f"{note} Their headers give no total, so slices missing from either end may go unnoticed."
 
 
-# Two positions could be a mammogram and its retake.
-_FEWEST_UNMARKED = 3
-
-
-class IdentityTable(Protocol):
-    def apply(self, volume: Volume) -> Volume: ...
-
-
-class Candidate(NamedTuple):
-    found: InputFile
-    result: Volume | InputError
-    members: tuple[Path, ...] = ()
-    """The files of a series, in order."""
-
-    def volume(self, table: IdentityTable | None = None) -> Volume:
-        """Raises the ``InputError`` if it is none."""
-        if isinstance(self.result, InputError):
-            raise self.result
-        return table.apply(self.result) if table else self.result
-
-
-class SeriesGrouper:
-    """The files of one folder, or those that were named together."""
-
-    def __init__(self) -> None:
-        self._groups: defaultdict[object, list[SliceFile]] = defaultdict(list)
-        self._numbers: defaultdict[str, set[int]] = defaultdict(set)
-        """The Instance Numbers seen in each series, whatever the kind of file."""
-        self._unread: list[Path] = []
-        self._cut: dict[str, Path] = {}
-        """By series, a file that ends before its pixels, and so perhaps before its view."""
-
-    def add(self, found: InputFile) -> list[Candidate]:
-        """What the file is, or nothing if that depends on the others."""
-        if found.error:
-            return [Candidate(found, found.error)]
-        source, file = str(found.path), None
-        try:
-            with reading(source):
-                file = open_file(source, VOLUME_REMEDY)
-                if isinstance(file, ImageFile):
-                    return [Candidate(found, image_volume(source, file, range(file.pages)))]
-                return self._add_dicom(found, file)
-        except InputError as error:
-            if file is None or not (isinstance(file, ImageFile) or _names_series(file)):
-                self._unread.append(found.path)
-            return [Candidate(found, error)]
-
-    def close(self) -> Iterator[Candidate]:
-        for members in self._groups.values():
-            refusals = [Candidate(each.found, each.refusal) for each in members if each.refusal]
-            if len(refusals) == len(members) and len({each.depth for each in members}) < _FEWEST_UNMARKED:
-                yield from refusals
-                continue
-            members = ordered(members)
-            first, paths = members[0].found, tuple(each.found.path for each in members)
-            try:
-                with reading(str(first.path)):
-                    volume = join(members, self._numbers[members[0].series], self._suspect(members))
-            except InputError as error:
-                yield Candidate(first, error, paths)
-            else:
-                yield Candidate(first, volume, paths)
-
-    def _add_dicom(self, found: InputFile, header: Header) -> list[Candidate]:
-        from radedge.readers.dicom import placement, tomosynthesis
-
-        source, dataset = str(found.path), header.dataset
-        series, number = placement.series(dataset), placement.instance(dataset)
-        if number is not None:
-            self._numbers[series].add(number)
-        if header.pixel_data is None and not _names_series(header):
-            raise damaged("the DICOM header is truncated")
-        if header.pixel_data is None and tomosynthesis.may_hold_slices(header):
-            self._cut[series] = found.path
-        kind = tomosynthesis.kind_of(header)
-        single = placement.is_single(dataset)
-        depth = placement.Groups(dataset).depth(0) if single else None
-        refusal = None
-        if kind is not tomosynthesis.Kind.SLICES:
-            if kind is not tomosynthesis.Kind.UNMARKED or depth is None:
-                raise tomosynthesis.refusal(header)
-            refusal = WrongKindError(f"{source}: {tomosynthesis.refusal(header)}")
-        if not single:
-            return [Candidate(found, tomosynthesis.read_stack(source, header).volume())]
-        stack: tomosynthesis.Stack | InputError
-        try:
-            with reading(source):
-                stack = tomosynthesis.read_stack(source, header)
-        except InputError as error:
-            stack = error
-        member = SliceFile(found, series, number, depth, placement.expected(dataset), stack, refusal)
-        self._groups[placement.group(dataset)].append(member)
-        return []
-
-    def _suspect(self, members: list[SliceFile]) -> Path | None:
-        """A file that could not be read, and may have been one of these slices."""
-        if members[0].series in self._cut:
-            return self._cut[members[0].series]
-        folders = {each.found.path.parent for each in members}
-        patterns = {_pattern(each.found.path) for each in members}
-        for path in self._unread:
-            if path.parent in folders and not path.name.startswith(".") and not _is_folder(path):
-                if _pattern(path) in patterns or path.suffix.lower() in DICOM_SUFFIXES:
-                    return path
-                with suppress(InputError, OSError):
-                    if identify(path) == "DICOM":
-                        return path
-        return None
+def _suspects(unread: list[Path]) -> dict[tuple[Path, str], Path]:
+    """By folder and pattern of name. The pattern is empty for DICOM, which may be a slice of any series."""
+    suspects: dict[tuple[Path, str], Path] = {}
+    for path in unread:
+        if not path.name.startswith(".") and not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise.)
+            dicom = path.suffix.lower() in DICOM_SUFFIXES
+            with suppress(InputError), reading(str(path)):
+                dicom = dicom or identify(path) == "DICOM"
+            suspects.setdefault((path.parent, "" if dicom else _pattern(path)), path)
+    return suspects
 
 
 def _names_series(header: Header) -> bool:
@@ -266,11 +357,16 @@ def _names_series(header: Header) -> bool:
     return bool(placement.series(header.dataset)) or not tomosynthesis.may_hold_slices(header)
 
 
-def _is_folder(path: Path) -> bool:
-    with suppress(OSError):
-        return path.is_dir()
-    return False
-
-
 def _pattern(path: Path) -> str:
     return re.sub(r"\d+", "0", path.name)
+
+
+def _parts(path: str) -> Tail:
+    # The downloader writes "-NA" into a folder's name where a description is empty.
+    parts = re.split(r"[/\\]", re.sub(r"-NA(?=[-/\\])", "", path))
+    return tuple(part for part in parts if part not in ("", ".", ".."))
+
+
+def _telling_tails(parts: Tail) -> set[Tail]:
+    """The folders above the patient's may be renamed. Only in BCS-DBT does a series' folder name it alone."""
+    return {parts, parts[-_FROM_PATIENT:], parts[-_FROM_SERIES:] if _COLLECTION in parts else parts}

@@ -22,6 +22,8 @@ MAX_BYTES = 128 * 2**20  # About two million predictions.
 HEADER_WITHIN = 20  # Rows.
 
 _DELIMITERS = ",;\t"
+# An empty cell, as R, spreadsheets, pandas and databases write it.
+_MISSING = frozenset(["NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", "\\N"])
 
 # Apostrophes count as a lead-in, so that text which already looks escaped comes back unchanged.
 # Some spreadsheets take the full-width signs for formulas too.
@@ -184,6 +186,7 @@ def _records(path: Path, lines: list[str], start: int, delimiter: str) -> Iterat
     line = start + 1
     try:
         for cells in reader:
+            cells = ["" if cell.strip() in _MISSING else cell for cell in cells]
             if "".join(cells).strip():
                 yield line, cells
             line = start + reader.line_num + 1

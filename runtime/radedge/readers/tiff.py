@@ -1,150 +1,152 @@
-"""The pages of a TIFF file, each reached in constant time."""
+"""The pages of a TIFF file, through tifffile, which is imported when first needed."""
 
 from __future__ import annotations
 
-import ctypes
 import io
-import mmap
+import math
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import ExifTags, Image, _imaging
-from PIL.TiffImagePlugin import ImageFileDirectory_v2, TiffImageFile
+from PIL import ExifTags, Image
 
+from radedge.core.frames import SourceFile
+from radedge.core.geometry import Orientation
 from radedge.errors import InputError
-from radedge.readers.faults import check_count, check_size, damaged
-from radedge.readers.pixels import Samples, full_depth
+from radedge.readers.faults import check_bytes, check_count, check_size, damaged
+from radedge.readers.pixels import ORIENTATIONS, Layout, Pictures, Samples, full_depth, pixel_aspect
 
-_Tag = ExifTags.Base
-_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
-_PLANAR = 2
-_REMEDY = "Save the image as PNG."
-# Pillow turns a TIFF by its Orientation as it loads, but results are in stored pixels.
-_TURN_BACK = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_90,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_270,
-}
+if TYPE_CHECKING:
+    from tifffile import TiffFile, TiffPage
+
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_TIFF_JPEG = (6, 7)
+# tifffile drops a tag that it cannot read. Without one of these, the pixels would be other ones.
+_PIXEL_TAGS = {256, 257, 258, 259, 262, 273, 274, 277, 278, 279, 284, 317, 320, 324, 325, 339, 347}
 
 
-class _Patched(io.BufferedReader):
-    """A file whose first bytes read as ``head``."""
+def read_tiff(file: SourceFile) -> Pictures:
+    with file.open() as stream:
+        offsets = _page_offsets(stream)
+        tiff = _open(stream)
+        if (tiff.imagej_metadata or {}).get("images", 1) > len(offsets):
+            raise InputError("this ImageJ stack has pictures that are not TIFF pages. Save it as a BigTIFF.")
+        pages, thumbnails, deep = [], [], False
+        for offset in offsets:
+            page = _page(tiff, offset)
+            deep |= page.bitspersample in (16, 32, 64) and not page.is_reduced
+            orientation = ORIENTATIONS.get(page.tags.valueof(ExifTags.Base.Orientation, 1), Orientation())
+            layout = Layout(page.imagewidth, page.imagelength, orientation, _aspect(page))
+            (thumbnails if page.is_reduced else pages).append((offset, layout))
+    kept, layouts = zip(*(pages or thumbnails), strict=True)
+    return Pictures(layouts, lambda index: _decode(file, kept[index]), deep=deep)
 
-    def __init__(self, path: Path, head: bytes) -> None:
-        super().__init__(io.FileIO(path))
-        self._head = head
 
-    def read(self, size: int | None = -1, /) -> bytes:
-        start = self.tell()
-        data = super().read(size)
-        patch = self._head[start : start + len(data)]
-        return patch + data[len(patch) :] if patch else data
+def _page_offsets(stream: IO[bytes]) -> list[int]:
+    """tifffile ends the list of pages at a broken link, so a truncated file would pass for a shorter one."""
+    head = stream.read(4)
+    order, big = "<" if head.startswith(b"II") else ">", b"+" in head
+    link, count, entry = (f"{order}Q", f"{order}Q", 20) if big else (f"{order}I", f"{order}H", 12)
 
+    def take(layout: str) -> int:
+        return int(struct.unpack(layout, stream.read(struct.calcsize(layout)))[0])
 
-@dataclass(frozen=True)
-class Pages:
-    """Pages are a linked list, which decoders walk from the start. So each is shown to them as the first."""
-
-    path: Path
-    prefix: bytes
-    """The file's header, up to the link to the first page."""
-    link: str
-    """The ``struct`` format of a link."""
-    offsets: tuple[int, ...]
-
-    @classmethod
-    def scan(cls, path: Path) -> Pages:
-        with path.open("rb") as file:
-            prefix = file.read(4)
-            if prefix == b"MM\0+":  # Pillow would parse it as a classic TIFF
-                raise InputError(f"big-endian BigTIFF is not supported. {_REMEDY}")
-            order = "<" if prefix.startswith(b"II") else ">"
-            big = b"+" in prefix
-            prefix += file.read(4 if big else 0)
-            link, count, entry = (order + "Q", order + "Q", 20) if big else (order + "I", order + "H", 12)
-
-            def take(layout: str) -> tuple[int, ...]:
-                return struct.unpack(layout, file.read(struct.calcsize(layout)))
-
-            thumbnails: dict[int, bool] = {}
-            while offset := take(link)[0]:
-                if offset in thumbnails:
-                    raise damaged("the TIFF pages form a loop")
-                file.seek(offset)
-                (entries,) = take(count)
-                tag, _, _, flags = take(f"{order}HH{link[1]}I")  # tags are sorted, and this is the lowest
-                thumbnails[offset] = tag == _Tag.NewSubfileType and bool(flags & 1)
-                check_count(len(thumbnails))
-                file.seek(offset + struct.calcsize(count) + entries * entry)
-
-        offsets = tuple(offset for offset, small in thumbnails.items() if not small) or tuple(thumbnails)
+    stream.seek(8 if big else 4)
+    offsets: dict[int, None] = {}
+    while offset := take(link):
+        if offset in offsets:
+            raise damaged("the TIFF pages form a loop")
+        offsets[offset] = None
         check_count(len(offsets))
-        pages = cls(path, prefix, link, offsets)
-        pages._tags(0)
-        return pages
-
-    def decode(self, index: int) -> Samples:
-        tags = self._tags(index)
-        if max(tags.get(_Tag.BitsPerSample, (1,))) <= 8:
-            return Samples(self._by_pillow(index))
-        photometric = tags.get(_Tag.PhotometricInterpretation)
-        if tags.get(_Tag.SamplesPerPixel, 1) > 1 and photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):
-            samples = self._deep_samples(index, tags.get(_Tag.PlanarConfiguration) == _PLANAR)
-            values = samples[..., :3] if photometric == _RGB else samples[..., 0]
-        else:
-            values = self._by_pillow(index)
-        return Samples(values, photometric == _WHITE_IS_ZERO)  # Pillow inverts only up to 8 bits
-
-    def size(self, index: int) -> tuple[int, int]:
-        tags = self._tags(index)
-        return tags[_Tag.ImageWidth], tags[_Tag.ImageLength]
-
-    def _head(self, index: int) -> bytes:
-        return self.prefix + struct.pack(self.link, self.offsets[index])
-
-    def _tags(self, index: int) -> ImageFileDirectory_v2:
-        """The tags of a page, whose size is then known to be within the limits."""
-        tags = ImageFileDirectory_v2(self._head(index))
-        with self.path.open("rb") as file:
-            file.seek(self.offsets[index])
-            tags.load(file)
-        check_size(tags[_Tag.ImageWidth], tags[_Tag.ImageLength])
-        return tags
-
-    def _by_pillow(self, index: int) -> NDArray[Any]:
-        _mute_libtiff()
-        with _Patched(self.path, self._head(index)) as file:
-            try:
-                image = TiffImageFile(file)
-            except SyntaxError:
-                raise InputError(
-                    f"the TIFF page's layout is not supported, or is corrupt. {_REMEDY}"
-                ) from None
-            turn = _TURN_BACK.get(image.getexif().get(_Tag.Orientation, 1))
-            return full_depth(image if turn is None else image.transpose(turn))
-
-    def _deep_samples(self, index: int, planar: bool) -> NDArray[Any]:
-        """Pillow keeps only the high byte of 16-bit colour, and a 12-bit picture would come out black."""
-        import imagecodecs
-
-        with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as data:
-            data.write(self._head(index))  # to this process's copy only
-            samples = imagecodecs.tiff_decode(data, index=0)
-        return np.ascontiguousarray(np.moveaxis(samples, 0, 2)) if planar else samples
+        stream.seek(offset)
+        stream.seek(take(count) * entry, io.SEEK_CUR)
+    check_count(len(offsets))
+    return list(offsets)
 
 
-@cache
-def _mute_libtiff() -> None:
-    """libtiff prints each fault to stderr before Pillow raises it, and Pillow has no switch for that."""
-    with suppress(AttributeError):  # a static libtiff exports nothing
-        ctypes.CDLL(_imaging.__file__).TIFFSetErrorHandler(None)
+def _open(stream: IO[bytes]) -> TiffFile:
+    from tifffile import TiffFile
+
+    stream.seek(0)
+    # For these microscopes' formats, it would read every page on opening.
+    return TiffFile(stream, is_lsm=False, is_ndpi=False, is_scanimage=False)
+
+
+def _page(tiff: TiffFile, offset: int) -> TiffPage:
+    """By its offset, since going by its index takes longer the later it is."""
+    from tifffile import TiffPage
+
+    handle, form = tiff.filehandle, tiff.tiff
+    handle.seek(offset)
+    page = TiffPage(tiff, 0)
+    handle.seek(offset)
+    entries = handle.read(struct.unpack(form.tagnoformat, handle.read(form.tagnosize))[0] * form.tagsize)
+    codes = np.frombuffer(entries, f"{tiff.byteorder}u2")[:: form.tagsize // 2].tolist()
+    if any(code not in page.tags for code in _PIXEL_TAGS.intersection(codes)):
+        raise damaged("the TIFF page's tags are truncated or corrupt")
+    check_size(page.imagewidth, page.imagelength)
+    check_bytes(
+        max(page.nbytes, 8 * math.prod(page.chunks) if page.is_tiled else 0, sum(page.databytecounts))
+    )
+    return page
+
+
+def _aspect(page: TiffPage) -> float:
+    with suppress(ZeroDivisionError, TypeError, ValueError):
+        (x, per_x), (y, per_y) = page.tags.valueof("XResolution"), page.tags.valueof("YResolution")
+        return pixel_aspect(x / per_x, y / per_y)
+    return 1.0
+
+
+def _decode(file: SourceFile, offset: int) -> Samples:
+    with file.open() as stream:
+        page = _page(_open(stream), offset)
+        # tifffile fills a strip that is missing with zeros.
+        spans = list(zip(page.dataoffsets, page.databytecounts, strict=True))
+        whole = all(start and length and start + length <= file.stamp.size for start, length in spans)
+        if not whole or len(spans) < math.prod(page.chunked):
+            raise damaged("the TIFF page is truncated")
+        if not _is_supported(page):
+            raise InputError("the TIFF page's layout is not supported, or is corrupt. Save the image as PNG.")
+        planes = page.asarray(squeeze=False, maxworkers=1)  # planes × 1 × H × W × samples
+        palette = page.colormap if page.photometric == _PALETTE else None
+    values = np.moveaxis(planes[:, 0], 0, 2).reshape(page.imagelength, page.imagewidth, -1)
+    if palette is not None:  # Some programs fill only the low 8 of its 16 bits.
+        return Samples((palette >> 8 if palette.max() > 255 else palette).astype(np.uint8).T[values[..., 0]])
+    if (bits := page.bitspersample) < 8:
+        values = values.astype(np.uint8) * (255 // ((1 << bits) - 1))
+    colour = page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO)
+    if mode := _pillow_mode(page):
+        pixels = values[..., : 3 if mode == "YCbCr" else 4].tobytes()
+        image = Image.frombytes(mode, (page.imagewidth, page.imagelength), pixels)
+        return Samples(full_depth(image.convert("RGBA") if mode == "RGBa" else image))
+    values = np.ascontiguousarray(values[..., :3] if colour else values[..., 0])
+    inverted = page.photometric == _WHITE_IS_ZERO
+    if bits <= 8 and inverted:
+        return Samples(~values)
+    return Samples(values, inverted, bits if 8 < bits < 16 else None)
+
+
+def _is_supported(page: TiffPage) -> bool:
+    from tifffile import TIFF
+
+    samples = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _PALETTE: 1, _RGB: 3, _YCBCR: 3, _CMYK: 4}
+    return (
+        page.samplesperpixel >= samples.get(page.photometric, math.inf)
+        and page.imagedepth == 1
+        and page.dtype is not None
+        and page.dtype.kind != "c"
+        and isinstance(page.bitspersample, int)
+        and (page.bitspersample == 8 or page.photometric not in (_YCBCR, _CMYK))
+        and page.compression in TIFF.DECOMPRESSORS
+    )
+
+
+def _pillow_mode(page: TiffPage) -> str | None:
+    """For 8-bit colours that are not yet RGB."""
+    if page.photometric == _YCBCR and page.compression not in _TIFF_JPEG:
+        return "YCbCr"
+    if page.photometric == _RGB and page.bitspersample == 8 and page.extrasamples[:1] == (1,):
+        return "RGBa"  # Multiplied by its alpha.
+    return "CMYK" if page.photometric == _CMYK else None

@@ -8,7 +8,7 @@ import numpy as np
 from pydicom.dataset import Dataset
 
 from radedge.core.volumes import Identity
-from radedge.readers.dicom.header import items, number, numbers, word, words
+from radedge.readers.dicom.header import items, number, numbers, patient_id, word, words
 
 # SNOMED CT and the older SNOMED RT (PS3.16, CID 4014).
 _VIEW_CODES = {
@@ -74,7 +74,7 @@ def laterality(dataset: Dataset) -> str | None:
 def identity(dataset: Dataset) -> Identity:
     side, view = laterality(dataset), _view(dataset)
     full = side.lower() + view if side and view else ""
-    return Identity(word(dataset, "PatientID"), word(dataset, "StudyInstanceUID"), full)
+    return Identity(patient_id(dataset), word(dataset, "StudyInstanceUID"), full)
 
 
 def image_type(dataset: Dataset) -> tuple[str, ...]:

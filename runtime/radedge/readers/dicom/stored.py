@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import struct
-from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 from pydicom import uid
 
-from radedge.core.frames import MAX_FRAMES
 from radedge.errors import InputError
-from radedge.readers import jpeg
-from radedge.readers.dicom.header import UNDEFINED_LENGTH, Header, PixelData
-from radedge.readers.faults import check_bytes, check_count, check_size, damaged
+from radedge.readers import clips, jpeg
+from radedge.readers.dicom.header import Header
+from radedge.readers.faults import check_size, damaged
 
 Values = NDArray[np.integer[Any]]
+
+VIDEO = frozenset(map(str, uid.MPEGTransferSyntaxes))
+JPEG_XL = tuple(f"1.2.840.10008.1.2.4.{number}" for number in (110, 111, 112))  # The first is lossless.
 
 _SAMPLES = {
     **dict.fromkeys(["MONOCHROME1", "MONOCHROME2", "PALETTE COLOR"], 1),
     **dict.fromkeys(["RGB", "YBR_FULL", "YBR_FULL_422", "YBR_PARTIAL_422", "YBR_ICT", "YBR_RCT"], 3),
+    **dict.fromkeys(["YBR_PARTIAL_420", "XYB"], 3),  # Of video, and of JPEG XL.
 }
 _LOSSY_JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 
@@ -43,11 +45,13 @@ class Encoding:
     signed: bool
     planar: bool
     photometric: str
+    paired: bool = False
+    """Uncompressed 4:2:2, in which two pixels share their colour."""
 
     @classmethod
     def from_header(cls, header: Header) -> Encoding:
         dataset, syntax = header.dataset, header.syntax
-        if syntax not in _DECODERS:
+        if syntax not in _DECODERS and syntax not in VIDEO:
             name = syntax.name if syntax.keyword else "private or unknown"
             raise InputError(
                 f"the transfer syntax ({name}) is not supported. Export the file uncompressed, or as "
@@ -75,7 +79,11 @@ class Encoding:
                 f"samples of {encoding.bits_stored} bits in {encoding.bits_allocated} are not supported. "
                 "Export the file with 8 or 16 bits."
             )
-        return encoding
+        if encoding.compressed or not encoding.photometric.endswith("_422"):
+            return encoding
+        # Programs that decompress JPEG write three samples a pixel, but often leave the header as it was.
+        whole = encoding.native_size * int(dataset.get("NumberOfFrames") or 1)
+        return replace(encoding, paired=not header.pixel_data or header.pixel_data.length < whole)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,15 +100,15 @@ class Encoding:
     @property
     def native_size(self) -> int:
         """Bytes in an uncompressed frame."""
-        samples = 2 if self.photometric.endswith("_422") else self.samples
+        samples = 2 if self.paired else self.samples
         return self.rows * self.columns * samples * self.bits_allocated // 8
 
     @property
-    def decoded_colours(self) -> str:
-        """The colour space that ``decode_frame`` gives. Some codecs convert to RGB by themselves."""
-        if self.photometric in ("YBR_ICT", "YBR_RCT") or (self.samples == 3 and self.syntax in _LOSSY_JPEG):
+    def colours(self) -> str:
+        """The colour space that the header gives to decoded values. Some codecs convert to RGB."""
+        if self.photometric in ("YBR_ICT", "YBR_RCT", "XYB"):
             return "RGB"
-        return self.photometric.removesuffix("_422")
+        return self.photometric.removesuffix("_422").removesuffix("_420")
 
 
 def decode_samples(data: bytes, encoding: Encoding, threads: int = 1) -> Values:
@@ -124,6 +132,35 @@ def decode_frame(data: bytes, encoding: Encoding) -> Values:
     return values
 
 
+def colour_space(data: bytes, values: Values, encoding: Encoding) -> str:
+    """Of the ``values`` that ``data`` gave: ``RGB``, ``YBR_FULL`` or ``YBR_PARTIAL``."""
+    syntax, declared = encoding.syntax, encoding.colours
+    if syntax in _LOSSY_JPEG:
+        return "RGB"
+    claimed, doubtful = None, False
+    if syntax in uid.JPEGTransferSyntaxes:
+        claimed = jpeg.parse(data).colours
+        doubtful = claimed != declared
+    elif syntax in uid.JPEG2000TransferSyntaxes:
+        claimed = "RGB" if jpeg.transforms_colours(codestream(data, encoding)) else None
+        doubtful = declared != "RGB" if claimed else encoding.photometric in ("YBR_ICT", "YBR_RCT")
+    elif syntax in JPEG_XL:
+        claimed, doubtful = "RGB", declared != "RGB"
+    elif not encoding.compressed:
+        doubtful = encoding.photometric.endswith("_422") and not encoding.paired
+    space = (_likely_colours(values, encoding) or claimed or declared) if doubtful else declared
+    return declared if space[:3] == declared[:3] else space
+
+
+def _likely_colours(values: Values, encoding: Encoding) -> str | None:
+    """Scans are mostly grey, which in RGB has equal channels, and in YBR two that lie at mid-range."""
+    first, second, third = np.moveaxis(values[::4, ::4].astype(np.int32), 2, 0)
+    middle = 1 << (encoding.bits_stored - 1)
+    as_rgb = (np.abs(first - second) + np.abs(second - third)).mean()
+    as_ybr = (np.abs(second - middle) + np.abs(third - middle)).mean()
+    return "RGB" if 2 * as_rgb <= as_ybr else "YBR_FULL" if 2 * as_ybr <= as_rgb else None
+
+
 def _check_shape(shape: tuple[int, ...], encoding: Encoding) -> None:
     found, wanted = ("×".join(map(str, (*each, 1)[:3])) for each in (shape, encoding.shape))
     if found != wanted:
@@ -137,7 +174,7 @@ def _from_planes(values: Values, encoding: Encoding) -> Values:
 
 def _native(data: bytes, encoding: Encoding) -> Values:
     values = np.frombuffer(data, f"{'>' if encoding.big_endian else '<'}u{encoding.bits_allocated // 8}")
-    if encoding.photometric.endswith("_422"):  # Y Y Cb Cr for each pair of pixels
+    if encoding.paired:  # Y Y Cb Cr for each pair of pixels
         return values.reshape(-1, 4)[:, [0, 2, 3, 1, 2, 3]].reshape(encoding.shape)
     return _from_planes(values, encoding) if encoding.planar else values.reshape(encoding.shape)
 
@@ -148,13 +185,22 @@ def _rle(data: bytes, encoding: Encoding) -> Values:
     size, pixels = encoding.bits_allocated // 8, encoding.rows * encoding.columns
     if count != encoding.samples * size:
         raise damaged(f"an RLE frame has {count} segments, not {encoding.samples * size}")
-    # Pillow refuses a short segment and ignores padding. As one long row, runs may cross rows.
     segments = [
-        np.asarray(Image.frombytes("L", (pixels, 1), data[start:end], "packbits", "L"))
+        _unpack_bits(data[start:end], pixels, min(encoding.rows, encoding.columns))
         for start, end in pairwise([*offsets[:count], len(data)])
     ]
     by_sample = np.concatenate(segments).reshape(encoding.samples, size, pixels).swapaxes(1, 2)
     return _from_planes(np.ascontiguousarray(by_sample).view(f">u{size}"), encoding)
+
+
+def _unpack_bits(data: bytes, pixels: int, row: int) -> NDArray[np.uint8]:
+    """Padding is ignored, but a spare row or column would shear the picture."""
+    import imagecodecs
+
+    plane = np.frombuffer(imagecodecs.packbits_decode(data, out=pixels + row + 128), np.uint8)
+    if not pixels <= len(plane) < pixels + max(row, 2):
+        raise damaged("the RLE data is truncated, or is of another size than the header gives")
+    return plane[:pixels]
 
 
 def _jpeg_header(data: bytes, encoding: Encoding) -> jpeg.Header:
@@ -168,25 +214,51 @@ def _jpeg(data: bytes, encoding: Encoding) -> Values:
     import imagecodecs
 
     header = _jpeg_header(data, encoding)
-    stored: str | None
-    if encoding.samples == 1:
-        stored = wanted = "GRAYSCALE"
-    elif header.lossless:
-        stored = wanted = "RGB"  # the same on both sides, so nothing is converted
-    else:
-        # Where the stream and the DICOM header disagree, the stream is right.
-        stored = None if header.names_colours else "RGB" if encoding.photometric == "RGB" else "YCbCr"
-        wanted = "RGB"
     if encoding.samples == 3 and header.lossless == (encoding.syntax in _LOSSY_JPEG):
         raise damaged("the pixel data does not match the transfer syntax")
-    return jpeg.decode_whole(data, partial(imagecodecs.jpeg8_decode, colorspace=stored, outcolorspace=wanted))
+
+    def decode(stored: str | None) -> Values:
+        wanted = "RGB" if encoding.samples == 3 else stored
+        return jpeg.decode_whole(
+            data, partial(imagecodecs.jpeg8_decode, colorspace=stored, outcolorspace=wanted)
+        )
+
+    if encoding.samples == 1:
+        return decode("GRAYSCALE")
+    if header.lossless:
+        return decode("RGB")  # Nothing is converted here. ``colour_space`` says what the values are.
+    if header.subsampled:
+        return decode(None)
+    if encoding.colours != "RGB" and header.colours != "RGB":
+        return decode("YCbCr")
+    values = decode("RGB")
+    space = (
+        "RGB" if header.colours == encoding.colours else _likely_colours(values, encoding) or header.colours
+    )
+    if space is None:
+        raise InputError(
+            "its colours are ambiguous: the header says RGB, but unmarked JPEG is usually YCbCr, "
+            "and the pixels fit either. Export the file uncompressed."
+        )
+    return values if space == "RGB" else decode("YCbCr")
 
 
 def _jpeg_ls(data: bytes, encoding: Encoding) -> Values:
     import imagecodecs
 
-    _jpeg_header(data, encoding)
-    return imagecodecs.jpegls_decode(data)
+    header = _jpeg_header(data, encoding)
+    if header.end == len(data) and data.endswith(b"\0"):  # It may be the byte that makes the length even.
+        with suppress(imagecodecs.JpeglsError):
+            return imagecodecs.jpegls_decode(data[:-1] + b"\xff\xd9")
+    return imagecodecs.jpegls_decode(jpeg.closed(data, header))
+
+
+def _jpeg_xl(data: bytes, encoding: Encoding) -> Values:
+    import imagecodecs
+
+    # Given an array, the codec refuses a stream of another size before it allocates anything.
+    values = np.empty(encoding.shape, np.uint8 if encoding.bits_stored <= 8 else np.uint16)
+    return imagecodecs.jpegxl_decode(data, numthreads=1, out=values)
 
 
 def codestream(data: bytes, encoding: Encoding) -> bytes:
@@ -215,124 +287,7 @@ _DECODERS: dict[str, Callable[[bytes, Encoding], Values]] = {
     **dict.fromkeys(map(str, uid.JPEGTransferSyntaxes), _jpeg),
     **dict.fromkeys(map(str, uid.JPEGLSTransferSyntaxes), _jpeg_ls),
     **dict.fromkeys(map(str, uid.JPEG2000TransferSyntaxes), _jpeg_2000),
+    **dict.fromkeys(JPEG_XL, _jpeg_xl),
 }
-SYNTAXES = frozenset(_DECODERS)
-
-_ITEM = b"\xfe\xff\x00\xe0"
-_DELIMITER = b"\xfe\xff\xdd\xe0"
-_STREAM_STARTS = (b"\xff\xd8\xff", b"\xff\x4f\xff\x51", b"\0\0\0\x0cjP")
-_MAX_FRAGMENTS = 10 * MAX_FRAMES
-
-
-class _Fragment(NamedTuple):
-    offset: int
-    length: int
-    starts_stream: bool
-
-
-def locate(header: Header) -> tuple[Encoding, int, Callable[[int], bytes]]:
-    """How a file's frames are stored, how many there are, and how to fetch one."""
-    if header.pixel_data is None:
-        raise damaged("the DICOM file has no pixel data from frame 0 on, so it may be truncated")
-    encoding = Encoding.from_header(header)
-    count = int(header.dataset.get("NumberOfFrames") or 1)
-    check_count(count)
-    return encoding, count, locate_frames(header.pixel_data, encoding, count)
-
-
-def locate_frames(pixel_data: PixelData, encoding: Encoding, count: int) -> Callable[[int], bytes]:
-    """A function from a frame's index to its bytes. Refuses a file that lacks any of its frames."""
-    if encoding.compressed != (pixel_data.length == UNDEFINED_LENGTH):
-        raise damaged("the pixel data does not match the transfer syntax")
-    with pixel_data.open() as file:
-        if encoding.compressed:
-            return partial(
-                _joined, pixel_data, _group(file, _fragments(file, pixel_data.offset, count), count)
-            )
-        _check_native(file, pixel_data, encoding.native_size, count)
-    # Big-endian OW stores each pair of 8-bit samples as one word (PS3.5, annex D).
-    swapped = encoding.big_endian and encoding.bits_allocated == 8 and pixel_data.vr == "OW"
-    return partial(_native_frames, pixel_data, encoding.native_size, swapped)
-
-
-def _read(file: BinaryIO, offset: int, length: int) -> bytes:
-    file.seek(offset)
-    data = file.read(length)
-    if len(data) < length:
-        raise damaged("the pixel data is truncated")
-    return data
-
-
-def _check_native(file: BinaryIO, pixel_data: PixelData, size: int, count: int) -> None:
-    def lacks(index: int) -> bool:
-        end = (index + 1) * size
-        file.seek(pixel_data.offset + end - 1)
-        return end > pixel_data.length or not file.read(1)
-
-    if lacks(count - 1):
-        first = bisect_left(range(count), True, key=lacks)
-        raise damaged(f"the pixel data is truncated at frame {first} of {count}")
-
-
-def _native_frames(pixel_data: PixelData, size: int, swapped: bool, index: int) -> bytes:
-    start = index * size
-    with pixel_data.open() as file:
-        if not swapped:
-            return _read(file, pixel_data.offset + start, size)
-        lead = start % 2
-        words = bytearray(_read(file, pixel_data.offset + start - lead, (lead + size + 1) // 2 * 2))
-    words[::2], words[1::2] = words[1::2], words[::2]
-    return bytes(words[lead : lead + size])
-
-
-def _joined(pixel_data: PixelData, frames: list[list[_Fragment]], index: int) -> bytes:
-    check_bytes(sum(fragment.length for fragment in frames[index]))
-    with pixel_data.open() as file:
-        return b"".join(_read(file, fragment.offset, fragment.length) for fragment in frames[index])
-
-
-def _fragments(file: BinaryIO, offset: int, count: int) -> list[_Fragment]:
-    """Every item, the offset table first. Reaching the delimiter proves that none is cut short."""
-    fragments: list[_Fragment] = []
-    while len(fragments) <= _MAX_FRAGMENTS:
-        file.seek(offset)
-        head = file.read(14)
-        if len(head) < 8:
-            raise _broken(file, fragments[1:], count, "truncated")
-        tag, length = struct.unpack_from("<4sI", head)
-        if tag == _DELIMITER:
-            return fragments
-        if tag != _ITEM:
-            break
-        fragments.append(_Fragment(offset + 8, length, head[8:].startswith(_STREAM_STARTS)))
-        offset += 8 + length
-    raise _broken(file, fragments[1:], count, "corrupt")
-
-
-def _broken(file: BinaryIO, fragments: list[_Fragment], count: int, state: str) -> InputError:
-    """Names the first frame that is not whole, given the fragments before the break."""
-    streams = any(fragment.starts_stream for fragment in fragments)  # RLE has no markers
-    whole = 0
-    for fragment in fragments:
-        file.seek(fragment.offset + fragment.length - 3)
-        end = file.read(3)
-        whole += len(end) == 3 and (not streams or b"\xff\xd9" in end)
-    return damaged(f"the pixel data is {state} at frame {min(whole, count - 1)} of {count}")
-
-
-def _group(file: BinaryIO, items: list[_Fragment], count: int) -> list[list[_Fragment]]:
-    """Split fragments into frames. Offset tables are optional and often wrong, so they come last."""
-    if len(items) < 2:
-        raise _broken(file, [], count, "truncated")
-    table, first, *rest = items
-    fragments = [first, *rest]
-    starts = [0] + [index for index, fragment in enumerate(rest, 1) if fragment.starts_stream]
-    if len(fragments) == count or (len(fragments) < count and not first.starts_stream):  # RLE has no markers
-        starts = list(range(len(fragments)))
-    elif len(starts) != count and table.length == 4 * count:
-        offsets = set(struct.unpack(f"<{count}I", _read(file, table.offset, table.length)))
-        starts = [index for index, each in enumerate(fragments) if each.offset - first.offset in offsets]
-    if len(starts) != count:
-        lack = f", so frame {len(starts)} is missing" if len(starts) < count else ""
-        raise damaged(f"the header gives {count} frames, but the pixel data holds {len(starts)}{lack}")
-    return [fragments[start:end] for start, end in pairwise([*starts, len(fragments)])]
+# What can be read here. Only ultrasound may be video.
+SYNTAXES = frozenset(_DECODERS) | (VIDEO if clips.has_video_decoder() else frozenset())

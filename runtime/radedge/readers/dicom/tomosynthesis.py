@@ -1,4 +1,4 @@
-"""Tomosynthesis DICOM files as volumes."""
+"""Tomosynthesis DICOM files as volumes, told from the other things that a mammography unit stores."""
 
 from __future__ import annotations
 
@@ -13,42 +13,92 @@ from pydicom import uid
 from pydicom.dataset import Dataset
 
 from radedge.core.contrast import Span, look_up, span_of, stretch
-from radedge.core.frames import Pixels
+from radedge.core.frames import Pixels, SourceFile
 from radedge.core.volumes import DECODERS, Codestreams, Identity, Stored, Volume
 from radedge.errors import InputError, WrongKindError
 from radedge.readers.dicom import placement
-from radedge.readers.dicom.display import Rescale, Voi, inverted, read_table, read_window
+from radedge.readers.dicom.display import Rescale, Voi, inverted, read_voi
+from radedge.readers.dicom.frame_index import FrameIndex
 from radedge.readers.dicom.header import SECONDARY_CAPTURE, Header, describe, is_own, number, remedy_for, word
-from radedge.readers.dicom.placement import image_type, is_single
-from radedge.readers.dicom.stored import Encoding, Values, codestream, decode_samples, locate
+from radedge.readers.dicom.stored import JPEG_XL, VIDEO, Encoding, Values, codestream, decode_samples
 from radedge.readers.faults import VOLUME_REMEDY, check_volume, damaged, reading_frame
 from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
 from radedge.system.cores import usable_cores
 
 T = TypeVar("T")
 
+LOSSY = frozenset(
+    {
+        uid.JPEGBaseline8Bit,
+        uid.JPEGExtended12Bit,
+        uid.JPEGLSNearLossless,
+        uid.JPEG2000,
+        uid.JPEG2000MC,
+        uid.HTJ2K,
+        *JPEG_XL[1:],
+        *VIDEO,
+    }
+)
+_LOSSLESS_JPEG = (uid.JPEGLossless, uid.JPEGLosslessSV1)
+_LOSSLESS_2000 = (uid.JPEG2000Lossless, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
+
+
+class Kind(Enum):
+    SLICES = "breast tomosynthesis"
+    PROJECTIONS = "tomosynthesis projection data"
+    SYNTHETIC = "a synthetic 2D view"
+    HOLOGIC_PROJECTIONS = "tomosynthesis projection data in Hologic's private SCO format"
+    HOLOGIC = "tomosynthesis in Hologic's private SCO format"
+    MAMMOGRAM = "a plain mammogram for processing"
+    UNMARKED = "a plain mammogram"
+    """Or one slice of a series that only shows its nature by a run of positions."""
+    OTHER = ""
+
+
+_PROJECTIONS = {
+    uid.BreastProjectionXRayImageStorageForPresentation,
+    uid.BreastProjectionXRayImageStorageForProcessing,
+}
+_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForPresentation
+_RAW_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForProcessing
+# Archives that lack the tomosynthesis class are sent slices in these, with Modality MG.
+_BORROWED = {_MAMMOGRAM, uid.CTImageStorage, *SECONDARY_CAPTURE}
+_MARKS = {"TOMOSYNTHESIS", "TOMO", "VOLUME"}
+_HOLOGIC_GROUP = 0x7E01
+
+_RECONSTRUCTED = "Give the reconstructed slices of the same view."
+_REMEDIES = {
+    Kind.PROJECTIONS: _RECONSTRUCTED,
+    Kind.HOLOGIC_PROJECTIONS: _RECONSTRUCTED,
+    Kind.SYNTHETIC: _RECONSTRUCTED,
+    Kind.HOLOGIC: "Export it from the scanner or the archive as Breast Tomosynthesis Image Storage.",
+}
+
 
 @dataclass(frozen=True)
 class Stack:
-    """The slices of a file or of a series. It keeps nothing else of their headers."""
+    """The slices of a file or of a series."""
 
     source: str
-    layers: tuple[StoredSlice, ...]
+    slices: tuple[StoredSlice, ...]
     depths: tuple[int, ...]
     laterality: str | None
     identity: Identity = field(repr=False)
     notes: tuple[str, ...]
+    padding: tuple[int, int] | None
+    files: tuple[SourceFile, ...]
+    headers: tuple[Header, ...]
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.layers[0].encoding.columns, self.layers[0].encoding.rows
+        return self.slices[0].encoding.columns, self.slices[0].encoding.rows
 
     def volume(self) -> Volume:
-        threads = max(1, usable_cores() // min(DECODERS, len(self.layers)))
-        largest = self.layers[0].largest
-        direct = all(layer.direct and layer.largest == largest for layer in self.layers)
+        threads = max(1, usable_cores() // min(DECODERS, len(self.slices)))
+        largest = self.slices[0].largest
+        direct = all(stored.direct and stored.largest == largest for stored in self.slices)
         codestreams = Codestreams(
-            partial(self._on_layer, StoredSlice.data),
+            partial(self._on_slice, StoredSlice.data),
             largest,
             self.size[::-1],
             self._shades,
@@ -56,76 +106,25 @@ class Stack:
         return Volume(
             self.source,
             self.depths,
-            partial(self._on_layer, partial(StoredSlice.decode, threads=threads)),
-            partial(self._on_layer, partial(StoredSlice.display, threads=threads)),
+            partial(self._on_slice, partial(StoredSlice.decode, threads=threads)),
+            partial(self._on_slice, partial(StoredSlice.display, threads=threads)),
             self.laterality,
             self.identity,
             self.notes,
             codestreams if direct else None,
+            padding=self.padding,
+            files=self.files,
+            headers=self.headers,
         )
 
     def _shades(self, index: int, span: Span) -> Pixels:
-        return self._on_layer(partial(StoredSlice.shades, span=span), index)
+        return self._on_slice(partial(StoredSlice.shades, span=span), index)
 
-    def _on_layer(self, action: Callable[[StoredSlice], T], index: int) -> T:
-        layer = self.layers[index]
-        source = self.source if layer.source == self.source else f"{self.source} (slice in {layer.source})"
+    def _on_slice(self, action: Callable[[StoredSlice], T], index: int) -> T:
+        stored = self.slices[index]
+        source = self.source if stored.source == self.source else f"{self.source} (slice in {stored.source})"
         with reading_frame(source, index):
-            return action(layer)
-
-
-def read_stack(source: str, header: Header) -> Stack:
-    dataset = header.dataset
-    check_volume(*(int(number(dataset, name) or 1) for name in ("NumberOfFrames", "Columns", "Rows")))
-    encoding, count, fetch = locate(header)
-    _check_whole(header, encoding, count)
-    groups, invert = placement.Groups(dataset), inverted(dataset)
-    layers = tuple(
-        StoredSlice(
-            source,
-            partial(fetch, frame),
-            encoding,
-            invert,
-            Rescale.read(groups.places(frame, "PixelValueTransformationSequence")[0]),
-            _voi(groups, frame, encoding),
-        )
-        for frame in range(count)
-    )
-    notes = []
-    if count == 1:
-        notes.append("The file holds a single slice, which is screened as a volume of one.")
-    if len(groups.per_frame) not in (0, count):
-        notes.append(f"The header describes {len(groups.per_frame)} frames, but the file has {count}.")
-    side, identity = placement.laterality(dataset), placement.identity(dataset)
-    return Stack(source, layers, groups.depths(count), side, identity, tuple(notes))
-
-
-def _check_whole(header: Header, encoding: Encoding, count: int) -> None:
-    if not encoding.photometric.startswith("MONOCHROME") or encoding.bits_allocated > 16:
-        raise InputError(
-            f"the slices are {encoding.photometric} of {encoding.bits_allocated} bits. Export them as grey "
-            "of 8 or 16 bits."
-        )
-    if header.pixel_data and not encoding.compressed:
-        # One spare byte makes the length even. With more, the frames would be cut in the wrong places.
-        length, needed = header.pixel_data.length, count * encoding.native_size
-        if length > needed + 1:
-            raise damaged(f"the header's {count} frames take {needed:,} bytes, but there are {length:,}")
-    dataset = header.dataset
-    if count > 1 and word(dataset, "ConcatenationUID") and number(dataset, "InConcatenationTotalNumber") != 1:
-        raise InputError("this is one part of a volume that was split between files. Export it as one file.")
-
-
-def _voi(groups: placement.Groups, frame: int, encoding: Encoding) -> Voi | None:
-    for place in groups.places(frame, "FrameVOILUTSequence"):
-        if voi := read_window(place) or read_table(place, encoding.big_endian):
-            return voi
-    return None
-
-
-_LOSSLESS_JPEG = (uid.JPEGLossless, uid.JPEGLosslessSV1)
-_LOSSLESS_2000 = (uid.JPEG2000Lossless, uid.HTJ2KLossless, uid.HTJ2KLosslessRPCL)
-LOSSY = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit, uid.JPEGLSNearLossless, uid.JPEG2000, uid.HTJ2K)
+            return action(stored)
 
 
 @dataclass(frozen=True)
@@ -205,36 +204,36 @@ class StoredSlice:
         return values
 
 
-class Kind(Enum):
-    SLICES = "breast tomosynthesis"
-    PROJECTIONS = "tomosynthesis projection data"
-    SYNTHETIC = "a synthetic 2D view"
-    HOLOGIC_PROJECTIONS = "tomosynthesis projection data in Hologic's private SCO format"
-    HOLOGIC = "tomosynthesis in Hologic's private SCO format"
-    MAMMOGRAM = "a plain mammogram for processing"
-    UNMARKED = "a plain mammogram"
-    """Or one slice of a series that only shows its nature by a run of positions."""
-    OTHER = ""
-
-
-_PROJECTIONS = {
-    uid.BreastProjectionXRayImageStorageForPresentation,
-    uid.BreastProjectionXRayImageStorageForProcessing,
-}
-_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForPresentation
-_RAW_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForProcessing
-# Archives that lack the tomosynthesis class are sent slices in these, with Modality MG.
-_BORROWED = {_MAMMOGRAM, uid.CTImageStorage, *SECONDARY_CAPTURE}
-_MARKS = {"TOMOSYNTHESIS", "TOMO", "VOLUME"}
-_HOLOGIC_GROUP = 0x7E01
-
-_RECONSTRUCTED = "Give the reconstructed slices of the same view."
-_REMEDIES = {
-    Kind.PROJECTIONS: _RECONSTRUCTED,
-    Kind.HOLOGIC_PROJECTIONS: _RECONSTRUCTED,
-    Kind.SYNTHETIC: _RECONSTRUCTED,
-    Kind.HOLOGIC: "Export it from the scanner or the archive as Breast Tomosynthesis Image Storage.",
-}
+def read_stack(source: str, header: Header, *, for_pixels: bool = True) -> Stack:
+    """Discovery does without ``for_pixels``. It then neither looks for the frames nor keeps the header."""
+    dataset = header.dataset
+    check_volume(*(int(number(dataset, name) or 1) for name in ("NumberOfFrames", "Columns", "Rows")))
+    index = FrameIndex(header)
+    encoding, count = index.encoding, index.count
+    _check_supported(dataset, encoding, count)
+    if for_pixels:
+        index.build()
+    groups, invert = placement.Groups(dataset), inverted(dataset)
+    slices = tuple(
+        StoredSlice(
+            source,
+            partial(index.fetch, frame),
+            encoding,
+            invert,
+            *read_voi(groups, frame, encoding.big_endian),
+        )
+        for frame in range(count)
+    )
+    notes = []
+    if count == 1:
+        notes.append("The file holds a single slice, which is screened as a volume of one.")
+    if len(groups.per_frame) not in (0, count):
+        notes.append(f"The header describes {len(groups.per_frame)} frames, but the file has {count}.")
+    side, identity = placement.laterality(dataset), placement.identity(dataset)
+    padding, headers = _padding(dataset, slices[0]), (header,) if for_pixels else ()
+    return Stack(
+        source, slices, groups.depths(count), side, identity, tuple(notes), padding, (header.file,), headers
+    )
 
 
 def kind_of(header: Header) -> Kind:
@@ -244,7 +243,7 @@ def kind_of(header: Header) -> Kind:
     own = sop_class in (uid.BreastTomosynthesisImageStorage, _MAMMOGRAM, _RAW_MAMMOGRAM)
     if is_own(header) or (not own and word(dataset, "Modality") != "MG"):
         return Kind.OTHER
-    types = image_type(dataset)
+    types = placement.image_type(dataset)
     if "TOMO_PROJ" in types:
         return Kind.PROJECTIONS
     if "GENERATED_2D" in types:
@@ -256,7 +255,7 @@ def kind_of(header: Header) -> Kind:
     if sop_class in _BORROWED:
         if _MARKS.intersection(types):
             return Kind.SLICES
-        return Kind.UNMARKED if is_single(dataset) else Kind.OTHER
+        return Kind.UNMARKED if placement.is_single(dataset) else Kind.OTHER
     return Kind.MAMMOGRAM if own else Kind.OTHER
 
 
@@ -281,3 +280,29 @@ def _hologic(dataset: Dataset) -> bool:
     """The Pixel Data of such a file is only a preview; the images are in this private group."""
     creators = dataset[(_HOLOGIC_GROUP, 0x10) : (_HOLOGIC_GROUP, 0x100)]
     return any("HOLOGIC" in str(creator.value).upper() for creator in creators)
+
+
+def _check_supported(dataset: Dataset, encoding: Encoding, count: int) -> None:
+    if encoding.syntax in VIDEO:
+        raise InputError("the slices are stored as video. Export them uncompressed, or as JPEG 2000.")
+    if not encoding.photometric.startswith("MONOCHROME") or encoding.bits_allocated > 16:
+        raise InputError(
+            f"the slices are {encoding.photometric} of {encoding.bits_allocated} bits. Export them as grey "
+            "of 8 or 16 bits."
+        )
+    if count > 1 and word(dataset, "ConcatenationUID") and number(dataset, "InConcatenationTotalNumber") != 1:
+        raise InputError("this is one part of a volume that was split between files. Export it as one file.")
+
+
+def _padding(dataset: Dataset, stored: StoredSlice) -> tuple[int, int] | None:
+    """Pixel Padding Value and Range Limit (PS3.3, C.7.5.1.1.2), shifted and inverted as the pixels are."""
+    if (value := number(dataset, "PixelPaddingValue")) is None:
+        return None
+    limit = number(dataset, "PixelPaddingRangeLimit")
+    # Writers confuse US and SS here, so only the 16 bits count.
+    bits = [int(end) & 0xFFFF for end in (value, value if limit is None else limit)]
+    low, high = sorted(end - (0x10000 if stored.offset and end >> 15 else 0) + stored.offset for end in bits)
+    low, high = max(low, 0), min(high, stored.largest)
+    if low > high:
+        return None
+    return (stored.largest - high, stored.largest - low) if stored.inverted else (low, high)
