@@ -18,6 +18,8 @@ class InputError(RadedgeError, ValueError):
     """An image cannot be analysed. Other images still can."""
 
     status: Status = "failed"
+    identity: tuple[str, str, str] = ("", "", "")
+    """The patient, study and view, where discovery got as far as a header."""
 
 
 class DeclinedError(InputError):

@@ -13,7 +13,7 @@ from radedge.core.frames import SourceFile
 from radedge.core.results import Unanswered
 from radedge.core.volumes import Identity
 from radedge.errors import InputError, WrongKindError
-from radedge.readers.faults import REMEDY, VOLUME_REMEDY, damaged, reading
+from radedge.readers.faults import REMEDY, VOLUME_REMEDY, damaged, quiet, reading
 from radedge.readers.images import Frames, ImageFile, read_image
 
 if TYPE_CHECKING:
@@ -90,6 +90,16 @@ def open_file(source: str, remedy: str = REMEDY) -> ImageFile | Header:
     return read_header(path)
 
 
+def identified(error: InputError, file: ImageFile | Header | None) -> InputError:
+    """The error with its file's study, so that the study does not pass for whole."""
+    if file is not None and not isinstance(file, ImageFile):
+        from radedge.readers.dicom import placement
+
+        with quiet:
+            error.identity = placement.identity(file.dataset)
+    return error
+
+
 def frames_of(source: str, file: ImageFile | Header) -> Frames:
     if isinstance(file, ImageFile):
         return file.frames(source)
@@ -121,12 +131,16 @@ class InputFile(NamedTuple):
         """Refuses what ``read`` would for its kind, but does not look for its frames."""
         if self.error:
             raise self.error
-        with reading(source := str(self.path)):
-            if isinstance(opened := open_file(source), ImageFile):
-                return FileInfo(opened.file)
-            from radedge.readers.dicom.ultrasound import identity_of
+        source, opened = str(self.path), None
+        try:
+            with reading(source):
+                if isinstance(opened := open_file(source), ImageFile):
+                    return FileInfo(opened.file)
+                from radedge.readers.dicom.ultrasound import identity_of
 
-            return FileInfo(opened.file, identity_of(opened))
+                return FileInfo(opened.file, identity_of(opened))
+        except InputError as error:
+            raise identified(error, opened) from None
 
     def read(self) -> Frames:
         if self.error:

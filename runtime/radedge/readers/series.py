@@ -14,9 +14,9 @@ from statistics import median_low
 from typing import TYPE_CHECKING, NamedTuple
 
 from radedge.core.volumes import Identity, Volume
-from radedge.errors import InputError, UsageError, WrongKindError
+from radedge.errors import InputError, MachineError, UsageError, WrongKindError
 from radedge.readers.faults import VOLUME_REMEDY, check_volume, damaged, reading
-from radedge.readers.files import DICOM_SUFFIXES, InputFile, discover, identify, open_file
+from radedge.readers.files import DICOM_SUFFIXES, InputFile, discover, identified, identify, open_file
 from radedge.readers.images import ImageFile
 from radedge.readers.tables import read_table
 
@@ -43,6 +43,7 @@ class SliceFile(NamedTuple):
     depth: float | None
     expected: int | None
     """How many files the header says there are."""
+    identity: Identity
     stack: Stack | InputError
     refusal: WrongKindError | None
     """Set if the header does not mention tomosynthesis, so that only its neighbours can show it."""
@@ -90,7 +91,10 @@ class SeriesGrouper:
         except InputError as error:
             if file is None or not (isinstance(file, ImageFile) or _names_series(file)):
                 self._unread.append(found.path)
-            return [Candidate(found, error)]
+            return [Candidate(found, identified(error, file))]
+        except MachineError:
+            self._unread.append(found.path)
+            raise
 
     def close(self) -> Iterator[Candidate]:
         suspects = _suspects(self._unread) if self._groups else {}
@@ -107,6 +111,7 @@ class SeriesGrouper:
                         members, self._numbers[members[0].series], self._suspect(members, suspects)
                     )
             except InputError as error:
+                error.identity = members[0].identity
                 yield Candidate(first, error, paths)
             else:
                 yield Candidate(first, volume, paths)
@@ -142,7 +147,8 @@ class SeriesGrouper:
                 stack = tomosynthesis.read_stack(source, header, for_pixels=self._for_pixels)
         except InputError as error:
             stack = error
-        member = SliceFile(found, series, number, depth, placement.expected(dataset), stack, refusal)
+        expected, identity = placement.expected(dataset), placement.identity(dataset)
+        member = SliceFile(found, series, number, depth, expected, identity, stack, refusal)
         self._groups[placement.group(dataset)].append(member)
         return []
 
