@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -23,9 +22,6 @@ from radedge.errors import BundleError, InputError, UsageError
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer
 from radedge.readers import FilePaths, InputFile
-from radedge.readers.faults import reading
-from radedge.readers.files import open_file
-from radedge.readers.images import ImageFile
 
 if TYPE_CHECKING:
     from radedge.execution.model import Model, Setup
@@ -64,15 +60,11 @@ class Input:
         cls, found: InputFile, files: Sequence[Path], error: InputError, table: FilePaths | None = None
     ) -> Input:
         """A failure names its study if it can, so that the study does not pass for whole."""
-        fault, source = found.unanswered(error), str(found.path)
-        identity = table.identity_of(source) if table and fault.status == "failed" else None
-        if fault.status == "failed" and not identity:
-            with suppress(InputError), reading(source):
-                if not isinstance(header := open_file(source), ImageFile):
-                    from radedge.readers.dicom import placement
-
-                    identity = placement.identity(header.dataset)
-        return cls(files, found.named, fault, identity or Identity())
+        fault = found.unanswered(error)
+        if fault.status != "failed":
+            return cls(files, found.named, fault)
+        listed = table.identity_of(str(found.path)) if table else None
+        return cls(files, found.named, fault, listed or Identity(*error.identity))
 
 
 class Job(NamedTuple):
