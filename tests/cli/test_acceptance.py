@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.acceptance import checks, report, timing
+from radedge.acceptance import checks, report, suites, timing
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_ULTRASOUND
 from radedge.engines.base import Target
@@ -111,10 +111,10 @@ def test_a_crash_leaves_a_report_that_names_the_check(simulator, doctor, small_b
 )
 def test_a_kernel_that_differs_from_the_host_is_named(simulator, monkeypatch, steps, step, buffer):
     monkeypatch.setattr(steps, step, lambda *_: None)
-    monkeypatch.setattr(checks.radformer, "BINARISATIONS", ("otsu",))
-    monkeypatch.setattr(checks, "phantoms", lambda name: timing.phantoms(name)[:2])
+    monkeypatch.setattr(suites.radformer, "BINARISATIONS", ("otsu",))
+    monkeypatch.setattr(suites.ULTRASOUND, "phantoms", suites.ULTRASOUND.phantoms[:2])
     with pytest.raises(DeviceError, match=f"the host differ in {buffer}"):
-        checks.every_kernel(Bundle.open(DEMO_ULTRASOUND), simulator)
+        checks.every_kernel(simulator)
 
 
 def test_an_engine_that_a_cuda_graph_does_not_record_is_caught(simulator, small_bundle, monkeypatch):

@@ -111,7 +111,7 @@ def test_trimming_keeps_what_was_used_last(work):
 
 def test_trimming_spares_files_that_are_not_plans(fusion, work, monkeypatch):
     theirs = [cache.folder() / "openvino" / name for name in ("model.bin", "my.plan", "models/partial")]
-    leftover = cache.folder() / "openvino" / "tmpkilled" / "partial"
+    leftover = cache.folder() / "openvino" / f".fusion-{32 * 'a'}.plan.1f.partial"
     for path in (*theirs, leftover):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("content")

@@ -10,64 +10,37 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
-from PIL import Image
 
-from radedge.acceptance.timing import phantoms
+from radedge.acceptance.suites import SUITES, TOMOSYNTHESIS, Case, Suite, suite_of
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import ENGINE_TOLERANCE, KnownAnswers, Tensors, compare
-from radedge.bundle.manifest import Shape, Signature, Weights
-from radedge.core.contrast import stretch
-from radedge.core.geometry import Box, Window
+from radedge.bundle.manifest import Shape
 from radedge.cuda import jpeg2000
-from radedge.cuda.arrays import GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.engines.base import Engine, Enqueue, Executable, GpuBuffers, HostBuffers, Target, blame
 from radedge.errors import DeviceError, UnavailableError
 from radedge.execution.cuda import CudaRunner, run_alone
 from radedge.execution.host import HostRunner
-from radedge.execution.inputs import picture_of
-from radedge.execution.sequence import Outputs, Picture, StepSequence
+from radedge.execution.sequence import Outputs, StepSequence
 from radedge.execution.stream import run_many
 from radedge.pipelines.base import graphs_of
-from radedge.pipelines.dbt import settings as dbt
-from radedge.pipelines.dbt.cuda_steps import CudaSlices
-from radedge.pipelines.dbt.region import survey
-from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
-from radedge.pipelines.dbt.settings import CONFIDENCE
-from radedge.pipelines.radformer import settings as radformer
-from radedge.pipelines.radformer.sequence import RadFormerSequence
 
 _OVERFLOW = 1e6  # FP16 ends at 65,504.
-_CROPS = 8  # The classifier's usual batch, so that no further plan is built.
-
-
-class Case(NamedTuple):
-    """A sequence, and pictures of several sizes to put through one recording of it."""
-
-    sequence: StepSequence
-    pictures: Sequence[Picture]
-    batch: int = 1
 
 
 def kernels(bundle: Bundle, precision: str, target: Target) -> str:
     """In a CUDA graph, the kernels give the host steps' bits, and the engine what it gives alone."""
-    gpu, graphs = _gpu_of(target), graphs_of(bundle, precision)
-    if bundle.manifest.pipeline == "dbt":
-        cases = _dbt_cases(bundle, dbt.Settings.of(bundle), graphs)
-    else:
-        cases = [_radformer_case(radformer.Settings.of(bundle), graphs)]
+    gpu, cases = _gpu_of(target), suite_of(bundle).cases(bundle, graphs_of(bundle, precision))
     for case in cases:
         recorded = _against_host(case, target.engine, gpu)[-1]
         given = {name: np.stack([value] * case.batch) for name, value in recorded.items()}
+        shapes = {name: value.shape for name, value in given.items()}
         for graph in case.sequence.graphs.values():
-            with _alone(
-                graph, target.engine, gpu, {name: value.shape for name, value in given.items()}
-            ) as run:
+            with _alone(graph, target.engine, gpu, shapes) as run:
                 if cause := compare(given, run(given), graph.arithmetic, graph.metric, ENGINE_TOLERANCE):
                     raise DeviceError(
                         f"{graph.name} gives another answer in a CUDA graph than alone: {cause}."
@@ -75,28 +48,27 @@ def kernels(bundle: Bundle, precision: str, target: Target) -> str:
     return _agreed(cases)
 
 
-def every_kernel(ultrasound: Bundle, gpu: Device) -> str:
-    """With made-up network outputs, so that it covers each crop mode, and DBT with no such bundle."""
-    usual, graphs = radformer.Settings.of(ultrasound), ultrasound.graphs("fp32")
-    modes = [("release", "otsu"), *(("paper", name) for name in radformer.BINARISATIONS)]
-    cases = [_radformer_case(replace(usual, crop=crop, binarisation=name), graphs) for crop, name in modes]
-    cases += (tomosynthesis := _dbt_cases(ultrasound, *_made_up_dbt()))
-    cases.append(tomosynthesis[0]._replace(batch=2))  # A large GPU runs several slices at once.
-    for case in cases:
-        _against_host(case, _MadeUp(), gpu)
-    _against_host(
-        tomosynthesis[0], _MadeUp(np.nan), gpu
-    )  # It is a kernel that must notice a detector's overflow.
-    _slice_steps(gpu)
-    return _agreed(cases)
+def every_kernel(gpu: Device) -> str:
+    """With made-up network outputs, so that it covers settings that no bundle at hand has."""
+    checked: list[Case] = []
+    for suite in SUITES.values():
+        for case in suite.made_up_cases():
+            _against_host(case, _MadeUp(suite, overflowed=case.overflowed), gpu)
+            checked.append(case)
+        if wrong := [name for name, pair in suite.other_kernels(gpu).items() if _difference(*pair)]:
+            raise DeviceError(
+                f"outside the CUDA graph, the kernels and the host differ in {', '.join(wrong)}."
+            )
+    return _agreed(checked)
 
 
 def changing_sizes(model: Any) -> str:
     """An input's result does not depend on what came before it, or on whether it was streamed."""
-    inputs = phantoms(model.bundle.manifest.pipeline)
+    suite = suite_of(model.bundle)
+    inputs = suite.phantoms
     first = [model(each) for each in inputs]
-    again = model.stream(inputs[::-1]) if hasattr(model, "stream") else map(model, inputs[::-1])
-    for phantom, before, after in zip(inputs, first, list(again)[::-1], strict=True):
+    again = suite.stream(model, inputs[::-1])
+    for phantom, before, after in zip(inputs, first, again[::-1], strict=True):
         if part := _difference(before, after):
             size = "×".join(map(str, phantom.shape))
             raise DeviceError(f"a phantom of {size} gave another {part} when it came in another order.")
@@ -116,9 +88,7 @@ def overflow(bundle: Bundle, target: Target) -> str:
         shapes = {key: (1, *shape) for key, shape in graph.signature.tensors.items()}
         with _alone(graph, target.engine, gpu, shapes) as run:
             found = run(inputs)
-        # A detector's boxes are read only where its confidence is high.
-        watched = [key for key in found if key.endswith(CONFIDENCE)] or list(found)
-        if not all(np.isfinite(found[key]).all() for key in watched):
+        if not all(np.isfinite(found[key]).all() for key in suite_of(bundle).watched(list(found))):
             shown.append(name)
             continue
         with _alone(reference[name], target.engine, gpu, shapes) as run:  # It may have stayed in range.
@@ -139,7 +109,7 @@ def decoding(gpu: Device) -> str:
     decoder = jpeg2000.open_decoder(gpu.ordinal)
     if decoder is None:
         raise DeviceError("nvImageCodec is installed but does not start, so the CPU will decode slices.")
-    slices = [volume[0] << shift for volume in phantoms("dbt") for shift in (0, 2, 6)]
+    slices = [volume[0] << shift for volume in TOMOSYNTHESIS.phantoms for shift in (0, 2, 6)]
     with closing(decoder):
         for values in slices:
             bits = int(values.max()).bit_length()
@@ -158,54 +128,20 @@ def _gpu_of(target: Target) -> Device:
     return target.gpu
 
 
-def _radformer_case(settings: radformer.Settings, graphs: Mapping[str, GraphFile]) -> Case:
-    pictures = [picture_of(frame, radformer.SIDE) for frame in phantoms("radformer")]
-    return Case(RadFormerSequence(settings, graphs, words=1), pictures)
-
-
-def _dbt_cases(bundle: Bundle, settings: dbt.Settings, graphs: Mapping[str, GraphFile]) -> list[Case]:
-    large, small = (volume[1] for volume in phantoms("dbt"))
-    slices = [Picture(each, Window.whole(each.shape, 1)) for each in (large, small[::-1, ::-1])]
-    squares = [(large[200:, 100:][:side, :side] >> 2).astype(np.uint8) for side in (57, 300)]
-    crops = [Picture(each, Window.whole(each.shape, dbt.SIDE)) for each in squares]
-    detection = DetectionSequence(bundle, settings, graphs, dbt.USUAL_SLICE)
-    return [Case(detection, slices), Case(ClassificationSequence(graphs), crops, _CROPS)]
-
-
-def _made_up_dbt() -> tuple[dbt.Settings, dict[str, GraphFile]]:
-    """Two detectors and a classifier that have tensors, but no files."""
-    weights, canvas = Weights("", "", ""), (192, 160)
-    detector = dbt.Detector("yolov8", weights, canvas, True, (8, 16, 32))
-    settings = dbt.Settings((detector, detector), dbt.Classifier(weights, (0, 1), ((1, 0), (0, 1))))
-    tensors = {
-        name: dbt.detector_tensors(name, canvas, detector.cells(canvas)) for name in settings.named_detectors
-    }
-    tensors[dbt.CLASSIFIER] = dbt.classifier_tensors(2, 2)
-    return settings, {
-        name: GraphFile(name, "fp32", Path(name), "", Signature(*pair, ""), Path())
-        for name, pair in tensors.items()
-    }
-
-
 class _MadeUp(Engine):
-    """Its outputs are fixed and random. Both detectors' are alike, so that boxes pair up."""
+    """Its outputs are fixed and random, or NaN as after an overflow."""
 
     name, on_gpu, verified = "made-up outputs", True, False
 
-    def __init__(self, scale: float = 1) -> None:
-        self._scale = scale
+    def __init__(self, suite: Suite, *, overflowed: bool) -> None:
+        self._suite, self._scale = suite, np.nan if overflowed else 1
 
     def _load_on_gpu(self, graph: GraphFile, buffers: GpuBuffers, gpu: Gpu) -> Enqueue:
         for name in graph.signature.outputs:
-            shape = buffers[name].shape
-            values = np.random.default_rng(0).random(shape) + 0.02 * np.random.default_rng(
-                list(name.encode())
-            ).random(shape)
-            if name.endswith("_boxes"):
-                values *= np.array([160, 192, 40, 40])[:, None]
-            gpu.write(
-                buffers[name], self._scale * (values**12 / 1.3 if name.endswith(CONFIDENCE) else values)
-            )
+            # Outputs of one shape are nearly alike, so that two detectors' boxes pair up.
+            shared, own = (np.random.default_rng(seed) for seed in (0, list(name.encode())))
+            values = shared.random(buffers[name].shape) + 0.02 * own.random(buffers[name].shape)
+            gpu.write(buffers[name], self._scale * self._suite.made_up_output(name, values))
         return lambda: None
 
 
@@ -224,7 +160,7 @@ class _Replay(Engine):
 
 
 class _Exposed:
-    """A pipeline that returns every one of its buffers."""
+    """A sequence that returns every one of its buffers."""
 
     def __init__(self, sequence: StepSequence) -> None:
         self._sequence = sequence
@@ -249,38 +185,6 @@ def _against_host(case: Case, engine: Engine, gpu: Device) -> list[Outputs]:
                     f"on a phantom of {size}, the kernels and the host differ in {', '.join(wrong)}."
                 )
     return results
-
-
-def _slice_steps(device: Device) -> None:
-    """The kernels that measure, cut and reduce a slice that was decoded on the GPU."""
-    values, square = phantoms("dbt")[0][1], Box(100, 200, 171, 271)
-    (span, tissue), shades = survey(values), stretch(np.arange(1024, dtype=np.uint16))
-    preview = np.asarray(Image.fromarray(shades[values]).reduce(3))
-    with closing(Gpu(device)) as gpu, gpu.in_use():
-        steps, stored, scratch = CudaSlices(gpu), *(gpu.array(values.shape, np.uint16) for _ in range(2))
-        crop, reduced = (
-            gpu.array((square.height, square.width), np.uint8),
-            gpu.array((1, *preview.shape), np.uint8),
-        )
-        gpu.write(stored, values)
-        image = GpuImage.from_interface(stored.__cuda_array_interface__, None)
-        steps.cut_crops([(image.part(square), span)], [crop.address])
-        pairs = {
-            "crop": (gpu.read(crop), stretch(stretch(values)[square.slices])),
-            "survey": (
-                tuple(steps.survey([image])[0]),
-                (span, tissue, tuple(values[:, [0, -1]].sum(axis=0).tolist())),
-            ),
-            "preview": (steps.reduce([image], [shades], 3, reduced)[0], preview),
-            "comparison": (
-                [steps.differs(image, each, scratch.address) for each in (values, values + 1)],
-                [False, True],
-            ),
-        }
-    if wrong := [name for name, pair in pairs.items() if _difference(*pair)]:
-        raise DeviceError(
-            f"on a slice in the GPU's memory, the kernels and the host differ in {', '.join(wrong)}."
-        )
 
 
 def _agreed(cases: Sequence[Case]) -> str:

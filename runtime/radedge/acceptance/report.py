@@ -16,7 +16,8 @@ from typing import Any
 
 from radedge._version import __version__
 from radedge.acceptance import checks
-from radedge.acceptance.timing import latency, phantoms, power
+from radedge.acceptance.suites import suite_of
+from radedge.acceptance.timing import latency, power
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND, REMEDIES, installed
 from radedge.cuda import nvrtc
@@ -63,7 +64,7 @@ class AcceptanceTest:
         gpu = self._open(selection.ordinal_of(device), required=not on_cpu) if on_gpu else None
         if gpu:
             with self._check("all kernels") as row:
-                row["detail"] = checks.every_kernel(Bundle.open(DEMO_ULTRASOUND), gpu)
+                row["detail"] = checks.every_kernel(gpu)
             with self._check("GPU decoding") as row:
                 find_decoder(gpu)
                 row["detail"] = checks.decoding(gpu)
@@ -128,7 +129,7 @@ class AcceptanceTest:
             return
         with model, power(target.gpu) as watts:
             with self._check("latency", MEASURED, **subject) as row:
-                row["figures"] = {**latency(model), "input": phantoms(bundle.manifest.pipeline)[0].shape}
+                row["figures"] = {**latency(model), "input": suite_of(bundle).phantoms[0].shape}
             with self._check("power", MEASURED, **subject) as row:
                 row["figures"] = {f"{rail}_w": value for rail, value in watts().items()}
             with self._check("memory", MEASURED, **subject) as row:

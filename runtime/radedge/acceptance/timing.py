@@ -1,4 +1,4 @@
-"""Phantoms to run a model on, and its latency and power while it does."""
+"""A model's latency on phantoms, and its power meanwhile."""
 
 from __future__ import annotations
 
@@ -8,57 +8,28 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from itertools import cycle, islice
 from shutil import which
 from statistics import fmean
 from typing import Any
 
-import cv2
 import numpy as np
-from numpy.typing import NDArray
 
+from radedge.acceptance.suites import suite_of
 from radedge.cuda.driver import Device, is_jetson
 from radedge.errors import UnavailableError
-from radedge.phantoms import breast, ultrasound
 
 SECONDS = 2.0  # Of timing. NVML averages power over the last second.
-SLICES = 4
-
-# Rows and columns. One is smaller than the network's input, and one outgrows a slot's first 4 MiB.
-_FRAMES = (480, 640), (131, 97), (1080, 1920), (601, 333)
-_SLICES = (614, 499), (307, 249)  # The proportions of BCS-DBT, for which the detectors are already built.
-
-
-@cache
-def phantoms(pipeline: str) -> list[NDArray[Any]]:
-    """Frames or volumes, each of another size. The first has the size that is timed."""
-    random = np.random.default_rng(0)
-    if pipeline == "dbt":
-        slices, planted = breast.volume(random, breast.LABELS, "L")
-        return [
-            np.stack([cv2.resize(each, shape[::-1]) for each in slices[lesion.slice - 1 :][:SLICES]])
-            for shape, lesion in zip(_SLICES, planted, strict=True)
-        ]
-    scenes = (ultrasound.sweep(random, label)[0][0] for label in (*ultrasound.LABELS, "benign"))
-    frames: list[NDArray[Any]] = [
-        cv2.resize(scene, shape[::-1]) for scene, shape in zip(scenes, _FRAMES, strict=True)
-    ]
-    frames[2] = (frames[2][:, :, None] * [1, 0.9, 0.8]).astype(np.uint8)  # Tinted, as some scanners are.
-    return frames
 
 
 def latency(model: Any, batch: int | None = None) -> dict[str, float]:
     """Milliseconds from a phantom on the host to its result. With ``batch``, for that many frames."""
-    pipeline = model.bundle.manifest.pipeline
-    inputs = phantoms(pipeline)[:1]
-    if pipeline == "radformer":  # Several scenes, so that one frame's second look does not set the median.
-        inputs = [cv2.resize(frame, _FRAMES[0][::-1]) for frame in phantoms(pipeline)]
-    source = cycle(inputs)
+    suite = suite_of(model.bundle)
+    source = cycle(suite.timed)
 
     def run() -> None:
-        if batch and pipeline == "radformer":
-            list(model.stream(islice(source, batch)))
+        if batch and suite.batches_inputs:
+            suite.stream(model, islice(source, batch))
         else:
             model(next(source))
 

@@ -127,15 +127,14 @@ def _check(name: str, probe: Callable[[], str]) -> None:
 def _try_kernels(device: Device) -> str:
     from contextlib import closing
 
+    from radedge.acceptance.suites import SUITES
     from radedge.cuda import nvrtc
     from radedge.cuda.gpu import Gpu
     from radedge.engines.selection import open_gpu
-    from radedge.pipelines.dbt import cuda_steps as dbt
-    from radedge.pipelines.radformer import cuda_steps as radformer
 
     with closing(Gpu(open_gpu(device.ordinal))) as gpu, gpu.in_use():
-        gpu.kernels(radformer.SOURCE)
-        gpu.kernels(dbt.SOURCE)
+        for suite in SUITES.values():
+            gpu.kernels(suite.source)
     return "compiled by NVRTC {}.{} and loaded".format(*nvrtc.version())
 
 

@@ -6,7 +6,6 @@ import hashlib
 import logging
 import mmap
 import os
-import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from radedge._version import __version__
+from radedge.system.files import create
 
 try:
     from imagecodecs import deflate_crc32 as crc32  # The same sums, four times as fast.
@@ -66,7 +66,7 @@ def trim(kind: str, pattern: str, budget: int) -> None:
     Only those whose names match: the user chooses the folder, and may have other files in it.
     """
     files = []
-    for names in (pattern, "tmp*/partial"):  # With what a killed writer has left.
+    for names in (pattern, f".{pattern}.*.partial"):  # With what a killed writer has left.
         for name in glob(names, root_dir=folder() / kind):  # noqa: PTH207 (it never raises)
             with suppress(OSError):  # Another process is trimming too.
                 status = (path := folder() / kind / name).stat()
@@ -125,10 +125,7 @@ class Entry:
 
     def _write(self, parts: Iterable[bytes | memoryview]) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
-            partial = Path(scratch, "partial")
-            with partial.open("w+b") as file:
-                file.writelines(parts)
-                file.flush()
-                file.write(fingerprint(file, file.tell()))
-            partial.replace(self.path)
+        with create(self.path, shared=True) as file:
+            file.writelines(parts)
+            file.flush()
+            file.write(fingerprint(file, file.tell()))
