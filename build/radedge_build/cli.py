@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from radedge.cli.app import new_app
-from radedge.cli.terminal import say
+from radedge.cli.terminal import precision_text, say
+
+if TYPE_CHECKING:
+    from radedge.bundle import Manifest
 
 app = new_app()
 
@@ -63,7 +66,7 @@ def radformer(
         force=force,
     ).manifest
     names, crop = ", ".join(manifest.settings["classes"]), manifest.settings["crop"]
-    say(f"Built {output}: {' and '.join(manifest.variants)}; {crop} crop; classes {names}.")
+    say(f"Built {output}: {_variants(manifest)}; {crop} crop; classes {names}.")
 
 
 @app.command()
@@ -120,7 +123,7 @@ def dbt(
     settings = manifest.settings
     families = " and ".join(each["family"] for each in settings["detectors"])
     say(
-        f"Built {output}: {' and '.join(manifest.variants)}; {families}; "
+        f"Built {output}: {_variants(manifest)}; {families}; "
         f"{len(settings['classifier']['prototype_classes'])} prototypes; "
         f"classes {', '.join(settings['classes'])}."
     )
@@ -129,3 +132,7 @@ def dbt(
 
 def class_names(classes: str | None) -> list[str] | None:
     return [name.strip() for name in classes.split(",")] if classes else None
+
+
+def _variants(manifest: Manifest) -> str:
+    return " and ".join(precision_text(name, manifest.fp32_stages(name)) for name in manifest.variants)

@@ -6,6 +6,7 @@ import torch
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import compare
+from radedge.bundle.manifest import Variant
 from radedge.engines.graphs import to_half
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.radformer.pipeline import PIPELINE
@@ -102,12 +103,20 @@ def test_the_restored_model_computes_what_the_original_did(small_bundle):
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
-def test_weights_that_overflow_fp16_give_a_bundle_without_it(tmp_path, caplog):
+def test_only_the_stage_that_overflows_fp16_stays_in_fp32(cli, tmp_path):
     model = small_radformer()
-    model.local_branch.bn1.weight *= 3e4
-    assert list(build_radformer(save(model, tmp_path / "m"), tmp_path / "b").manifest.variants) == ["fp32"]
-    assert "do not suit FP16" in caplog.text
-    assert not (tmp_path / "b/fp16").exists()
+    (_, norm), (conv, _) = model.resnet.blocks[0].units
+    norm.weight.mul_(1e6), norm.bias.mul_(1e6), conv.weight.div_(1e6)  # The same function.
+    _, _, messages = cli("build", "radformer", save(model, tmp_path / "m"), "-o", tmp_path / "b")
+    assert "fp16 (fp32 for global)" in messages
+    assert {path.stem for path in (tmp_path / "b/fp16").iterdir()} == {"local", "fusion"}
+    with radedge.load(tmp_path / "b", "cpu", "fp16") as loaded:
+        assert loaded.provenance.to_dict()["fp32_stages"] == ["global"]
+    # Nor may a GPU narrow the float layers of that stage in INT8.
+    manifest = loaded.bundle.manifest
+    graphs = dict.fromkeys(manifest.graphs, "fp16/local.onnx")
+    int8 = manifest.with_variant("int8", Variant("passed", graphs))
+    assert [stage for stage in graphs if int8.narrows("int8", stage)] == ["local", "fusion"]
 
 
 def test_a_wrong_export_leaves_nothing_and_spares_the_old_bundle(small_checkpoint, tmp_path, monkeypatch):

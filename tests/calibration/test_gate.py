@@ -1,6 +1,7 @@
 """What the gate admits and refuses, and how the fallback mends it."""
 
 from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from radedge.engines.graphs import layer_of
 from radedge_calibration.cases import Case, distinct, split, unseen
 from radedge_calibration.gate import Gate, comparator_of
 from radedge_calibration.measures import compare_decisions, failures_of, judge, malignant_classes
-from radedge_calibration.stages import MAX_SAMPLES, Sampler, Stage
+from radedge_calibration.stages import MAX_SAMPLES, Fallback, Sampler, Stage
 from radedge_calibration.tomosynthesis import Found, match
 from radedge_calibration.ultrasound import margin_for
 from support.variants import contents, manifest_of, measures_of
@@ -186,3 +187,17 @@ def test_samples_are_bounded_and_favour_slices_with_lesions(demo_dbt, monkeypatc
     monkeypatch.setattr("radedge_calibration.stages.MAX_BYTES", 80)
     sampler({"image": np.zeros((1, 1), int), "d_confidence": np.zeros((1, 1))})
     assert len(sampler.of("d")) == 10
+
+
+def test_a_small_stage_that_drifts_costs_no_other_stage_its_precision():
+    def stage(work):
+        layers = [f"layer{n}" for n in range(10)]
+        each = dict.fromkeys(layers, 0.1)
+        return SimpleNamespace(layers=layers, work=dict.fromkeys(layers, work), sensitivity=each)
+
+    stages = {"detector": stage(99), "classifier": stage(1)}
+    fallback = Fallback(
+        stages, dict.fromkeys(stages, 1), lambda plan: {"logits": float("classifier" in plan)}
+    )
+    plan = fallback.after({name: each.layers for name, each in stages.items()}, {"logits"})
+    assert plan == {"detector": stages["detector"].layers, "classifier": []}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -22,7 +22,12 @@ def say(message: str) -> None:
 def say_running(origin: Mapping[str, Any]) -> None:
     """``origin`` has the keys of ``Provenance.to_dict``."""
     name = origin["bundle"]["name"]
-    say(f"Running {name} on {origin['device']} with {origin['engine']} in {origin['precision']}")
+    precision = precision_text(origin["precision"], origin.get("fp32_stages", ()))
+    say(f"Running {name} on {origin['device']} with {origin['engine']} in {precision}")
+
+
+def precision_text(precision: str, fp32_stages: Sequence[str]) -> str:
+    return f"{precision} (fp32 for {', '.join(fp32_stages)})" if fp32_stages else precision
 
 
 def show(result: str) -> None:

@@ -74,7 +74,7 @@ class GpuDecoder:
             self._decoder = None
 
     def reproduces(self, codestream: bytes, expected: Stored) -> bool:
-        """A test of the decoder on one slice. It allocates and waits, so it is for set-up only."""
+        """A test of the decoder on one image. It allocates and waits, so it is for set-up only."""
         with closing(Gpu(self._device)) as gpu, gpu.in_use():
             target = gpu.array((*expected.shape, 1), np.uint16)
             gpu.write(target, ~expected)

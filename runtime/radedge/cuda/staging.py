@@ -68,7 +68,7 @@ class Staging:
         pinned, address = self._pinned.reserve(size), self._on_device.reserve(size)
         if self._host.size != self._pinned.capacity:
             self._host, self._mapped = bytes_at(pinned, self._pinned.capacity), device.mapped(pinned)
-        # A turned slice is copied in its stored order, which is faster, and is turned by its view.
+        # A frame that is turned by 180° is copied in its stored order, which is faster. Its view turns it.
         way = -1 if streaming and max(pixels.strides[:2]) < 0 else 1
         np.ndarray(pixels.shape, pixels.dtype, self._host)[...] = pixels if way > 0 else pixels[::-1, ::-1]
         step = size // (pixels.shape[0] * pixels.shape[1])

@@ -273,7 +273,7 @@ class StaticGraph:
         if node.op_type == "Shape":
             known = {node.input[0]: np.broadcast_to(np.float32(0), self.shapes[node.input[0]])}
         if known.keys() == names:
-            from onnx.reference import ReferenceEvaluator  # Slow to import, and RadFormer seldom needs it.
+            from onnx.reference import ReferenceEvaluator  # Slow to import, and many graphs never need it.
 
             results = ReferenceEvaluator(node, self._opsets).run(None, known)
             for name, value in zip(node.output, map(np.asarray, results), strict=True):
