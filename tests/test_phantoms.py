@@ -4,7 +4,7 @@ import pytest
 import radedge
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
-from radedge.pipelines.dbt.search import needs_turning
+from radedge.pipelines.dbt.tissue import is_turned
 
 
 def middle(values, box):
@@ -27,6 +27,6 @@ def test_a_volume_reads_back_on_its_side_with_each_lesion_in_its_box_and_slice(s
     write_volume(tmp_path / "volume.dcm", slices[:2], side, compressed=side == "L")
     volume = radedge.read(tmp_path / "volume.dcm")
     assert np.array_equal(volume.decode(1), slices[1])
-    assert (volume.laterality, volume.depths, needs_turning(slices[0], side)) == (side, (0, 1), False)
+    assert (volume.laterality, volume.depths, is_turned(volume, side)) == (side, (0, 1), False)
     for _, box, own in lesions:
         assert abs(np.argmax([middle(values, box) for values in slices]) - own) <= 2

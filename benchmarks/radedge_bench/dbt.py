@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.core.contrast import is_blank, span_of
 from radedge.core.geometry import Box
 from radedge.core.results import Floats
 from radedge.core.volumes import Volume
@@ -102,7 +101,7 @@ class DbtProgram(Program):
             while file.read(1 << 24):
                 pass
         marks.append(time.perf_counter())
-        slices = dict(decoding.on_cpu(volume, range(len(volume))))
+        slices = {index: item.values for index, item in decoding.on_cpu(volume, range(len(volume)), True)}
         marks.append(time.perf_counter())
         self.answer(replace(volume, decode=lambda index: np.asarray(slices[index]), codestreams=None))
         marks.append(time.perf_counter())
@@ -122,8 +121,8 @@ class Tomosynthesis(Workload):
         for position, found in enumerate(discover_volumes(paths)):
             try:
                 if isinstance(found, Volume):
-                    slices = decoding.on_cpu(found, range(len(found)))
-                    shown = [index for index, values in slices if not is_blank(span_of(np.asarray(values)))]
+                    slices = decoding.on_cpu(found, range(len(found)), True)
+                    shown = [index for index, item in slices if not item.blank]
                     if not shown:
                         raise BlankFrameError(f"{found.source}: it is blank. Check the export.")
                     volumes.append(VolumeRef(paths, position, len(found), shown[len(shown) // 2]))

@@ -29,8 +29,8 @@ from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.host_steps import HostDetection
 from radedge.pipelines.dbt.lesions import in_pixels, nms_3d, square_around
 from radedge.pipelines.dbt.model import MAX_FINDINGS
-from radedge.pipelines.dbt.search import needs_turning
 from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
+from radedge.pipelines.dbt.tissue import surveyed
 from radedge_build.dbt.build import restore_protopnet, restore_yolo
 from radedge_build.dbt.yolo import import_ultralytics
 from radedge_calibration.graphs import OrtRunner
@@ -54,7 +54,7 @@ class Researcher:
     def __call__(self, volume: Volume) -> list[tuple[Box, int, float, Floats, int]]:
         """Each finding's box, slice, score, logits and most similar prototype."""
         settings, stored = self._settings, self.read(volume)
-        shape, turned = stored.shape[1:], needs_turning(stored[0], volume.laterality)
+        shape, turned = stored.shape[1:], surveyed(stored[0]).survey.needs_turning(volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
         boxes = [in_pixels(self._detect(self._equalise(values)), shape) for values in slices]
         merged = list(nms_3d(boxes, volume.depths, shape, settings.merge_iou, settings.merge_reach))[
@@ -165,7 +165,7 @@ def open_yolo(model: Any, folder: Path) -> Any:
 
 
 def read_in_parallel(volume: Volume) -> Array:
-    return np.stack([np.asarray(values) for _, values in decoding.on_cpu(volume, range(len(volume)))])
+    return np.stack([item.values for _, item in decoding.on_cpu(volume, range(len(volume)), True)])
 
 
 def read_pixels(volume: Volume) -> Array:

@@ -18,7 +18,7 @@ from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
 from radedge.errors import DeviceError, InputError
 from radedge.pipelines.dbt import model as dbt_model
 from radedge.pipelines.dbt.cuda_steps import CudaSlices
-from radedge.pipelines.dbt.region import survey
+from radedge.pipelines.dbt.tissue import Cells, surveyed
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import decoding_on, with_decoder
 from support.places import real_gpu, simulated
@@ -61,20 +61,36 @@ def assert_identical(result, expected):
         assert np.array_equal(ours.crop, theirs.crop)
 
 
-def test_a_survey_gives_the_span_what_the_stretch_leaves_lit_and_the_edges(gpu):
-    random, slices = np.random.default_rng(1), []
-    for shape, top in [((9, 300), 2000), ((40, 31), 65535), ((520, 3), 200)]:
-        slices.append(values := np.full(shape, 7, np.uint16))
+@pytest.mark.parametrize(("shape", "top"), [((9, 300), 2000), ((40, 31), 65535), ((1130, 3), 200)])
+def test_a_survey_gives_the_span_what_the_stretch_leaves_lit_the_edges_and_the_cells(gpu, shape, top):
+    random, slices = np.random.default_rng(1), np.full((2, *shape), 7, np.uint16)
+    for values in slices:
         values.flat[random.integers(values.size, size=6)] += (
             np.array([255, 0.9, 0.99, 1, 1.01, 0.5]) * (top - 7) / 255
         ).astype(np.uint16)
     found = CudaSlices(gpu).survey([image_of(gpu, values) for values in slices])
-    for values, (span, tissue, edges) in zip(slices, found, strict=True):
+    for values, (survey, cells) in zip(slices, found, strict=True):
         ys, xs = np.nonzero(contrast.stretch(values))
-        assert tissue == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
-        assert (span, tissue) == survey(values)
-        assert survey(values[::-1, ::-1])[1] == tissue.turned(values.shape)
-        assert edges == (values[:, 0].sum(), values[:, -1].sum())
+        assert survey.tissue == (xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
+        assert survey.edges == (values[:, 0].sum(), values[:, -1].sum())
+        assert survey == surveyed(values).survey
+        assert np.array_equal(cells.lows, Cells.of(values).lows)
+        assert np.array_equal(cells.highs, Cells.of(values).highs)
+
+
+@pytest.mark.parametrize("as_published", [False, True])
+def test_slices_that_need_cleaning_give_the_hosts_results_and_are_decoded_once(
+    dbt_bundle, simulator, tmp_path, as_published
+):
+    slices = SLICES[:4] // 2
+    slices[0, :30, -3:], slices[2, 70, 10] = 1023, 1023
+    volume = radedge.read(write_volume(tmp_path / "a.dcm", slices))
+    counted, decoded = counting(volume)
+    with with_decoder(dbt_bundle, simulator, as_published=as_published) as (model, _):
+        result = model(counted)
+        assert_identical(result, model(replace(volume, codestreams=None)))
+    assert result.cleaned == (set() if as_published else {0, 2})
+    assert decoded == [0]
 
 
 def test_crops_are_the_hosts_to_the_bit(gpu):
@@ -230,6 +246,7 @@ def test_a_volume_keeps_to_its_budgets_of_waits_and_bytes(dbt_bundle, simulator,
     assert reductions
     assert calls["wait"] + calls["synchronize"] <= decodings + searches + classifications + reductions + 3
     previews = sum(preview.nbytes for preview in result.previews.values())
+    downloaded -= 102_400 * len(volume)  # The cells.
     assert downloaded <= 2_200 * decodings + 200_000 * searches + 1_640_000 * classifications + previews + 140
     assert not calls["allocate"] + calls["allocate_pinned"] + calls["free"]
 

@@ -33,13 +33,10 @@ def model(dbt_bundle):
 def test_findings_are_best_first_whole_and_the_same_on_every_run(model, tmp_path):
     done = []
     result = model(radedge.read(write_volume(tmp_path / "a.dcm", SLICES)), done.append)
-    assert (result.slices, sum(done), result.turned, result.truncated, result.notes) == (
-        5,
-        5,
-        False,
-        False,
-        (),
-    )
+    assert result.slices == sum(done) == 5
+    assert not result.turned
+    assert not result.truncated
+    assert result.notes == ()
     scores = [finding.score for finding in result.findings]
     assert len(scores) > 5
     assert scores == sorted(scores, reverse=True)
@@ -85,7 +82,7 @@ def test_no_engine_takes_a_graph_that_was_replaced_after_its_check(dbt_bundle, p
     monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
     bundle = Bundle.open(shutil.copytree(dbt_bundle, tmp_path / "bundle"))
     graphs = bundle.graphs("fp32")
-    monkeypatch.setattr(Bundle, "graphs", lambda self, precision: graphs)
+    monkeypatch.setattr(Bundle, "graphs", lambda *_: graphs)
     changed = onnx.load(graphs["classifier"].path)
     changed.doc_string = "another model"
     onnx.save(changed, graphs["classifier"].path)
@@ -126,7 +123,7 @@ def test_a_blank_volume_fails_and_a_blank_slice_is_noted(model, tmp_path):
     slices[[0, 3]] = slices[[0, 3]] > 400
     result = model(radedge.read(write_volume(tmp_path / "a.dcm", slices, laterality="L")))
     assert result.turned
-    assert result.notes == ("Blank slices were not searched: 0, 3.",)
+    assert result.notes == ("Blank, and so not searched: slices 1, 4.",)
     assert {finding.slice for finding in result.findings} <= {1, 2, 4}
 
 
@@ -134,7 +131,8 @@ def test_dropping_findings_is_said(model, monkeypatch):
     everything = model(SLICES)
     monkeypatch.setattr(dbt_model, "MAX_FINDINGS", 2)
     result = model(SLICES)
-    assert (result.truncated, result.notes) == (True, ("Only the best 2 findings were kept.",))
+    assert result.truncated
+    assert result.notes == ("Only the best 2 findings were kept.",)
     assert result.to_dict()["findings"] == everything.to_dict()["findings"][:2]
 
 
@@ -142,7 +140,7 @@ def test_a_full_list_of_boxes_is_said(model, monkeypatch):
     monkeypatch.setattr(model, "settings", replace(model.settings, confidence=0.0, nms_iou=1.0))
     result = model(phantom(0, (320, 128)))
     assert result.truncated
-    assert result.notes == ("Only a detector's best 300 boxes were kept on slices 0.",)
+    assert result.notes == ("Only a detector's best 300 boxes were kept on slice 1.",)
 
 
 def test_memory_does_not_grow_with_depth(model):

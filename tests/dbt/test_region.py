@@ -11,11 +11,11 @@ from radedge.core import contrast
 from radedge.core.geometry import Box, Letterbox
 from radedge.cuda.staging import VIEW, Staging
 from radedge.errors import UsageError
-from radedge.execution.sequence import Picture
 from radedge.pipelines.dbt.cuda_steps import CudaDetection
 from radedge.pipelines.dbt.host_steps import HostDetection, letterboxed
-from radedge.pipelines.dbt.region import Regions, regions_of, survey
+from radedge.pipelines.dbt.region import Regions, regions_of
 from radedge.pipelines.dbt.settings import MAX_BOXES, Settings
+from radedge.pipelines.dbt.tissue import cleaned, surveyed
 from support.detectors import assert_same_findings, phantom
 from support.gpu_decoder import with_decoder
 from support.steps import put
@@ -47,7 +47,7 @@ def test_a_window_is_on_the_grid_and_holds_every_pixel_that_tissue_touches_and_a
         regions, rows = Regions((side, side), step), int(random.integers(20, 900))
         shape = rows, int(rows * random.uniform(0.5, 1.1))
         values, box = patch_in(random, shape)
-        assert survey(values)[1] == box
+        assert surveyed(values).survey.tissue == box
         if (region := regions.around(box, shape)) is None:
             continue
         used += 1
@@ -67,18 +67,21 @@ def test_a_window_is_on_the_grid_and_holds_every_pixel_that_tissue_touches_and_a
     assert used > 150
 
 
-def test_a_label_a_faint_edge_or_a_noisy_background_only_widens_the_search():
-    values, regions = breast(0, 100), Regions((320, 320), 32)
-    assert regions.around(survey(values)[1], SHAPE).size == (320, 128)
+def test_a_faint_edge_or_a_noisy_background_widens_the_search_and_a_label_does_not():
+    def window(values):
+        return Regions((320, 320), 32).around(cleaned(values).survey.tissue, SHAPE)
+
+    values = breast(0, 100)
+    assert window(values).size == (320, 128)
     labelled, faint = values.copy(), values.copy()
-    labelled[5, 240], faint[150, 150] = 1023, 5
-    noisy = values + np.random.default_rng(0).integers(0, 9, SHAPE, np.uint16)
-    assert regions.around(survey(faint)[1], SHAPE).area.x1 > 150
-    assert regions.around(survey(labelled)[1], SHAPE) is regions.around(survey(noisy)[1], SHAPE) is None
+    labelled[5:15, 236:240], faint[150, 150] = 400, 5
+    assert window(labelled) == window(values)
+    assert window(faint).area.x1 > 150
+    assert window(values + np.random.default_rng(0).integers(0, 9, SHAPE, np.uint16)) is None
 
 
 def view_of(gpu, picture):
-    view = np.array([Staging(gpu).view_of(picture, streaming=True)], VIEW)
+    view = np.array([Staging(gpu).view_of(*picture, streaming=True)], VIEW)
     gpu.device.synchronize(gpu.copy_stream)
     return put(gpu, view)
 
@@ -87,26 +90,26 @@ def test_a_window_has_the_whole_canvases_pixels_and_its_boxes_come_back_to_the_s
     settings, regions = Settings.of(Bundle.open(dbt_bundle)), Regions((160, 160), 32)
     host, kernels = HostDetection(settings), CudaDetection(settings, gpu, 1)
     for values in (breast(0, 90), breast(1, 120, "R")):
-        region = regions.around(survey(values)[1], SHAPE)
-        picture, place = Picture(values, region.window), Letterbox.fit(SHAPE, (160, 160), (160, 160))
+        region = regions.around(surveyed(values).survey.tissue, SHAPE)
+        picture, place = surveyed(values).picture(region.window), Letterbox.fit(SHAPE, (160, 160), (160, 160))
         left, top = region.window.left + place.left, region.window.top + place.top
         whole = letterboxed(contrast.equalise(contrast.stretch(values)), (160, 160), (160, 160))
         expected = whole[top:, left:][: region.size[0], : region.size[1]] / np.float32(255)
-        span, image = np.zeros((1, 2), "i4"), np.zeros((1, 1, *region.size), "f4")
+        image = np.zeros((1, 1, *region.size), "f4")
         raw = np.array([[[40], [50], [10], [20]]], "f4"), np.ones((1, 1), "f4")
-        given = [span, image, *raw, np.zeros((1, MAX_BOXES, 5)), np.zeros((1, 1), "i4")]
+        given = [image, *raw, np.zeros((1, MAX_BOXES, 5)), np.zeros((1, 1), "i4")]
         there = [put(gpu, array) for array in given]
-        for steps, frames, (span, image, *rest) in (
+        for steps, frames, (image, *rest) in (
             (host, [picture], given),
             (kernels, view_of(gpu, picture), there),
         ):
-            steps.equalise(frames, span)
+            steps.equalise(frames)
             steps.letterbox(frames, None, image)
             steps.select_boxes(frames, None, *rest)
         assert all(np.array_equal(a, gpu.read(b)) for a, b in zip(given, there, strict=True))
-        assert np.array_equal(given[1][0, 0], expected)
+        assert np.array_equal(given[0][0, 0], expected)
         assert np.array_equal(
-            given[4][0, 0, :4], place.to_fractions(np.array([35, 40, 45, 60]) + [left, top] * 2)
+            given[3][0, 0, :4], place.to_fractions(np.array([35, 40, 45, 60]) + [left, top] * 2)
         )
 
 
@@ -145,9 +148,8 @@ def test_slices_that_a_gpu_decodes_get_the_same_windows_and_one_graph_serves_bot
 
 
 def test_what_cannot_use_the_region_is_refused(dbt_bundle, small_bundle):
-    for options in ({"region": True}, {"stride": 2}):
-        with pytest.raises(UsageError, match="for tomosynthesis"):
-            radedge.load(small_bundle, **options)
+    with pytest.raises(UsageError, match="for tomosynthesis"):
+        radedge.load(small_bundle, stride=2)
     bundle = Bundle.open(dbt_bundle)
     first, second = bundle.manifest.settings["detectors"]
     for change, message in (

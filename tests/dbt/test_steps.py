@@ -12,11 +12,10 @@ from PIL import Image
 from radedge.core.geometry import Letterbox, Window, overlaps
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
-from radedge.execution.sequence import Picture
 from radedge.pipelines.dbt.cuda_steps import CudaClassification, CudaDetection
 from radedge.pipelines.dbt.host_steps import HostClassification, HostDetection
-from radedge.pipelines.dbt.search import needs_turning
 from radedge.pipelines.dbt.settings import FULL, MAX_BOXES, NOT_FINITE
+from radedge.pipelines.dbt.tissue import surveyed
 from support.places import on_gpu, real_gpu, simulated
 from support.shared import shared, shared_json
 from support.steps import put
@@ -43,13 +42,13 @@ def run(device, *calls):
 
 
 def _pictures(frames):
-    return [Picture(frame, Window.whole(frame.shape, 224)) for frame in frames]
+    return [surveyed(frame).picture(Window.whole(frame.shape, 224)) for frame in frames]
 
 
 def _on_gpu(gpu, value):
     if isinstance(value, list):
         value = np.array(
-            [Staging(gpu).view_of(picture, streaming=True) for picture in _pictures(value)], VIEW
+            [Staging(gpu).view_of(*picture, streaming=True) for picture in _pictures(value)], VIEW
         )
         gpu.device.synchronize(gpu.copy_stream)
     return put(gpu, value) if isinstance(value, np.ndarray) else value
@@ -66,9 +65,8 @@ def steps(request):
 
 def shown(steps, values, limit=None, canvas=None):
     """The levels that a detector sees. By default, at the slice's own size."""
-    span, image = np.zeros((1, 2), "i4"), np.zeros((1, 1, *(canvas or values.shape)), "f4")
-    steps(("equalise", [values], span), ("letterbox", [values], limit or values.shape, image))
-    assert span.tolist() == [[values.min(), values.max()]]
+    image = np.zeros((1, 1, *(canvas or values.shape)), "f4")
+    steps(("equalise", [values]), ("letterbox", [values], limit or values.shape, image))
     levels = np.rint(image[0, 0] * 255).astype(np.uint8)
     assert np.array_equal(levels / np.float32(255), image[0, 0])
     return levels
@@ -83,7 +81,7 @@ def by_the_book(values):
 
 def test_turned_and_equalised_slices_are_the_authors(steps):
     vectors = np.load(shared("vectors/dbt_preprocessing.npz"))
-    assert needs_turning(vectors["stored"][0], "R")
+    assert surveyed(vectors["stored"][0]).survey.needs_turning("R")
     for stored, expected in zip(vectors["stored"], vectors["slices_clahe"], strict=True):
         assert np.array_equal(shown(steps, stored[::-1, ::-1]), expected)
 

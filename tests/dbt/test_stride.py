@@ -1,7 +1,5 @@
 """Searching every Nth slice, and then around the hits."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, UsageError
 from radedge.phantoms import breast
 from radedge.pipelines.dbt.search import rounds
+from support.detectors import phantom
 from support.shared import ROOT
 
 DEMO = ROOT / "engines/demo-dbt"
@@ -31,7 +30,7 @@ def test_a_run_of_hits_is_searched_whole_or_not_at_all_and_no_slice_twice():
 
 @pytest.fixture(scope="module")
 def model():
-    with radedge.load(DEMO, "cpu", "fp32", region=False, stride=3) as loaded:
+    with radedge.load(DEMO, "cpu", "fp32", region=False, stride=3, any_image=True) as loaded:
         yield loaded
 
 
@@ -50,17 +49,20 @@ def test_a_lesion_gets_the_same_finding_and_skipped_slices_are_not_decoded(model
     assert result.searched == len(set(decoded)) < sum(done) == len(slices)
     monkeypatch.setattr(model, "stride", 1)
     expected = model(volume_of(slices, []))
-    assert (expected.searched, bool(expected.findings), result.to_dict()["stride"]) == (len(slices), True, 3)
-    assert replace(result, stride=1, searched=len(slices)).to_dict() == expected.to_dict()
+    assert expected.searched == len(slices)
+    assert expected.findings
+    assert result.to_dict()["stride"] == 3
+    assert result.to_dict()["findings"] == expected.to_dict()["findings"]
 
 
 def test_the_first_slice_that_shows_anything_decides_the_turn_even_off_the_stride(model):
     slices = np.zeros((7, 60, 50), np.uint16)
     with pytest.raises(BlankFrameError, match="all 7 slices"):
         model(volume_of(slices, []))
-    slices[2, :, :20], slices[3:, :, 30:] = 500, 500
+    slices[2], slices[3:] = phantom(0, (60, 50)), phantom(0, (60, 50), "R")
     result = model(volume_of(slices, []))
-    assert (result.turned, result.notes) == (True, ("Blank slices were not searched: 0, 1.",))
+    assert result.turned
+    assert result.notes == ("Blank, and so not searched: slices 1 to 2.",)
 
 
 @pytest.mark.parametrize("stride", [0, -1, 1.5])

@@ -68,7 +68,7 @@ def test_a_doubtful_class_does_not_cost_the_froc(cli, screened):
 
 
 class AlwaysCancer:
-    provenance = SimpleNamespace(notice=NOTICE)
+    provenance = SimpleNamespace(notice=NOTICE, as_published=False)
 
     def __init__(self, clahe=False):
         self.settings, self.crops = SimpleNamespace(classes=("benign", "cancer"), crop_clahe=clahe), []

@@ -12,6 +12,7 @@ import radedge
 from radedge.core.geometry import Box
 from radedge.errors import UsageError
 from radedge.pipelines.dbt.host_steps import HostDetection
+from radedge.pipelines.dbt.tissue import read_slice
 from radedge.readers import read_volume
 from radedge_build.dbt.classifier import load_protopnet
 from radedge_build.dbt.yolo import load_yolo
@@ -134,8 +135,8 @@ def test_bcs_dbt_boxes_land_on_their_lesions_in_the_runtimes_own_input(collectio
     assert image[10:22, 13:25].min() > image[30:, 8:48].max()
 
     steps, seen = HostDetection(None), np.empty((1, 1, 64, 64), np.float32)
-    slices = [(read_volume(marks[0].path).decode(2)[::-1, ::-1], None)]
-    steps.equalise(slices, np.empty((1, 2)))
+    slices = [read_slice(read_volume(marks[0].path), 2).picture(turned=True)]
+    steps.equalise(slices)
     steps.letterbox(slices, (64, 64), seen)
     assert np.array_equal(seen[0, 0], image / np.float32(255))
     assert len(crops_of(marks)) == 16

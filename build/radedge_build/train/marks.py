@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from radedge.core.contrast import is_blank, span_of, stretch
+from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.results import MALIGNANT
 from radedge.core.volumes import Identity
 from radedge.errors import InputError, UsageError
-from radedge.pipelines.dbt.search import needs_turning
+from radedge.pipelines.dbt.tissue import is_turned, read_slice
 from radedge.readers import FilePaths, labels, read_volume
 from radedge.readers.labels import BOX, LABEL, PATH, PATIENT, Case
 from radedge.readers.tables import Row, read_table
@@ -147,19 +147,15 @@ def _mark(row: Row, path: Path, patient: str) -> Mark:
 def _from_file(marks: Sequence[Mark], chosen: set[int], make: Maker[T]) -> Iterator[T]:
     first = marks[0]
     try:
-        volume, turned = read_volume(first.path), False
-        if first.view_side:  # As the runtime decides it.
-            sound = (
-                values for values in map(volume.decode, range(len(volume))) if not is_blank(span_of(values))
-            )
-            turned = (values := next(sound, None)) is not None and needs_turning(values, first.view_side)
+        volume = read_volume(first.path)
+        turned = is_turned(volume, first.view_side)
         for index in sorted(chosen):
-            values = volume.decode(index)
-            blank = is_blank(span_of(values))
+            item = read_slice(volume, index)
             for mark in (mark for mark in marks if mark.slice == index):
-                _check(mark, Box.whole(values.shape), blank=blank)
-            if not blank:
-                yield make(stretch(values[::-1, ::-1] if turned else values), index, marks)
+                _check(mark, Box.whole(item.shape), blank=item.blank)
+            if not item.blank:
+                values = item.values[::-1, ::-1] if turned else item.values
+                yield make(stretch(values, item.survey.span), index, marks)
     except InputError as error:
         raise UsageError(f"{first.where}: {error}") from None
 

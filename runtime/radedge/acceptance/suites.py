@@ -30,9 +30,9 @@ from radedge.phantoms import breast, ultrasound
 from radedge.pipelines.dbt import settings as dbt
 from radedge.pipelines.dbt.cuda_steps import SOURCE as DBT_KERNELS
 from radedge.pipelines.dbt.cuda_steps import CudaSlices
-from radedge.pipelines.dbt.region import survey
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import CONFIDENCE
+from radedge.pipelines.dbt.tissue import Cells, surveyed
 from radedge.pipelines.radformer import settings as radformer
 from radedge.pipelines.radformer.cuda_steps import SOURCE as RADFORMER_KERNELS
 from radedge.pipelines.radformer.sequence import RadFormerSequence
@@ -156,7 +156,7 @@ class _Tomosynthesis(Suite):
     def other_kernels(self, device: Device) -> Mapping[str, tuple[Any, Any]]:
         """Those that measure, cut and reduce a slice that was decoded on the GPU."""
         values, square = self.phantoms[0][1], Box(100, 200, 171, 271)
-        (span, tissue), shades = survey(values), stretch(np.arange(1024, dtype=np.uint16))
+        survey, shades = surveyed(values).survey, stretch(np.arange(1024, dtype=np.uint16))
         preview = np.asarray(Image.fromarray(shades[values]).reduce(3))
         with closing(Gpu(device)) as gpu, gpu.in_use():
             steps, stored, scratch = CudaSlices(gpu), *(gpu.array(values.shape, np.uint16) for _ in range(2))
@@ -166,13 +166,12 @@ class _Tomosynthesis(Suite):
             )
             gpu.write(stored, values)
             image = GpuImage.from_interface(stored.__cuda_array_interface__, None)
-            steps.cut_crops([(image.part(square), span)], [crop.address])
+            steps.cut_crops([(image.part(square), survey.span)], [crop.address])
+            [(found, cells)], expected = steps.survey([image]), Cells.of(values)
             return {
                 "crop": (gpu.read(crop), stretch(stretch(values)[square.slices])),
-                "survey": (
-                    tuple(steps.survey([image])[0]),
-                    (span, tissue, tuple(values[:, [0, -1]].sum(axis=0).tolist())),
-                ),
+                "survey": (tuple(found), tuple(survey)),
+                "cells": (np.stack([cells.lows, cells.highs]), np.stack([expected.lows, expected.highs])),
                 "preview": (steps.reduce([image], [shades], 3, reduced)[0], preview),
                 "comparison": (
                     [steps.differs(image, each, scratch.address) for each in (values, values + 1)],
@@ -186,7 +185,7 @@ class _Tomosynthesis(Suite):
 
     def _cases(self, bundle: Bundle, settings: dbt.Settings, graphs: Graphs) -> list[Case]:
         large, small = (volume[1] for volume in self.phantoms)
-        slices = [Picture(each, Window.whole(each.shape, 1)) for each in (large, small[::-1, ::-1])]
+        slices = [surveyed(large).picture(), surveyed(small).picture(turned=True)]
         squares = [(large[200:, 100:][:side, :side] >> 2).astype(np.uint8) for side in (57, 300)]
         crops = [Picture(each, Window.whole(each.shape, dbt.SIDE)) for each in squares]
         detection = DetectionSequence(bundle, settings, graphs, dbt.USUAL_SLICE)

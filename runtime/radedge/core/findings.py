@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal
 
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size
-from radedge.core.results import Floats, Provenance
+from radedge.core.results import Floats, Provenance, probability, suspicion
 
+REASONS = 3  # Prototypes that an explanation shows.
 _PREVIEW_SIDE = 600  # No less than a picture gives a slice.
 
 
@@ -38,6 +39,10 @@ class Prototype:
     """Towards the predicted class, whose logit is the sum of every similarity × weight."""
     crop_box: Box
     example: Example | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def contribution(self) -> float:
+        return self.similarity * self.weight
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -70,6 +75,16 @@ class Lesion:
     def label(self) -> str:
         return self.classes[int(self.logits.argmax())]
 
+    @property
+    def reasons(self) -> list[Prototype]:
+        """The few prototypes that add most to the label's logit. The most similar may argue against it."""
+        return sorted(self.prototypes, key=lambda each: -each.contribution)[:REASONS]
+
+    @property
+    def remainder(self) -> float:
+        """What all the other prototypes add to it."""
+        return float(self.logits.max()) - sum(each.contribution for each in self.reasons)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "label": self.label,
@@ -92,6 +107,16 @@ class Finding(Lesion):
     score: float
     """The detectors' confidence that there is a lesion, of any class."""
     crop_area: Box
+
+    @property
+    def suspicion(self) -> float:
+        """The detection score × the probability of cancer."""
+        return self.score * probability(suspicion(self.logits, self.classes))
+
+    @property
+    def headline(self) -> str:
+        """Every box is given a class, however doubtful it is, so the class's probability would mislead."""
+        return f"{self.label}, suspicion {self.suspicion:.0%}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -129,6 +154,12 @@ class Screening:
     """How many slices the detectors searched. Blank ones do not count."""
     previews: Mapping[int, Pixels] = field(default_factory=dict, repr=False)
     """If asked for, those findings' slices that were on a GPU: as a viewer shows them, and reduced."""
+    cleaned: frozenset[int] = frozenset()
+    """The slices from which something that is not tissue was set aside. ``notes`` says what."""
+    distance: float | None = None
+    """How unlike the bundle's own images the volume is, if it has a reference. The limit is 1."""
+    stage_means: Floats | None = field(default=None, repr=False)
+    """The features behind ``distance``: a row for each slice that was searched."""
 
     def as_seen(self, box: Box) -> Box:
         """A stored box, in the slice that the models saw."""
@@ -148,5 +179,6 @@ class Screening:
             "findings": [finding.to_dict() for finding in self.findings],
             "truncated": self.truncated,
             "notes": list(self.notes),
+            **({} if self.distance is None else {"distance": self.distance}),
             **self.provenance.to_dict(),
         }

@@ -209,18 +209,18 @@ def _classify(model: DbtModel, case: Case) -> Floats:
     """The box is cut as `screen` cuts a finding's."""
     # Here, so that those who want only the measures do not load a pipeline.
     from radedge.pipelines.dbt.lesions import CropCache, Detection
-    from radedge.pipelines.dbt.search import needs_turning
+    from radedge.pipelines.dbt.tissue import read_slice
 
     assert case.box is not None
     volume = read_volume(case.path)
     if len(volume) > 1:
         raise InputError(f"{case.path}: it has {len(volume)} slices. Give the box's slice as an image.")
-    values = volume.decode(0)
-    height, width = values.shape[:2]
-    if 2 * case.box.shared_area(Box.whole(values.shape)) < case.box.area:
+    item = read_slice(volume, 0, published := model.provenance.as_published)
+    height, width = item.shape
+    if 2 * case.box.shared_area(Box.whole(item.shape)) < case.box.area:
         raise InputError(f"{case.path}: the box lies outside its {width}×{height} pixels. Mend the row.")
-    turned = needs_turning(values, volume.laterality)
+    turned = item.survey.needs_turning(volume.laterality)
     box = case.box.turned((height, width)) if turned else case.box
     lesion = Detection(box=box, slice=0, slice_range=(0, 1), score=1)
-    [(_, crop)] = CropCache(volume, model.settings).crops([lesion], turned=turned)
+    [(_, crop)] = CropCache(volume, model.settings, published).crops([lesion], turned=turned)
     return model.classify_crop(crop).logits.astype(np.float64)

@@ -11,7 +11,7 @@ from itertools import chain
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from radedge.core.findings import Lesion
+from radedge.core.findings import Finding
 from radedge.core.geometry import Box
 from radedge.core.results import Classification, Floats, Provenance
 
@@ -33,9 +33,10 @@ def colour_of(label: str) -> tuple[int, int, int]:
     return _VERDICTS.get(label.casefold(), TEXT)
 
 
-def verdict(pen: ImageDraw.ImageDraw, result: Classification | Lesion, left: int, right: int) -> None:
+def verdict(pen: ImageDraw.ImageDraw, result: Classification | Finding, left: int, right: int) -> None:
     """The label, and between ``left`` and ``right`` a bar for each of the three likeliest classes."""
-    write(pen, (MARGIN, 50), result.label[:28], colour_of(result.label), 44)
+    title = result.headline[-40:] if isinstance(result, Finding) else result.label[:28]
+    write(pen, (MARGIN, 50), title, colour_of(result.label), 44)
     start, end = left + 130, right - 70
     for row, index in enumerate(sorted(np.argsort(-result.probabilities)[:3])):
         name, probability, y = result.classes[index], float(result.probabilities[index]), 36 + 28 * row

@@ -37,7 +37,7 @@ def build_presentation(envelope: Envelope, result: Screening, volume: Volume) ->
         )
         # The anchor is on the side that has more room.
         x = finding.box.x1 if finding.box.x0 + finding.box.x1 < result.shape[1] else finding.box.x0
-        text = f"{rank}: {finding.label} {finding.probabilities.max():.0%}, score {finding.score:.2f}"
+        text = f"{rank}: {finding.headline}"
         label = pr.TextObject(one_line(text), "PIXEL", anchor_point=(float(x), float(finding.box.y1)))
         for layer, slices, texts in (
             (best, [finding.slice], [label]),

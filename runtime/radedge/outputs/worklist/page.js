@@ -183,14 +183,15 @@ function card(url, description, ...parts) {
   return element("div", "card", link, text);
 }
 
-function findingCard([label, probability, score, suspicion, slice, [first, end], box, prototypes, url]) {
+function findingCard([label, probability, score, suspicion, slice, [first, end], box, prototypes, url, rest]) {
   const evidence = prototypes.map(([id, own, similarity, weight]) => [
     id, own, `${similarity.toFixed(2)} × ${weight.toFixed(2)} = ${(similarity * weight).toFixed(2)}`,
   ]);
+  evidence.push(["The rest", "", rest.toFixed(2)]);
   return card(
-    url, `The finding on slice ${slice + 1}, with its most similar prototypes`,
+    url, `The finding on slice ${slice + 1}, with the prototypes that decided its class`,
     element("h3", "", chip(toneOf(label), label), `Suspicion ${share(suspicion)}`),
-    element("p", "", `Probability of ${label} ${share(probability)} · score ${score.toFixed(3)}`),
+    element("p", "", `Probability of ${label} ${share(probability)} · detection score ${score.toFixed(3)}`),
     element("p", "quiet", `Slice ${slice + 1}, seen on ${first + 1} to ${end} · box ${box.join(", ")}`),
     table(["Prototype", "Its class", `Similarity × weight to ${label}`], evidence),
   );

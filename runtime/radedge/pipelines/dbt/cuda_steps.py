@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,13 +18,14 @@ from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.gpu import THREADS, Gpu
 from radedge.cuda.staging import VIEW, Resampler
 from radedge.pipelines.dbt.settings import LEVELS, Settings
+from radedge.pipelines.dbt.tissue import MAX_CELLS, Cells, Survey, cell_side
 
 SOURCE = Path(__file__).parent / "kernels" / "dbt.cu"
 
 _TILES = 64
 _CONTRAST_BYTES = 4 * (4 + _TILES * 256) + _TILES * 256  # struct Contrast in contrast.cuh.
 _ROW_BLOCKS, _BLOCKS_A_TILE = 512, 8
-_BY_VIEW = 0, 0  # placed in letterbox.cuh.
+_BY_VIEW = 0, 0  # In place of a size, it tells the kernels to use the slice's window.
 
 TASKS = 16  # The most slices or squares that one step takes.
 # struct Task in slices.cuh.
@@ -47,11 +49,11 @@ class CudaDetection:
         values = settings.confidence, settings.nms_iou, settings.ensemble_iou, settings.ensemble_confidence
         gpu.write(self._thresholds, np.array(values))
 
-    def equalise(self, slices: DeviceArray, span: DeviceArray) -> None:
+    def equalise(self, slices: DeviceArray) -> None:
         self._launch("reset_contrast", (_TILES, 1, self._batch), self._contrast)
         self._launch("measure_stored", (_ROW_BLOCKS, 1, self._batch), slices, self._contrast)
         self._launch("count_levels", (_BLOCKS_A_TILE, _TILES, self._batch), slices, self._contrast)
-        self._launch("make_tables", (_TILES, 1, self._batch), slices, self._contrast, span)
+        self._launch("make_tables", (_TILES, 1, self._batch), slices, self._contrast)
         self._launch("measure_equalised", (_ROW_BLOCKS, 1, self._batch), slices, self._contrast)
 
     def letterbox(self, slices: DeviceArray, limit: Size | None, image: DeviceArray) -> None:
@@ -93,15 +95,6 @@ class CudaClassification:
         self._launch("box_prototypes", (ranked, batch, 1), maps, maps.shape[1], ids, boxes)
 
 
-class Survey(NamedTuple):
-    """Of a slice as it is stored. ``survey`` in tissue.py and ``needs_turning`` work it out on the host."""
-
-    span: Span
-    tissue: Box
-    edges: tuple[int, int]
-    """The sums of the first and the last column."""
-
-
 class CudaSlices:
     """Steps on slices that lie on the GPU. Each that gives values to the host waits once."""
 
@@ -109,19 +102,32 @@ class CudaSlices:
         self._gpu, self._launch = gpu, gpu.kernels(SOURCE).launch
         self._tasks, self._shades = gpu.array((TASKS,), TASK), gpu.array((TASKS << 16,), np.uint8)
         self._measured = gpu.pinned(self._tasks.nbytes).view(TASK)
+        self._cells = gpu.array((TASKS * 2 * MAX_CELLS**2,), np.uint16)
+        self._cells_on_host = gpu.pinned(self._cells.nbytes).view(np.uint16)
         self._sent: list[NDArray[Any]] = []  # The driver may read them until the stream is waited for.
 
     def clear(self, slices: Sequence[GpuImage]) -> None:
         self._run(_tasks(slices), "clear_slice")
 
-    def survey(self, slices: Sequence[GpuImage]) -> list[Survey]:
-        self._run(_tasks(slices), "measure_span", "survey")
+    def survey(self, slices: Sequence[GpuImage]) -> list[tuple[Survey, Cells]]:
+        """The slices have one shape."""
+        rows, columns = slices[0].shape
+        side = cell_side((rows, columns))
+        shape = len(slices), 2, -(-rows // side), -(-columns // side)
+        cells = self._cells_on_host[: math.prod(shape)].reshape(shape)
+        targets = self._cells.address + np.arange(len(slices)) * cells[0].nbytes
+        self._run(_tasks(slices, target=targets), "measure_span", "survey", "measure_cells")
+        self._gpu.device.download(cells.ctypes.data, self._cells.address, cells.nbytes, self._gpu.stream)
         found = self._results(len(slices))
-        return [
+        surveys = [
             Survey(tuple(span), Box(x0, y0, x1 + 1, y1 + 1) if x0 <= x1 else Box(0, 0, 0, 0), tuple(sums))
             for span, (x0, x1), (y0, y1), sums in zip(
                 *(found[name].tolist() for name in ("span", "columns", "rows", "sums")), strict=True
             )
+        ]
+        return [
+            (each, Cells(lows, highs, side))
+            for each, (lows, highs) in zip(surveys, cells.copy(), strict=True)
         ]
 
     def differs(self, image: GpuImage, expected: Stored, scratch: int) -> bool:

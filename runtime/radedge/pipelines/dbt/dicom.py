@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -13,13 +12,10 @@ from radedge.core.findings import Finding, Screening
 from radedge.core.volumes import Volume
 from radedge.outputs.dicom.envelope import Envelope, build_capture
 from radedge.outputs.dicom.presentation import build_presentation, other_slices
-from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
+from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report
 from radedge.outputs.dicom.source import Objects, Source
 from radedge.outputs.writer import Writer
 from radedge.readers.dicom import placement
-
-_PROTOTYPES = 3
-_SLICE_LIST = re.compile(r"(searched:|slices) \d")  # In a result's notes.
 
 
 def objects(
@@ -50,11 +46,13 @@ def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int
             f"slice{'s' * (result.slices > 1)}. {summary[:-1]} in what has come."
         )
     summary += f" {result.searched} of {result.slices} slices were searched."
-    notes = [note + " These numbers count from 0." * bool(_SLICE_LIST.search(note)) for note in result.notes]
+    notes = list(result.notes)
     if count > pictures:
         notes.append(f"Only the best {pictures} findings have a picture.")
     if count:
-        notes.append(f"Every finding is given a class, so weigh that by its certainty. {UNCALIBRATED}")
+        notes.append(
+            f"Suspicion is a finding's detection score times its probability of cancer. {UNCALIBRATED}"
+        )
     entries = [
         Entry(f"Finding {rank}", each, each.box, each.slice, _about(each, volume))
         for rank, each in enumerate(result.findings, 1)
@@ -67,11 +65,12 @@ def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int
 def _about(finding: Finding, volume: Volume) -> list[str]:
     first, end = finding.slice_range
     extent = f", seen from {first + 1} to {end}" if other_slices(finding, volume.depths) else ""
-    prototypes = "; ".join(
-        f"{each.id} ({each.label}), similarity {each.similarity:.2f}, weight {each.weight:+.2f}"
-        for each in finding.prototypes[:_PROTOTYPES]
+    reasons = "; ".join(
+        f"{each.id} ({each.label}), similarity {each.similarity:.2f} x weight {each.weight:+.2f} = "
+        f"{each.contribution:+.2f}"
+        for each in finding.reasons
     )
     return [
-        f"{verdict(finding)} on slice {finding.slice + 1}{extent}.",
-        f"Nearest prototypes: {prototypes}.",
+        f"{finding.headline}, on slice {finding.slice + 1}{extent}. Detection score {finding.score:.2f}.",
+        f"Prototypes that add most to {finding.label}: {reasons}. The rest add {finding.remainder:+.2f}.",
     ]

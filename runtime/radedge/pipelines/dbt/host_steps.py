@@ -1,4 +1,4 @@
-"""The detection steps on the CPU. They define the answers that the kernels must give."""
+"""The DBT image steps on the CPU. They define the answers that the kernels must give."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from radedge.core import contrast
 from radedge.core.geometry import Letterbox, Size, Window, overlaps
 from radedge.execution.host import resample
-from radedge.pipelines.dbt.region import survey
 from radedge.pipelines.dbt.settings import FULL, LEVELS, MAP_SIDE, MAX_BOXES, NOT_FINITE, SIDE, Settings
+from radedge.pipelines.dbt.tissue import SliceWindow
 
 Array = NDArray[Any]
 HostSlices = Sequence[tuple[Array, Window]]
 
 PADDING = 114
+_FIRST_IN_BOX = 47_667  # Of a crop's 224×224 values in rising order, the first above their 95th percentile.
 
 
 def letterboxed(equalised: Array, limit: Size, canvas: Size) -> Array:
@@ -42,11 +43,11 @@ class HostDetection:
         self._settings = settings
         self._equalised = np.zeros((1, 1), np.uint8)
 
-    def equalise(self, slices: HostSlices, span: Array) -> None:
-        ((values, _),) = slices
-        ends, tissue = survey(values)
-        span[0], stretched = ends, np.zeros(values.shape, np.uint8)
-        stretched[tissue.slices] = contrast.stretch(values[tissue.slices], ends)  # The rest is black.
+    def equalise(self, slices: HostSlices) -> None:
+        ((values, window),) = slices
+        assert isinstance(window, SliceWindow)
+        stretched, tissue = np.zeros(values.shape, np.uint8), window.tissue.slices
+        stretched[tissue] = contrast.stretch(values[tissue], window.span)  # The rest is black.
         self._equalised = contrast.equalise(stretched)
 
     def letterbox(self, slices: HostSlices, limit: Size | None, image: Array) -> None:
@@ -94,10 +95,6 @@ class HostDetection:
                 corners = np.minimum(box, other)[:2], np.maximum(box, other)[2:4]
                 found[0, row] = (*corners[0], *corners[1], (box[4] + other[4]) / 2)
         found[found[:, :, 4] < self._settings.ensemble_confidence] = 0
-
-
-# The 95th percentile lies a quarter of the way to this place from the one before.
-_FIRST_IN_BOX = 47_667
 
 
 def _bicubic_taps() -> tuple[Array, Array]:

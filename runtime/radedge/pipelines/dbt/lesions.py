@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -16,16 +16,19 @@ from radedge.core.findings import Example, Lesion, Prototype
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size, overlaps
 from radedge.core.results import softmax
-from radedge.core.volumes import DECODERS, Slice, Stored, Volume
+from radedge.core.volumes import Stored, Volume
 from radedge.errors import NonFiniteError
 from radedge.execution.sequence import Outputs
-from radedge.execution.stream import feed
 from radedge.pipelines.dbt.settings import Settings, picture_file
+from radedge.pipelines.dbt.slices import on_cpu
 
-_PAIRS = 1 << 13  # Of boxes that are compared in one step. One box a step spends its time in NumPy's calls.
+HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
+_PAIRS = 1 << 13  # Pairs of boxes compared at once. With fewer, the time goes on calling NumPy.
 
 
 class Detection(NamedTuple):
+    """A finding that is not yet classified."""
+
     box: Box
     """In the turned slice."""
     slice: int
@@ -51,40 +54,58 @@ def whole_pixels(corners: NDArray[np.float64], shape: Size) -> Box:
     return Box(x0, y0, x1, y1)
 
 
-def _with_depth(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:
-    """One slice's boxes, with columns added for its index and its depth."""
-    return np.column_stack([boxes, np.tile((index, depths[index]), (len(boxes), 1))])
-
-
-def _suppress(
-    rows: NDArray[np.float64], iou: float, reach: float
-) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
-    """Each best remaining box in turn, and all that it absorbs within ``reach`` slices, itself included."""
-    rest = rows[np.lexsort((rows[:, 6], -rows[:, 4]))]
-    while len(rest):
-        best = rest[: max(_PAIRS // len(rest), 1)]
-        absorbs = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[:, 6, None]) <= reach)
-        np.fill_diagonal(absorbs, True)
-        free = np.ones(len(rest), bool)
-        for row in range(len(best)):
-            if free[row]:
-                absorbed = absorbs[row] & free
-                yield best[row].copy(), rest[absorbed]
-                free ^= absorbed
-        rest = rest[free]
-
-
 def nms_3d(
     by_slice: Sequence[NDArray[np.float64]], depths: Sequence[int], shape: Size, iou: float, reach: float
 ) -> Iterator[Detection]:
-    """Best first. ``reach`` is a share of the slices."""
+    """Best first. Each absorbs the boxes that overlap it within ``reach``, a share of the slices."""
     rows = np.concatenate([_with_depth(boxes, index, depths) for index, boxes in enumerate(by_slice)])
     for best, absorbed in _suppress(rows, iou, reach * len(depths)):
         seen = int(absorbed[:, 5].min()), int(absorbed[:, 5].max()) + 1
         yield Detection(whole_pixels(best, shape), int(best[5]), seen, float(best[4]))
 
 
-HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
+def link_3d(
+    by_slice: Sequence[NDArray[np.float64]],
+    depths: Sequence[int],
+    shape: Size,
+    iou: float,
+    blank: Collection[int] = (),
+) -> Iterator[Detection]:
+    """Best first. Each is followed up and down from its best box, until it is missing from several slices.
+
+    A ``blank`` slice does not count as one of those.
+    """
+    order = sorted(set(range(len(depths))).difference(blank), key=depths.__getitem__)
+    layers, most_missing = [by_slice[index] for index in order], max(len(order) // 20, 1)
+    free = [np.ones(len(boxes), bool) for boxes in layers]
+
+    def absorb(layer: int, ends: NDArray[np.float64]) -> bool:
+        """``ends`` is the best box and the latest, which this moves on, since a lesion may lie at a slant."""
+        if not free[layer].any():
+            return False
+        shared = overlaps(ends, layers[layer]) * free[layer]
+        if not (taken := (shared >= iou).any(axis=0) & free[layer]).any():
+            return False
+        free[layer] ^= taken
+        ends[1] = layers[layer][(shared.sum(axis=0) + taken).argmax()]
+        return True
+
+    scores = [
+        (-score, n, row) for n, boxes in enumerate(layers) for row, score in enumerate(boxes[:, 4].tolist())
+    ]
+    for _, start, row in sorted(scores):
+        if not free[start][row]:
+            continue
+        best, seen = layers[start][row], [order[start]]
+        free[start][row] = False
+        absorb(start, np.stack([best, best]))
+        for way in (-1, 1):
+            ends, last, layer = np.stack([best, best]), start, start + way
+            while 0 <= layer < len(layers) and abs(layer - last) <= most_missing + 1:
+                if absorb(layer, ends):
+                    seen.append(order[last := layer])
+                layer += way
+        yield Detection(whole_pixels(best, shape), order[start], (min(seen), max(seen) + 1), float(best[4]))
 
 
 def square_around(box: Box, shape: Size) -> Box:
@@ -97,20 +118,20 @@ def square_around(box: Box, shape: Size) -> Box:
 
 class _Square(NamedTuple):
     row: NDArray[np.float64]
-    """Its box, as ``_suppress`` takes it."""
+    """Its box, score, slice and depth."""
     values: Stored
     span: Span
 
 
 class CropCache:
-    """Which boxes become findings is known only after the last slice, and by then the slices are gone.
+    """Keeps the squares that may become crops, as the findings are known only after the slices are gone.
 
-    So squares are held, in bounded memory: the best findings' so far, and then those of boxes that once were,
-    since a later slice can absorb the box that absorbed them. Any other is decoded again.
+    It holds those of the best findings so far, then former ones, which a later slice may bring back.
+    A square that it lacks costs decoding its slice again.
     """
 
-    def __init__(self, volume: Volume, settings: Settings) -> None:
-        self._volume, self._settings = volume, settings
+    def __init__(self, volume: Volume, settings: Settings, as_published: bool) -> None:
+        self._volume, self._settings, self._as_published = volume, settings, as_published
         self._held: dict[tuple[int, Box], _Square] = {}
 
     def offer(self, index: int, values: Stored, span: Span, boxes: NDArray[np.float64]) -> None:
@@ -142,17 +163,17 @@ class CropCache:
             else:
                 missing.setdefault(finding.slice, []).append(number)
 
-        def prepare(item: Slice, position: int) -> Pixels:
-            stretched = stretch(np.asarray(item)[::-1, ::-1] if turned else np.asarray(item))
-            return equalise(stretched) if self._settings.crop_clahe else stretched
-
-        with closing(feed([self._volume[index] for index in missing], prepare, DECODERS)) as images:
-            for numbers, image in zip(missing.values(), images, strict=True):
-                for number in numbers:
-                    yield number, stretch(image[square_around(findings[number].box, image.shape[:2]).slices])
+        with closing(on_cpu(self._volume, list(missing), self._as_published)) as slices:
+            for index, item in slices:
+                image = stretch(item.values[::-1, ::-1] if turned else item.values, item.survey.span)
+                image = equalise(image) if self._settings.crop_clahe else image
+                for number in missing[index]:
+                    yield number, stretch(image[square_around(findings[number].box, item.shape).slices])
 
 
 class Explainer:
+    """Turns the classifier's outputs for a crop into a ``Lesion``."""
+
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._settings = settings
         self._examples: dict[int, Example] = {}
@@ -181,3 +202,26 @@ class Explainer:
         )
         crop = np.rint((outputs["crop"][0] + 1) * 127.5).astype(np.uint8)
         return Lesion(classes, logits, softmax(logits), prototypes, maps, crop)
+
+
+def _with_depth(boxes: NDArray[np.float64], index: int, depths: Sequence[int]) -> NDArray[np.float64]:
+    """One slice's boxes, with columns added for its index and its depth."""
+    return np.column_stack([boxes, np.tile((index, depths[index]), (len(boxes), 1))])
+
+
+def _suppress(
+    rows: NDArray[np.float64], iou: float, reach: float
+) -> Iterator[tuple[NDArray[np.float64], NDArray[np.float64]]]:
+    """Each best remaining box in turn, and all that it absorbs within ``reach`` slices, itself included."""
+    rest = rows[np.lexsort((rows[:, 6], -rows[:, 4]))]
+    while len(rest):
+        best = rest[: max(_PAIRS // len(rest), 1)]
+        absorbs = (overlaps(best, rest) >= iou) & (np.abs(rest[:, 6] - best[:, 6, None]) <= reach)
+        np.fill_diagonal(absorbs, True)
+        free = np.ones(len(rest), bool)
+        for row in range(len(best)):
+            if free[row]:
+                absorbed = absorbs[row] & free
+                yield best[row].copy(), rest[absorbed]
+                free ^= absorbed
+        rest = rest[free]

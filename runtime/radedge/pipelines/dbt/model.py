@@ -24,12 +24,13 @@ from radedge.execution.inputs import picture_of, single
 from radedge.execution.model import Graphs, Model, Setup
 from radedge.execution.sequence import Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt.lesions import CropCache, Detection, Explainer, nms_3d, square_around
+from radedge.pipelines.dbt.lesions import CropCache, Detection, Explainer, link_3d, nms_3d, square_around
 from radedge.pipelines.dbt.region import Regions, regions_of
-from radedge.pipelines.dbt.search import VolumeSearch
+from radedge.pipelines.dbt.search import SearchConfig, VolumeSearch, subject_of
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, REGION, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
+from radedge.pipelines.domain import Reference
 from radedge.readers import as_volume
 
 log = logging.getLogger(__name__)
@@ -38,9 +39,8 @@ MAX_FINDINGS = 1000
 _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
 # One slice fills a GPU with fewer processors, whose memory a batch's activations would also strain.
 _LARGE_GPU, _SLICES_AT_ONCE = 100, 4
-_MOST_BYTES = (
-    2 << 30
-)  # Of one volume's slices on a GPU, which get an eighth of its free memory if that is less.
+# Of one volume's slices on a GPU. They get an eighth of its free memory if that is less.
+_MOST_BYTES = 2 << 30
 
 
 class DbtModel(Model):
@@ -75,10 +75,11 @@ class DbtModel(Model):
             with gpu.current():
                 budget = min(gpu.free_memory() // 8, _MOST_BYTES)
             self._memories = [SliceMemory(gpu, decoder, budget) for _ in range(self.concurrency)]
-        # The last to be given back is lent first, so that memory grows only as volumes do overlap.
-        self._turns: queue.LifoQueue[SliceMemory | None] = queue.LifoQueue()
-        for turn in range(self.concurrency):
-            self._turns.put(self._memories[turn] if self._memories else None)
+        self._reference = Reference.of(bundle)
+        # A volume takes the memory that was used last, so a second is filled only when volumes overlap.
+        self._idle: queue.LifoQueue[SliceMemory | None] = queue.LifoQueue()
+        for number in range(self.concurrency):
+            self._idle.put(self._memories[number] if self._memories else None)
 
     @property
     def region(self) -> bool:
@@ -93,17 +94,17 @@ class DbtModel(Model):
         ``volume`` comes from ``radedge.read``, or is a NumPy array of uint8 or uint16, H×W or
         slices×H×W. ``progress`` is told how many more slices are done. With ``previews``, the result
         has those that a GPU can make. A volume that is blank, or has a frame that cannot be read,
-        raises ``InputError``.
+        raises ``InputError``. One that is unlike the bundle's own raises ``DeclinedError``, a kind of it.
         """
-        volume, memory = as_volume(volume), self._turns.get()
+        volume, memory = as_volume(volume), self._idle.get()
         try:
-            with self._overflow_of(_subject(volume)):
+            with self._overflow_of(subject_of(volume)):
                 # The CPU decodes one slice in any case, to check the GPU.
                 if not (memory and volume.codestreams and len(volume) > 1):
                     return self._screen(volume, None, progress, previews)
                 return self._screen_on_gpu(volume, memory, progress, previews)
         finally:
-            self._turns.put(memory)
+            self._idle.put(memory)
 
     def classify_crop(self, crop: object) -> Lesion:
         """Classify and explain one crop: uint8, grey, and already stretched. It is resized to 224×224."""
@@ -144,7 +145,7 @@ class DbtModel(Model):
             untold -= slices
 
         try:
-            with memory.holding(volume, searching=2 * self._slices_at_once + 1) as slices:
+            with memory.holding(volume, 2 * self._slices_at_once + 1, self.provenance.as_published) as slices:
                 return self._screen(volume, slices, advance, previews)
         except DecoderError as error:
             log.warning("%s: %s, so the CPU decodes it all.", volume.source, error)
@@ -153,15 +154,14 @@ class DbtModel(Model):
     def _screen(
         self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
     ) -> Screening:
-        settings, cache = self.settings, CropCache(volume, self.settings)
-        search = VolumeSearch(volume, on_gpu, self._lend_detectors, self._regions, cache, progress)
-        search.run(self.stride)
-        if len(search.blank) == len(volume):
-            what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
-            raise BlankFrameError(
-                f"{_subject(volume)}: {what} blank, so it gets no verdict. Check the export."
-            )
-        merging = nms_3d(search.boxes, volume.depths, search.shape, settings.merge_iou, settings.merge_reach)
+        settings, published = self.settings, self.provenance.as_published
+        switches = published, self.provenance.any_image
+        config = SearchConfig(self._lend_detectors, self._regions, self.stride, self._reference, *switches)
+        cache = CropCache(volume, settings, published)
+        search = VolumeSearch(volume, config, on_gpu, cache, progress)
+        search.run()
+        boxes = search.boxes, volume.depths, search.shape, settings.merge_iou
+        merging = nms_3d(*boxes, settings.merge_reach) if published else link_3d(*boxes, search.blank)
         merged = list(islice(merging, MAX_FINDINGS))
         crowded = next(merging, None) is not None
         lesions = self._classify(self._crops(merged, search, cache, on_gpu), self._batch)
@@ -178,6 +178,9 @@ class DbtModel(Model):
             stride=self.stride,
             searched=search.searched,
             previews=on_gpu.previews(sorted({each.slice for each in merged})) if on_gpu and previews else {},
+            cleaned=frozenset().union(*search.set_aside.values()),
+            distance=search.distance,
+            stage_means=search.stage_means,
         )
 
     def _crops(
@@ -255,10 +258,6 @@ def _regions_for(setup: Setup, wanted: bool | None) -> Regions | None:
     return regions
 
 
-def _subject(volume: Volume) -> str:
-    return volume.source or "The volume"
-
-
 def _stored(box: Box, search: VolumeSearch) -> Box:
     return box.turned(search.shape) if search.turned else box
 
@@ -275,13 +274,19 @@ def _finding(found: Detection, lesion: Lesion, search: VolumeSearch) -> Finding:
 
 
 def _notes(search: VolumeSearch, crowded: bool) -> Iterator[str]:
+    for what, slices in search.set_aside.items():
+        yield f"Set aside before the search: {what}, on {_listed(slices)}."
     if search.blank:
-        yield f"Blank slices were not searched: {_listed(search.blank)}."
+        yield f"Blank, and so not searched: {_listed(search.blank)}."
     if search.full:
-        yield f"Only a detector's best {MAX_BOXES} boxes were kept on slices {_listed(search.full)}."
+        yield f"Only a detector's best {MAX_BOXES} boxes were kept on {_listed(search.full)}."
     if crowded:
         yield f"Only the best {MAX_FINDINGS} findings were kept."
 
 
-def _listed(slices: Sequence[int]) -> str:
-    return ", ".join(map(str, sorted(slices)))
+def _listed(indices: Sequence[int]) -> str:
+    """As people count them, such as "slices 1, 4 to 9"."""
+    numbers = np.sort(indices) + 1
+    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+    parts = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"slice{'s' * (len(numbers) > 1)} {', '.join(parts)}"

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from PIL import Image, ImageDraw
 
-from radedge.core.findings import Example, Finding, Prototype, Screening
+from radedge.core.findings import REASONS, Example, Finding, Prototype, Screening
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.outputs.drawing import (
@@ -24,8 +24,8 @@ from radedge.outputs.drawing import (
     write,
 )
 
-_ROWS, _TILE, _GAP, _TOP = 3, 180, 12, 150
-_SLICE = (460, _ROWS * (_TILE + _GAP) - _GAP)
+_TILE, _GAP, _TOP = 180, 12, 150
+_SLICE = (460, REASONS * (_TILE + _GAP) - _GAP)
 _HEADINGS = ("In this lesion,", "this part", "looks like that prototype,", "from this training crop")
 _LEFTS = [_SLICE[0] + 2 * MARGIN + column * (_TILE + _GAP) for column in range(len(_HEADINGS) + 1)]
 _SIZE = (_LEFTS[-1] + 190 + MARGIN, _TOP + _SLICE[1] + 72)
@@ -37,7 +37,10 @@ def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
     canvas = Image.new("RGB", _SIZE, BACKGROUND)
     pen = ImageDraw.Draw(canvas)
     verdict(pen, finding, _LEFTS[2], _SIZE[0] - MARGIN)
-    rank = f"Finding {number + 1} of {len(result.findings)}, detection score {finding.score:.2f}"
+    rank = (
+        f"Finding {number + 1} of {len(result.findings)}. Suspicion weighs its class, on the right, "
+        f"by its detection score of {finding.score:.2f}."
+    )
     write(pen, (MARGIN, 96), rank, MUTED, 16)
 
     seen = Image.fromarray(pixels[::-1, ::-1] if result.turned else pixels)
@@ -55,12 +58,10 @@ def draw_finding(pixels: Pixels, result: Screening, number: int) -> Image.Image:
     ):
         write(pen, (x, _TOP - 16), heading, TEXT, 15)
 
-    for row, prototype in enumerate(finding.prototypes[:_ROWS]):
+    for row, prototype in enumerate(finding.reasons):
         _comparison(canvas, pen, finding, prototype, _TOP + row * (_TILE + _GAP))
-    shown = sum(prototype.similarity * prototype.weight for prototype in finding.prototypes[:_ROWS])
-    total = (
-        f"These give {shown:+.2f} to {finding.label[:28]}, and all prototypes {finding.logits.max():+.2f}."
-    )
+    logit, rest = finding.logits.max(), finding.remainder
+    total = f"These give {logit - rest:+.2f} to {finding.label[:28]}, and the rest {rest:+.2f}."
     write(pen, (_LEFTS[0], _TOP + _SLICE[1] + 20), f"{total} Each map is scaled to its own range.", MUTED, 15)
     footer(pen, _SIZE[1] - 22, result.provenance)
     return with_notice(canvas, result.provenance)
@@ -87,7 +88,7 @@ def _comparison(
     terms = {
         "similarity": f"{prototype.similarity:.2f}",
         "x weight": f"{prototype.weight:+.2f}",
-        f"= for {finding.label[:10]}": f"{prototype.similarity * prototype.weight:+.2f}",
+        f"= for {finding.label[:10]}": f"{prototype.contribution:+.2f}",
     }
     for line, (name, value) in enumerate(terms.items()):
         write(pen, (left, y + 92 + 26 * line), name, MUTED, 16)

@@ -14,7 +14,9 @@ import numpy as np
 from PIL import Image
 
 from radedge.bundle.folder import Metric
-from radedge.core.findings import Screening, reduction
+from radedge.core.contrast import stretch
+from radedge.core.findings import REASONS, Screening, reduction
+from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.results import Line, Summary, Unanswered, probability, suspicion
 from radedge.core.volumes import DECODERS, Identity, Slice, Volume
@@ -35,7 +37,7 @@ if TYPE_CHECKING:
     from radedge.readers.dicom.header import Header
 
 CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
-_FINDINGS_LISTED, _PROTOTYPES_LISTED = 10, 3
+_FINDINGS_LISTED = 10
 _DBTEX = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
 
 
@@ -183,7 +185,7 @@ def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress
     def draw(item: Slice, position: int) -> None:
         pixels = result.previews.get(item.index)
         if pixels is None:
-            pixels = np.asarray(Image.fromarray(volume.display(item.index)).reduce(reduction(result.shape)))
+            pixels = np.asarray(Image.fromarray(_shown(item, result)).reduce(reduction(result.shape)))
         for number in by_slice[item.index]:
             picture = draw_finding(pixels, result, number)
             if number < captured:
@@ -207,15 +209,27 @@ def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress
     return keys | ({"pictures": [names[number] for number in range(count)]} if writer.pictures else {})
 
 
+def _shown(item: Slice, result: Screening) -> Pixels:
+    """What was set aside stays in the picture, as a clip matters to a reader, but does not darken it."""
+    from radedge.pipelines.dbt.tissue import cleaned
+
+    if item.index not in result.cleaned:
+        return item.volume.display(item.index)
+    values = np.asarray(item)
+    return stretch(values, cleaned(values, item.volume.padding).survey.span)
+
+
 def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
     """A list, since keys would double the page. ``findingCard`` in page.js names the items."""
+    reasons = sorted(finding["prototypes"], key=lambda each: -each["similarity"] * each["weight"])[:REASONS]
+    rest = max(finding["logits"]) - sum(each["similarity"] * each["weight"] for each in reasons)
     prototypes = [
         [each["id"], each["class"], round(each["similarity"], 3), round(each["weight"], 3)]
-        for each in finding["prototypes"][:_PROTOTYPES_LISTED]
+        for each in reasons
     ]
     label, place = finding["label"], (finding["slice"], finding["slice_range"], finding["box"])
     numbers = (round(value, 4) for value in (finding["probabilities"][label], finding["score"], suspicious))
-    return [label, *numbers, *place, prototypes, url_of(picture)]
+    return [label, *numbers, *place, prototypes, url_of(picture), round(rest, 3)]
 
 
 class _ResumingGrouper(SeriesGrouper):

@@ -8,12 +8,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from radedge.bundle import Bundle
-from radedge.core.contrast import Span
 from radedge.core.geometry import Box, Letterbox, Size, Window
-from radedge.core.volumes import Stored
 from radedge.errors import UsageError
 from radedge.pipelines.dbt.settings import Settings
 
@@ -93,17 +89,3 @@ def regions_of(bundle: Bundle) -> Regions:
             "Leave out --region, or build the bundle with one --size."
         )
     return first
-
-
-def survey(values: Stored) -> tuple[Span, Box]:
-    """The least and largest value, and the tissue's box. That is empty if the slice is flat."""
-    if values.strides[1] < 0:  # NumPy is many times slower against the grain.
-        span, box = survey(values[::-1, ::-1])
-        return span, box.turned(values.shape[:2]) if box.width else box
-    by_row = values.max(axis=1)
-    low, high = int(values.min()), int(by_row.max())
-    if low == high:
-        return (low, high), Box(0, 0, 0, 0)
-    faintest = low - (low - high) // 255
-    rows, columns = (np.flatnonzero(line >= faintest).tolist() for line in (by_row, values.max(axis=0)))
-    return (low, high), Box(columns[0], rows[0], columns[-1] + 1, rows[-1] + 1)

@@ -2,63 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
-from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.core.contrast import is_blank, span_of
-from radedge.core.geometry import Box, Size, Window
-from radedge.core.volumes import Stored, Volume
-from radedge.errors import InputError, NonFiniteError
+from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.geometry import Box, Size
+from radedge.core.results import Floats
+from radedge.core.volumes import Volume
+from radedge.cuda.arrays import GpuImage
+from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.lesions import CropCache, in_pixels
-from radedge.pipelines.dbt.region import Region, Regions, survey
+from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
-from radedge.pipelines.dbt.slices import GpuSlice, GpuSlices
+from radedge.pipelines.dbt.slices import GpuSlices, Slices, on_cpu
+from radedge.pipelines.dbt.tissue import Surveyed, read_slice
+from radedge.pipelines.domain import Reference
 
-Decoded = Generator[tuple[int, Stored | GpuSlice], None, None]
+_SAMPLE = 6  # If each of so many slices is unlike the reference, the rest are not searched.
+
+
+class SearchConfig(NamedTuple):
+    detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]]
+    """Lends the sequence and the runner for slices of a shape, or for a window of them."""
+    regions: Regions | None
+    stride: int
+    reference: Reference | None
+    as_published: bool
+    any_image: bool
 
 
 class _SliceJob(NamedTuple):
-    slice: int
-    values: Stored | GpuSlice
+    number: int
+    slice: Surveyed
     region: Region | None
 
 
-def needs_turning(values: Stored | GpuSlice, laterality: str | None) -> bool:
-    """Whether the breast lies on the other side of the slice from the one that the view names."""
-    first, last = values.survey.edges if isinstance(values, GpuSlice) else values[:, [0, -1]].sum(0, np.int64)
-    return laterality is not None and laterality != ("R" if first < last else "L")
-
-
 class VolumeSearch:
-    """``detectors`` lends the pipeline and the runner for slices of a shape, or for a window of them.
+    """Finds each slice's boxes. Without ``on_gpu``, the CPU decodes the slices.
 
     A slice's window depends on that slice alone, so no order of slices or volumes, and no stride,
-    changes its boxes. Without ``on_gpu``, the CPU decodes the slices.
+    changes its boxes.
     """
 
     def __init__(
         self,
         volume: Volume,
+        config: SearchConfig,
         on_gpu: GpuSlices | None,
-        detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]],
-        regions: Regions | None,
         cache: CropCache,
         advance: Callable[[int], None],
     ) -> None:
-        self._volume, self._on_gpu, self._detectors, self._regions = volume, on_gpu, detectors, regions
+        self._volume, self._config, self._on_gpu = volume, config, on_gpu
         self._cache, self._advance = cache, advance
-        self._oriented = False
+        self._gate = None if config.any_image else config.reference
         self._done: set[int] = set()
+        self._means: dict[int, Floats] = {}
         self._area: Box | None = None
         self.shape: Size = (0, 0)
         self.turned = False
@@ -66,6 +73,10 @@ class VolumeSearch:
         """By slice: rows of x0, y0, x1, y1 in the turned slice, and confidence."""
         self.blank: list[int] = []
         self.full: list[int] = []
+        """The slices on which a detector had more boxes than it keeps."""
+        self.set_aside: dict[str, list[int]] = defaultdict(list)
+        """What was removed as not tissue, and from which slices."""
+        self.distance: float | None = None
 
     @property
     def searched(self) -> int:
@@ -78,86 +89,124 @@ class VolumeSearch:
             return None
         return self._area.turned(self.shape) if self.turned else self._area
 
-    def run(self, stride: int) -> None:
-        volume = self._volume
-        decode = self._on_gpu.decode if self._on_gpu else partial(decoding.on_cpu, volume)
-        for indices in rounds(volume.depths, stride, self._done, self._leads_on):
-            with closing(decode(indices)) as slices:
-                self._detect(slices if self._oriented else self._opening(slices, indices))
+    @property
+    def stage_means(self) -> Floats | None:
+        return np.stack([self._means[index] for index in sorted(self._means)]) if self._means else None
+
+    def run(self) -> None:
+        """Raises an ``InputError`` if the volume is blank, or unlike the bundle's own."""
+        volume, config = self._volume, self._config
+        for indices in rounds(volume.depths, config.stride, self._done, self._leads_on):
+            opening = not self._done
+            order = _sample_first(indices, volume.depths) if opening and self._gate else indices
+            slices = (
+                self._on_gpu.decode(order) if self._on_gpu else on_cpu(volume, order, config.as_published)
+            )
+            with closing(slices):
+                self._detect(self._orienting(slices, order) if opening else slices)
         if skipped := len(volume) - len(self._done):
             self._advance(skipped)
+        if not self.searched:
+            what = "the image is" if len(volume) == 1 else f"all {len(volume)} slices are"
+            apart = f", but for {' and '.join(self.set_aside)}" if self.set_aside else ""
+            raise BlankFrameError(
+                f"{subject_of(volume)}: {what} blank{apart}, so it gets no verdict. Check the export."
+            )
+        if config.reference and (means := self.stage_means) is not None:
+            self.distance = config.reference.distance(means)
+            if self._gate and self.distance > 1:
+                raise self._declined(self.distance)
 
     def _leads_on(self, index: int) -> bool:
         """A blank slice says nothing about what lies beside it."""
         return len(self.boxes[index]) > 0 or index in self.blank
 
-    def _opening(self, slices: Decoded, indices: Sequence[int]) -> Decoded:
+    def _orienting(self, slices: Slices, order: Sequence[int]) -> Slices:
         """The first stored slice that is not blank decides the turn, or a volume could not stream."""
+        taken = index = 0
         for index in range(len(self._volume)):
-            values = next(slices)[1] if index in indices else self._volume.decode(index)
-            shape = values.image.shape if isinstance(values, GpuSlice) else values.shape
-            self.shape = shape[0], shape[1]
-            if isinstance(values, GpuSlice) or not is_blank(span_of(values)):
-                self._oriented, self.turned = True, needs_turning(values, self._volume.laterality)
-                yield index, values
+            if taken < len(order) and order[taken] == index:
+                item, taken = next(slices)[1], taken + 1
+            else:
+                item = read_slice(self._volume, index, self._config.as_published)
+            self.shape, self.turned = item.shape, item.survey.needs_turning(self._volume.laterality)
+            yield index, item
+            if not item.blank:
                 break
-            self.blank.append(index)
-            self._finish(index)
-        yield from slices
+        for later, item in slices:
+            if later > index:
+                yield later, item
+            else:  # It was read out of turn, above.
+                self._keep(later, item, np.empty((0, 5)))
 
-    def _detect(self, slices: Decoded) -> None:
+    def _detect(self, slices: Slices) -> None:
         for size, jobs in groupby(self._jobs(slices), lambda job: job[0].region and job[0].region.size):
             with (
-                self._detectors(self.shape, size) as (pipeline, runner),
+                self._config.detectors(self.shape, size) as (sequence, runner),
                 closing(run_stream(runner, jobs, streaming=self._on_gpu is None)) as answers,
             ):
                 for job, outputs in answers:
                     if isinstance(outputs, InputError):
                         raise outputs
-                    self._take(job, outputs, pipeline)
+                    self._take(job, outputs, sequence)
 
-    def _jobs(self, slices: Decoded) -> Iterator[tuple[_SliceJob, Picture]]:
-        for index, values in slices:
-            region = self._locate(values)
-            window = region.window if region else Window.whole(self.shape, 1)
-            if isinstance(values, GpuSlice):
-                picture = Picture(values.image.turned() if self.turned else values.image, window)
+    def _jobs(self, slices: Slices) -> Iterator[tuple[_SliceJob, Picture]]:
+        regions = self._config.regions
+        for index, item in slices:
+            for name in item.set_aside:
+                self.set_aside[name].append(index)
+            if item.blank:
+                self.blank.append(index)
+                self._finish(index)
             else:
-                picture = Picture(values := values[::-1, ::-1] if self.turned else values, window)
-            yield _SliceJob(index, values, region), picture
+                region = regions.around(item.tissue(self.turned), self.shape) if regions else None
+                yield (
+                    _SliceJob(index, item, region),
+                    item.picture(region.window if region else None, self.turned),
+                )
 
-    def _locate(self, stored: Stored | GpuSlice) -> Region | None:
-        if self._regions is None:
-            return None
-        tissue = stored.survey.tissue if isinstance(stored, GpuSlice) else survey(stored)[1]
-        return self._regions.around(
-            tissue.turned(self.shape) if self.turned and tissue.width else tissue, self.shape
-        )
+    def _take(self, job: _SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
+        index, means = job.number, outputs.get(STAGE_MEANS)
+        flags = [outputs[f"{name}_flags"][0] for name in sequence.graphs]
+        if NOT_FINITE in flags or (means is not None and not np.isfinite(means).all()):
+            raise NonFiniteError(f"a detector's output for slice {index + 1} is not finite")
+        if FULL in flags:
+            self.full.append(index)
+        self.boxes[index] = in_pixels(outputs[sequence.found], self.shape)
+        area = job.region.area if job.region else Box.whole(self.shape)
+        self._area = area.joined(self._area or area)
+        self._keep(index, job.slice, self.boxes[index])
+        self._finish(index)
+        if means is not None:
+            self._means[index] = means
+            if self._gate and len(self._means) == _SAMPLE:
+                distances = [self._gate.distance(row) for row in self._means.values()]
+                if min(distances) > 1:
+                    raise self._declined(float(np.median(distances)))
+
+    def _keep(self, index: int, item: Surveyed, boxes: NDArray[np.float64]) -> None:
+        """For cutting its crops later."""
+        if isinstance(item.pixels, GpuImage):
+            assert self._on_gpu is not None
+            self._on_gpu.keep(index, item.pixels, item.survey.span, boxes[:, 4].max(initial=0))
+        elif len(boxes):
+            values = item.pixels[::-1, ::-1] if self.turned else item.pixels
+            self._cache.offer(index, values, item.survey.span, boxes)
 
     def _finish(self, index: int) -> None:
         self._done.add(index)
         self._advance(1)
 
-    def _take(self, job: _SliceJob, outputs: Outputs, pipeline: DetectionSequence) -> None:
-        index, values = job.slice, job.values
-        low, high = outputs["span"].tolist()
-        flags = [outputs[f"{name}_flags"][0] for name in pipeline.graphs]
-        if is_blank((low, high)):
-            self.blank.append(index)
-        elif NOT_FINITE in flags:
-            raise NonFiniteError(f"a detector's output for frame {index} is not finite")
-        else:
-            boxes = self.boxes[index] = in_pixels(outputs[pipeline.found], self.shape)
-            area = job.region.area if job.region else Box.whole(self.shape)
-            self._area = area.joined(self._area or area)
-            if FULL in flags:
-                self.full.append(index)
-            if isinstance(values, GpuSlice):
-                assert self._on_gpu is not None
-                self._on_gpu.keep(index, values, boxes[:, 4].max(initial=0))
-            elif len(boxes):
-                self._cache.offer(index, values, (low, high), boxes)
-        self._finish(index)
+    def _declined(self, distance: float) -> DeclinedError:
+        return DeclinedError(
+            f"{subject_of(self._volume)}: it is unlike the images that this model was made from (distance "
+            f"{distance:.2f}, limit 1), so it gets no verdict. Use a bundle made for such images. If the "
+            "model is known to suit them, add some with `radedge reference`."
+        )
+
+
+def subject_of(volume: Volume) -> str:
+    return volume.source or "The volume"
 
 
 def rounds(
@@ -173,3 +222,10 @@ def rounds(
         yield sorted(indices)
         beside = {depths[index] + way for index in done if leads_on(index) for way in (-1, 1)}
         indices = {at_depth[depth] for depth in beside if depth in at_depth and at_depth[depth] not in done}
+
+
+def _sample_first(indices: Sequence[int], depths: Sequence[int]) -> list[int]:
+    """After the first slice come a few from the middle half, since the outer ones are blurred."""
+    by_depth = sorted(indices, key=depths.__getitem__)
+    sample = [by_depth[int(place * len(indices))] for place in np.linspace(0.25, 0.75, _SAMPLE - 1)]
+    return list(dict.fromkeys([indices[0], *sample, *indices]))

@@ -34,7 +34,7 @@ B = TypeVar("B", contravariant=True)
 
 
 class DetectionSteps(Protocol[F, B]):
-    """The image steps, over slices ``F`` of uint16, already turned, and buffers ``B``.
+    """The image steps, over slices ``F`` from ``Surveyed.picture``, and buffers ``B``.
 
     The host's take one slice. The kernels take a batch, and treat each slice by itself.
 
@@ -42,8 +42,8 @@ class DetectionSteps(Protocol[F, B]):
     whose confidence is 0 is empty.
     """
 
-    def equalise(self, slices: F, span: B) -> None:
-        """Stretch, CLAHE and stretch again, for ``letterbox``. ``span`` is the least and largest value."""
+    def equalise(self, slices: F) -> None:
+        """Stretch, CLAHE and stretch again, for ``letterbox``."""
 
     def letterbox(self, slices: F, limit: Size | None, image: B) -> None:
         """Resize as OpenCV does, pad with 114, and divide by 255. With no limit, by the slice's window."""
@@ -61,7 +61,7 @@ class DetectionSteps(Protocol[F, B]):
 
 
 class DetectionSequence:
-    """It serves every slice that has the same canvases.
+    """From a slice to its boxes. It serves every slice that has the same canvases.
 
     Given the size of a ``window``, it serves every such window, wherever it lies in whatever slice.
     ``variant`` is the precision whose known answers for that size are used, if it has any.
@@ -87,7 +87,6 @@ class DetectionSequence:
             for name in self.canvases
         }
         self.buffers = graph_buffers(self.graphs, STAGE_MEANS)
-        self.buffers["span"] = BufferSpec((2,), "int32", returned=True)
         for name, detector in settings.named_detectors.items():
             self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
             self.buffers[f"{name}_flags"] = BufferSpec((1,), "int32", returned=True)
@@ -122,7 +121,7 @@ class DetectionSequence:
         buffers: Mapping[str, B],
     ) -> None:
         b = buffers
-        steps.equalise(frames, b["span"])
+        steps.equalise(frames)
         for name, detector in self.settings.named_detectors.items():
             limit, canvas = (None, None) if self._windowed else (detector.limit, self.canvases[name])
             steps.letterbox(frames, limit, b[f"{name}_image"])

@@ -1,4 +1,4 @@
-"""A volume's slices, decoded on the GPU and left there: checked, cut into crops and reduced for pictures."""
+"""Decodes a volume's slices. Those that a GPU decodes stay there, and are cut and reduced there too."""
 
 from __future__ import annotations
 
@@ -12,34 +12,45 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radedge.core.contrast import Span, is_blank, span_of
+from radedge.core.contrast import Span, is_blank
 from radedge.core.findings import reduction
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.volumes import DECODERS, Stored, Volume
+from radedge.core.volumes import DECODERS, Slice, Stored, Volume
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.jpeg2000 import GpuDecoder
-from radedge.errors import DeviceError, NonFiniteError
+from radedge.errors import BlankFrameError, DeclinedError, DeviceError, NonFiniteError
 from radedge.execution.stream import feed
-from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices, Survey
+from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices
+from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice
 from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 
 _ALIGNMENT = 256
-_SPARE = 2  # Places beside the slices': one for crops and previews, one for the slice that is checked.
+_SPARE = 2  # Further slice-sized buffers: one for crops and previews, one for the slice that is checked.
 _SHORT_BATCH = 8  # Slices decoded at once, if the volume does not fit.
+
+
+Slices = Generator[tuple[int, Surveyed], None, None]
 
 
 class DecoderError(Exception):
     """The GPU cannot decode a volume, or was wrong, so nothing that came from it may be used."""
 
 
-class GpuSlice(NamedTuple):
+class _Decoded(NamedTuple):
+    slice: Surveyed
+    suspect: bool
+    """Whether it may need cleaning, which is done on the host."""
+
+
+class _Held(NamedTuple):
+    score: float
     image: GpuImage
-    survey: Survey
+    span: Span
 
 
 class SliceMemory:
@@ -53,12 +64,12 @@ class SliceMemory:
             self.steps = CudaSlices(self.gpu)
 
     @contextmanager
-    def holding(self, volume: Volume, searching: int) -> Iterator[GpuSlices]:
+    def holding(self, volume: Volume, searching: int, as_published: bool) -> Iterator[GpuSlices]:
         """Raises ``DecoderError``, in place of whatever the block gave, if the decoder was wrong."""
-        with closing(GpuSlices(volume, self, searching)) as slices:
+        with closing(GpuSlices(volume, self, searching, as_published)) as slices:
             try:
                 yield slices
-            except NonFiniteError:
+            except (BlankFrameError, DeclinedError, NonFiniteError):
                 slices.confirm()
                 raise
             slices.confirm()
@@ -83,8 +94,9 @@ class SliceMemory:
 class GpuSlices:
     """``searching`` is how many slices the detectors may have taken and not yet given to ``keep``."""
 
-    def __init__(self, volume: Volume, memory: SliceMemory, searching: int) -> None:
+    def __init__(self, volume: Volume, memory: SliceMemory, searching: int, as_published: bool) -> None:
         assert volume.codestreams is not None
+        self._as_published = as_published
         self._volume, self._codestreams, self._memory = volume, volume.codestreams, memory
         self._shape = volume.codestreams.shape
         self._size = -(-2 * math.prod(self._shape) // _ALIGNMENT) * _ALIGNMENT
@@ -96,7 +108,7 @@ class GpuSlices:
         )
         start = memory.reserve((places + _SPARE) * self._size)
         self._scratch, self._sample, *self._free = (start + n * self._size for n in range(places + _SPARE))
-        self._held: dict[int, tuple[float, GpuSlice]] = {}
+        self._held: dict[int, _Held] = {}
         self._reference: tuple[int, Future[Stored]] | None = None
         self._warned = False
         self._reading, self._decoding, self._checking = (
@@ -106,9 +118,9 @@ class GpuSlices:
     def __contains__(self, index: int) -> bool:
         return index in self._held
 
-    def decode(self, indices: Sequence[int]) -> Generator[tuple[int, Stored | GpuSlice], None, None]:
+    def decode(self, indices: Sequence[int]) -> Slices:
         """In order. The CPU decodes again any slice that comes back missing, blank or too bright."""
-        coming: deque[tuple[Sequence[int], Future[list[GpuSlice | None]]]] = deque()
+        coming: deque[tuple[Sequence[int], Future[list[_Decoded | None]]]] = deque()
         for start in range(0, len(indices), self._batch):
             batch = indices[start : start + self._batch]
             data = self._reading.submit(list, map(self._codestreams.fetch, batch))
@@ -117,12 +129,12 @@ class GpuSlices:
                 batch, slices = coming.popleft()
                 yield from self._completed(dict(zip(batch, slices.result(), strict=True)))
 
-    def keep(self, index: int, item: GpuSlice, score: float) -> None:
+    def keep(self, index: int, image: GpuImage, span: Span, score: float) -> None:
         """Once the detectors are done with it. ``score`` is its best box's, or 0. The best slices stay."""
-        self._held[index] = score, item
+        self._held[index] = _Held(score, image, span)
         if not score or len(self._held) > self._room:
-            weakest = min(self._held, key=lambda each: self._held[each][0]) if score else index
-            self._free.append(self._held.pop(weakest)[1].image.address)
+            weakest = min(self._held, key=lambda each: self._held[each].score) if score else index
+            self._free.append(self._held.pop(weakest).image.address)
 
     def crops(self, squares: Mapping[int, tuple[int, Box]]) -> Iterator[tuple[int, GpuImage]]:
         """Stretched twice, by number, from each slice's index and a square in its stored pixels.
@@ -133,8 +145,7 @@ class GpuSlices:
         for group, targets in self._groups(numbers, step):
             parts: list[tuple[GpuImage, Span]] = []
             for index, box in map(squares.__getitem__, group):
-                image, survey = self._held[index][1]
-                parts.append((image.part(box), survey.span))
+                parts.append((self._held[index].image.part(box), self._held[index].span))
             with self._memory.gpu.in_use():
                 crops = self._memory.steps.cut_crops(parts, targets)
             yield from zip(group, crops, strict=True)
@@ -145,8 +156,8 @@ class GpuSlices:
         previews: dict[int, Pixels] = {}
         rows, columns = (-(-side // factor) for side in self._shape)
         for group, targets in self._groups([index for index in indices if index in self], rows * columns):
-            slices = [self._held[index][1] for index in group]
-            shades = [self._codestreams.shades(index, self._held[index][1].survey.span) for index in group]
+            slices = [self._held[index] for index in group]
+            shades = [self._codestreams.shades(index, self._held[index].span) for index in group]
             target = DeviceArray(targets[0], (len(group), rows, columns), np.dtype(np.uint8))
             with self._memory.gpu.in_use():
                 reduced = self._memory.steps.reduce([each.image for each in slices], shades, factor, target)
@@ -166,39 +177,51 @@ class GpuSlices:
             pool.shutdown(cancel_futures=True)
         self._memory.gpu.drain()
 
-    def _decode(self, indices: Sequence[int], data: Future[list[bytes]]) -> list[GpuSlice | None]:
+    def _decode(self, indices: Sequence[int], data: Future[list[bytes]]) -> list[_Decoded | None]:
         gpu, steps, codestreams = self._memory.gpu, self._memory.steps, data.result()
         images = [self._image(self._free.pop()) for _ in indices]
         targets = [DeviceArray(image.address, (*self._shape, 1), image.dtype) for image in images]
-        slices: list[GpuSlice | None] = []
-        with gpu.in_use() as device:
+        with gpu.in_use():
             steps.clear(images)
             decoded = self._memory.decoder.decode(codestreams, targets, gpu.stream)
-            for index, image, done, survey in zip(
-                indices, images, decoded, steps.survey(images), strict=True
-            ):
-                sound = done and not is_blank(survey.span) and survey.span[1] <= self._codestreams.largest
-                slices.append(GpuSlice(image, survey) if sound else None)
-                if not sound:
-                    self._free.append(image.address)
-                elif self._reference is None:
+            surveys = steps.survey(images)
+        slices: list[_Decoded | None] = []
+        for index, image, done, (survey, cells) in zip(indices, images, decoded, surveys, strict=True):
+            if not done or is_blank(survey.span) or survey.span[1] > self._codestreams.largest:
+                self._free.append(image.address)
+                slices.append(None)
+                continue
+            if self._reference is None:
+                with gpu.in_use() as device:
                     device.copy(self._sample, image.address, self._size, gpu.stream)
-                    self._reference = index, self._checking.submit(self._volume.decode, index)
+                self._reference = index, self._checking.submit(self._volume.decode, index)
+            suspect = not self._as_published and may_need_cleaning(cells, self._volume.padding)
+            slices.append(_Decoded(Surveyed(image, survey), suspect))
         return slices
 
-    def _completed(self, slices: Mapping[int, GpuSlice | None]) -> Iterator[tuple[int, Stored | GpuSlice]]:
-        doubted = [index for index, item in slices.items() if item is None]
-        with closing(on_cpu(self._volume, doubted)) as again:
+    def _completed(self, slices: Mapping[int, _Decoded | None]) -> Slices:
+        def on_host(item: Slice, position: int) -> Surveyed:
+            decoded = slices[item.index]
+            if decoded is None:
+                return read_slice(self._volume, item.index, self._as_published)
+            image = decoded.slice.pixels
+            assert isinstance(image, GpuImage)
+            with self._memory.gpu.in_use():
+                values = self._memory.gpu.read(DeviceArray(image.address, self._shape, image.dtype))
+            if not (clean := cleaned(values, self._volume.padding)).set_aside:
+                return decoded.slice
+            self._free.append(image.address)
+            return clean
+
+        doubted = [self._volume[index] for index, item in slices.items() if item is None or item.suspect]
+        with closing(feed(doubted, on_host, _decoders())) as again:
             for index, item in slices.items():
-                if item:
-                    yield index, item
-                    continue
-                _, values = next(again)
-                if not (self._warned or is_blank(span_of(values))):
+                ready = item.slice if item and not item.suspect else next(again)
+                if not (item or ready.blank or self._warned):
                     self._warned = True
                     message = "%s: nvImageCodec fails on frame %d, so the CPU decodes any such frame."
                     log.warning(message, self._volume.source, index)
-                yield index, values
+                yield index, ready
 
     def _groups(self, items: Sequence[int], size: int) -> Iterator[tuple[Sequence[int], range]]:
         """As many items of ``size`` bytes at a time as the scratch memory holds, and their addresses."""
@@ -214,6 +237,12 @@ class GpuSlices:
         return GpuImage(address, self._shape, strides, np.dtype(np.uint16), idle, None)
 
 
-def on_cpu(volume: Volume, indices: Sequence[int]) -> Generator[tuple[int, Stored], None, None]:
-    slices = [volume[index] for index in indices]
-    return feed(slices, lambda item, _: (item.index, np.asarray(item)), ahead=min(usable_cores(), DECODERS))
+def on_cpu(volume: Volume, indices: Sequence[int], as_published: bool) -> Slices:
+    def read(item: Slice, position: int) -> tuple[int, Surveyed]:
+        return item.index, read_slice(volume, item.index, as_published)
+
+    return feed([volume[index] for index in indices], read, _decoders())
+
+
+def _decoders() -> int:
+    return min(usable_cores(), DECODERS)

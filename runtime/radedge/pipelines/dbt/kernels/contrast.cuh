@@ -129,7 +129,7 @@ extern "C" __global__ void count_levels(const View* views, Contrast* contrasts) 
 }
 
 // Grid: TILES.
-extern "C" __global__ void make_tables(const View* views, Contrast* contrasts, Span* spans) {
+extern "C" __global__ void make_tables(const View* views, Contrast* contrasts) {
     Contrast* c = contrasts + blockIdx.z;
     const Tile tile = tile_of(views[blockIdx.z]);
     const int level = threadIdx.x, area = tile.width * tile.height, limit = max(2 * area / LEVELS, 1);
@@ -143,5 +143,4 @@ extern "C" __global__ void make_tables(const View* views, Contrast* contrasts, S
     const int remainder = excess % LEVELS, step = LEVELS / max(remainder, 1);
     below += excess / LEVELS * (level + 1) + min(level / step + 1, remainder);
     c->tables[blockIdx.x][level] = min(int(rintf(below * (255.0f / area))), 255);
-    if (blockIdx.x == 0 && level == 0) spans[blockIdx.z] = c->stored;
 }

@@ -3,7 +3,7 @@
 #include "resample.cuh"
 
 constexpr int MAP_SIDE = 7, CELLS = MAP_SIDE * MAP_SIDE;
-constexpr int FIRST_IN_BOX = 47667;  // _FIRST_IN_BOX in host_classification.py.
+constexpr int FIRST_IN_BOX = 47667;  // _FIRST_IN_BOX in host_steps.py.
 
 __device__ inline float best_of(const float* map) {
     float best = __int_as_float(0xff800000);  // fmaxf passes over NaN, so the ranks are always a permutation.

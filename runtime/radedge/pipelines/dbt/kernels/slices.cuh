@@ -1,7 +1,9 @@
-// All that the host needs of a slice that was decoded on the GPU, so that no slice is copied back.
+// All that the host needs of a slice that was decoded on the GPU, so that no clean slice is copied back.
 // Every grid is: any, 1, tasks. Blocks take rows in turn.
 #pragma once
 #include "contrast.cuh"
+
+constexpr int MAX_CELLS = 160, MIN_CELL_SIDE = 4;  // cell_side in tissue.py.
 
 // The first and last of each. If there is no tissue, low is above high.
 struct Tissue {
@@ -61,6 +63,23 @@ extern "C" __global__ void survey(Task* tasks) {
     widen(&block, own);
     __syncthreads();
     if (threadIdx.x == 0) widen(&task.tissue, block);
+}
+
+// Cells in tissue.py. The target gets the least value of each cell, and then the largest of each.
+extern "C" __global__ void measure_cells(const Task* tasks) {
+    const View v = tasks[blockIdx.z].view;
+    unsigned short* lows = reinterpret_cast<unsigned short*>(tasks[blockIdx.z].target);
+    const int side = max((max(v.width, v.height) + MAX_CELLS - 1) / MAX_CELLS, MIN_CELL_SIDE);
+    const int columns = (v.width + side - 1) / side, rows = (v.height + side - 1) / side;
+    for_pixels(columns, rows, [&](int column, int row) {
+        Span own = {1 << 16, 0};
+        for (int y = row * side; y < min((row + 1) * side, v.height); ++y)
+            for (int x = column * side; x < min((column + 1) * side, v.width); ++x) {
+                const int value = stored_at(v, x, y);
+                own = {min(own.low, value), max(own.high, value)};
+            }
+        lows[row * columns + column] = own.low, lows[(rows + row) * columns + column] = own.high;
+    });
 }
 
 // The target holds the values that the slice should have.
