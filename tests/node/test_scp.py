@@ -92,6 +92,33 @@ def test_the_senders_syntax_is_taken_unless_it_is_lossy_or_unreadable(parts):
     ]
 
 
+# JPEG 2000 Part 2, JPEG XL, MPEG-2, H.264 and HEVC, by the last part of their UIDs.
+@pytest.mark.parametrize(
+    ("number", "lossless"),
+    [
+        (92, True),
+        (93, False),
+        (110, True),
+        (111, False),
+        (112, False),
+        (100, False),
+        (102, False),
+        (107, False),
+    ],
+)
+def test_a_newer_syntax_is_taken_and_only_a_lossless_one_is_preferred(parts, number, lossless):
+    syntax, entity = f"1.2.840.10008.1.2.4.{number}", AE()
+    if syntax in uid.MPEGTransferSyntaxes:
+        pytest.importorskip("av")
+    entity.add_requested_context(uid.UltrasoundMultiFrameImageStorage, [syntax, uid.ExplicitVRLittleEndian])
+    entity.add_requested_context(uid.UltrasoundMultiFrameImageStorage, syntax)
+    association = entity.associate("127.0.0.1", parts.listen(), ae_title="RADEDGE")
+    association.release()
+    with_choice, alone = (context.transfer_syntax[0] for context in association.accepted_contexts)
+    assert with_choice == (syntax if lossless else uid.ExplicitVRLittleEndian)
+    assert alone == syntax
+
+
 def test_no_room_and_too_large_have_their_statuses_and_the_association_goes_on(parts, image, tmp_path):
     large = write_ultrasound(tmp_path / "large.dcm", picture(400, 400))
     assert store(parts.listen(reserve=1 << 60), image()) == [0xA700]
@@ -121,6 +148,17 @@ def test_a_disk_that_fills_at_any_step_refuses_the_instance_and_takes_it_later(
     assert store(port, image()) == [0]
     assert spooled(parts.path) == ["waiting"]
     assert not leftovers(parts)
+
+
+def test_a_fault_of_the_machine_tells_the_sender_to_try_again(parts, image, monkeypatch):
+    def exhausted(path):
+        raise MemoryError
+
+    port = parts.listen()
+    with monkeypatch.context() as patch:
+        patch.setattr("radedge.node.spool.read_header", exhausted)
+        assert store(port, image()) == [0xA700]
+    assert store(port, image()) == [0]
 
 
 def test_an_instance_is_not_held_in_memory(parts, tmp_path):
