@@ -13,8 +13,8 @@ from torch import Tensor
 from radedge.bundle import Bundle
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box
-from radedge.execution.inputs import picture_of
 from radedge.execution.tracing import TRACE, Stage
+from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer.host_steps import Array, HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
 from radedge.system.cores import usable_cores

@@ -7,13 +7,13 @@ import pytest
 
 from radedge.core.results import Ranking
 from radedge.pipelines.radformer.lexicon import Lexicon
-from radedge.pipelines.radformer.lexicon_fitting import Sighting, map_terms, unmatched
+from radedge.pipelines.radformer.lexicon_fitting import Observation, map_terms, unmatched
 
 PLANTED = {"A": {1, 2}, "B": {3}, "C": {4, 5}, "D": {6}}
 
 
 def seen(terms, words, label="malignant"):
-    return Sighting(frozenset(terms), label, frozenset(words), frozenset(words))
+    return Observation(frozenset(terms), label, frozenset(words), frozenset(words))
 
 
 @pytest.mark.parametrize(
@@ -28,15 +28,15 @@ def seen(terms, words, label="malignant"):
     ],
 )
 def test_planted_words_are_recovered_in_any_order(images, separable):
-    sightings = [seen(terms, set().union(*(PLANTED[term] for term in terms))) for terms in images]
-    for order in permutations(sightings):
+    observations = [seen(terms, set().union(*(PLANTED[term] for term in terms))) for terms in images]
+    for order in permutations(observations):
         assert map_terms(order) == {term: PLANTED[term] for term in separable}
 
 
 def test_a_term_has_the_words_of_all_its_images_and_may_be_left_with_none():
-    sightings = [seen("A", {1}), seen("A", {2}), seen("AB", {1, 2}), seen("AC", {3}), seen("BC", {3, 4})]
-    assert map_terms(sightings) == {"A": {1, 2}, "B": {4}, "C": {3, 4}}
-    assert map_terms(sightings[:3]) == {"A": {1, 2}, "B": set()}
+    observations = [seen("A", {1}), seen("A", {2}), seen("AB", {1, 2}), seen("AC", {3}), seen("BC", {3, 4})]
+    assert map_terms(observations) == {"A": {1, 2}, "B": {4}, "C": {3, 4}}
+    assert map_terms(observations[:3]) == {"A": {1, 2}, "B": set()}
 
 
 def test_a_shared_word_keeps_all_its_terms():
@@ -47,7 +47,7 @@ def test_a_shared_word_keeps_all_its_terms():
 
 def sighted(weights, epsilon):
     ranking = Ranking(np.arange(len(weights), dtype=np.int32), np.float32(weights), np.empty(0))
-    return Sighting.of(frozenset(), "normal", ranking, epsilon)
+    return Observation.of(frozenset(), "normal", ranking, epsilon)
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1, 1e6])
@@ -63,8 +63,8 @@ def test_words_with_no_weight_for_the_class_never_lead():
 
 
 def test_frequent_words_with_no_term_are_counted_by_class():
-    sightings = [seen("", {1, 7, *({8} if n < 2 else {10 + n})}) for n in range(8)] + [
+    observations = [seen("", {1, 7, *({8} if n < 2 else {10 + n})}) for n in range(8)] + [
         seen("", {9}, "benign")
     ]
-    assert unmatched(sightings, "malignant", {1}) == [(7, 1), (8, 0.25)]
-    assert unmatched(sightings, "normal", {1}) == []
+    assert unmatched(observations, "malignant", {1}) == [(7, 1), (8, 0.25)]
+    assert unmatched(observations, "normal", {1}) == []

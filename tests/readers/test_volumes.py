@@ -10,7 +10,7 @@ from pydicom import uid
 
 from radedge.core.contrast import stretch
 from radedge.errors import InputError, WrongKindError
-from radedge.execution.inputs import check_stream, picture_of
+from radedge.pipelines.inputs import check_stream, picture_of
 from radedge.readers import InputFile, read, read_volume
 from radedge.readers.dicom import tomosynthesis
 from support.dicom import BIRTH_DATE, LOSSLESS, PATIENT_NAME

@@ -6,7 +6,7 @@ import numpy as np
 
 from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging, Uploader
-from radedge.execution.inputs import picture_of
+from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer.cuda_steps import CudaSteps
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import Settings

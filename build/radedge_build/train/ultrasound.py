@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Box, Window
 from radedge.errors import InputError, UsageError
-from radedge.execution.inputs import picture_of
+from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import SIDE, Settings
 from radedge.readers.labels import Case

@@ -24,7 +24,6 @@ from radedge.cuda.arrays import GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
 from radedge.errors import UnavailableError
-from radedge.execution.inputs import picture_of
 from radedge.execution.sequence import Picture, StepSequence
 from radedge.phantoms import breast, ultrasound
 from radedge.pipelines.dbt import settings as dbt
@@ -33,6 +32,7 @@ from radedge.pipelines.dbt.cuda_steps import CudaSlices
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import CONFIDENCE
 from radedge.pipelines.dbt.tissue import Cells, surveyed
+from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer import settings as radformer
 from radedge.pipelines.radformer.cuda_steps import SOURCE as RADFORMER_KERNELS
 from radedge.pipelines.radformer.sequence import RadFormerSequence

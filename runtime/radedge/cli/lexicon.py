@@ -16,7 +16,7 @@ from radedge.errors import InputError, UsageError
 if TYPE_CHECKING:
     from radedge.bundle import Bundle
     from radedge.pipelines.radformer.lexicon import Lexicon
-    from radedge.pipelines.radformer.lexicon_fitting import AnnotatedImage, Sighting, Words
+    from radedge.pipelines.radformer.lexicon_fitting import AnnotatedImage, Observation, Words
     from radedge.pipelines.radformer.model import RadFormerModel
 
 
@@ -64,14 +64,14 @@ def lexicon(
     # Without its old lexicon, which may be damaged; and with every word, so that none within epsilon is cut.
     bare, words = Bundle(opened.path, with_lexicon(opened.manifest, None)), word_count(opened)
     with load(bare, device, precision, engine=engine, rank=rank, words=words, pipeline="radformer") as model:
-        sightings = list(_look(model, annotated, epsilon))
-    solved = map_terms(sightings)
+        observations = list(_look(model, annotated, epsilon))
+    solved = map_terms(observations)
     made = Lexicon(rank, epsilon, {term: sorted(ids) for term, ids in solved.items() if ids})
     notice = opened.manifest.notice.splitlines()
-    for line in (*notice, *_terms(annotated, sightings, solved), *_words(made, sightings, classes)):
+    for line in (*notice, *_terms(annotated, observations, solved), *_words(made, observations, classes)):
         show(line)
-    failed = len(annotated) - len(sightings)
-    counts = f"{len(sightings)} ok, {failed} failed."
+    failed = len(annotated) - len(observations)
+    counts = f"{len(observations)} ok, {failed} failed."
     if not made.terms:
         say(f"{counts} No term got a word, so nothing was stored.")
         raise typer.Exit(1)
@@ -92,7 +92,7 @@ def _remove(bundle: Bundle, output: Path | None) -> None:
         say(f"{bundle.path} has no lexicon, so nothing was changed.")
 
 
-def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: float) -> Iterator[Sighting]:
+def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: float) -> Iterator[Observation]:
     say_running(model.provenance.to_dict())
     with counter("images") as advance:
         for image in images:
@@ -104,9 +104,9 @@ def _look(model: RadFormerModel, images: Sequence[AnnotatedImage], epsilon: floa
 
 
 def _terms(
-    images: Sequence[AnnotatedImage], sightings: Sequence[Sighting], solved: Mapping[str, Words]
+    images: Sequence[AnnotatedImage], observations: Sequence[Observation], solved: Mapping[str, Words]
 ) -> Iterator[str]:
-    counts = Counter(term for sighting in sightings for term in sighting.terms)
+    counts = Counter(term for observation in observations for term in observation.terms)
     yield "Terms"
     for term in sorted({term for image in images for term in image.terms}, key=str.casefold):
         if solved.get(term):
@@ -114,7 +114,7 @@ def _terms(
         elif term in solved:
             outcome = "no word of its own. Add images, or raise --epsilon."
         elif counts[term]:
-            company = {other for each in sightings if term in each.terms for other in each.terms}
+            company = {other for each in observations if term in each.terms for other in each.terms}
             others = ", ".join(sorted(company - solved.keys() - {term}))
             outcome = f"cannot be separated from {others}. Add an image that has it alone."
         else:
@@ -122,7 +122,7 @@ def _terms(
         yield f"  {term} ({_images(counts[term])}): {outcome}"
 
 
-def _words(made: Lexicon, sightings: Sequence[Sighting], classes: Sequence[str]) -> Iterator[str]:
+def _words(made: Lexicon, observations: Sequence[Observation], classes: Sequence[str]) -> Iterator[str]:
     from radedge.pipelines.radformer.lexicon_fitting import TOP, unmatched
 
     names = made.names()
@@ -130,9 +130,9 @@ def _words(made: Lexicon, sightings: Sequence[Sighting], classes: Sequence[str])
         yield "Words with several terms"
         yield from (f"  {word}: {names[word]}" for word in shared)
     yield f"Frequent words with no term, by predicted class (share of images with the word in the top {TOP})"
-    counts = Counter(sighting.label for sighting in sightings)
+    counts = Counter(observation.label for observation in observations)
     for label in filter(counts.get, classes):
-        shares = ", ".join(f"{word} ({share:.0%})" for word, share in unmatched(sightings, label, names))
+        shares = ", ".join(f"{word} ({share:.0%})" for word, share in unmatched(observations, label, names))
         yield f"  {label} ({_images(counts[label])}): {shares or 'none'}"
 
 

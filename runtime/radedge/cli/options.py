@@ -1,9 +1,12 @@
 """Arguments that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from radedge.errors import UsageError
 
 BundlePath = Annotated[
     Path,
@@ -40,6 +43,10 @@ AsPublished = Annotated[
     ),
 ]
 AnyImage = Annotated[bool, typer.Option("--any-image", help="Decline nothing, whatever it shows.")]
+ScanArea = Annotated[
+    str | None,
+    typer.Option(metavar="X0,Y0,X1,Y1", help="The scan area, in place of the one that is found."),
+]
 Stride = Annotated[int, typer.Option(min=1, help="Search every Nth slice, and those beside any hit.")]
 Workers = Annotated[
     int | None,
@@ -65,3 +72,14 @@ Copy = Annotated[
 
 
 TIMEOUT = 300.0
+
+
+def parse_region(text: str) -> tuple[int, int, int, int]:
+    if found := re.fullmatch(r"\s*,\s*".join([r"(\d{1,5})"] * 4), text.strip()):
+        x0, y0, x1, y1 = map(int, found.groups())
+        if x0 < x1 and y0 < y1:
+            return x0, y0, x1, y1
+    raise UsageError(
+        f"--region {text}: it is not a box. Give X0,Y0,X1,Y1: its left, top, right and bottom in pixels, "
+        "such as 320,120,1600,1000."
+    )

@@ -27,11 +27,13 @@ from radedge.cli.options import (
     Rank,
     Region,
     RetryFailed,
+    ScanArea,
     Scheduler,
     Stride,
     Timeout,
     Words,
     Workers,
+    parse_region,
 )
 from radedge.cli.terminal import printable, say, show
 from radedge.errors import UsageError
@@ -54,6 +56,7 @@ def classify(
     precision: Precision = "auto",
     rank: Rank = "contribution",
     words: Words = 10,
+    region: ScanArea = None,
     batch: Batch = 1,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each file.")] = True,
     npz: Annotated[bool, typer.Option("--npz", help="Save each frame's explanation as arrays.")] = False,
@@ -66,12 +69,18 @@ def classify(
     retry_failed: RetryFailed = False,
     force: Force = False,
 ) -> None:
-    """Classify and explain ultrasound images and cine loops. Run it again to resume."""
+    """Classify and explain ultrasound images and clips. Run it again to resume."""
     from radedge.archive.run import Run
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "arrays": npz, "dicom": dicom}
-    options = {"rank": rank, "words": words, "as_published": as_published, "any_image": any_image}
+    options: dict[str, Any] = {
+        "rank": rank,
+        "words": words,
+        "as_published": as_published,
+        "any_image": any_image,
+    }
+    options["region"] = list(parse_region(region)) if region else None
     config = config_of(bundle, "radformer", output, how | outputs, precision, **options)
     _carry_out(Run(config, inputs, None, workers, scheduler, force, retry_failed), output)
 

@@ -122,10 +122,13 @@ class Window:
     side: int
 
     @classmethod
-    def centre_crop(cls, region: Box, side: int) -> Window:
-        """Scale the short side to ``side`` and keep the middle, as torchvision does."""
-        short = min(region.width, region.height)
-        width, height = side * region.width // short, side * region.height // short
+    def centre_crop(cls, region: Box, side: int, aspect: float = 1) -> Window:
+        """Scale the short side to ``side`` and keep the middle, as torchvision does.
+
+        ``aspect`` is a pixel's height over its width.
+        """
+        sides = region.width, max(round(region.height * aspect), 1)
+        width, height = (side * each // min(sides) for each in sides)
         # round() takes halves to even, which is what the weights were trained with.
         return cls(region, width, height, round((width - side) / 2), round((height - side) / 2), side)
 

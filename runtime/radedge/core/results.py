@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal, get_args
+from dataclasses import dataclass, field, fields, replace
+from functools import reduce
+from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from radedge.core.geometry import Box
+from radedge.core.geometry import Box, Orientation
 from radedge.errors import InputError, Status
 
 Floats = NDArray[np.float32]
 
 Line = dict[str, Any]  # Of results.jsonl.
 
-Doubt = Literal["margin", "overflow"]  # The two best classes were close, or an output was not finite.
+# The two best classes were close, the frame was near the reference's limit, or an output was not finite.
+Doubt = Literal["margin", "distance", "overflow"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 
@@ -104,6 +106,14 @@ class Roi:
     """The level at which the heat map was cut."""
 
 
+class Look(NamedTuple):
+    """One window of a frame."""
+
+    box: Box
+    label: str | None
+    """None if it is blank, or the global branch saw nothing there graver than in its pane's centre."""
+
+
 @dataclass(frozen=True)
 class Word:
     id: int
@@ -144,9 +154,9 @@ class Classification:
     logits: Mapping[str, Floats]
     """Of the ``global``, ``local`` and ``fusion`` heads. Only the last decides."""
     region: Box
-    """The tissue region, or the whole frame."""
+    """The scan area that decided. In a dual view it is one of the two ``panes``."""
     analysed_area: Box
-    """The centre square of ``region``: all that the model sees."""
+    """The square window that decided. The heat map, the ROI and the words are all of this window."""
     heat_map: Floats
     """7×7, from 0 to at most 255, over ``analysed_area``."""
     roi: Roi
@@ -159,10 +169,32 @@ class Classification:
     notes: tuple[str, ...] = ()
     second_look: Doubt | None = None
     """Why the frame ran again in FP32, if it did. All of this result then comes from FP32."""
+    panes: tuple[Box, ...] = ()
+    """Every scan area that was analysed."""
+    windows: tuple[Look, ...] = ()
+    """Every square that was looked at, pane by pane, with each pane's centre first."""
+    distance: float | None = None
+    """How unlike the bundle's own images it is, if the bundle has a reference. Above 1 it is declined."""
+    time: float | None = None
+    """Seconds from the start of its clip."""
+    aspect: float = 1.0
+    """A displayed pixel's height over its width."""
+    stage_means: Floats | None = field(default=None, repr=False)
+    """Panes×channels: what a reference is made of, if the bundle's graph gives it."""
+    displayed: Classification | None = field(default=None, repr=False)
+    """For a file with an orientation tag, this result with boxes and maps as a viewer shows them."""
 
     @property
     def label(self) -> str:
         return self.classes[int(self.logits["fusion"].argmax())]
+
+    @property
+    def covered(self) -> tuple[Box, ...]:
+        """For each pane, the box that its windows fill. Nothing outside these was looked at."""
+        within = (
+            [box for box, _ in self.windows if pane.shared_area(box) == box.area] for pane in self.panes
+        )
+        return tuple(reduce(Box.joined, boxes) for boxes in within)
 
     @property
     def margin(self) -> float:
@@ -194,6 +226,11 @@ class Classification:
             "logits": {head: values.tolist() for head, values in self.logits.items()},
             "region": list(self.region),
             "analysed_area": list(self.analysed_area),
+            "panes": list(map(list, self.panes)),
+            "covered": list(map(list, self.covered)),
+            "windows": [{"box": list(box), "label": label} for box, label in self.windows],
+            **({} if self.distance is None else {"distance": round(self.distance, 4)}),
+            **({} if self.time is None else {"time": round(self.time, 6)}),
             "roi": {
                 "box": list(self.roi.box),
                 "input_box": list(self.roi.input_box),
@@ -205,6 +242,29 @@ class Classification:
             **({"second_look": self.second_look} if self.second_look else {}),
             **self.provenance.to_dict(),
         }
+
+    def as_stored(self, orientation: Orientation, shape: Sequence[int]) -> Classification:
+        """From displayed pixels to stored ones. ``shape`` is the displayed frame's."""
+
+        def box(displayed: Box) -> Box:
+            return Box(*orientation.to_stored(displayed, shape))
+
+        rankings = {
+            name: replace(each, maps=np.stack([orientation.stored(one) for one in each.maps]))
+            for name, each in self.rankings.items()
+        }
+        return replace(
+            self,
+            region=box(self.region),
+            analysed_area=box(self.analysed_area),
+            heat_map=orientation.stored(self.heat_map).copy(),
+            roi=replace(self.roi, box=box(self.roi.box)),
+            rankings=rankings,
+            word_area=orientation.to_stored(self.word_area, shape),
+            panes=tuple(map(box, self.panes)),
+            windows=tuple(Look(box(area), label) for area, label in self.windows),
+            displayed=self,
+        )
 
     def to_arrays(self) -> dict[str, NDArray[Any]]:
         """The content of an ``.npz`` file."""
@@ -321,3 +381,9 @@ def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
     if (index := class_index(classes, "normal")) is not None:
         return -float(log_odds(row, index)[0])
     return float(log_odds(row, len(classes) - 1)[0])
+
+
+def gravities(classes: Sequence[str]) -> list[int]:
+    """By class: 2 if suspicion counts it, 0 if it is normal, and else 1."""
+    normal, certain = class_index(classes, "normal"), 100 * np.eye(len(classes))
+    return [2 if suspicion(row, classes) > 0 else int(index != normal) for index, row in enumerate(certain)]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from radedge.core.frames import MAX_SIDE
 from radedge.core.geometry import Box, Window
 from radedge.cuda.arrays import LEGACY_STREAM, DeviceArray, GpuImage
+from radedge.cuda.driver import Device
 from radedge.cuda.gpu import THREADS, Gpu, Kernels, bytes_at
 from radedge.cuda.nvrtc import HEADERS
 from radedge.errors import InputError
@@ -31,6 +32,29 @@ _TAPS = (2 + 152, _SIDE)  # struct Taps.
 def pixel_view(address: int) -> tuple[int, ...]:
     """A view of one grey pixel, enlarged beyond any network's input."""
     return address, 0, 0, 0, 0, 0, 1, 1, MAX_SIDE, MAX_SIDE, 0, 0
+
+
+def sizes_of(window: Window) -> tuple[int, ...]:
+    """The last fields of a view."""
+    return window.region.width, window.region.height, window.width, window.height, window.left, window.top
+
+
+def download(device: Device, image: GpuImage) -> NDArray[Any]:
+    """A copy on the host, made once the work that writes the frame is done."""
+    reach = [stride * (size - 1) for stride, size in zip(image.strides, image.shape, strict=True)]
+    before = -sum(min(step, 0) for step in reach)
+    span = np.empty(sum(map(abs, reach)) + image.dtype.itemsize, np.uint8)
+    stream = image.stream or LEGACY_STREAM
+    with device.current():
+        _check_owner(device, image)
+        device.download(span.ctypes.data, image.address - before, span.nbytes, stream)
+        device.synchronize(stream)
+    return np.ndarray(image.shape, image.dtype, span, before, image.strides)
+
+
+def _check_owner(device: Device, image: GpuImage) -> None:
+    if device.owner_of(image.address) != device.ordinal:
+        raise InputError(f"the frame is not on GPU {device.ordinal}, where the model is. Copy it there.")
 
 
 class Uploader:
@@ -61,7 +85,7 @@ class Staging:
             layout = self._from_gpu(pixels, region, streaming)
         else:
             layout = self._from_host(pixels[region.slices], streaming)
-        return (*layout, region.width, region.height, window.width, window.height, window.left, window.top)
+        return (*layout, *sizes_of(window))
 
     def _from_host(self, pixels: NDArray[Any], streaming: bool) -> tuple[int, ...]:
         device, size = self._gpu.device, pixels.nbytes
@@ -81,8 +105,7 @@ class Staging:
 
     def _from_gpu(self, image: GpuImage, region: Box, streaming: bool) -> tuple[int, ...]:
         gpu, device = self._gpu, self._gpu.device
-        if device.owner_of(image.address) != device.ordinal:
-            raise InputError(f"the frame is not on GPU {device.ordinal}, where the model is. Copy it there.")
+        _check_owner(device, image)
         strides = (*image.strides[:2], image.strides[2] if image.shape[2:] == (3,) else 0)
         address = image.address + region.y0 * strides[0] + region.x0 * strides[1]
         # PyTorch and PyCUDA name no stream yet work on the default one.

@@ -1,4 +1,4 @@
-"""A run of `radedge classify` against labelled images."""
+"""A classifier against labels: a run of `radedge classify`, or a DBT bundle on annotated boxes."""
 
 from __future__ import annotations
 
@@ -35,12 +35,15 @@ from radedge.readers.labels import Case, read_cases
 if TYPE_CHECKING:
     from radedge.pipelines.dbt.model import DbtModel
 
+log = logging.getLogger(__name__)
+
 
 class _Frame(NamedTuple):
     source: str
     classes: tuple[str, ...]
     logits: Floats
     placed: Placed
+    decides: bool
 
 
 def evaluate_classifications(
@@ -64,10 +67,12 @@ def evaluate_classifications(
     classes, positive = kinds.pop(), positive or record.positive
     cases = _one_per_image(in_classes(read_cases(table, root), classes))
 
-    frames = _most_suspicious(record.results, classes, positive)
+    frames = _deciding(record.results, classes, positive)
     frames |= {copy: frames[first] for copy, first in record.copies.items() if first in frames}
+    declined = set(record.declined) - frames.keys()
+    declined |= {copy for copy, first in record.copies.items() if first in declined}
     files, warnings = match_sources(
-        list(dict.fromkeys([*frames, *record.failed])),
+        list(dict.fromkeys([*frames, *record.failed, *declined])),
         record.working_folder,
         [case.path for case in cases],
         table if table.is_dir() else root or table.parent,
@@ -83,6 +88,8 @@ def evaluate_classifications(
     missing = {case.path for case in cases} - found.keys()
     if len(missing) == len(cases):
         raise UsageError(f"{folder}: it has no result in split {split!r}. Classify it, or change --split.")
+    refused = missing & {files[source] for source in declined if source in files}
+    coverage, missing = 1 - len(missing) / len(cases), missing - refused
     if screened_only:
         cases = [case for case in cases if case.path in found]
 
@@ -97,7 +104,12 @@ def evaluate_classifications(
         *([] if record.complete else [CUT_SHORT]),
         *cautions,
         *about_missing(missing, "images", left_out=screened_only),
-        *about(partial, "Cines with frames that failed", "They count by their other frames."),
+        *about(
+            refused,
+            "Images that were declined",
+            "They are left out." if screened_only else "They count as wrong.",
+        ),
+        *about(partial, "Clips with frames that failed", "They count by their other frames."),
         *about(frames.keys() - files.keys(), "Results that have no label, and are left out"),
         *about(astray, "Images whose box is outside the tissue region", "Give boxes in stored pixels."),
     ]
@@ -106,6 +118,8 @@ def evaluate_classifications(
             [(c, frame.logits if frame else None) for c, frame in answers], classes, positive
         ),
         roi=measure_roi(boxed) if boxed else None,
+        coverage=coverage,
+        declined=len(refused),
         unit="images",
         split=split,
         complete=record.complete and (screened_only or not (missing or partial)),
@@ -120,14 +134,16 @@ def _frame(line: Any) -> _Frame:
     if any(min(box.width, box.height) < 1 for box in placed[1:]):
         raise ValueError("an area is empty")
     return _Frame(
-        os.fspath(line["source"]), classes, checked_logits(line["logits"]["fusion"], classes), placed
+        os.fspath(line["source"]),
+        classes,
+        checked_logits(line["logits"]["fusion"], classes),
+        placed,
+        "decides" in line,
     )
 
 
-def _most_suspicious(
-    frames: Sequence[_Frame], classes: Sequence[str], positive: str | None
-) -> dict[str, _Frame]:
-    """By source. Of equal frames it is the first, as `classify` shows."""
+def _deciding(frames: Sequence[_Frame], classes: Sequence[str], positive: str | None) -> dict[str, _Frame]:
+    """By source: the frame that `classify` marked. A run from before 0.7 goes by its most suspicious."""
     index = None if positive is None else positive_index(classes, positive)
 
     def score(frame: _Frame) -> float:
@@ -137,7 +153,7 @@ def _most_suspicious(
 
     best: dict[str, _Frame] = {}
     for frame in frames:
-        best[frame.source] = max(best.get(frame.source, frame), frame, key=score)
+        best[frame.source] = max(best.get(frame.source, frame), frame, key=lambda f: (f.decides, score(f)))
     return best
 
 
@@ -154,9 +170,6 @@ def _one_per_image(cases: Sequence[Case]) -> list[Case]:
         if case.box:
             kept[real] = replace(first, box=case.box.joined(first.box or case.box))
     return list(kept.values())
-
-
-log = logging.getLogger(__name__)
 
 
 def evaluate_crops(
@@ -197,6 +210,8 @@ def evaluate_crops(
     return ClassifierEvaluation(
         measures=measure_cases(answers, classes, positive),
         roi=None,
+        coverage=1 - len(missing) / len(cases),
+        declined=0,
         unit="boxes",
         split=split,
         complete=screened_only or not missing,

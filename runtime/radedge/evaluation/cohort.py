@@ -122,6 +122,8 @@ def _run_warnings(
         yield CUT_SHORT
     if run.failed:
         yield f"Inputs that failed in the run: {len(run.failed):,}."
+    if run.declined:
+        yield f"Volumes that were declined, and so not screened: {len(run.declined):,}."
     times: Counter[Volume] = Counter()
     findings: Counter[Volume] = Counter()
     other_depth = set()

@@ -174,7 +174,7 @@ class RoiMeasures:
     area_of_image: float | None
     """The ROI's area over that of the tissue region, or of the whole frame where none is known."""
     area_of_input: float | None
-    """The ROI's area over that of the centre square which the model sees."""
+    """The ROI's area over that of the window which decided."""
 
 
 def measure_roi(images: Sequence[tuple[Box, Placed | None]]) -> RoiMeasures:

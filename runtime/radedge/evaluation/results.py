@@ -1,10 +1,11 @@
-"""What an evaluation gives."""
+"""What an evaluation gives, and the same as lines of text."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,8 @@ class DetectionEvaluation:
 class ClassifierEvaluation:
     measures: Measures
     roi: RoiMeasures | None  # Only for ultrasound images with boxes.
+    coverage: float  # The share of the labelled cases that got a verdict.
+    declined: int
     unit: str  # What a case is: "images" or "boxes".
     split: str  # Empty if the labels have none.
     complete: bool  # False if the run was cut short, or cases count that lack a result.
@@ -101,6 +104,8 @@ class ClassifierEvaluation:
             "notice": self.notice or None,
             "complete": self.complete,
             "warnings": list(self.warnings),
+            "coverage": self.coverage,
+            "declined": self.declined,
             "unit": self.unit,
             "split": self.split or None,
             "roi": asdict(self.roi) if self.roi else None,
@@ -136,7 +141,13 @@ def summary(result: Evaluation) -> Iterator[str]:
     if isinstance(result, DetectionEvaluation):
         yield from _detections(result)
     if classifier := classifier_of(result):
-        yield from _classifier(*classifier)
+        lines = _classifier(*classifier)
+        yield from islice(lines, 2)  # The title and the accuracy.
+        if not isinstance(result, DetectionEvaluation):
+            yield _line(
+                "coverage", result.coverage, f"the share with a verdict; {result.declined:,} declined"
+            )
+        yield from lines
     if not isinstance(result, DetectionEvaluation) and result.roi:
         yield from _roi(result.roi)
 
@@ -198,8 +209,8 @@ def _roi(roi: RoiMeasures) -> Iterator[str]:
     yield f"ROI, images with boxes ({roi.images:,})"
     yield _line("mIoU", roi.mean_iou)
     yield _line("mean intersection", roi.mean_intersection, "the share of the true box that is covered")
-    yield _line("ROI area / image area", roi.area_of_image, "the tissue region, or else the whole frame")
-    yield _line("ROI area / input area", roi.area_of_input, "the centre square that the model sees")
+    yield _line("ROI area / image area", roi.area_of_image, "the scan area")
+    yield _line("ROI area / input area", roi.area_of_input, "the window that decided")
 
 
 def _table(names: Sequence[str], columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:

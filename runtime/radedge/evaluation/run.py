@@ -30,6 +30,7 @@ class Run(Generic[Result]):
     complete: bool
     results: list[Result]
     failed: list[str]  # The source of each line that failed.
+    declined: list[str]  # Likewise, of each that was declined.
     notice: str
     working_folder: Path | None
     copies: dict[str, str]  # Each duplicate's source, and that of the input which stood for it.
@@ -49,7 +50,7 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
     if not (folder / RESULTS).is_file():
         raise UsageError(f"{folder}: it has no {RESULTS}. {_REMEDY}")
     complete, notice, results, failed = run.get("complete") is True, run.get("notice"), [], []
-    copies = {}
+    copies, declined = {}, []
     with (folder / RESULTS).open("rb") as lines:
         for number, text in enumerate(lines, 1):
             try:
@@ -61,6 +62,8 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
                     copies[str(line["source"])] = str(line["duplicate_of"])
                 elif line["status"] == "failed":
                     failed.append(str(line.get("source")))
+                elif line["status"] == "declined":
+                    declined.append(str(line.get("source")))
             except DAMAGE:
                 if complete or text.endswith(b"\n"):  # Else the run was cut short within its last line.
                     raise UsageError(
@@ -69,7 +72,14 @@ def read_run(folder: Path, command: str, parse: Callable[[Any], Result]) -> Run[
     start = run.get("working_folder")
     positive = settings.get("positive") if isinstance(settings := run.get("settings"), dict) else None
     return Run(
-        complete, results, failed, str(notice or ""), Path(str(start)) if start else None, copies, positive
+        complete,
+        results,
+        failed,
+        declined,
+        str(notice or ""),
+        Path(str(start)) if start else None,
+        copies,
+        positive,
     )
 
 

@@ -19,7 +19,7 @@ from radedge.bundle.answers import Tensors
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.driver import Device
 from radedge.cuda.gpu import Gpu
-from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view
+from radedge.cuda.staging import VIEW, Staging, Uploader, pixel_view, sizes_of
 from radedge.engines.base import Engine, Enqueue, GpuBuffers, blame, verify
 from radedge.execution.host import answers_by_cpu
 from radedge.execution.sequence import Outputs, Picture, StepSequence, with_known_answers
@@ -140,6 +140,7 @@ class _CudaSlot:
         self._runner = runner
         gpu = self._gpu = runner.gpu
         self.streaming = False
+        self._last: Picture | None = None
         self._count = 0
         self._staging = [Staging(gpu) for _ in range(runner.batch)]
         self._views = gpu.pinned(runner.batch * VIEW.itemsize).view(VIEW)
@@ -153,8 +154,12 @@ class _CudaSlot:
 
     def add(self, picture: Picture) -> None:
         with self._gpu.in_use():
-            self._views[self._count] = self._staging[self._count].view_of(*picture, streaming=self.streaming)
-            self._count += 1
+            row = self._count
+            if row and self._last and picture.is_beside(self._last):  # A pane's windows share one upload.
+                self._views[row] = (*self._views[row - 1].tolist()[:4], 0, 0, *sizes_of(picture.window))
+            else:
+                self._views[row] = self._staging[row].view_of(*picture, streaming=self.streaming)
+            self._count, self._last = row + 1, picture
 
     def launch(self) -> None:
         gpu = self._gpu
@@ -171,7 +176,7 @@ class _CudaSlot:
     def collect(self) -> list[Outputs]:
         with self._gpu.in_use(exclusive=False) as device:
             device.wait(self._done)
-            count, self._count = self._count, 0
+            count, self._count, self._last = self._count, 0, None
             return [
                 {name: array[row].copy() for name, array in self._outputs.items()} for row in range(count)
             ]

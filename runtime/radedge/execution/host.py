@@ -26,6 +26,8 @@ from radedge.execution.sequence import BufferSpec, Outputs, Picture, StepSequenc
 from radedge.execution.tracing import TRACE, staged
 from radedge.system.cores import usable_cores
 
+ON_A_GPU = "the frame is on a GPU but the model runs on the CPU. Load it with device='cuda'."
+
 
 class HostRunner:
     depth = 1
@@ -135,9 +137,7 @@ class _HostSlot:
 
     def add(self, picture: Picture) -> None:
         if isinstance(picture.pixels, GpuImage):
-            raise InputError(
-                "the frame is on a GPU but the model runs on the CPU. Load it with device='cuda'."
-            )
+            raise InputError(ON_A_GPU)
         self._pictures.append(
             picture._replace(pixels=picture.pixels.copy()) if self._keep_copies else picture
         )

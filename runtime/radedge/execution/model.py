@@ -62,18 +62,17 @@ class Runners:
         make: Callable[[Graphs], StepSequence],
         *,
         keep: int | None = None,
-        ragged: bool = False,
+        observed: bool = True,
     ) -> Runner:
         """``shape`` tells apart the sequences that ``make`` can give for a variant's graphs.
 
         Of the runners that are asked for with ``keep``, only so many stay open: those used last.
-        ``ragged`` says that batches are often short. A GPU pads them, and the CPU then runs row by row.
+        Unless ``observed``, the observer is not shown its buffers.
         """
         check_not_forked()
         if not 1 <= batch <= MAX_BATCH:
             raise UsageError(f"A batch of {batch} cannot be run. Choose from 1 to {MAX_BATCH}.")
         gpu, engine = self._target
-        batch = 1 if ragged and not gpu else batch
         key = precision, shape, batch
         with self._lock:
             if self._closed:
@@ -88,7 +87,7 @@ class Runners:
                 self._runners[key] = (
                     CudaRunner(sequence, engine, batch, gpu)
                     if gpu
-                    else HostRunner(sequence, engine, batch, self._observer)
+                    else HostRunner(sequence, engine, batch, self._observer if observed else None)
                 )
             return self._runners[key]
 

@@ -25,6 +25,11 @@ class Picture(NamedTuple):
     pixels: NDArray[Any] | GpuImage
     window: Window
 
+    def is_beside(self, other: Picture) -> bool:
+        """Whether it is another window on the same pixels. The same window again may be a refilled buffer."""
+        own, others = self.window, other.window
+        return self.pixels is other.pixels and own.region == others.region and own != others
+
 
 @dataclass(frozen=True)
 class BufferSpec:

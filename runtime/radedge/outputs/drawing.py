@@ -75,11 +75,14 @@ def _notice_band(notice: str, width: int) -> Image.Image | None:
 
 
 class Panel:
-    """A box of the frame, scaled to fit ``room``. Its methods take frame coordinates."""
+    """A box of the frame, scaled to fit ``room``. Its methods take frame coordinates.
 
-    def __init__(self, frame: Image.Image, box: Box, room: tuple[int, int]) -> None:
-        scale = min(room[0] / box.width, room[1] / box.height)
-        size = max(round(box.width * scale), 1), max(round(box.height * scale), 1)
+    ``aspect`` is a pixel's height over its width.
+    """
+
+    def __init__(self, frame: Image.Image, box: Box, room: tuple[int, int], aspect: float = 1) -> None:
+        scale = min(room[0] / box.width, room[1] / (box.height * aspect))
+        size = max(round(box.width * scale), 1), max(round(box.height * aspect * scale), 1)
         self._box, self._room = box, room
         self._image = frame.crop(box).resize(size, Image.Resampling.BILINEAR).convert("RGB")
 

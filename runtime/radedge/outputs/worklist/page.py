@@ -12,9 +12,7 @@ from itertools import chain, groupby
 from string import Template
 from typing import IO, Any
 
-import numpy as np
-
-from radedge.core.results import STATUSES, Classes, Line, class_index, short, suspicion
+from radedge.core.results import STATUSES, Classes, Line, gravities, short
 from radedge.pipelines.base import Pipeline, pipeline_for
 
 _SHOWN = ("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice", "complete")
@@ -31,7 +29,9 @@ def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line
     source adjacent. They are read once and not kept: the browser groups and sorts them.
     """
     pipeline, classes = pipeline_for(run["command"]), Classes.of(run["settings"])
-    about = {key: run[key] for key in _SHOWN if key in run} | {"gravity": gravity(classes)}
+    about = {key: run[key] for key in _SHOWN if key in run} | {
+        "gravity": list(zip(classes, gravities(classes), strict=True))
+    }
     about["terms"] = {
         name: getattr(pipeline, name) for name in ("images", "input_noun", "result_noun", "suspicion")
     }
@@ -46,15 +46,6 @@ def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line
         entry = {k: v for k, v in _entry(pipeline, own, classes).items() if v not in (None, "", [])}
         file.write((",\n" * bool(index) + _json(entry)).encode())
     file.write(tail.substitute(script=script).encode())
-
-
-def gravity(classes: Sequence[str]) -> list[tuple[str, int]]:
-    """By class: 2 if suspicion counts it, 0 if it is normal, and else 1."""
-    normal, certain = class_index(classes, "normal"), 100 * np.eye(len(classes))
-    return [
-        (name, 2 if suspicion(certain[index], classes) > 0 else int(index != normal))
-        for index, name in enumerate(classes)
-    ]
 
 
 def _by_input(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:

@@ -20,7 +20,6 @@ from radedge.core.volumes import Volume
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import open_decoder
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
-from radedge.execution.inputs import picture_of, single
 from radedge.execution.model import Graphs, Model, Setup
 from radedge.execution.sequence import Picture, Runner
 from radedge.execution.stream import run_stream
@@ -31,6 +30,7 @@ from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequ
 from radedge.pipelines.dbt.settings import MAX_BOXES, REGION, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
 from radedge.pipelines.domain import Reference
+from radedge.pipelines.inputs import picture_of, single
 from radedge.readers import as_volume
 
 log = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from PIL import Image
 from pydicom.dataset import Dataset
 
+from radedge.core.geometry import Box
 from radedge.core.results import Classification, Line
 from radedge.outputs.dicom.envelope import Envelope, build_capture
 from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
@@ -35,8 +36,9 @@ def _report(envelope: Envelope, result: Classification, lines: Sequence[Line], n
         labels = Counter(line["label"] for line in lines if line["status"] == "ok")
         tally = [f"{count} {label}" for label, count in labels.most_common()]
         tally += [f"{counts['skipped']} blank"] * bool(counts["skipped"])
+        tally += [f"{counts['declined']} declined"] * bool(counts["declined"])
         summary = (
-            f"{verdict(result)} on frame {result.frame + 1}, the most suspicious of {len(lines)}. "
+            f"{verdict(result)} on frame {result.frame + 1} of {len(lines)}, which decides the clip. "
             f"Frames: {', '.join(tally)}."
         )
     if counts["failed"]:
@@ -49,9 +51,13 @@ def _report(envelope: Envelope, result: Classification, lines: Sequence[Line], n
         f"Top visual words, by {result.rank.replace('_', ' ')}: {words}.",
     ]
     entry = Entry("Region of interest", result, result.roi.box, result.frame, comments)
-    x0, y0, x1, y1 = result.analysed_area
-    area = f"Only the square from ({x0}, {y0}) to ({x1}, {y1}) was analysed."
+    searched = " and ".join(map(_corners, result.covered))
+    area = f"The area {searched} was analysed. The square {_corners(result.analysed_area)} decided."
     notes = [area, *result.notes, UNCALIBRATED]
     return build_report(
         envelope, summary, notes, [entry], breast=False, complete=not counts["failed"], number=number
     )
+
+
+def _corners(box: Box) -> str:
+    return f"from ({box.x0}, {box.y0}) to ({box.x1}, {box.y1})"

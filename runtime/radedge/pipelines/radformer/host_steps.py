@@ -29,7 +29,7 @@ class HostSteps:
     def flag_blank(self, frames: HostFrames, blank: Array) -> None:
         for row, (pixels, window) in enumerate(frames):
             area = pixels[window.area.slices]
-            blank[row] = _is_flat(area[::16, ::16]) and _is_flat(area)  # A sample settles any real frame.
+            blank[row] = is_flat(area[::16, ::16]) and is_flat(area)  # A sample settles any real frame.
 
     def prepare_input(self, frames: HostFrames, image: Array) -> None:
         for (pixels, window), target in zip(frames, image, strict=True):
@@ -70,7 +70,7 @@ class HostSteps:
             cv2.LUT(plane, levels, normalised)
 
 
-def _is_flat(pixels: Pixels) -> bool:
+def is_flat(pixels: Pixels) -> bool:
     grey = pixels if pixels.ndim == 2 else np.asarray(as_image(pixels).convert("L"))
     return int(grey.max()) - int(grey.min()) < 2
 

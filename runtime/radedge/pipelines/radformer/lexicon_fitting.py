@@ -6,16 +6,16 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from radedge.core.results import Classification, Ranking
-from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.core.results import Ranking
+from radedge.errors import InputError, UsageError
+from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
 from radedge.pipelines.radformer.lexicon import is_term
 from radedge.pipelines.radformer.model import RadFormerModel
-from radedge.readers import InputFile
+from radedge.readers.files import read_frames
 from radedge.readers.labels import PATH, image_of
 from radedge.readers.tables import read_table
 
@@ -26,7 +26,7 @@ Words = frozenset[int]
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observation:
     """What a reader and the model each saw in one image."""
 
     terms: Terms
@@ -36,7 +36,7 @@ class Sighting:
     top: Words
 
     @classmethod
-    def of(cls, terms: Terms, label: str, ranking: Ranking, epsilon: float) -> Sighting:
+    def of(cls, terms: Terms, label: str, ranking: Ranking, epsilon: float) -> Observation:
         """``ranking`` has every word. ``epsilon`` is a fraction of the best weight."""
         # A word with no weight for the class is no evidence, and dead words all tie at zero.
         ids, weights = ranking.ids[ranking.weights > 0], ranking.weights[ranking.weights > 0]
@@ -44,11 +44,11 @@ class Sighting:
         return cls(terms, label, frozenset(leading.tolist()), frozenset(ids[:TOP].tolist()))
 
 
-def map_terms(sightings: Iterable[Sighting]) -> dict[str, Words]:
+def map_terms(observations: Iterable[Observation]) -> dict[str, Words]:
     """The words of each term that can be separated from the others. They may be none."""
     seen: dict[Terms, Words] = defaultdict(frozenset)  # The paper's S.
-    for sighting in sightings:
-        seen[sighting.terms] |= sighting.leading
+    for observation in observations:
+        seen[observation.terms] |= observation.leading
     solved: dict[str, Words] = {}
     while True:
         # Each round reads only the rounds before it, so no term gains by coming first.
@@ -73,9 +73,11 @@ def _separate(term: str, seen: Mapping[Terms, Words], known: Mapping[Terms, Word
     return frozenset().union(*remainders) if remainders else None
 
 
-def unmatched(sightings: Sequence[Sighting], label: str, named: Collection[int]) -> list[tuple[int, float]]:
+def unmatched(
+    observations: Sequence[Observation], label: str, named: Collection[int]
+) -> list[tuple[int, float]]:
     """Frequent words with no term, each with its share of the images predicted as ``label``. Most first."""
-    tops = [sighting.top for sighting in sightings if sighting.label == label]
+    tops = [observation.top for observation in observations if observation.label == label]
     counts = Counter(word for top in tops for word in top if word not in named)
     shares = [(word, count / len(tops)) for word, count in counts.items() if count >= FREQUENT * len(tops)]
     return sorted(shares, key=lambda pair: (-pair[1], pair[0]))
@@ -95,20 +97,17 @@ class AnnotatedImage:
     """For messages: the table, and the image's first line in it."""
     terms: Terms
 
-    def look(self, model: RadFormerModel, epsilon: float) -> Sighting:
-        """A cine counts once, by the frame that ``classify`` draws. Raises ``InputError``."""
-        result = max(self._verdicts(model), key=lambda each: each.suspicion, default=None)
-        if result is None:
-            raise BlankFrameError(f"{self.path}: it is blank, so it has no words. Check the export.")
-        return Sighting.of(self.terms, result.label, result.rankings[result.rank], epsilon)
-
-    def _verdicts(self, model: RadFormerModel) -> Iterator[Classification]:
-        with closing(model.stream(InputFile(self.path, named=True).read())) as results:
-            for result in results:
-                if isinstance(result, Classification):
-                    yield result
-                elif result.status == "failed":
-                    raise InputError(result.reason)
+    def look(self, model: RadFormerModel, epsilon: float) -> Observation:
+        """A clip counts once, by the frame that decides it. Raises ``InputError``."""
+        frames = read_frames(self.path)
+        frame = frames[0]
+        if len(frames) > 1:
+            lines = [{**each.to_dict(), "words": []} for each in model.stream(frames)]
+            if refusal := refusal_of(lines) or next((e for e in lines if e["status"] == "failed"), None):
+                raise InputError(refusal["reason"])
+            frame = frames[deciding_frame(lines, model.settings.classes)["frame"]]
+        result = model(frame)
+        return Observation.of(self.terms, result.label, result.rankings[result.rank], epsilon)
 
 
 def read_annotated(table: Path, images: Path | None = None) -> list[AnnotatedImage]:

@@ -2,49 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
-from radedge.core.frames import Frame
-from radedge.core.geometry import Box, Window
-from radedge.core.results import (
-    RANKINGS,
-    Classification,
-    Doubt,
-    Provenance,
-    Ranking,
-    Roi,
-    Unanswered,
-    softmax,
-)
+from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.frames import Frame, Pixels
+from radedge.core.geometry import Orientation, Window
+from radedge.core.results import RANKINGS, Classification, Doubt, Floats, Unanswered
+from radedge.core.scan_area import PaneTracker, find_panes
+from radedge.cuda.arrays import GpuImage
+from radedge.cuda.staging import download
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
-from radedge.execution.inputs import check_stream, picture_of, single
-from radedge.execution.model import Model, Setup
-from radedge.execution.sequence import Outputs, Picture, Runner, Slot
+from radedge.execution.host import ON_A_GPU
+from radedge.execution.model import MAX_BATCH, Model, Setup
+from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
+from radedge.pipelines.domain import Reference
+from radedge.pipelines.inputs import check_stream, pixels_of, single
+from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
-from radedge.pipelines.radformer.sequence import RadFormerSequence
-from radedge.pipelines.radformer.settings import HEADS, MAP_SIDE, SIDE, Settings, paper_cut, release_cut
+from radedge.pipelines.radformer.sequence import RadFormerSequence, ScoutSequence
+from radedge.pipelines.radformer.settings import Settings
+from radedge.pipelines.radformer.verdict import FUSION, GLOBAL, Answer, Judge, Windows
+
+_WINDOWS_AT_ONCE = 3  # On a GPU. They cover a scan of up to 2.2:1.
+_CHECKED = ("heat_map", "logits", "attention", "word_weights", "word_maps", STAGE_MEANS)
+_NEAR_THE_LIMIT = 0.1  # A lower precision moves a distance by less, or it fails its gate.
+
+_Decoded = tuple[Frame, Pixels | GpuImage | InputError]
 
 
-class _Origin(NamedTuple):
-    """What is remembered of a frame while it is under way."""
+@dataclass
+class _Pending:
+    """A frame that is under way."""
 
-    source: str | None
-    frame: int
-    notes: tuple[str, ...] = ()
-    window: Window | None = None
-
-    def named(self, error: InputError) -> InputError:
-        """The error, with the file's name in front."""
-        subject = self.source or f"Frame {self.frame}"
-        return error if str(error).startswith(f"{subject}:") else type(error)(f"{subject}: {error}")
+    frame: Frame
+    layout: Layout | None = None
+    error: InputError | None = None
+    left: int = 1
+    """How many of its pictures have yet to come back."""
+    answers: dict[Window, Answer | None] = field(default_factory=dict)
+    """For the windows that ran in its batch."""
 
 
 class RadFormerModel(Model):
@@ -66,6 +69,7 @@ class RadFormerModel(Model):
             raise UsageError(f"There is no ranking {rank!r}. Choose from {', '.join(RANKINGS)}.")
         if not 1 <= words <= width:
             raise UsageError(f"Cannot give {words} words: this model has {width}. Ask for 1 to {width}.")
+        box = region_of(region)
         super().__init__(setup, as_published, any_image)
         self._batch = 1 if setup.batch is None else setup.batch
         self._sequence = partial(RadFormerSequence, self.settings, words=words)
@@ -73,161 +77,202 @@ class RadFormerModel(Model):
         self._margin = bundle.manifest.variants[setup.precision].second_look
         if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
             self._runner(1, "fp32")
-        terms = self.lexicon.names() if self.lexicon else {}
-        self._explain = Explainer(self.settings, self.provenance, rank, terms)
+        anatomy, terms = self.settings.anatomy, self.lexicon.names() if self.lexicon else {}
+        self._framing = Framing(box, as_published, any_image, anatomy, self._download)
+        self._reference = Reference.of(bundle)
+        self._judge = Judge(self.settings, self.provenance, rank, terms, self._reference)
 
     def __call__(self, image: object) -> Classification:
         """Classify one frame, with the least delay.
 
         ``image`` is uint8, H×W or H×W×3 (RGB): a NumPy array, anything with
         ``__cuda_array_interface__``, a Pillow image, or a frame from ``radedge.read``. It is only
-        read, and is free again on return. A blank or unreadable frame raises ``InputError``.
+        read, and is free again on return. A blank, unreadable or declined frame raises ``InputError``.
         """
-        origin, picture = _prepare(image, 0)
+        frame, pixels = self._decode(image, 0)
         try:
-            if isinstance(picture, InputError):
-                raise picture
-            result = self._first_look(origin, run_many(self._runner(1), [picture])[0])
-            return self._second_look(origin, picture, result) if isinstance(result, str) else result
+            if isinstance(pixels, InputError):
+                raise pixels
+            pending = _Pending(frame, layout := self._framing(frame, pixels))
+            batched = self._batched(layout)
+            pictures = [pane.picture(window) for pane, window in batched]
+            found = run_many(self._runner(self._rows(len(pictures))), pictures)
+            for (_, window), picture, outputs in zip(batched, pictures, found, strict=True):
+                pending.answers[window] = self._settled(window, outputs, picture)
+            return self._conclude(pending)
         except InputError as error:
-            raise origin.named(error) from None
+            raise _named(frame, error) from None
 
     def stream(
         self, frames: Iterable[object], batch: int | None = None
     ) -> Generator[Classification | Unanswered, None, None]:
         """One result for each frame, in order, with decoding and upload overlapping the compute.
 
-        A blank or unreadable frame gives an ``Unanswered``, and the stream goes on. A frame's
+        A blank, unreadable or declined frame gives an ``Unanswered``, and the stream goes on. A frame's
         memory may be reused as soon as the next frame is asked for. On a GPU, results come one
         batch behind the frames.
         """
         check_stream(frames)
         runner = self._runner(self._batch if batch is None else batch)
-        jobs = feed(
-            frames,
-            _prepare,
-            2 * runner.batch * runner.depth,
-            together=-(-runner.batch // 4),
-            lazy=lambda item: isinstance(item, Frame),
+        ahead, together = 2 * runner.batch * runner.depth, -(-runner.batch // 4)
+        decoded = feed(
+            frames, self._decode, ahead, together=together, lazy=lambda item: isinstance(item, Frame)
         )
-        with closing(jobs), closing(run_stream_in_slots(runner, jobs)) as answers:
-            for answer in answers:
-                yield self._answer(*answer)
+        with closing(decoded):
+            jobs = self._jobs(decoded, keep_copies=runner.batch > 1 and not self.target.gpu)
+            if (first := next(jobs, None)) is None:
+                return
+            # A stream's frames are alike, so the first tells how many windows a batch must hold.
+            runner = self._runner(min(runner.batch * self._rows(first[0][0].left), MAX_BATCH))
+            with closing(run_stream_in_slots(runner, chain([first], jobs))) as answers:
+                for (pending, window), outputs, slot, row in answers:
+                    try:
+                        if isinstance(outputs, InputError):
+                            raise outputs
+                        assert window is not None
+                        # The caller may have reused the frame's memory by now, but the slot still has it.
+                        again = Pane(slot.pixels(row), ()).picture(window) if self._margin else None
+                        pending.answers[window] = self._settled(window, outputs, again)
+                    except InputError as error:
+                        pending.error = pending.error or error
+                    pending.left -= 1
+                    if not pending.left:
+                        yield self._outcome(pending)
+
+    def prepare(self) -> None:
+        """Make now what the first wide frame would wait for."""
+        if self.provenance.as_published:
+            return
+        if self.target.gpu:
+            self._runner(_WINDOWS_AT_ONCE)
+        else:
+            self._scout()
 
     def _runner(self, batch: int, precision: str | None = None) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""
         return self._runners.get(precision or self.provenance.precision, "frames", batch, self._sequence)
 
-    def _first_look(self, origin: _Origin, outputs: Outputs) -> Classification | Doubt:
-        """The result, or why the frame must run again in FP32."""
-        assert origin.window is not None
-        try:
-            result = self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes)
-        except NonFiniteError:
-            if self._margin:
-                return "overflow"
-            raise
-        return "margin" if self._margin and result.margin <= self._margin else result
+    def _scout(self) -> Runner:
+        make = partial(ScoutSequence, self.settings)
+        return self._runners.get(self.provenance.precision, "scout", 1, make, observed=False)
 
-    def _second_look(self, origin: _Origin, picture: Picture, doubt: Doubt) -> Classification:
-        assert origin.window is not None
-        (outputs,) = run_many(self._runner(1, "fp32"), [picture])
-        return self._explain(outputs, origin.window, origin.source, origin.frame, origin.notes, doubt)
+    def _batched(self, layout: Layout) -> list[tuple[Pane, Window]]:
+        """A GPU runs all windows in one launch. The CPU runs the centres, and the others only if need be."""
+        count = None if self.target.gpu else 1
+        return [(pane, window) for pane in layout.panes for window in pane.windows[:count]]
 
-    def _answer(
-        self, origin: _Origin, outputs: Outputs | InputError, slot: Slot, row: int
-    ) -> Classification | Unanswered:
+    def _rows(self, windows: int) -> int:
+        return _WINDOWS_AT_ONCE if self.target.gpu and windows > 1 else 1
+
+    def _decode(self, item: object, position: int) -> _Decoded:
+        frame = Frame("", position, _no_pixels)
         try:
-            if isinstance(outputs, InputError):
-                raise outputs
-            if not isinstance(result := self._first_look(origin, outputs), str):
-                return result
-            # The caller may have reused the frame's memory by now, but the slot still has its region.
-            assert origin.window is not None
-            pixels = slot.pixels(row)
-            window = replace(origin.window, region=Box.whole(pixels.shape))
-            return self._second_look(origin, Picture(pixels, window), result)
+            if isinstance(item := single(item), Frame):
+                frame = item
+            pixels = pixels_of(item)
         except InputError as error:
-            blank = isinstance(error, BlankFrameError)
-            return Unanswered(
-                origin.source, origin.frame, "skipped" if blank else error.status, str(origin.named(error))
-            )
+            return frame, error
+        if self.provenance.as_published and any(frame.orientation):  # The authors' code ignores the tag.
+            pixels = np.ascontiguousarray(frame.orientation.stored(np.asarray(pixels)))
+            frame = replace(frame, orientation=Orientation())
+        return frame, pixels
 
+    def _download(self, image: GpuImage) -> Pixels:
+        if self.target.gpu is None:
+            raise InputError(ON_A_GPU)
+        return download(self.target.gpu, image)
 
-def _prepare(item: object, position: int) -> tuple[_Origin, Picture | InputError]:
-    known: tuple[str | None, int, tuple[str, ...]] = None, position, ()
-    try:
-        if isinstance(item := single(item), Frame):
-            known = item.source, item.index, item.notes
-        picture = picture_of(item, SIDE)
-    except InputError as error:
-        return _Origin(*known), error
-    return _Origin(*known, picture.window), picture
+    def _jobs(
+        self, decoded: Iterable[_Decoded], *, keep_copies: bool
+    ) -> Iterator[tuple[tuple[_Pending, Window | None], Picture | InputError]]:
+        """Each window to run, with its tag. The frames of one clip share a steady scan area."""
+        tracker, clip = PaneTracker(), ""
+        for frame, pixels in decoded:
+            if frame.source != clip:
+                tracker, clip = PaneTracker(), frame.source
+            try:
+                if isinstance(pixels, InputError):
+                    raise pixels
+                layout = self._framing(frame, pixels, find_panes if frame.time is None else tracker.update)
+            except InputError as error:
+                yield (_Pending(frame), None), error
+                continue
+            if keep_copies:  # Side windows run after the batch, when the source may have moved on.
+                panes = [p._replace(pixels=np.array(p.pixels)) if p.windows[1:] else p for p in layout.panes]
+                layout = layout._replace(panes=panes)
+            batched = self._batched(layout)
+            pending = _Pending(frame, layout, left=len(batched))
+            for pane, window in batched:
+                yield (pending, window), pane.picture(window)
 
+    def _outcome(self, pending: _Pending) -> Classification | Unanswered:
+        try:
+            return self._conclude(pending)
+        except InputError as error:
+            frame, status = pending.frame, "skipped" if isinstance(error, BlankFrameError) else error.status
+            return Unanswered(frame.source or None, frame.index, status, str(_named(frame, error)))
 
-# Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
-_TILES = (12.5, 12.5 + 8 * MAP_SIDE)
+    def _conclude(self, pending: _Pending) -> Classification:
+        if pending.error:
+            raise pending.error
+        assert pending.layout is not None
+        known = pending.answers
 
+        def answer(pane: Pane, window: Window) -> Answer | None:
+            if window in known:
+                return known[window]
+            picture = pane.picture(window)
+            return self._settled(window, run_many(self._runner(1), [picture])[0], picture)
 
-@dataclass(frozen=True)
-class Explainer:
-    settings: Settings
-    provenance: Provenance
-    rank: str
-    terms: Mapping[int, str]
+        def global_logits(pane: Pane, window: Window) -> Floats:
+            if window not in known:
+                outputs = run_many(self._scout(), [pane.picture(window)])[0]
+            elif found := known[window]:
+                outputs = found.outputs
+            else:  # It is blank.
+                return np.zeros(len(self.settings.classes), np.float32)
+            return np.asarray(outputs["logits"][GLOBAL])
 
-    def __call__(
-        self,
-        outputs: Outputs,
-        window: Window,
-        source: str | None,
-        frame: int,
-        notes: tuple[str, ...],
-        second_look: Doubt | None = None,
-    ) -> Classification:
+        return self._judge(pending.frame, pending.layout, Windows(answer, global_logits))
+
+    def _settled(self, window: Window, outputs: Outputs, picture: Picture | None) -> Answer | None:
+        """A window's outputs, from FP32 if the variant's leave a doubt. None if it is blank."""
         if outputs["blank"][0]:
-            raise BlankFrameError(
-                "the analysed area is blank, so it gets no verdict. Check the export or the probe."
+            return None
+        origin, doubt = self.provenance, self._doubt(outputs) if self._margin else None
+        if doubt and picture:
+            origin, (outputs,) = (
+                replace(origin, precision="fp32"),
+                run_many(self._runner(1, "fp32"), [picture]),
             )
-        for name in ("heat_map", "logits", "attention", "word_weights", "word_maps"):
-            if 0 in np.isfinite(outputs[name]).tobytes():  # Several times quicker than all().
-                origin = replace(self.provenance, precision="fp32") if second_look else self.provenance
-                raise NonFiniteError(origin.overflow(f"{name} is not finite"))
-        # Rows are taken by number, since iterating over an array costs a microsecond.
-        logits = {head: outputs["logits"][row] for row, head in enumerate(HEADS)}
-        x0, y0, x1, y1, threshold = outputs["roi"].tolist()
-        box = Box(x0, y0, x1, y1)
-        ids, weights, maps = outputs["word_ids"], outputs["word_weights"], outputs["word_maps"]
-        rankings = {
-            rank: Ranking(ids[row], weights[row], maps[row], self._terms_of(ids[row]) if self.terms else {})
-            for row, rank in enumerate(RANKINGS)
-        }
-        return Classification(
-            source=source,
-            frame=frame,
-            provenance=self.provenance,
-            classes=self.settings.classes,
-            probabilities=softmax(logits["fusion"]),
-            logits=logits,
-            region=window.region,
-            analysed_area=window.area,
-            heat_map=outputs["heat_map"],
-            roi=Roi(window.box_to_frame(box), box, threshold),
-            rank=self.rank,
-            rankings=rankings,
-            word_area=self._word_area(window, box),
-            attention=outputs["attention"],
-            notes=notes,
-            second_look=second_look,
-        )
+        if name := _not_finite(outputs):
+            raise NonFiniteError(origin.overflow(f"{name} is not finite"))
+        return Answer(window, outputs, doubt)
 
-    def _terms_of(self, ids: NDArray[np.int32]) -> dict[int, str]:
-        return {word: self.terms[word] for word in ids.tolist() if word in self.terms}
+    def _doubt(self, outputs: Outputs) -> Doubt | None:
+        if _not_finite(outputs):
+            return "overflow"
+        *_, second, best = sorted(outputs["logits"][FUSION].tolist())
+        if best - second <= self._margin:
+            return "margin"
+        if self._reference and not self.provenance.any_image:
+            near = abs(self._reference.distance(outputs[STAGE_MEANS]) - 1) < _NEAR_THE_LIMIT
+            return "distance" if near else None
+        return None
 
-    def _word_area(self, window: Window, box: Box) -> tuple[float, float, float, float]:
-        start, end = _TILES
-        if self.settings.crop == "paper":
-            cut = paper_cut(window, box)
-            return (*cut.to_frame(start, start), *cut.to_frame(end, end))
-        cut = release_cut(box)
-        return (*window.to_frame(*cut.to_frame(start, start)), *window.to_frame(*cut.to_frame(end, end)))
+
+def _not_finite(outputs: Outputs) -> str | None:
+    # Several times quicker than all().
+    return next(
+        (name for name in _CHECKED if name in outputs and 0 in np.isfinite(outputs[name]).tobytes()), None
+    )
+
+
+def _no_pixels() -> Pixels:
+    raise AssertionError("an array's pixels travel beside its frame")
+
+
+def _named(frame: Frame, error: InputError) -> InputError:
+    """The error, with the file's name in front."""
+    subject = frame.source or f"Frame {frame.index}"
+    return error if str(error).startswith(f"{subject}:") else type(error)(f"{subject}: {error}")

@@ -1,13 +1,16 @@
 """The picture of a classification: verdict, frame, heat map and top words.
 
-Only the tissue region is drawn, and no file name, because either may identify a patient.
+Only the scan's panes are drawn, and no file name, because either may identify a patient.
 """
 
 from __future__ import annotations
 
+from functools import partial, reduce
+
 from PIL import Image, ImageDraw
 
 from radedge.core.frames import Pixels
+from radedge.core.geometry import Box
 from radedge.core.results import Classification
 from radedge.outputs.drawing import (
     ANALYSED,
@@ -34,8 +37,12 @@ _WIDTH = _TILES_LEFT + _COLUMNS * (_TILE + _GAP) - _GAP + MARGIN
 
 
 def draw(pixels: Pixels, result: Classification, frames: int = 1) -> Image.Image:
-    """``pixels`` is the whole frame, and ``frames`` the length of the cine that it was chosen from."""
-    frame = Image.fromarray(pixels)
+    """``pixels`` is the whole frame as displayed, and ``frames`` the length of the cine that it was chosen from."""
+    result = result.displayed or result
+    frame = Image.new("L" if pixels.ndim == 2 else "RGB", pixels.shape[1::-1])
+    for pane in result.panes:
+        frame.paste(Image.fromarray(pixels[pane.slices]), pane[:2])
+    panel_of = partial(Panel, frame, aspect=result.aspect)
     words = result.words[: _COLUMNS * _ROWS - 1]
     terms = [legible(word.lexicon or "", 15, "(its term is in the results)") for word in words]
     captions = [(wrap(text, face, _TILE, _TERM_LINES), face) for text, face in terms]
@@ -48,24 +55,28 @@ def draw(pixels: Pixels, result: Classification, frames: int = 1) -> Image.Image
         text = f"Frame {result.frame + 1} of {frames}, which decides the clip"
         pen.text((MARGIN, 96), text, MUTED, font(16), "lm")
 
-    panel = Panel(frame, result.region, (_FRAME_WIDTH, height))
-    panel.outline(result.analysed_area, ANALYSED, 1)
+    panel = panel_of(reduce(Box.joined, result.panes), (_FRAME_WIDTH, height))
+    for box in result.covered:
+        panel.outline(box, MUTED, 1)
+    panel.outline(result.analysed_area, ANALYSED, 2)
     panel.outline(result.roi.box, ROI, 2)
     panel.paste(canvas, MARGIN, _TOP)
+    windows = len(result.windows)
     for x, colour, text in (
-        (MARGIN, ANALYSED, "Analysed area"),
-        (MARGIN + 150, ROI, "Region of interest (ROI)"),
+        (MARGIN, ANALYSED, "Window that decided"),
+        (MARGIN + 190, ROI, "Region of interest (ROI)"),
+        *[(MARGIN + 410, MUTED, f"Covered by {windows} windows")] * (windows > 1),
     ):
         y = _TOP + height + _CAPTION // 2
         pen.rectangle((x, y - 6, x + 12, y + 6), outline=colour, width=2)
         pen.text((x + 20, y), text, MUTED, font(15), "lm")
 
-    heat = Panel(frame, result.analysed_area, (_TILE, _TILE))
+    heat = panel_of(result.analysed_area, (_TILE, _TILE))
     heat.overlay(result.heat_map, result.analysed_area)
     heat.outline(result.roi.box, ROI, 1)
     tiles = [(heat, "Heat map", f"threshold {result.roi.threshold}")]
     for word, activation in zip(words, result.word_maps, strict=False):
-        tile = Panel(frame, result.roi.box, (_TILE, _TILE))
+        tile = panel_of(result.roi.box, (_TILE, _TILE))
         tile.overlay(activation, result.word_area)
         tiles.append((tile, f"Word {word.id}", f"{word.weight:+.3g}"))
     for index, (tile, name, value) in enumerate(tiles):

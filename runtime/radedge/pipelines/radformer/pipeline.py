@@ -6,17 +6,28 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
 from radedge.core.frames import Frame
-from radedge.core.results import Classification, Line, Summary, Unanswered, probability, short, suspicion
+from radedge.core.geometry import Box
+from radedge.core.results import (
+    Classification,
+    Line,
+    Summary,
+    Unanswered,
+    gravities,
+    probability,
+    short,
+    suspicion,
+)
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
+from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
 from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
@@ -65,17 +76,29 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         with ThreadPoolExecutor(1, "radedge-draw") as painter:
             for frames, results in _by_file(model, (_open(job.source) for job in jobs)):
                 lines: list[Line] = []
-                worst: Classification | None = None
+                panes: list[tuple[Box, ...]] = []
                 for result in results:
                     lines.append(result.to_dict())
-                    if isinstance(result, Classification):
-                        worst = max(worst or result, result, key=lambda each: each.suspicion)
-                        if writer.arrays:
-                            lines[-1]["arrays"] = writer.add_arrays(
-                                result.source, result.frame, result.to_arrays()
-                            )
+                    panes.append(
+                        (result.displayed or result).panes if isinstance(result, Classification) else ()
+                    )
+                    if writer.arrays and isinstance(result, Classification):
+                        lines[-1]["arrays"] = writer.add_arrays(
+                            result.source, result.frame, result.to_arrays()
+                        )
                     progress(1)
-                drawing.append(painter.submit(_finish, writer, frames, lines, worst))
+                if refusal := refusal_of(lines):
+                    writer.remove(lines)
+                    drawing.append(painter.submit(list, [refusal]))
+                elif len(lines) == 1:
+                    assert isinstance(result, Classification)
+                    drawing.append(painter.submit(_draw, model, writer, lines, frames[0], result))
+                else:
+                    # No clip's results are held in memory, so the frame that decides runs again.
+                    line = deciding_frame(lines, model.settings.classes)
+                    line["decides"] = True
+                    frame = replace(frames[line["frame"]], panes=panes[line["frame"]])
+                    drawing.append(painter.submit(_draw, model, writer, lines, frame, None))
                 while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                     yield drawing.popleft().result()
             while drawing:
@@ -85,16 +108,18 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         labels: Counter[str] = Counter()
         notes: dict[str, None] = {}
 
-        def odds_of(line: Line) -> float:
+        def rank_of(line: Line) -> tuple[bool, float]:
             labels[line["label"]] += 1
             notes.update(dict.fromkeys(line.get("notes", ())))
-            return suspicion(line["logits"]["fusion"], classes)
+            return "decides" in line, suspicion(line["logits"]["fusion"], classes)
 
-        odds, line = max(((odds_of(each), each) for each in lines), key=lambda pair: pair[0])
-        label = line["label"]
+        (marked, odds), line = max(((rank_of(each), each) for each in lines), key=lambda pair: pair[0])
+        label = verdict = line["label"]
+        if not marked and len(labels) > 1:  # A run from before 0.7 judged a clip by its worst frame.
+            verdict = max(labels, key=dict(zip(classes, gravities(classes), strict=True)).__getitem__)
         frame = f" (frame {line['frame'] + 1})" if labels.total() > 1 else ""
         return Summary(
-            label,
+            verdict,
             probability(odds),
             odds,
             headline=f"{label:<10} {line['probabilities'][label]:.3f}  {line['source']}{frame}",
@@ -145,27 +170,25 @@ def _by_file(
                 yield frames, chain([first], islice(results, len(frames) - 1))
 
 
-def _finish(
-    writer: Writer, frames: Sequence[Frame], lines: list[Line], deciding: Classification | None
+def _draw(
+    model: RadFormerModel, writer: Writer, lines: list[Line], frame: Frame, result: Classification | None
 ) -> list[Line]:
-    source, count = lines[0]["source"], len(frames)
-    # A blank frame among others is skipped, but a file with nothing else has failed.
-    if all(line["status"] == "skipped" for line in lines):
-        reason = f"{source}: all {count} frames are blank, so it gets no verdict. Check the export."
-        return [
-            lines[0] | {"status": "failed"} if count == 1 else Unanswered.failure(source, reason).to_dict()
-        ]
-    if not (deciding and (writer.pictures or writer.dicom)):
+    """``frame`` is the one that decides. Gives the lines with the names of what was written."""
+    if not (writer.pictures or writer.dicom):
         return lines
-    keys: Line = {}
+    source, keys = frame.source, {}
     try:
-        # Decoded again, so that no clip is held in memory.
-        picture = draw(frames[deciding.frame].decode(), deciding, len(lines))
+        pixels = frame.decode()
+        result = result or model(replace(frame, decode=lambda: pixels))
+        if result.provenance.as_published:
+            pixels = frame.orientation.stored(pixels)
+        picture = draw(pixels, result, len(lines))
         if writer.dicom:  # It may fail, and no picture must be left then.
             from radedge.pipelines.radformer.dicom import objects
 
-            keys = writer.add_dicom([source], partial(objects, writer, deciding, picture, lines))
+            keys = writer.add_dicom([source], partial(objects, writer, result, picture, lines))
     except InputError as error:  # The file has changed meanwhile.
+        writer.remove(lines)
         return [Unanswered.of(source, error).to_dict()]
     if writer.pictures:
         keys["picture"] = writer.add_picture(source, picture)

@@ -43,34 +43,43 @@ def check_stream(frames: object) -> None:
         raise UsageError("stream() takes frames, and this is one image. Call the model with it instead.")
 
 
+def pixels_of(item: object) -> Pixels | GpuImage:
+    pixels = _array_of(item)
+    _check_frame(pixels.dtype, pixels.shape)
+    return pixels
+
+
 def picture_of(item: object, side: int) -> Picture:
-    pixels = _pixels_of(item)
-    region = item.region if isinstance(item, Frame) else None
-    return Picture(pixels, _window_of(pixels.dtype, pixels.shape, region, side))
+    """The centre square of the frame or of its tissue region, as the authors' code takes it."""
+    pixels = pixels_of(item)
+    region = (item.region if isinstance(item, Frame) else None) or Box.whole(pixels.shape)
+    check_region(region, pixels.shape)
+    return Picture(pixels, Window.centre_crop(region, side))
 
 
 @lru_cache(maxsize=256)  # A stream's frames are alike.
-def _window_of(dtype: np.dtype[Any], shape: tuple[int, ...], region: Box | None, side: int) -> Window:
-    if dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
-        raise InputError(
-            f"the frame is {dtype} of shape {shape}, not uint8 H×W or H×W×3. Convert it to grey or RGB."
-        )
-    whole = Box.whole(shape)
-    if past_limits(whole.width, whole.height):
-        raise InputError(
-            f"the frame is {whole.width}×{whole.height}, past the limit of {MAX_SIDE} a side "
-            f"and {MAX_PIXELS:,} pixels. Scale it down."
-        )
-    region = region or whole
-    if min(region) < 0 or region.x1 > whole.x1 or region.y1 > whole.y1:
-        raise InputError(f"the region {tuple(region)} leaves the {whole.x1}×{whole.y1} frame. Clip it.")
-    short, long = sorted((region.width, region.height))
-    if short < 1 or long > MAX_ASPECT * short:
+def check_region(region: Box, shape: tuple[int, ...], aspect: float = 1) -> None:
+    if min(region) < 0 or region.x1 > shape[1] or region.y1 > shape[0]:
+        raise InputError(f"the region {tuple(region)} leaves the {shape[1]}×{shape[0]} frame. Clip it.")
+    short, long = sorted((region.width, region.height * aspect))
+    if min(region.width, region.height) < 1 or long > MAX_ASPECT * short:
         raise InputError(
             f"the frame is {region.width}×{region.height}, too thin to be a scan "
             f"(the limit is {MAX_ASPECT}:1). Check its shape."
         )
-    return Window.centre_crop(region, side)
+
+
+@lru_cache(maxsize=256)
+def _check_frame(dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
+    if dtype != np.uint8 or not (len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))):
+        raise InputError(
+            f"the frame is {dtype} of shape {shape}, not uint8 H×W or H×W×3. Convert it to grey or RGB."
+        )
+    if past_limits(shape[1], shape[0]):
+        raise InputError(
+            f"the frame is {shape[1]}×{shape[0]}, past the limit of {MAX_SIDE} a side "
+            f"and {MAX_PIXELS:,} pixels. Scale it down."
+        )
 
 
 def _tomosynthesis(item: Volume | Slice) -> WrongKindError:
@@ -78,7 +87,7 @@ def _tomosynthesis(item: Volume | Slice) -> WrongKindError:
     return WrongKindError(f"{source}: this is breast tomosynthesis, not an ultrasound image. {SCREEN_REMEDY}")
 
 
-def _pixels_of(item: object) -> Pixels | GpuImage:
+def _array_of(item: object) -> Pixels | GpuImage:
     if isinstance(item, (np.ndarray, Frame)):
         return np.asarray(item)
     if isinstance(item, Volume | Slice):
