@@ -36,7 +36,8 @@ def test_every_place_agrees_with_eager_pytorch(request, bundle, place):
     from radedge_bench.eager import EagerRadFormer
     from radedge_bench.radformer import Answer
 
-    with options_for(place) as options, radedge.load(request.getfixturevalue(bundle), **options) as model:
+    path = request.getfixturevalue(bundle)
+    with options_for(place) as options, radedge.load(path, as_published=True, **options) as model:
         eager = EagerRadFormer(model.bundle, "cpu")
         for pixels in FRAMES:
             result, expected = model(pixels), Answer(*eager.batch([Frame("a", 0, pixels.view)])[0])

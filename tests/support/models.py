@@ -43,8 +43,12 @@ def save(model, path, **metadata):
 def scan(seed=0, height=180, width=240, colour=False):
     random = np.random.default_rng(seed)
     blobs = cv2.resize(random.uniform(10, 200, (5, 5)), (width, height))
-    pixels = blobs[:, :, None] * random.rayleigh(0.8, (height, width, 3 if colour else 1))
-    return np.clip(pixels if colour else pixels[:, :, 0], 0, 255).astype(np.uint8)
+    pixels = np.clip(blobs * random.rayleigh(0.8, (height, width)), 0, 255).astype(np.uint8)
+    if colour:  # A patch of Doppler flow.
+        pixels = np.dstack([pixels] * 3)
+        flow = pixels[height // 3 : 2 * height // 3, width // 3 : 2 * width // 3]
+        flow[...] = np.clip(flow * random.uniform(0, 2, flow.shape), 0, 255)
+    return pixels
 
 
 def assert_same(found, expected, tolerance=0.0):

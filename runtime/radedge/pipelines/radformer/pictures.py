@@ -37,7 +37,7 @@ _WIDTH = _TILES_LEFT + _COLUMNS * (_TILE + _GAP) - _GAP + MARGIN
 
 
 def draw(pixels: Pixels, result: Classification, frames: int = 1) -> Image.Image:
-    """``pixels`` is the whole frame as displayed, and ``frames`` the length of the cine that it was chosen from."""
+    """``pixels`` is the whole frame as displayed, and ``frames`` the length of its clip."""
     result = result.displayed or result
     frame = Image.new("L" if pixels.ndim == 2 else "RGB", pixels.shape[1::-1])
     for pane in result.panes:
