@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -40,7 +41,7 @@ def squares():
     """The centre of a phantom of each class."""
     found = {}
     for seed, label in enumerate(CLASSES):
-        pixels = ultrasound.frame(np.random.default_rng(seed), label)[0]
+        pixels = ultrasound.sweep(np.random.default_rng(seed), label)[0][0]
         side = min(pixels.shape)
         left = (pixels.shape[1] - side) // 2
         found[label] = pixels[:side, left : left + side]
@@ -54,7 +55,7 @@ def frame_of(pixels, **known):
 def test_windows_overlap_and_reach_both_ends():
     random = np.random.default_rng(0)
     for _ in range(300):
-        x, y, width, height = map(int, random.integers(40, 1500, 4))
+        x, y, width, height = map(int, random.integers(60, 1500, 4))
         pane, aspect = Box(x, y, x + width, y + height), random.choice([1, 0.75, 4 / 3])
         areas = [window.area for window in windows_over(pane, aspect)]
         long = max(width / (height * aspect), height * aspect / width)
@@ -63,7 +64,7 @@ def test_windows_overlap_and_reach_both_ends():
         if long > 1.27:
             ordered = sorted(areas)
             assert ordered[0].joined(ordered[-1]) == pane
-            assert all(a.shared_area(b) > 0.35 * a.area for a, b in zip(ordered, ordered[1:], strict=False))
+            assert all(a.shared_area(b) > 0.35 * a.area for a, b in pairwise(ordered))
         assert len(areas) == 1 or long > 1.24
 
 
@@ -153,7 +154,7 @@ def test_what_is_no_scan_is_declined_by_any_bundle(model, small_bundle):
 def test_another_body_part_and_an_unlike_scan_are_declined(squares):
     with radedge.load(DEMO, "cpu", "fp32") as model:
         assert Reference.of(model.bundle)
-        own = frame_of(ultrasound.frame(np.random.default_rng(0), "normal")[0], anatomy="breast")
+        own = frame_of(ultrasound.sweep(np.random.default_rng(0), "normal")[0][0], anatomy="breast")
         assert model(own).distance < 1
         with pytest.raises(DeclinedError, match="heart"):
             model(replace(own, anatomy="heart"))

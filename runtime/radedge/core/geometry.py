@@ -127,8 +127,8 @@ class Window:
 
         ``aspect`` is a pixel's height over its width.
         """
-        sides = region.width, max(round(region.height * aspect), 1)
-        width, height = (side * each // min(sides) for each in sides)
+        sides = region.width, region.height * aspect
+        width, height = (max(int(side * each // min(sides)), side) for each in sides)
         # round() takes halves to even, which is what the weights were trained with.
         return cls(region, width, height, round((width - side) / 2), round((height - side) / 2), side)
 

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import groupby
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download
 from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
 from radedge.execution.host import ON_A_GPU
-from radedge.execution.model import MAX_BATCH, Model, Setup
+from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
 from radedge.pipelines.domain import Reference
@@ -44,10 +44,14 @@ class _Pending:
     frame: Frame
     layout: Layout | None = None
     error: InputError | None = None
-    left: int = 1
-    """How many of its pictures have yet to come back."""
+    size: int = 1
+    """How many of its windows run in a batch."""
+    returned: int = 0
     answers: dict[Window, Answer | None] = field(default_factory=dict)
     """For the windows that ran in its batch."""
+
+
+_Job = tuple[tuple[_Pending, Window | None], Picture | InputError]
 
 
 class RadFormerModel(Model):
@@ -113,31 +117,16 @@ class RadFormerModel(Model):
         batch behind the frames.
         """
         check_stream(frames)
-        runner = self._runner(self._batch if batch is None else batch)
+        runner = self._runner(size := self._batch if batch is None else batch)
         ahead, together = 2 * runner.batch * runner.depth, -(-runner.batch // 4)
         decoded = feed(
             frames, self._decode, ahead, together=together, lazy=lambda item: isinstance(item, Frame)
         )
         with closing(decoded):
             jobs = self._jobs(decoded, keep_copies=runner.batch > 1 and not self.target.gpu)
-            if (first := next(jobs, None)) is None:
-                return
-            # A stream's frames are alike, so the first tells how many windows a batch must hold.
-            runner = self._runner(min(runner.batch * self._rows(first[0][0].left), MAX_BATCH))
-            with closing(run_stream_in_slots(runner, chain([first], jobs))) as answers:
-                for (pending, window), outputs, slot, row in answers:
-                    try:
-                        if isinstance(outputs, InputError):
-                            raise outputs
-                        assert window is not None
-                        # The caller may have reused the frame's memory by now, but the slot still has it.
-                        again = Pane(slot.pixels(row), ()).picture(window) if self._margin else None
-                        pending.answers[window] = self._settled(window, outputs, again)
-                    except InputError as error:
-                        pending.error = pending.error or error
-                    pending.left -= 1
-                    if not pending.left:
-                        yield self._outcome(pending)
+            # With no batch of frames asked for, each frame's windows are a batch, as in a single call.
+            for rows, alike in groupby(jobs, lambda job: self._rows(job[0][0].size) if size == 1 else size):
+                yield from self._outcomes(self._runner(rows), alike)
 
     def prepare(self) -> None:
         """Make now what the first wide frame would wait for."""
@@ -182,9 +171,7 @@ class RadFormerModel(Model):
             raise InputError(ON_A_GPU)
         return download(self.target.gpu, image)
 
-    def _jobs(
-        self, decoded: Iterable[_Decoded], *, keep_copies: bool
-    ) -> Iterator[tuple[tuple[_Pending, Window | None], Picture | InputError]]:
+    def _jobs(self, decoded: Iterable[_Decoded], *, keep_copies: bool) -> Iterator[_Job]:
         """Each window to run, with its tag. The frames of one clip share a steady scan area."""
         tracker, clip = PaneTracker(), ""
         for frame, pixels in decoded:
@@ -201,9 +188,25 @@ class RadFormerModel(Model):
                 panes = [p._replace(pixels=np.array(p.pixels)) if p.windows[1:] else p for p in layout.panes]
                 layout = layout._replace(panes=panes)
             batched = self._batched(layout)
-            pending = _Pending(frame, layout, left=len(batched))
+            pending = _Pending(frame, layout, size=len(batched))
             for pane, window in batched:
                 yield (pending, window), pane.picture(window)
+
+    def _outcomes(self, runner: Runner, jobs: Iterable[_Job]) -> Iterator[Classification | Unanswered]:
+        with closing(run_stream_in_slots(runner, jobs)) as answers:
+            for (pending, window), outputs, slot, row in answers:
+                try:
+                    if isinstance(outputs, InputError):
+                        raise outputs
+                    assert window is not None
+                    # The caller may have reused the frame's memory by now, but the slot still has it.
+                    again = Pane(slot.pixels(row), ()).picture(window) if self._margin else None
+                    pending.answers[window] = self._settled(window, outputs, again)
+                except InputError as error:
+                    pending.error = pending.error or error
+                pending.returned += 1
+                if pending.returned == pending.size:
+                    yield self._outcome(pending)
 
     def _outcome(self, pending: _Pending) -> Classification | Unanswered:
         try:
