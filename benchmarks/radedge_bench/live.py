@@ -83,7 +83,8 @@ def view(port: int, tab: int) -> None:
 def phantom(folder: Path, rate: float) -> Source:
     sweep = ultrasound.sweep(np.random.default_rng(0), "malignant", 50)
     write_cine(folder / "phantom.dcm", [pixels for pixels, _ in sweep])
-    return Cine(replace(read_frames(folder / "phantom.dcm"), interval=1 / rate), loop=True)
+    times = [index / rate for index in range(len(sweep))]
+    return Cine(replace(read_frames(folder / "phantom.dcm"), times=times), loop=True)
 
 
 def main(

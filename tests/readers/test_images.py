@@ -73,7 +73,7 @@ def test_a_very_dark_16_bit_picture_stays_dark():
     np.testing.assert_array_equal(from_pillow(Image.fromarray(dark.astype(np.uint16) * 257)), dark)
 
 
-@pytest.mark.parametrize("bits", [10, 12, 14, 16])
+@pytest.mark.parametrize("bits", [10, 12, 16])
 def test_true_depth_keeps_the_top_bits(bits):
     noise = np.random.default_rng(0).integers(0, 1 << (bits - 8), GREY.shape, np.uint16)
     np.testing.assert_array_equal(
@@ -149,7 +149,9 @@ def test_values_far_above_the_picture_do_not_set_its_depth(samples, spot):
     np.testing.assert_array_equal(from_pillow(Image.fromarray(samples)), expected)
 
 
-@pytest.mark.parametrize("samples", [deep(GREY // 5, 16), deep(GREY // 20, 16), deep(GREY // 2, 12)])
+@pytest.mark.parametrize(
+    "samples", [deep(GREY // 4, 16), deep(GREY // 5, 16), deep(GREY // 20, 16), deep(GREY // 2, 12)]
+)
 def test_a_dark_picture_of_unknown_depth_is_not_brightened(path, samples):
     path.write_bytes(imagecodecs.png_encode(samples))
     with pytest.raises(InputError, match="bit depth is ambiguous"):

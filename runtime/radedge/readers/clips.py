@@ -292,7 +292,7 @@ def _videos(container: InputContainer) -> list[VideoStream]:
 def _index(file: SourceFile, spans: Sequence[Span] | None) -> _Video:
     view = _FileView(file, spans)
     with _opened(view) as (container, stream):
-        packets = []
+        packets: list[_PacketInfo] = []
         for packet in _packets(container, stream):
             check_count(len(packets) + 1)
             # A transport stream flags each joint between recordings, so there the decoder must judge.

@@ -18,7 +18,10 @@ from radedge.readers.faults import reading
 
 Histogram = NDArray[np.intp]
 
-DEPTH_NOTE = "The file does not say how many of its bits are in use, so its values had to show that."
+DEPTH_NOTE = (
+    "The file does not say how many of its bits are in use, so its values decided. That can be ambiguous: "
+    "a very dark picture may be taken for a brighter one of fewer bits."
+)
 
 # By the value of the EXIF or TIFF tag.
 ORIENTATIONS = {
@@ -48,7 +51,7 @@ class Samples(NamedTuple):
 
     def narrow(self, others: Callable[[], Histogram] | None = None) -> Pixels:
         if self.bits:
-            pixels = (self.values >> (self.bits - 8)).astype(np.uint8)
+            pixels: Pixels = (self.values >> (self.bits - 8)).astype(np.uint8)
         else:
             pixels = self.values if self.values.dtype == np.uint8 else to_eight_bits(self.values, others)
         return ~pixels if self.inverted else pixels
@@ -148,7 +151,8 @@ def _spare_bits(counts: Histogram) -> int:
         return shift
     peak = int(levels[-1])
     shift = next(shift for shift in _SHIFTS if peak >> shift < 256)
-    if shift < 8 and peak >> shift >= _WHITE:
+    # 14-bit ultrasound is too rare to be likelier than a dark picture of 16 bits.
+    if shift <= 4 and peak >> shift >= _WHITE:
         return shift
     if shift == 8 and 1000 * counts[1 << 14 :].sum() > counts.sum():
         return shift

@@ -32,7 +32,9 @@ def read_tiff(file: SourceFile) -> Pictures:
         tiff = _open(stream)
         if (tiff.imagej_metadata or {}).get("images", 1) > len(offsets):
             raise InputError("this ImageJ stack has pictures that are not TIFF pages. Save it as a BigTIFF.")
-        pages, thumbnails, deep = [], [], False
+        pages: list[tuple[int, Layout]] = []
+        thumbnails: list[tuple[int, Layout]] = []
+        deep = False
         for offset in offsets:
             page = _page(tiff, offset)
             deep |= page.bitspersample in (16, 32, 64) and not page.is_reduced
