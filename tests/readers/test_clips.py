@@ -171,13 +171,13 @@ def test_a_change_of_resolution_is_seen(path, container):
 @pytest.mark.parametrize(
     "text",
     [
-        "ffconcat version 1.0\nfile other.ts\n",
-        "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:1,\nother.ts\n#EXT-X-ENDLIST\n",
+        "ffconcat version 1.0\nfile other.mp4\n",
+        "#EXTM3U\n#EXT-X-TARGETDURATION:9\n#EXTINF:1,\nother.mp4\n#EXT-X-ENDLIST\n",
     ],
 )
 def test_a_playlist_is_never_followed(tmp_path, monkeypatch, text):
     monkeypatch.chdir(tmp_path)
-    write_clip(tmp_path / "other.ts", numbered(3), "mpegts")
+    write_clip(tmp_path / "other.mp4", numbered(3))
     (tmp_path / "list.mp4").write_text(text)
     write_ultrasound(tmp_path / "list.dcm", numbered(3), uid.MPEG4HP41, encoded=[text.encode()])
     for name in ("list.mp4", "list.dcm"):
