@@ -204,8 +204,8 @@ def test_cuda_with_no_gpu_is_an_error_and_auto_is_not(classify, scans, monkeypat
     assert classify(scans, device="auto")[1][0]["device"] == "cpu"
 
 
-def test_every_reference_dicom_is_classified_or_declined(classify):
-    status, lines, _ = classify(shared("data/dicom"))
+def test_every_reference_dicom_is_classified_or_skipped(classify):
+    status, lines, _ = classify(shared("data/dicom"), "--any-image")
     assert status == 0
     for line in lines:
         assert line["status"] == ("ok" if "/us_" in line["source"] else "skipped"), line

@@ -111,7 +111,7 @@ def test_a_cine_counts_once_by_its_most_suspicious_frame():
     classified(*[("data/a.png", logits) for logits in (NORMAL, MALIGNANT, [0, 3, 1], None)])
     result = evaluated()
     assert (result.measures.confusion[2], result.complete) == ((0, 0, 1), False)
-    assert "Cines with frames that failed: 1" in result.warnings[0]
+    assert "Clips with frames that failed: 1" in result.warnings[0]
     assert evaluated(positive="benign").measures.confusion[2] == (0, 1, 0)
 
 

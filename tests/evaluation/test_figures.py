@@ -123,7 +123,7 @@ def test_doubtful_tables_give_a_warning(tables, changes, warning, false_positive
     [
         ({"predictions": [HIT.replace("S1", "1.2.3")]}, r"none of its volumes \(1.2.3/lcc\).*--paths"),
         ({"predictions": [HIT.replace("lcc", "LCC")]}, "letter case differs"),
-        ({"predictions": [HIT, HIT.replace("0.9", "NaN")]}, "predictions.csv, line 3: Score is 'NaN'"),
+        ({"predictions": [HIT, HIT.replace("0.9", "inf")]}, "predictions.csv, line 3: Score is 'inf'"),
         ({"predictions": [HIT, HIT.replace("50,50", "50,-1")]}, "line 3: Height is '-1'"),
         ({"boxes": []}, "no boxes"),
         ({"boxes": [BOX.replace("50,50", "0,50")]}, "boxes.csv, line 2: Width is '0'"),

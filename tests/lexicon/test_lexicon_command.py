@@ -107,7 +107,13 @@ def test_bad_images_cost_only_themselves_and_a_cine_counts_once(cli, bundle, tab
     path = table("blank.png,cyst", "cut.png,cyst", "cine.tif,mass")
     status, report, messages = cli("lexicon", bundle, path, "--rank", "gradient", "--epsilon", 0)
     assert status == 1
-    for text in ("line 2: ", "blank.png: it is blank", "line 3: ", "1 ok, 2 failed", "--rank gradient"):
+    for text in (
+        "line 2: ",
+        "blank.png: the analysed area is blank",
+        "line 3: ",
+        "1 ok, 2 failed",
+        "--rank gradient",
+    ):
         assert text in messages
     assert "cyst (0 images): all its images failed" in report
     with radedge.load(bundle, rank="gradient") as model:

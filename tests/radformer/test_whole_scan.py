@@ -140,6 +140,13 @@ def test_a_turned_file_is_analysed_as_displayed_with_boxes_as_stored(model, turn
     assert orientation.to_displayed(result.analysed_area, shown.shape) == upright.analysed_area
 
 
+def test_a_pillow_image_is_turned_by_its_tag(model, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    Image.fromarray(scan()[::-1, ::-1]).save(tmp_path / "a.png", exif=exif)
+    assert np.array_equal(model(Image.open(tmp_path / "a.png")).probabilities, model(scan()).probabilities)
+
+
 def test_what_is_no_scan_is_declined_by_any_bundle(model, small_bundle):
     bars = np.repeat(np.arange(0, 256, 32, dtype=np.uint8), 40)[None].repeat(240, 0)
     with pytest.raises(DeclinedError, match="no tissue"):

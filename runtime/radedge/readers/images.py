@@ -5,18 +5,17 @@ from __future__ import annotations
 import io
 import struct
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import IO, TYPE_CHECKING, Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
 from radedge.core.contrast import stretch
 from radedge.core.frames import MAX_PIXELS, PICTURE_MARK, Frame, Pixels, SourceFile
-from radedge.core.geometry import Box, Orientation
+from radedge.core.geometry import Box
 from radedge.core.volumes import Identity, Stored, Volume
 from radedge.errors import InputError, WrongKindError
 from radedge.readers import clips, jpeg, tiff
@@ -32,11 +31,11 @@ from radedge.readers.faults import (
 )
 from radedge.readers.pixels import (
     DEPTH_NOTE,
-    ORIENTATIONS,
     Layout,
     Pictures,
     Samples,
     full_depth,
+    orientation_of,
     pixel_aspect,
     sampled_histogram,
 )
@@ -193,7 +192,7 @@ def _read_by_pillow(file: SourceFile, kind: str) -> Pictures:
     across, down = (
         image.info.get("jfif_density") or image.info.get("aspect") or image.info.get("dpi") or (1, 1)
     )
-    layout = Layout(*image.size, _orientation(image), pixel_aspect(float(across), float(down)))
+    layout = Layout(*image.size, orientation_of(image), pixel_aspect(float(across), float(down)))
     if several and kind != "JPEG":
         return clips.read_animation(file, kind, layout)
     notes = ("The file holds several pictures; only the first is read.",) if several else ()
@@ -226,12 +225,6 @@ def _has_its_end(stream: IO[bytes], kind: str) -> bool:
                 return False
             stream.seek(length + length % 2, io.SEEK_CUR)
     return True
-
-
-def _orientation(image: Image.Image) -> Orientation:
-    with suppress(SyntaxError, ValueError, TypeError, struct.error):  # Viewers pass over bad EXIF too.
-        return ORIENTATIONS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), Orientation())
-    return Orientation()
 
 
 def _open(file: IO[bytes], kind: str) -> Image.Image:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Orientation
@@ -182,3 +183,9 @@ def _without_outliers(levels: NDArray[np.intp], counts: Histogram) -> NDArray[np
         if share < (0.2 if len(levels) - end <= 4 < end else 0.001):
             return levels[:end]
     return levels
+
+
+def orientation_of(image: Image.Image) -> Orientation:
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):  # Viewers pass over bad EXIF too.
+        return ORIENTATIONS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), Orientation())
+    return Orientation()

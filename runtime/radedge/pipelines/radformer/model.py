@@ -9,6 +9,7 @@ from functools import partial
 from itertools import groupby
 
 import numpy as np
+from PIL import Image
 
 from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.frames import Frame, Pixels
@@ -29,6 +30,7 @@ from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence, ScoutSequence
 from radedge.pipelines.radformer.settings import Settings
 from radedge.pipelines.radformer.verdict import FUSION, GLOBAL, Answer, Judge, Windows
+from radedge.readers.pixels import orientation_of
 
 _WINDOWS_AT_ONCE = 3  # On a GPU. They cover a scan of up to 2.2:1.
 _CHECKED = ("heat_map", "logits", "attention", "word_weights", "word_maps", STAGE_MEANS)
@@ -159,6 +161,9 @@ class RadFormerModel(Model):
             if isinstance(item := single(item), Frame):
                 frame = item
             pixels = pixels_of(item)
+            if isinstance(item, Image.Image):
+                frame = replace(frame, orientation=orientation_of(item))
+                pixels = np.ascontiguousarray(frame.orientation.displayed(np.asarray(pixels)))
         except InputError as error:
             return frame, error
         if self.provenance.as_published and any(frame.orientation):  # The authors' code ignores the tag.
