@@ -15,18 +15,18 @@ from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, LOWER, Report
 from radedge.bundle.rewrite import check_rewritable
-from radedge.cli.terminal import counter
-from radedge.core.results import Unanswered
 from radedge.engines.base import Target
 from radedge.engines.selection import check_engine, choose
 from radedge.errors import UsageError
 from radedge.pipelines.base import graphs_of
 from radedge.pipelines.dbt.settings import REGION
-from radedge_calibration.cases import Case, Data, distinct, split, unseen
+from radedge.pipelines.domain import SETTING
+from radedge_calibration.cases import Case, Data, read_cases, split, unseen
 from radedge_calibration.drafts import Drafts, store
 from radedge_calibration.gate import Gate, comparator_of
 from radedge_calibration.int8 import METHODS
 from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, failures_of, judge, mode_of
+from radedge_calibration.reference import TooFewError, with_reference
 from radedge_calibration.report import Sheet, plot
 from radedge_calibration.stages import Fallback, Plan, Sampler, Stage
 
@@ -76,6 +76,7 @@ class Calibrator:
         if precision not in (choices := (*LOWER, "fp32") if region else LOWER):
             raise UsageError(f"There is no lower precision {precision!r}. Choose from {', '.join(choices)}.")
         self._bundle, self._precision, self._limits, self._copy = bundle, precision, limits or {}, copy
+        self._original = bundle
         self._comparator, self._failures = comparator_of(bundle), 0
         self._region, self._asked = region, comparator_of(bundle, region=region)
         check_limits(self._limits, self._asked.compare([], [], []).values)
@@ -91,13 +92,67 @@ class Calibrator:
             raise UsageError("--method is for int8. Leave it out.")
         if method not in ("auto", *METHODS):
             raise UsageError(f"There is no method {method!r}. Choose from auto, {', '.join(METHODS)}.")
-        bundle, precision, comparator = self._bundle, self._precision, self._comparator
         if not fallback and not self._copy and self._has_passed():
             log.warning(
                 "--no-fallback will replace the %s variant that passed. To keep it, stop and add -o.",
-                precision,
+                self._precision,
             )
         cases = self._read(data)
+        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+            self._bundle = self._with_reference(cases, Path(scratch))
+            return self._calibrate(cases, data, method, fallback)
+
+    def gate_again(self, data: Data, *, force: bool = False) -> Calibration:
+        """Judges the bundle's own variant on this device, with the region if asked, and adds the report."""
+        bundle, precision = self._bundle, self._precision
+        if precision not in bundle.manifest.variants:
+            raise UsageError(f"{bundle.path}: it has no {precision} variant yet. Leave out --gate-only.")
+        variant = bundle.manifest.variants[precision]
+        if variant.calibration.get("split") and not data.labels:
+            log.warning(
+                "The first gate left out a train split. Give --labels, if these inputs have any of it."
+            )
+        held_out = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
+        log.info("The gate gets %d inputs that the variant was not calibrated on", len(held_out))
+        gate = self._gate(held_out, self._target)
+        if refusal := self._too_few(gate):
+            return refusal
+        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+            trial = self._asked.with_answers(bundle, precision, Path(scratch))
+            measures = self._judge(gate, trial, precision, region=self._region)
+            sheet = self._sheet(gate, trial, measures, region=self._region)
+            earlier = [
+                (r.engine, r.device, r.gate)
+                for r in (variant.modes.get(REGION, ()) if self._region else variant.reports)
+            ]
+            here = sheet.report.engine, sheet.report.device, "failed"
+            if not (force or failures_of(measures)) and here in earlier:
+                # A pass on other inputs does not undo a lost cancer.
+                log.warning(
+                    "The variant failed here before, and that verdict stands. Replace it with --force."
+                )
+                return Calibration([sheet], self._failures)
+            return self._store(trial, sheet)
+
+    def _with_reference(self, cases: Sequence[Case], folder: Path) -> Bundle:
+        """The bundle, with a reference from these cases if it has none and they suffice."""
+        bundle, target = self._original, self._target
+        if SETTING in bundle.manifest.settings:
+            return bundle
+        try:
+            added = with_reference(
+                bundle, cases, folder, target.device, target.engine, in_place=not self._copy
+            )
+        except TooFewError as error:
+            log.info("The bundle gets no reference. %s", error)
+            return bundle
+        log.info(
+            "The bundle also gets a reference, and will decline what is unlike these %d inputs.", added.inputs
+        )
+        return added.bundle
+
+    def _calibrate(self, cases: Sequence[Case], data: Data, method: str, fallback: bool) -> Calibration:
+        bundle, precision, comparator = self._bundle, self._precision, self._comparator
         chosen, held_out = split(
             cases, comparator.most_cases, self._limits.get("cases", RULES["cases"].limit)
         )
@@ -136,38 +191,6 @@ class Calibrator:
                 return self._store(draft, sheet)
             draft = self._asked.with_answers(draft, precision, Path(scratch, "with-windows"))
             return self._store(draft, sheet, self._sheet(gate, draft, in_region, region=True))
-
-    def gate_again(self, data: Data, *, force: bool = False) -> Calibration:
-        """Judges the bundle's own variant on this device, with the region if asked, and adds the report."""
-        bundle, precision = self._bundle, self._precision
-        if precision not in bundle.manifest.variants:
-            raise UsageError(f"{bundle.path}: it has no {precision} variant yet. Leave out --gate-only.")
-        variant = bundle.manifest.variants[precision]
-        if variant.calibration.get("split") and not data.labels:
-            log.warning(
-                "The first gate left out a train split. Give --labels, if these inputs have any of it."
-            )
-        held_out = unseen(self._read(data), str(variant.calibration.get("inputs", "")).split())
-        log.info("The gate gets %d inputs that the variant was not calibrated on", len(held_out))
-        gate = self._gate(held_out, self._target)
-        if refusal := self._too_few(gate):
-            return refusal
-        with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
-            trial = self._asked.with_answers(bundle, precision, Path(scratch))
-            measures = self._judge(gate, trial, precision, region=self._region)
-            sheet = self._sheet(gate, trial, measures, region=self._region)
-            earlier = [
-                (r.engine, r.device, r.gate)
-                for r in (variant.modes.get(REGION, ()) if self._region else variant.reports)
-            ]
-            here = sheet.report.engine, sheet.report.device, "failed"
-            if not (force or failures_of(measures)) and here in earlier:
-                # A pass on other inputs does not undo a lost cancer.
-                log.warning(
-                    "The variant failed here before, and that verdict stands. Replace it with --force."
-                )
-                return Calibration([sheet], self._failures)
-            return self._store(trial, sheet)
 
     def _observe(
         self, cases: Sequence[Case], method: str, data: Data
@@ -239,30 +262,11 @@ class Calibrator:
         return attempts
 
     def _read(self, data: Data) -> list[Case]:
-        if data.images and not data.labels:
-            raise UsageError("--images says where the paths in --labels start. Give both, or neither.")
-        cases, skipped = [], 0
-        with counter("files") as advance:
-            for each in self._comparator.cases(data):
-                if not isinstance(each, Unanswered):
-                    cases.append(each)
-                elif each.status == "failed":
-                    log.warning("failed: %s", each.reason)
-                    self._failures += 1
-                else:
-                    skipped += 1
-                advance(1)
-        if skipped:
-            log.info("%d files are of another kind, and are skipped.", skipped)
-        if not cases:
-            raise UsageError(f"{data.inputs[0]}: it has no input for this bundle. Give images of its kind.")
-        if data.labels and all(case.truth is None for case in cases):
-            raise UsageError(
-                f"{data.labels}: it labels none of the inputs. Check --images, or for DBT --paths."
-            )
+        cases, failures = read_cases(self._comparator.cases(data), data)
+        self._failures += failures
         if all(case.trained_on for case in cases):
             log.warning("Every input is in the train split, where a model is surest. Prefer others.")
-        return distinct(cases)
+        return cases
 
     def _gate(self, cases: Sequence[Case], target: Target, **options: Any) -> Gate:
         gate = Gate(self._comparator, self._bundle, target, cases, **options)
@@ -270,9 +274,15 @@ class Calibrator:
         return gate
 
     def _too_few(self, gate: Gate, remedy: str = "") -> Calibration | None:
-        counts = [each for each in judge(gate.at_best().values, self._limits) if each.name in COUNTS]
+        values = gate.at_best().values
+        counts = [each for each in judge(values, self._limits) if each.name in COUNTS]
         if not failures_of(counts):
             return None
+        if declined := values.get("declined"):
+            log.warning(
+                "The bundle declines %d of the inputs. If it should not, run `radedge reference` on them.",
+                declined,
+            )
         log.warning("The gate has too few cases. Give more inputs%s.", remedy)
         report = Report(*self._target.where, "failed", None, {"measures": list(map(asdict, counts))})
         return Calibration(
@@ -317,5 +327,5 @@ class Calibrator:
             plots = [(sheet, Path(scratch, f"{sheet.mode}.png")) for sheet in sheets]
             for (_, path), picture in zip(plots, drawn, strict=True):
                 path.write_bytes(picture)
-            folder, name = store(self._bundle, source, plots, self._copy)
+            folder, name = store(self._original, self._bundle, source, plots, self._copy)
         return Calibration(sheets, self._failures, folder, folder / name)

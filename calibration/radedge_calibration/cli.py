@@ -1,4 +1,4 @@
-"""``radedge calibrate``."""
+"""``radedge calibrate`` and ``radedge reference``."""
 
 from __future__ import annotations
 
@@ -12,15 +12,17 @@ from radedge.cli.options import BundlePath, Copy, Device, Engine, Images, Paths
 from radedge.cli.terminal import say, show
 from radedge.errors import UsageError
 
-app = new_app()
+app, reference_app = new_app(), new_app()
+
+Inputs = Annotated[
+    list[Path], typer.Argument(metavar="DATA...", help="Images, DICOM files or folders.", readable=False)
+]
 
 
 @app.command()
 def calibrate(
     bundle: BundlePath,
-    data: Annotated[
-        list[Path], typer.Argument(metavar="DATA...", help="Images, DICOM files or folders.", readable=False)
-    ],
+    data: Inputs,
     precision: Annotated[str, typer.Option(help="int8, fp16 or bf16; with --region, fp32 too.")] = "int8",
     region: Annotated[
         bool,
@@ -102,6 +104,48 @@ def calibrate(
     if done.failures:
         say(f"Inputs that failed, and were left out: {done.failures}.")
     raise typer.Exit(0 if done.passed and not done.failures else 1)
+
+
+@reference_app.command()
+def reference(
+    bundle: BundlePath,
+    data: Inputs,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="To keep to its train split, and to know its patients.")
+    ] = None,
+    images: Images = None,
+    paths: Paths = None,
+    anatomy: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The bundle's body part, such as breast. DICOM of another is declined."
+        ),
+    ] = None,
+    output: Copy = None,
+    device: Device = "auto",
+    engine: Engine = "auto",
+) -> None:
+    """Teach a bundle what its own images are like, or add a new scanner's. It declines all others."""
+    from radedge.bundle import Bundle
+    from radedge.pipelines.domain import SETTING
+    from radedge_calibration.cases import Data
+    from radedge_calibration.reference import KEPT, add_reference
+
+    given = Data(data, labels, images, paths)
+    done = add_reference(
+        Bundle.open(bundle), given, copy=output, anatomy=anatomy, device=device, engine=engine
+    )
+    source, sets = f"{done.inputs} inputs", len(done.bundle.manifest.settings[SETTING])
+    if sets == 1:
+        show(f"{done.bundle.path} now has a reference from {source}, and declines what is unlike them.")
+    else:
+        show(f"The reference of {done.bundle.path} now has {sets} sets. The new one is from {source}.")
+        show(f"It declined {done.declined} of them before. The weights are unchanged, so measure the")
+        show("model's accuracy on such images with `radedge evaluate` before you trust it on them.")
+    show(f"The limit keeps about {KEPT:.0%} or more of new inputs like these.")
+    if done.failures:
+        say(f"Inputs that failed, and were left out: {done.failures}.")
+    raise typer.Exit(1 if done.failures else 0)
 
 
 def _limit(text: str) -> tuple[str, float]:

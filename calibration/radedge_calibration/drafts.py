@@ -5,7 +5,8 @@ Each draft is a real bundle in a scratch folder, so the gate runs what would shi
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -85,6 +86,23 @@ def link_files(bundle: Bundle, folder: Path) -> None:
         (folder / name).symlink_to((bundle.path / name).resolve())
 
 
+def unused_name(bundle: Bundle, name: str, taken: Collection[str]) -> str:
+    """``name``, with a number if it is ``taken`` or the bundle's folder has such a file."""
+    stem, suffix = re.sub(r"(\.\d+)?\.\w+$", "", name), Path(name).suffix
+    names = (f"{stem}{f'.{n}' if n > 1 else ''}{suffix}" for n in count(1))
+    return next(each for each in names if each not in taken and not (bundle.path / each).exists())
+
+
+def added_files(bundle: Bundle, draft: Bundle) -> dict[str, Path]:
+    """Those of the draft's files that the bundle lacks, or has with other content."""
+    old = bundle.manifest.files
+    return {
+        name: draft.path / name
+        for name, checksum in draft.manifest.files.items()
+        if old.get(name) != checksum
+    }
+
+
 def answers_of(run: OrtRunner, inputs: Tensors, metric: Callable[[str], Metric]) -> KnownAnswers:
     answers, random = KnownAnswers.record(inputs, run(inputs)), np.random.default_rng(0)
     noise = dict.fromkeys(answers.outputs, 0.0)
@@ -99,24 +117,23 @@ def answers_of(run: OrtRunner, inputs: Tensors, metric: Callable[[str], Metric])
 
 
 def store(
-    bundle: Bundle, source: Bundle, plots: Sequence[tuple[Sheet, Path]], copy: Path | None
+    original: Bundle, bundle: Bundle, source: Bundle, plots: Sequence[tuple[Sheet, Path]], copy: Path | None
 ) -> tuple[Path, str]:
-    """Gives ``bundle`` the variant that ``source`` has. Returns its folder, and the last plot's name there.
+    """Replaces ``original`` by ``bundle``, which may be a draft of it, with the variant that ``source`` has.
 
+    Returns its folder, and the last plot's name there.
     Each sheet's report replaces any other of its mode from the same engine and device.
     """
     precision = plots[0][0].precision
     old, variant = bundle.manifest, source.manifest.variants[precision]
-    files, added = dict(old.files), dict[str, Path]()
+    files, added = dict(old.files), added_files(original, bundle)
 
     def adopt(path: Path, name: str, checksum: str) -> str:
         """Under the name of an equal file, or else under one that no file has."""
         for twin in (bundle.path / other for other in old.files if old.files[other] == checksum):
             if twin.is_file() and sha256_of(twin) == checksum:
                 return twin.relative_to(bundle.path).as_posix()
-        stem, suffix = Path(name).stem, Path(name).suffix
-        names = (f"{precision}/{stem}{f'.{n}' if n > 1 else ''}{suffix}" for n in count(1))
-        name = next(each for each in names if each not in files and not (bundle.path / each).exists())
+        name = unused_name(original, f"{precision}/{Path(name).name}", files)
         files[name], added[name] = checksum, path
         return name
 
@@ -143,7 +160,8 @@ def store(
     used = {name for each in variants.values() for name in _files(each)}
     dropped = (_files(old.variants[precision]) if precision in old.variants else set()) - used
     kept = {name: checksum for name, checksum in files.items() if name not in dropped}
-    return rewrite(bundle, replace(old, variants=variants, files=kept), copy, added), picture
+    added = {name: path for name, path in added.items() if name in kept}
+    return rewrite(original, replace(old, variants=variants, files=kept), copy, added), picture
 
 
 def _files(variant: Variant) -> set[str]:

@@ -13,6 +13,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors
@@ -20,14 +21,15 @@ from radedge.bundle.manifest import Report
 from radedge.cli.terminal import counter
 from radedge.core.results import Unanswered
 from radedge.engines.base import Engine, Target
-from radedge.errors import BlankFrameError, InputError, UsageError
+from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
 from radedge.execution.model import Observer
 from radedge.pipelines.dbt.settings import REGION
+from radedge.pipelines.domain import NEAR_THE_LIMIT, SETTING, Reference
 from radedge.pipelines.loading import load
 from radedge_calibration.cases import Case, Data
 from radedge_calibration.graphs import EMULATOR
 from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16
-from radedge_calibration.measures import Comparison, Values, mode_of, relative_error
+from radedge_calibration.measures import Comparison, Values, compare_distances, mean, mode_of, relative_error
 from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,10 @@ _COMPARATORS = {
 
 
 class Comparator(ABC):
-    """All that calibration asks of a pipeline. An outcome is the little that it keeps of a result."""
+    """All that calibration asks of a pipeline. An outcome is the little that it keeps of a result.
+
+    Every outcome has ``features``: an array of stage means for each thing in it that gets a distance.
+    """
 
     unit: str
     """What is timed."""
@@ -50,6 +55,12 @@ class Comparator(ABC):
     """Whether its variants run doubtful inputs again in FP32."""
     options: Mapping[str, Any]
     """For ``load``."""
+    quick_options: Mapping[str, Any]
+    """For ``load``, when only the features are wanted."""
+    backbone: str
+    """The graph that gives the stage means."""
+    padding: float | None = None
+    """If the tissue covers only part of that graph's input, the value that the input is padded with."""
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:
@@ -69,6 +80,11 @@ class Comparator(ABC):
     @abstractmethod
     def workload(self, case: Case, expected: Any) -> tuple[Callable[[Any], object], int]:
         """A run of a model on decoded pixels, and how many units it is."""
+
+    def features(self, model: Any, case: Case) -> Sequence[NDArray[np.float32]]:
+        """All that the case can give a reference. Raises ``InputError``."""
+        features: Sequence[NDArray[np.float32]] = self.run(model, case).features
+        return features
 
     def sample_weight(self, stage: str, buffers: Tensors) -> float:
         """How much more than usual this run's input is wanted for calibrating the stage."""
@@ -93,8 +109,18 @@ def comparator_of(bundle: Bundle, *, region: bool = False) -> Comparator:
     return comparator
 
 
+def without_reference(bundle: Bundle) -> Bundle:
+    """Its models still give the features of every scan, and decline none for being unlike the others."""
+    settings = {key: value for key, value in bundle.manifest.settings.items() if key != SETTING}
+    return replace(bundle, manifest=replace(bundle.manifest, settings=settings))
+
+
 class Gate:
-    """FP32's outcomes on some cases. A case that FP32 cannot answer is logged, counted and left out."""
+    """FP32's outcomes on some cases. A case that FP32 cannot answer is logged and left out.
+
+    Models run without the reference, and distances are measured here. So the gate sees how far a declined
+    case moves too.
+    """
 
     def __init__(
         self,
@@ -105,6 +131,7 @@ class Gate:
         observer: Observer | None = None,
     ) -> None:
         self._comparator, self._bundle, self._target = comparator, bundle, target
+        self._reference, self.failures = Reference.of(bundle), 0
         self.cases: list[Case] = []
         self._expected: list[Any] = []
         with (
@@ -115,19 +142,21 @@ class Gate:
                 try:
                     self._expected.append(comparator.run(model, case))
                     self.cases.append(case)
+                except DeclinedError as error:
+                    log.info("left out: %s", error)
                 except InputError as error:
                     log.warning("failed: %s", error)
+                    self.failures += 1
                 advance(1)
-        self.failures = len(cases) - len(self.cases)
 
     def at_best(self) -> Comparison:
         """What a perfect variant would get."""
-        return self._comparator.compare(self.cases, self._expected, self._expected)
+        return self._compare(self._comparator, self._expected)
 
     def compare(self, bundle: Bundle, precision: str, *, region: bool = False) -> Comparison:
         comparator = self._comparator_for(bundle, region)
         if _overflows(bundle, precision):
-            return comparator.compare(self.cases, self._expected, [None] * len(self.cases))
+            return self._compare(comparator, [None] * len(self.cases))
         found = []
         with (
             self._load(bundle, precision, region) as model,
@@ -139,18 +168,18 @@ class Gate:
                 except InputError:
                     found.append(None)
                 advance(1)
-        return comparator.compare(self.cases, self._expected, found)
+        return self._compare(comparator, found, bool(bundle.manifest.variants[precision].second_look))
 
     @cached_property
     def peaks(self) -> Mapping[str, Peaks]:
         """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
         meter, comparator = PeakMeter(), self._comparator
         with (
-            load(self._bundle, "cpu", "fp32", engine=meter, **comparator.options) as model,
+            load(without_reference(self._bundle), "cpu", "fp32", engine=meter, **comparator.options) as model,
             counter(f"of {len(self.cases)} for their largest activations") as advance,
         ):
             for case, expected in zip(self.cases, self._expected, strict=True):
-                with suppress(BlankFrameError):
+                with suppress(BlankFrameError, DeclinedError):
                     comparator.workload(case, expected)[0](model)
                 advance(1)
         return meter.peaks
@@ -185,13 +214,45 @@ class Gate:
         )
         return EMULATOR if lacking else target.engine
 
+    def _compare(self, comparator: Comparator, found: Sequence[Any], second_look: bool = False) -> Comparison:
+        """A case that FP32 declines has no verdict to keep, so only its distances are compared."""
+        if not (reference := self._reference):
+            return comparator.compare(self.cases, self._expected, found)
+        kept, before, after = [], [], []
+        for place, (old, new) in enumerate(zip(self._expected, found, strict=True)):
+            distances = list(map(reference.distance, old.features))
+            if new is None or min(distances) <= 1:
+                kept.append(place)
+            if new is not None:
+                before += distances
+                after += map(reference.distance, new.features)
+        cases, expected, answers = (
+            [each[place] for place in kept] for each in (self.cases, self._expected, found)
+        )
+        verdicts, moves = comparator.compare(cases, expected, answers), compare_distances(before, after)
+        values = verdicts.values | moves.values | {"declined": len(found) - len(kept)}
+        if second_look:  # With its reference, the variant also takes one near the limit.
+            values["second_looks"] = mean(
+                [
+                    new.second_look
+                    or any(abs(reference.distance(each) - 1) < NEAR_THE_LIMIT for each in new.features)
+                    for new in filter(None, answers)
+                ]
+            )
+        return verdicts._replace(values=values, drift=verdicts.drift | moves.drift)
+
     def _comparator_for(self, bundle: Bundle, region: bool) -> Comparator:
         return comparator_of(bundle, region=True) if region else self._comparator
 
     def _load(self, bundle: Bundle, precision: str, region: bool = False, **more: Any) -> Any:
         engine, options = self.engine_for(precision), self._comparator_for(bundle, region).options
         return load(
-            _as_if_passed(bundle, precision), self._target.device, precision, engine=engine, **options, **more
+            _as_if_passed(without_reference(bundle), precision),
+            self._target.device,
+            precision,
+            engine=engine,
+            **options,
+            **more,
         )
 
 

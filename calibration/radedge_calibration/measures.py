@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from radedge.bundle.answers import Tensors
 from radedge.core.results import class_index, positive_class
 from radedge.errors import UsageError
+from radedge.pipelines.domain import NEAR_THE_LIMIT
 from radedge_calibration.cases import Case
 from radedge_calibration.headroom import HEADROOM
 
@@ -31,6 +32,9 @@ RULES = {
     "in_region": Rule("Findings in volumes cut to a region", ">=", 25),
     "malignant": Rule("Called malignant by FP32", ">=", 10),
     "unanswered": Rule("Inputs left with no answer", "<=", 0, "overflow"),
+    "declined": Rule("Declined by FP32, and not compared"),
+    "declines_changed": Rule("Declined by one precision only", "<=", 0, "distance"),
+    "distance_shift": Rule("Distance shift, 95th percentile"),
     "headroom": Rule("FP16's range over largest activation", ">=", HEADROOM),
     "findings_kept": Rule("Findings kept", ">=", 0.98, "scores"),
     "cancers_missed": Rule("Cancer findings missed", "<=", 0, "scores"),
@@ -39,12 +43,13 @@ RULES = {
     "same_class": Rule("Same class", ">=", 0.99, "decision"),
     "probability_shift": Rule("Probability shift, 95th percentile", "<=", 0.05, "decision"),
     "malignant_lost": Rule("Malignant verdicts lost", "<=", 0, "decision"),
+    "same_window": Rule("Same deciding window", ">=", 0.95, "decision"),
     "roi_iou": Rule("ROI IoU, mean", ">=", 0.9, "roi"),
     "word_overlap": Rule("Top-10 word overlap, mean", ">=", 0.8, "words"),
     "other_word_overlap": Rule("The same, by the worst other ranking"),
     "word_map_correlation": Rule("Word map correlation, mean"),
-    "same_prototype": Rule("Same top prototype", ">=", 0.95, "prototypes"),
-    "prototype_iou": Rule("Its box IoU, mean", ">=", 0.8, "prototypes"),
+    "same_prototype": Rule("Same top prototypes", ">=", 0.95, "prototypes"),
+    "prototype_iou": Rule("Their boxes' IoU, mean", ">=", 0.8, "prototypes"),
     "second_looks": Rule("Second looks, share"),
     "labelled": Rule("Labelled inputs"),
     "accuracy_fp32": Rule("Accuracy in FP32"),
@@ -99,7 +104,9 @@ def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
 
 def check_limits(limits: Mapping[str, float], measured: Values) -> None:
     """``passed`` must mean at least the same on every bundle, so a limit can only be tightened."""
-    gated = [name for name in RULES if name in (*measured, "headroom") and RULES[name].sign]
+    gated = [
+        name for name in RULES if name in (*measured, "headroom", "declines_changed") and RULES[name].sign
+    ]
     for name, limit in limits.items():
         if name not in gated:
             raise UsageError(f"This bundle's gate has no limit {name!r}. Choose from {', '.join(gated)}.")
@@ -132,6 +139,15 @@ def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[s
     }
     # Clear cases hardly move in probability, so their logarithms say more.
     return Comparison(values, {"decision": mean_square(np.log(new + 0.01) - np.log(old + 0.01))})
+
+
+def compare_distances(expected: ArrayLike, found: ArrayLike) -> Comparison:
+    """From the reference. Only an input that FP32 puts near the limit may cross it."""
+    old, new = np.asarray(expected, float), np.asarray(found, float)
+    crossed = ((old > 1) != (new > 1)) & (np.abs(old - 1) > NEAR_THE_LIMIT)
+    shift = np.nan_to_num(np.abs(new / old - 1), nan=1.0)
+    values: Values = {"declines_changed": int((crossed | np.isnan(new)).sum()), "distance_shift": high(shift)}
+    return Comparison(values, {"distance": mean_square(shift)})
 
 
 def against_truth(

@@ -21,6 +21,7 @@ from radedge.core.results import Unanswered
 from radedge.core.volumes import Volume
 from radedge.errors import InputError, UsageError
 from radedge.pipelines.base import graphs_of
+from radedge.pipelines.dbt.host_steps import PADDING
 from radedge.pipelines.dbt.model import DbtModel
 from radedge.pipelines.dbt.region import regions_of
 from radedge.pipelines.dbt.settings import CONFIDENCE, USUAL_SLICE, Settings, answers_file
@@ -45,6 +46,7 @@ _TIMED_SLICES = 4
 # Nearly all slices are empty, and ranges taken from those alone would clip a lesion's activations.
 _HIT_WEIGHT = 20
 _BEST_CELLS = 20
+_REFERENCE_STRIDE = 4  # Slices side by side are much alike.
 
 _TRUTH = f"{labels.LABEL}|Cancer"
 _HARMLESS = ("normal", "benign", "actionable")
@@ -56,20 +58,35 @@ class Found(NamedTuple):
     score: float
     probabilities: NDArray[Any]
     prototypes: dict[int, Box]
-    """Most similar first."""
+    top: tuple[int, ...] = ()
+    """The most similar prototype, and the one that adds most to the label."""
+    slice_range: tuple[int, int] = (0, 0)
     in_region: bool = False
 
     @classmethod
     def of(cls, finding: Finding, in_region: bool = False) -> Found:
         boxes = {prototype.id: prototype.crop_box for prototype in finding.prototypes}
-        return cls(finding.box, finding.slice, finding.score, finding.probabilities, boxes, in_region)
+        top = finding.prototypes[0].id, finding.reasons[0].id
+        return cls(
+            finding.box,
+            finding.slice,
+            finding.score,
+            finding.probabilities,
+            boxes,
+            top,
+            finding.slice_range,
+            in_region,
+        )
 
 
-Outcome = tuple[Found, ...]
+class Outcome(NamedTuple):
+    findings: Sequence[Found]
+    features: Sequence[NDArray[np.float32]]
 
 
 class TomosynthesisComparator(Comparator):
     unit, timed_runs, most_cases = "slice", 5, 24
+    backbone, padding = "detector0", PADDING / 255
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:
@@ -77,6 +94,7 @@ class TomosynthesisComparator(Comparator):
         self._settings, self._region = Settings.of(bundle), region
         self._serious = malignant_classes(self._settings.classes)
         self.options: Mapping[str, Any] = {"region": region}
+        self.quick_options = {"region": None, "stride": _REFERENCE_STRIDE}
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]:
         table = FilePaths.read(data.paths) if data.paths else None
@@ -95,26 +113,26 @@ class TomosynthesisComparator(Comparator):
 
     def run(self, model: DbtModel, case: Case, expected: Outcome | None = None) -> Outcome:
         result = model(case.item)
-        return tuple(Found.of(finding, result.region is not None) for finding in result.findings)
+        findings = [Found.of(finding, result.region is not None) for finding in result.findings]
+        return Outcome(findings, [] if result.stage_means is None else [result.stage_means])
 
     def compare(
         self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]
     ) -> Comparison:
         pairs: list[tuple[Found, Found]] = []
-        for case, old, new in zip(cases, expected, found, strict=True):
-            pairs += match(
-                old, new or (), self._settings.merge_iou, self._settings.merge_reach * len(case.item)
-            )
-        total, kept = sum(map(len, expected)), len(pairs)
-        added = sum(len(outcome or ()) for outcome in found) - kept
-        cancers = sum(self._is_cancer(each) for outcome in expected for each in outcome)
+        before, after = ([each.findings if each else () for each in side] for side in (expected, found))
+        for case, old, new in zip(cases, before, after, strict=True):
+            pairs += match(old, new, self._settings.merge_iou, self._settings.merge_reach * len(case.item))
+        total, kept = sum(map(len, before)), len(pairs)
+        added = sum(map(len, after)) - kept
+        cancers = sum(self._is_cancer(each) for findings in before for each in findings)
         decisions = compare_decisions(
             [old.probabilities for old, _ in pairs],
             [new.probabilities for _, new in pairs],
             self._settings.classes,
         )
         scores = np.array([abs(new.score - old.score) for old, new in pairs])
-        same = np.array([_top(old) == _top(new) for old, new in pairs], bool)
+        same = np.array([old.top == new.top for old, new in pairs], bool)
         boxes = np.array([_prototype_iou(old, new) for old, new in pairs])
         unanswered = sum(outcome is None for outcome in found)
         values: Values = {
@@ -131,7 +149,7 @@ class TomosynthesisComparator(Comparator):
             **against_truth(cases, expected, found, self._call, [1]),
         }
         if self._region:  # Breasts that fill their slices would pass it without trying it.
-            values["in_region"] = sum(each.in_region for outcome in found for each in outcome or ())
+            values["in_region"] = sum(each.in_region for findings in after for each in findings)
         drift = {
             "scores": mean_square([*scores, *[self._settings.confidence / 2] * (total - kept + added)]),
             "prototypes": mean_square(~same) + mean_square(1 - boxes),
@@ -140,9 +158,13 @@ class TomosynthesisComparator(Comparator):
         return Comparison(values, decisions.drift | drift)
 
     def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[DbtModel], object], int]:
-        middle = expected[0].slice if expected else len(case.item) // 2
+        middle = expected.findings[0].slice if expected.findings else len(case.item) // 2
         slices = np.stack(case.item[max(middle - _TIMED_SLICES // 2, 0) :][:_TIMED_SLICES])
-        return lambda model: model(slices), len(slices)
+        # Still a volume, so that its side and its padding are the case's.
+        part = replace(
+            case.item, depths=tuple(range(len(slices))), decode=slices.__getitem__, codestreams=None
+        )
+        return lambda model: model(part), len(slices)
 
     def sample_weight(self, stage: str, buffers: Tensors) -> float:
         hit = stage + CONFIDENCE in buffers and buffers[stage + CONFIDENCE].max() > self._settings.confidence
@@ -195,7 +217,7 @@ class TomosynthesisComparator(Comparator):
 
     def _call(self, outcome: Outcome | None) -> int:
         """A volume is called cancer if any of its findings is."""
-        return -1 if outcome is None else int(any(map(self._is_cancer, outcome)))
+        return -1 if outcome is None else int(any(map(self._is_cancer, outcome.findings)))
 
 
 class Label(NamedTuple):
@@ -235,13 +257,16 @@ class VolumeLabels:
         self._known[key] = Label(worst, patient, split == "train")
 
 
-def match(expected: Outcome, found: Outcome, iou: float, reach: float) -> list[tuple[Found, Found]]:
+def match(
+    expected: Sequence[Found], found: Sequence[Found], iou: float, reach: float
+) -> list[tuple[Found, Found]]:
     """One to one, nearest first. Two findings can be a pair if merging would have joined their boxes."""
     options, boxes = [], np.reshape([new.box for new in found], (-1, 4))
     for row, old in enumerate(expected):
         shared = overlaps(np.array(old.box), boxes)
         for column in np.flatnonzero(shared >= iou).tolist():
-            if (apart := abs(found[column].slice - old.slice)) <= reach:
+            starts, ends = zip(old.slice_range, found[column].slice_range, strict=True)
+            if (apart := abs(found[column].slice - old.slice)) <= reach or max(starts) < min(ends):
                 options.append((apart, -shared[column], row, column))
     pairs: dict[int, int] = {}
     taken = set()
@@ -252,14 +277,11 @@ def match(expected: Outcome, found: Outcome, iou: float, reach: float) -> list[t
     return [(expected[row], found[column]) for row, column in pairs.items()]
 
 
-def _top(finding: Found) -> int:
-    return next(iter(finding.prototypes))
-
-
 def _prototype_iou(old: Found, new: Found) -> float:
-    """Of FP32's top prototype, wherever the variant ranks it."""
-    box = new.prototypes.get(_top(old))
-    return old.prototypes[_top(old)].iou(box) if box else 0.0
+    """The worse of FP32's top prototypes, wherever the variant ranks them."""
+    return min(
+        old.prototypes[top].iou(new.prototypes[top]) if top in new.prototypes else 0.0 for top in old.top
+    )
 
 
 def _volume(row: Row) -> tuple[str, str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from numpy.typing import NDArray
 from radedge.bundle import Bundle
 from radedge.core.geometry import Box
 from radedge.core.results import RANKINGS, Classification, Unanswered
-from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
+from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
 from radedge.pipelines.radformer.lexicon import word_count
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.pipelines.radformer.settings import Settings
@@ -42,6 +41,8 @@ _SPARE, _LEAST_MARGIN, _MOST_LOOKS = 2.0, 0.05, 0.1
 class Outcome(NamedTuple):
     place: int
     """Among the case's frames."""
+    window: Box
+    """The one that decided. All that follows is of this window."""
     probabilities: NDArray[Any]
     box: Box
     words: NDArray[Any]
@@ -49,21 +50,26 @@ class Outcome(NamedTuple):
     maps: NDArray[Any]
     logits: NDArray[Any]
     second_look: bool
+    features: Sequence[NDArray[np.float32]]
+    """By pane."""
 
     @classmethod
     def of(cls, result: Classification, place: int) -> Outcome:
         words = np.array([result.rankings[rank].ids for rank in RANKINGS])
         maps, logits, again = result.word_maps.copy(), result.logits["fusion"], bool(result.second_look)
-        return cls(place, result.probabilities, result.roi.input_box, words, maps, logits, again)
+        window, box = result.analysed_area, result.roi.input_box
+        return cls(place, window, result.probabilities, box, words, maps, logits, again, _panes(result))
 
 
 class UltrasoundComparator(Comparator):
     unit, timed_runs, most_cases, second_look = "frame", 30, 128, True
+    backbone = "global"
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         super().__init__(bundle, region=region)
         self._classes = Settings.of(bundle).classes
         self.options: Mapping[str, Any] = {"words": min(_WORDS, word_count(bundle))}
+        self.quick_options = {"words": 1}
 
     def cases(self, data: Data) -> Iterator[Case | Unanswered]:
         if data.paths:
@@ -88,20 +94,18 @@ class UltrasoundComparator(Comparator):
         yield from empty_folders(data.inputs)
 
     def run(self, model: RadFormerModel, case: Case, expected: Outcome | None = None) -> Outcome:
-        """By the frame that FP32 finds the most suspicious, as ``classify`` would show."""
+        """By the frame that FP32 finds the most suspicious, so that a lost cancer shows."""
         if expected:
             result = model(case.item[expected.place])
             if result.second_look == "overflow":  # It was seen this time, but it might not be the next.
                 raise NonFiniteError(result.provenance.overflow("FP32 answered instead"))
             return Outcome.of(result, expected.place)
-        results = {}
-        for place, frame in enumerate(case.item):
-            with suppress(BlankFrameError):
-                results[place] = model(frame)
-        if not results:
-            raise BlankFrameError(f"{case.item[0].source}: it is blank, so it is left out. Check the export.")
+        results = _results(model, case)
         place = max(results, key=lambda place: results[place].suspicion)
         return Outcome.of(results[place], place)
+
+    def features(self, model: RadFormerModel, case: Case) -> Sequence[NDArray[np.float32]]:
+        return [pane for result in _results(model, case).values() for pane in _panes(result)]
 
     def compare(
         self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]
@@ -110,6 +114,8 @@ class UltrasoundComparator(Comparator):
         decisions = compare_decisions(
             [old.probabilities for old, _ in pairs], [new.probabilities for _, new in pairs], self._classes
         )
+        # The frame's verdict counts whichever window gave it. Explanations are compared window for window.
+        answered, pairs = pairs, [(old, new) for old, new in pairs if old.window == new.window]
         boxes = np.array([old.box.iou(new.box) for old, new in pairs])
         words = np.reshape(
             [np.isin(a, b).mean() for old, new in pairs for a, b in zip(old.words, new.words, strict=True)],
@@ -119,19 +125,20 @@ class UltrasoundComparator(Comparator):
         values: Values = {
             "cases": len(cases),
             "malignant": sum(_call(outcome) in serious for outcome in expected),
-            "unanswered": len(cases) - len(pairs),
+            "unanswered": len(cases) - len(answered),
             **decisions.values,
+            "same_window": len(pairs) / len(answered) if answered else None,
             "roi_iou": mean(boxes),
             "word_overlap": mean(words[:, 0]),
             "other_word_overlap": float(words[:, 1:].mean(axis=0).min()) if pairs else None,
             "word_map_correlation": mean([value for pair in pairs for value in _correlations(*pair)]),
-            "second_looks": mean([new.second_look for _, new in pairs]),
+            "second_looks": mean([new.second_look for _, new in answered]),
             **against_truth(cases, expected, found, _call, serious),
         }
         drift = {
             "roi": mean_square(1 - boxes),
             "words": mean_square(1 - words[:, 0]),
-            "overflow": len(cases) - len(pairs),
+            "overflow": len(cases) - len(answered),
         }
         return Comparison(
             values, decisions.drift | drift, margin_for([(old.logits, new.logits) for old, new in pairs])
@@ -159,6 +166,22 @@ def margin_for(logits: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> float:
     moved = np.abs((new - old)[rows, best] - (new - old)[rows, rival])
     affordable = np.quantile(new[rows, best] - new[rows, second], _MOST_LOOKS)
     return max(round(float(min(max(_SPARE * moved.max(), _LEAST_MARGIN), affordable)), 3), 0.001)
+
+
+def _results(model: RadFormerModel, case: Case) -> dict[int, Classification]:
+    """By their frames' places. If every frame is blank or declined, it raises the last one's error."""
+    results = {}
+    for place, frame in enumerate(case.item):
+        try:
+            results[place] = model(frame)
+        except (BlankFrameError, DeclinedError):
+            if place == len(case.item) - 1 and not results:
+                raise
+    return results
+
+
+def _panes(result: Classification) -> list[NDArray[np.float32]]:
+    return [] if result.stage_means is None else list(result.stage_means)
 
 
 def _call(outcome: Outcome | None) -> int:

@@ -26,6 +26,7 @@ from radedge.errors import RadedgeError
 _SUMMARIES = {
     "build": "Turn checkpoints into a bundle.",
     "calibrate": "Add an INT8, FP16 or BF16 variant, and check it against FP32.",
+    "reference": "Teach a bundle what its images are like, so that it declines others.",
     "train": "Train the checkpoints that `build` takes.",
     "bench": "Time a bundle beside PyTorch and other runtimes.",
 }

@@ -19,6 +19,9 @@ from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, field
 
 SETTING = "reference"  # In the manifest's settings: a list with a record of each set.
+NEAR_THE_LIMIT = (
+    0.1  # A lower precision may take a distance across 1 only from this near, or it fails its gate.
+)
 
 Floats = NDArray[np.float32]
 

@@ -23,7 +23,7 @@ from radedge.execution.host import ON_A_GPU
 from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
-from radedge.pipelines.domain import Reference
+from radedge.pipelines.domain import NEAR_THE_LIMIT, Reference
 from radedge.pipelines.inputs import check_stream, pixels_of, single
 from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
@@ -34,7 +34,6 @@ from radedge.readers.pixels import orientation_of
 
 _WINDOWS_AT_ONCE = 3  # On a GPU. They cover a scan of up to 2.2:1.
 _CHECKED = ("heat_map", "logits", "attention", "word_weights", "word_maps", STAGE_MEANS)
-_NEAR_THE_LIMIT = 0.1  # A lower precision moves a distance by less, or it fails its gate.
 
 _Decoded = tuple[Frame, Pixels | GpuImage | InputError]
 
@@ -264,7 +263,7 @@ class RadFormerModel(Model):
         if best - second <= self._margin:
             return "margin"
         if self._reference and not self.provenance.any_image:
-            near = abs(self._reference.distance(outputs[STAGE_MEANS]) - 1) < _NEAR_THE_LIMIT
+            near = abs(self._reference.distance(outputs[STAGE_MEANS]) - 1) < NEAR_THE_LIMIT
             return "distance" if near else None
         return None
 

@@ -1,0 +1,201 @@
+"""Fitting the reference by which a bundle declines images that are unlike its own, and storing it."""
+
+from __future__ import annotations
+
+import logging
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from radedge.bundle import Bundle
+from radedge.bundle.folder import sha256_of
+from radedge.bundle.rewrite import check_rewritable, rewrite
+from radedge.cli.terminal import counter
+from radedge.core.frames import ANATOMIES
+from radedge.engines.base import Engine
+from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
+from radedge.pipelines.domain import SETTING, Gaussians, Reference, profiles
+from radedge.pipelines.loading import load
+from radedge_calibration.cases import Case, Data, patient_of, read_cases
+from radedge_calibration.drafts import added_files, unused_name
+from radedge_calibration.gate import comparator_of, without_reference
+from radedge_calibration.stage_means import stage_ends, with_stage_means
+
+log = logging.getLogger(__name__)
+
+# The threshold keeps this share of a set's own held-out inputs. With fewer patients than this, even the
+# furthest of them would not be far enough for that.
+KEPT, LEAST_PATIENTS = 0.97, 30
+# A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
+_LEAST_SPREAD = 1.3
+
+_FOLDS = 5
+_RANK = 32  # Directions for each stage.
+_ROWS_EACH = 8  # Of one input, so that a long one does not outweigh the others.
+_MOST_ROWS = 1024  # More would slow the fit, and hardly change it.
+# Shares of a stage's mean variance that are added to each channel's, and then to each direction's.
+_CHANNEL_SHRINKAGE, _SHRINKAGE = 0.1, 0.05
+
+Rows = NDArray[np.float32]
+
+
+class Example(NamedTuple):
+    """One input's features: a row for each pane of each frame, or for each slice."""
+
+    rows: Rows
+    patient: str
+
+
+@dataclass(frozen=True)
+class Addition:
+    """A set that was added to a reference."""
+
+    bundle: Bundle
+    inputs: int
+    declined: int
+    """How many of its inputs the reference declined before. Zero if there was none."""
+    failures: int
+
+
+def add_reference(
+    bundle: Bundle,
+    data: Data,
+    *,
+    copy: Path | None = None,
+    anatomy: str | None = None,
+    device: str = "auto",
+    engine: str = "auto",
+) -> Addition:
+    """Gives the bundle a reference, or widens the one that it has."""
+    comparator, named = comparator_of(bundle), bundle
+    if anatomy is not None:
+        if anatomy not in ANATOMIES:
+            raise UsageError(f"There is no anatomy {anatomy!r}. Choose from {', '.join(ANATOMIES)}.")
+        named = _with_settings(bundle, anatomy=anatomy)
+    check_rewritable(bundle, copy)
+    cases, failures = read_cases(comparator.cases(data), data)
+    with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+        done = with_reference(named, cases, Path(scratch), device, engine, in_place=not copy)
+        folder = rewrite(bundle, done.bundle.manifest, copy, added_files(bundle, done.bundle))
+    return replace(done, bundle=Bundle.open(folder), failures=failures + done.failures)
+
+
+def with_reference(
+    bundle: Bundle, cases: Sequence[Case], folder: Path, device: str, engine: str | Engine, *, in_place: bool
+) -> Addition:
+    """The bundle again, in an empty ``folder``, with one more set. Raises ``TooFewError``."""
+    if training := [case for case in cases if case.trained_on]:
+        log.info("The reference gets the %d inputs of the train split.", len(cases := training))
+    _check_enough({patient_of(case) for case in cases})
+    comparator, before = comparator_of(bundle), Reference.of(bundle)
+    ends = stage_ends(bundle.graphs("fp32")[comparator.backbone])
+    draft = with_stage_means(bundle, comparator.backbone, ends, comparator.padding, folder, in_place=in_place)
+
+    found, failures = _features(draft, cases, device, engine)
+    examples = [Example(np.vstack(each), patient_of(case)) for case, each in found.items()]
+    _check_enough({example.patient for example in examples})
+    name = unused_name(bundle, "reference/set.npz", bundle.manifest.files)
+    (folder / name).parent.mkdir(exist_ok=True)
+    fit(examples, [end.channels for end in ends]).save(folder / name)
+    declined = (
+        sum(any(before.distance(rows) > 1 for rows in each) for each in found.values()) if before else 0
+    )
+    stored = with_set(draft, {"file": name, "inputs": len(found)})
+    return Addition(stored, len(found), declined, failures)
+
+
+def with_set(bundle: Bundle, record: Mapping[str, Any]) -> Bundle:
+    """The record names a file that is in the bundle's folder already."""
+    files = {**bundle.manifest.files, record["file"]: sha256_of(bundle.path / record["file"])}
+    bundle = replace(bundle, manifest=replace(bundle.manifest, files=files))
+    return _with_settings(bundle, **{SETTING: [*bundle.manifest.settings.get(SETTING, ()), record]})
+
+
+def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
+    """The threshold comes from each row's distance to a fit that has not seen its patient."""
+    folds = {name: place % _FOLDS for place, name in enumerate(dict.fromkeys(e.patient for e in examples))}
+    held_out: list[float] = []
+    for fold in range(_FOLDS):
+        others = Reference([_fit([each for each in examples if folds[each.patient] != fold], channels)])
+        for each in (each for each in examples if folds[each.patient] == fold):
+            held_out += others.distances(_spaced(each.rows, _ROWS_EACH)).tolist()
+    # A new input is beyond the k-th nearest of n with a chance of (n + 1 - k) / (n + 1).
+    rank = min(math.ceil(KEPT * (len(held_out) + 1)), len(held_out))
+    threshold = max(sorted(held_out)[rank - 1], _LEAST_SPREAD * float(np.median(held_out)), 1e-3)
+    whole = _fit(examples, channels)
+    return whole._replace(scale=whole.scale / np.float32(threshold))
+
+
+class TooFewError(UsageError):
+    """The inputs do not suffice for a reference."""
+
+
+def _check_enough(patients: set[str]) -> None:
+    if len(patients) < LEAST_PATIENTS:
+        raise TooFewError(
+            f"A reference needs scans of at least {LEAST_PATIENTS} patients, and these inputs have "
+            f"{len(patients)}. Give more."
+        )
+
+
+def _features(
+    bundle: Bundle, cases: Sequence[Case], device: str, engine: str | Engine
+) -> tuple[dict[Case, Sequence[Rows]], int]:
+    """Through the real pipeline in FP32, which still declines what is no scan. Also counts the failures."""
+    comparator, found, failures = comparator_of(bundle), {}, 0
+    with (
+        load(without_reference(bundle), device, "fp32", engine=engine, **comparator.quick_options) as model,
+        counter(f"of {len(cases)} for the reference") as advance,
+    ):
+        for case in cases:
+            try:
+                found[case] = comparator.features(model, case)
+            except (BlankFrameError, DeclinedError) as error:
+                log.info("left out: %s", error)
+            except InputError as error:
+                log.warning("failed: %s", error)
+                failures += 1
+            advance(1)
+    return found, failures
+
+
+def _fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
+    counts = np.array(channels, np.int64)
+    rows = _spaced(np.vstack([_spaced(each.rows, _ROWS_EACH) for each in examples]), _MOST_ROWS)
+    starts = counts.cumsum() - counts
+    floor = 2 * np.minimum.reduceat(rows.min(axis=0, initial=0), starts).repeat(counts)
+    shares = profiles(rows, counts, floor).astype(np.float64)
+    mean = shares.mean(axis=0)
+    scales, directions = zip(*map(_fit_stage, np.split(shares - mean, starts[1:], axis=1)), strict=True)
+    arrays = floor, mean, np.hstack(scales), np.hstack(directions)
+    return Gaussians(counts, *(each.astype(np.float32) for each in arrays))
+
+
+def _fit_stage(centred: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Probabilistic PCA of the standardised channels, shrunk towards equal variances."""
+    count, channels = centred.shape
+    variances = centred.var(axis=0)
+    scale = (variances + _CHANNEL_SHRINKAGE * variances.mean() + 1e-20) ** -0.5
+    _, singular, basis = np.linalg.svd(centred * scale, full_matrices=False)
+    # A few examples must leave most directions to the equal spread, or any new one would seem far off.
+    spreads, rank = singular**2 / count, min(_RANK, count // 2, channels // 2)
+    shrinkage = _SHRINKAGE * spreads.sum() / channels + 1e-20
+    rest = spreads[rank:].sum() / (channels - rank) + shrinkage
+    directions = np.zeros((_RANK, channels))
+    directions[:rank] = basis[:rank] * np.sqrt(np.maximum(1 - rest / (spreads[:rank, None] + shrinkage), 0))
+    return scale / np.sqrt(rest * channels), directions
+
+
+def _spaced(rows: Rows, most: int) -> Rows:
+    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int)]
+
+
+def _with_settings(bundle: Bundle, **settings: object) -> Bundle:
+    manifest = replace(bundle.manifest, settings={**bundle.manifest.settings, **settings})
+    return replace(bundle, manifest=manifest)
