@@ -142,7 +142,7 @@ def reference(
         show(f"The reference of {done.bundle.path} now has {sets} sets. The new one is from {source}.")
         show(f"It declined {done.declined} of them before. The weights are unchanged, so measure the")
         show("model's accuracy on such images with `radedge evaluate` before you trust it on them.")
-    show(f"The limit keeps about {KEPT:.0%} or more of new inputs like these.")
+    show(f"The limit is set to keep at least {KEPT:.0%} of new inputs like these.")
     if done.failures:
         say(f"Inputs that failed, and were left out: {done.failures}.")
     raise typer.Exit(1 if done.failures else 0)

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 # The threshold keeps this share of a set's own held-out inputs. With fewer patients than this, even the
 # furthest of them would not be far enough for that.
-KEPT, LEAST_PATIENTS = 0.97, 30
+KEPT, LEAST_PATIENTS = 0.95, 20
 # A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
 _LEAST_SPREAD = 1.3
 
