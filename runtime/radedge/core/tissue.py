@@ -6,6 +6,7 @@ before every frame's networks, so it works on a few thousand pixels picked at ev
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import cv2
@@ -18,7 +19,14 @@ Plane = NDArray[Any]  # Rows and columns of uint8, as OpenCV gives them.
 
 MIN_SIDE = 32  # In pixels, of a scan.
 
+_NO_TISSUE = (
+    "the picture shows no tissue, only text, graphics or a blank area; "
+    "check that the probe is on the skin and that the scanner is showing a scan"
+)
+_NOISE = "the picture shows only noise; check the probe's contact, the gain and the video cable"
+
 _LUMA = np.array([0.299, 0.587, 0.114])
+_FROM_THE_TOP = np.linspace(1, 0, 16 * 31).reshape(16, 31) ** 1.3
 _OFF_TINT = 40  # Levels by which Doppler departs from a tint. JPEG's errors are smaller.
 
 
@@ -27,19 +35,25 @@ def why_not_a_scan(pixels: Pixels) -> str | None:
     height, width = pixels.shape[:2]
     if min(height, width) < MIN_SIDE:
         return f"the scan area is only {width}×{height} pixels; give the scan at its full size"
-    picked = sample(pixels, min(height, 64), min(width, 64))
+    picked = sample(pixels[:, :-1], min(height, 64), min(width - 1, 70))
     levels = grey(picked)
     smooth = cv2.medianBlur(levels, 5)
     departure = cv2.absdiff(levels, smooth)
-    if share(speckled(departure)) < 0.03:
-        return (
-            "the picture shows no tissue, only text, graphics or a blank area; "
-            "check that the probe is on the skin and that the scanner is showing a scan"
-        )
-    # Anatomy outlasts smoothing, and noise does not.
-    structure = cv2.meanStdDev(smooth[2:-2, 2:-2])[1].item()
-    if structure < max(2, 0.55 * cv2.mean(departure)[0]):
-        return "the picture shows only noise; check the probe's contact, the gain and the video cable"
+    tissue = speckled(departure)
+    if share(tissue) < 0.03:
+        return _NO_TISSUE
+    grain = cv2.mean(departure, tissue)[0]
+    # Anatomy outlasts smoothing, in both directions. Noise does not, and shading has no grain.
+    anatomy = cv2.mean(cv2.min(spread(smooth, 1, 9), spread(smooth, 9, 1)), tissue)[0]
+    if anatomy > 7 * grain or _is_drawn(levels, tissue, grain):
+        return _NO_TISSUE
+    if anatomy < 0.62 * grain or cv2.meanStdDev(smooth[2:-2, 2:-2])[1].item() < max(2, 0.55 * grain):
+        return _NOISE
+    # Speckle is wider than a pixel, so even in a faint scan neighbours are alike.
+    if grain < 6 and width > 200:
+        beside = grey(sample(pixels[:, 1:], *levels.shape))
+        if cv2.mean(cv2.absdiff(levels, beside), tissue)[0] > grain:
+            return _NOISE
     if picked.ndim == 3 and _grey_share(picked, levels) < 0.1 and not _Tint(picked, levels).explains:
         return "the picture is in full colour, like a photograph; give a B-mode scan"
     return None
@@ -72,8 +86,14 @@ def share(mask: Plane) -> float:
     return np.count_nonzero(mask) / mask.size
 
 
+@cache
 def block(rows: int, columns: int) -> Plane:
     return np.ones((rows, columns), np.uint8)
+
+
+def spread(levels: Plane, rows: int, columns: int) -> Plane:
+    """The brightest less the darkest, round each pixel."""
+    return cv2.morphologyEx(levels, cv2.MORPH_GRADIENT, block(rows, columns))
 
 
 def speckled(departure: Plane, noise: int = 0) -> Plane:
@@ -82,9 +102,22 @@ def speckled(departure: Plane, noise: int = 0) -> Plane:
     Round text, most pixels are background. They ring after compression, but by little beside the strokes'
     contrast, so a departure counts only if it is a fair part of the largest nearby.
     """
-    least = cv2.convertScaleAbs(cv2.dilate(departure, block(5, 5)), alpha=1 / 14, beta=noise)
+    least = cv2.convertScaleAbs(cv2.dilate(departure, block(5, 5)), alpha=1 / 9, beta=noise)
     varied = cv2.blur(cv2.compare(departure, least, cv2.CMP_GT), (5, 5))
     return cv2.morphologyEx((varied > 140).view(np.uint8), cv2.MORPH_OPEN, block(5, 5))
+
+
+def _is_drawn(levels: Plane, tissue: Plane, grain: float) -> bool:
+    """Small or blurred text can pass for speckle. But it has one background, and gaps between its lines."""
+    counts = cv2.calcHist([levels], [0], tissue, [256], [0, 256]).ravel()
+    if grain * np.convolve(counts, np.ones(7)).max() > 6.5 * counts.sum():
+        return True
+    contrast = cv2.reduce(
+        cv2.absdiff(levels[:, 1:], levels[:, :-1]), 1, cv2.REDUCE_SUM, dtype=cv2.CV_32S
+    ).ravel()
+    usual = np.sort(contrast)[len(contrast) * 4 // 5]
+    written = contrast[(contrast < 0.25 * usual) | (contrast > 0.7 * usual)] > usual / 2
+    return np.count_nonzero(written[1:] != written[:-1]) >= 8
 
 
 def _grey_share(picked: Plane, levels: Plane) -> float:
@@ -100,12 +133,16 @@ class _Tint:
     """The usual colour at each brightness. Under a tint map, brightness alone decides a pixel's colour."""
 
     def __init__(self, picked: Plane, levels: Plane) -> None:
-        order = np.argsort(levels, axis=None, kind="stable")
-        luma, colours = levels.ravel()[order], picked.reshape(-1, 3)[order]
+        luma, colours = levels.ravel(), picked.reshape(-1, 3)
         chroma = colours - luma[:, None].astype(np.float32)
-        # Medians of equal shares of the pixels, which Doppler and text hardly move.
-        lit = np.searchsorted(luma, 8)
-        groups = np.linspace(min(lit, len(luma) - 1), len(luma) - 1, 16 * 31).astype(int).reshape(16, 31)
+        # Doppler is far from the commonest hue, and would outnumber the tissue at its own brightness.
+        order = np.argsort(luma, kind="stable")
+        order = order[min(np.count_nonzero(luma < 12), len(luma) - 1) :]
+        hues = chroma[order] / np.clip(luma[order, None], 1, 128)
+        apart = np.abs(hues - np.sort(hues[::8], axis=0)[len(hues) // 16]).sum(axis=1)
+        like = order[apart <= max(1, apart.min())]
+        # Medians of 16 runs of pixels, which text hardly moves. The bright runs are the shortest.
+        groups = like[((len(like) - 1) * (1 - _FROM_THE_TOP)).astype(int)]
         usual = np.sort(chroma[groups], axis=1)[:, 15]
         knots = luma[groups[:, 15]]
         ends = usual[-1] * 255 / max(int(knots[-1]), 1)
@@ -113,7 +150,7 @@ class _Tint:
         self._table = np.clip(np.stack(curve, 1) + np.arange(256)[:, None], 0, 255).round().astype(np.uint8)
         error = cv2.absdiff(colours, self._table[luma])
         off = np.maximum(np.maximum(error[:, 0], error[:, 1]), error[:, 2])
-        self.explains = share(off[groups] <= 6) > 0.6
+        self.explains = share(off[order] <= 6) > 0.55
         coloured = np.maximum(np.abs(chroma[:, 0]), np.abs(chroma[:, 2])) > 12
         self._doppler = share((off > 1.5 * _OFF_TINT) & coloured) > 0.001
         self._usual = usual + knots[:, None]
@@ -132,8 +169,8 @@ class _Tint:
         sound = self._usual[self._usual.max(axis=1) < 250]
         if len(sound) < 4:
             return _LUMA
-        dim, bright = sound[: len(sound) // 2].sum(axis=0), sound[-2:].sum(axis=0)
-        if np.ptp(bright) / bright.max() < 0.88 * np.ptp(dim) / dim.max():
+        dim, bright = sound[:-2].sum(axis=0), sound[-2:].sum(axis=0)
+        if np.ptp(bright) / bright.max() < 0.8 * np.ptp(dim) / dim.max():
             return _LUMA  # The map pales towards white, and keeps the brightness.
         # The map scales each channel. The strongest is the grey itself, unless it runs past white.
         scales = sound.sum(axis=0) / sound.sum(axis=0).max()
