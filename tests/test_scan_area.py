@@ -175,9 +175,11 @@ def test_the_tracker_holds_still_and_seldom_searches(sweep, monkeypatch):
     monkeypatch.setattr(scan_area, "_find", lambda pixels: searches.append(1) or find(pixels))
     for shape in (lambda scan: scan, lambda scan: fan(scan, 0.4)):
         tracker = PaneTracker()
-        frames = [jpeg(screen(np.random.default_rng(0), shape(scan))[0], 85) for scan in sweep]
-        boxes = {tracker.update(pixels) for pixels in frames * 2}
-        assert len(boxes) == 1, boxes
+        (pixels, box, _), frames = screen(np.random.default_rng(0), shape(sweep[0])), []
+        for scan in sweep:
+            pixels[box.slices] = rgb(shape(scan))
+            frames.append(jpeg(pixels, 85))
+        assert len({tracker.update(pixels) for pixels in frames * 2}) == 1
     assert len(searches) <= 8
 
 

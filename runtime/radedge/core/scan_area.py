@@ -16,10 +16,6 @@ from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.tissue import MIN_SIDE, Plane, block, grey, sample, share, speckled, spread, why_not_a_scan
 
-NO_SCAN = (
-    "no scan was found in the picture; check that it shows a B-mode scan, or give the scan area with --region"
-)
-
 _LEFT, _TOP, _RIGHT, _BOTTOM = range(4)  # In the order of a box.
 _SIDES = (_TOP, _BOTTOM, _LEFT, _RIGHT)  # In the order in which they are sought.
 _SAMPLES = 24_000  # In the coarse sample of a screen.
@@ -197,7 +193,7 @@ def _seeds(pixels: Pixels) -> tuple[list[Box], int]:
 
 
 def _noise(smooth: Plane, departure: Plane) -> int:
-    """The levels that an analogue grabber adds to the background: at the top of a screen, or on much of it."""
+    """The levels that an analogue grabber adds to the background, at the top of a screen or all over."""
     nearby = cv2.dilate(departure, block(3, 3))
     noisy = spread(smooth, 3, 25) <= np.minimum(nearby, 4)  # Unlike faint tissue, noise smooths away.
     noisy &= nearby > 0
@@ -242,7 +238,7 @@ def _first_text(lines: Plane, start: int) -> int | None:
     """The line at which a long row of text begins. Names are written above the scan."""
     steps = cv2.absdiff(lines[start:, 1:], lines[start:, :-1])
     even = _shares(steps <= 6)
-    written = (_shares(steps > 50) > 0.15) & (even > 0.33)
+    written = (_shares(steps > 50) > 0.1) & (even > 0.33)
     for row in np.flatnonzero(written[:-4] & written[2:-2] & written[4:]):
         if even[max(row - 8, 0) : row + 1].max() > 0.75:  # Unlike bright tissue, it follows a gap.
             return max(start + int(row) - 2, 1)
