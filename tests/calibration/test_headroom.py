@@ -32,7 +32,7 @@ def test_a_variant_that_nearly_overflows_fails_and_int8_keeps_that_stage_in_fp32
 
 def test_layers_that_would_overflow_stay_in_fp32(cli, scans, tmp_path):
     bundle = swollen(tmp_path, 3e4)
-    assert "fp16" not in manifest_of(bundle)["variants"]
+    assert Bundle.open(bundle).manifest.fp32_stages("fp16") == ("global",)
     status, table, _ = cli("calibrate", bundle, scans, "--precision", "fp16", "--device", "cpu")
     assert status == 0, table
     raised = manifest_of(bundle)["variants"]["fp16"]["calibration"]["stages"]["global"]["raised"]

@@ -39,7 +39,7 @@ def run_step(device, name, *inputs, **settings):
 
 def put(gpu, value):
     if isinstance(value, list):
-        value = np.array([Staging(gpu).view_of(picture, streaming=False) for picture in value], VIEW)
+        value = np.array([Staging(gpu).view_of(*picture, streaming=False) for picture in value], VIEW)
     array = gpu.array(value.shape, value.dtype)
     gpu.write(array, value)
     if value.dtype == VIEW:
