@@ -42,7 +42,7 @@ def clip_verdicts(model: RadFormerModel, pictures: Sequence[Pixels]) -> tuple[st
     """Of the clip, and of each frame."""
     frames = [Frame("clip", n, each.view, time=n / _RATE) for n, each in enumerate(pictures)]
     lines = [result.to_dict() for result in model.stream(frames)]
-    label = NO_VERDICT if refusal_of(lines) else deciding_frame(lines, model.settings.classes)["label"]
+    label = NO_VERDICT if refusal_of(lines) else lines[deciding_frame(lines, model.settings.classes)]["label"]
     return label, [line.get("label", NO_VERDICT) for line in lines]
 
 

@@ -173,7 +173,6 @@ def test_grey_rgb_and_pillow_give_one_result(model, tmp_path):
         (np.ones((2, 900), np.uint8), InputError, "too thin"),
         (np.broadcast_to(np.uint8(1), (60000, 60000)), InputError, "past the limit"),
         ("scan.png", InputError, "radedge.read"),
-        ([Frame("cine.dcm", 0, scan)] * 2, InputError, "stream"),
     ],
 )
 def test_what_cannot_be_classified_is_refused(small_bundle, image, error, message):

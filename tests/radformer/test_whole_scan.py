@@ -208,7 +208,7 @@ NORMAL, BENIGN, DOUBTFUL, MALIGNANT = [4, 0, 0], [0, 4, 0], [0, 3, 3.4], [0, 0, 
     ],
 )
 def test_a_clip_is_judged_over_time(lines, label):
-    assert CLASSES[np.argmax(deciding_frame(lines, CLASSES)["logits"]["fusion"])] == label
+    assert CLASSES[np.argmax(lines[deciding_frame(lines, CLASSES)]["logits"]["fusion"])] == label
 
 
 def test_any_clip_has_a_deciding_frame_no_milder_than_most_of_it():
@@ -218,7 +218,16 @@ def test_any_clip_has_a_deciding_frame_no_milder_than_most_of_it():
             *((int(random.integers(1, 9)), random.normal(0, 2, 3)) for _ in range(random.integers(1, 6)))
         )
         levels = sorted(np.argmax(line["logits"]["fusion"]) for line in lines)
-        assert np.argmax(deciding_frame(lines, CLASSES)["logits"]["fusion"]) >= levels[len(levels) // 2]
+        assert (
+            np.argmax(lines[deciding_frame(lines, CLASSES)]["logits"]["fusion"]) >= levels[len(levels) // 2]
+        )
+
+
+def test_a_model_gives_a_clip_one_verdict(demo, squares):
+    labels = ["normal"] * 3 + ["malignant"] * 2 + ["normal"] * 3
+    frames = [replace(frame_of(squares[label]), index=n, time=n / 6) for n, label in enumerate(labels)]
+    assert demo(frames).frame in (3, 4)
+    assert demo([replace(frame, time=frame.time / 5) for frame in frames]).label == "normal"
 
 
 def test_a_clip_that_is_mostly_declined_is_declined_whole():

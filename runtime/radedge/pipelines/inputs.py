@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from PIL import Image
@@ -23,9 +23,13 @@ from radedge.readers.faults import SCREEN_REMEDY
 MAX_ASPECT = 50
 
 
+def is_frames(item: object) -> TypeGuard[Sequence[Frame]]:
+    return isinstance(item, Sequence) and len(item) > 0 and isinstance(item[0], Frame)
+
+
 def single(item: object) -> object:
     """The frame of a file that has just one, so that ``model(radedge.read(path))`` works."""
-    if not (isinstance(item, Sequence) and len(item) and isinstance(item[0], Frame)):
+    if not is_frames(item):
         return item
     if len(item) > 1:
         raise InputError(f"{item[0].source}: it has {len(item)} frames. Pass them to model.stream().")

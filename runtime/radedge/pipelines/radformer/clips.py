@@ -13,10 +13,16 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from radedge.core.results import Line, Unanswered, gravities
+from radedge.core.geometry import Box
+from radedge.core.results import Classification, Line, Unanswered, gravities
 
 _GLIMPSE = 1 / 3  # Seconds.
 _CLEAR = 1.0  # The log odds that most frames of a glimpse must reach.
+
+
+def shown_panes(result: Classification | Unanswered) -> tuple[Box, ...]:
+    """No clip's results are held in memory, so the deciding frame runs again, on the panes that it had."""
+    return (result.displayed or result).panes if isinstance(result, Classification) else ()
 
 
 def refusal_of(lines: Sequence[Line]) -> Line | None:
@@ -36,13 +42,14 @@ def refusal_of(lines: Sequence[Line]) -> Line | None:
     return Unanswered.failure(source, reason).to_dict()
 
 
-def deciding_frame(lines: Sequence[Line], classes: Sequence[str]) -> Line:
-    """Among the lines of a file that was not refused, that of the frame whose verdict is the file's.
+def deciding_frame(lines: Sequence[Line], classes: Sequence[str]) -> int:
+    """Among the lines of a file that was not refused, the place of the frame whose verdict is the file's.
 
     Frames with no times may be unrelated pictures, so the gravest of them decides, as it does when
     the input was prepared as published.
     """
-    lines = [line for line in lines if line["status"] == "ok"]
+    places = [place for place, line in enumerate(lines) if line["status"] == "ok"]
+    lines = [lines[place] for place in places]
     logits = np.array([line["logits"]["fusion"] for line in lines], np.float64)
     gravity, times = np.array(gravities(classes)), [line.get("time") for line in lines]
     levels = gravity[logits.argmax(axis=1)]
@@ -51,13 +58,13 @@ def deciding_frame(lines: Sequence[Line], classes: Sequence[str]) -> Line:
         # The log odds of a class at least this grave. At the lowest level, of any graver one.
         odds = _odds(logits, gravity >= max(level, np.unique(gravity)[1]))
         if not timed:
-            return lines[int(np.where(levels == level, odds, -np.inf).argmax())]
+            return places[int(np.where(levels == level, odds, -np.inf).argmax())]
         if level == levels.min() or np.mean(levels >= level) >= 0.5:
             own = np.flatnonzero(levels == level)
-            return lines[own[odds[own].argsort(kind="stable")[len(own) // 2]]]
+            return places[own[odds[own].argsort(kind="stable")[len(own) // 2]]]
         frame = _clearest_glimpse(odds, np.array(times, np.float64))
         if odds[frame] >= _CLEAR and levels[frame] == level:
-            return lines[frame]
+            return places[frame]
     raise AssertionError("the lowest level always decides")
 
 

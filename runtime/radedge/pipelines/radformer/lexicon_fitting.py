@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from radedge.core.results import Ranking
-from radedge.errors import InputError, UsageError
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
+from radedge.errors import UsageError
 from radedge.pipelines.radformer.lexicon import is_term
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers.files import read_frames
@@ -99,14 +98,7 @@ class AnnotatedImage:
 
     def look(self, model: RadFormerModel, epsilon: float) -> Observation:
         """A clip counts once, by the frame that decides it. Raises ``InputError``."""
-        frames = read_frames(self.path)
-        frame = frames[0]
-        if len(frames) > 1:
-            lines = [{**each.to_dict(), "words": []} for each in model.stream(frames)]
-            if refusal := refusal_of(lines) or next((e for e in lines if e["status"] == "failed"), None):
-                raise InputError(refusal["reason"])
-            frame = frames[deciding_frame(lines, model.settings.classes)["frame"]]
-        result = model(frame)
+        result = model(read_frames(self.path))
         return Observation.of(self.terms, result.label, result.rankings[result.rank], epsilon)
 
 

@@ -18,13 +18,14 @@ from radedge.core.results import RANKINGS, Classification, Doubt, Floats, Unansw
 from radedge.core.scan_area import PaneTracker, find_panes
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download
-from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageError
+from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
 from radedge.execution.host import ON_A_GPU
 from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
 from radedge.pipelines.domain import NEAR_THE_LIMIT, Reference
-from radedge.pipelines.inputs import check_stream, pixels_of, single
+from radedge.pipelines.inputs import check_stream, is_frames, pixels_of, single
+from radedge.pipelines.radformer.clips import deciding_frame, refusal_of, shown_panes
 from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence, ScoutSequence
@@ -93,7 +94,10 @@ class RadFormerModel(Model):
         ``image`` is uint8, H×W or H×W×3 (RGB): a NumPy array, anything with
         ``__cuda_array_interface__``, a Pillow image, or a frame from ``radedge.read``. It is only
         read, and is free again on return. A blank, unreadable or declined frame raises ``InputError``.
+        Given all the frames of a clip, it returns the result of the one that decides.
         """
+        if is_frames(image) and len(image) > 1:
+            return self._clip(image)
         frame, pixels = self._decode(image, 0)
         try:
             if isinstance(pixels, InputError):
@@ -137,6 +141,16 @@ class RadFormerModel(Model):
             self._runner(_WINDOWS_AT_ONCE)
         else:
             self._scout()
+
+    def _clip(self, frames: Sequence[Frame]) -> Classification:
+        lines, panes = [], []
+        for result in self.stream(frames):
+            lines.append({**result.to_dict(), "words": None})
+            panes.append(shown_panes(result))
+        if fault := refusal_of(lines) or next((line for line in lines if line["status"] == "failed"), None):
+            raise (DeclinedError if fault["status"] == "declined" else InputError)(fault["reason"])
+        index = deciding_frame(lines, self.settings.classes)
+        return self(replace(frames[index], panes=panes[index]))
 
     def _runner(self, batch: int, precision: str | None = None) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""

@@ -27,7 +27,7 @@ from radedge.core.results import (
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
+from radedge.pipelines.radformer.clips import deciding_frame, refusal_of, shown_panes
 from radedge.pipelines.radformer.pictures import draw
 from radedge.readers.files import read_frames
 
@@ -79,9 +79,7 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                 panes: list[tuple[Box, ...]] = []
                 for result in results:
                     lines.append(result.to_dict())
-                    panes.append(
-                        (result.displayed or result).panes if isinstance(result, Classification) else ()
-                    )
+                    panes.append(shown_panes(result))
                     if writer.arrays and isinstance(result, Classification):
                         lines[-1]["arrays"] = writer.add_arrays(
                             result.source, result.frame, result.to_arrays()
@@ -94,10 +92,9 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                     assert isinstance(result, Classification)
                     drawing.append(painter.submit(_draw, model, writer, lines, frames[0], result))
                 else:
-                    # No clip's results are held in memory, so the frame that decides runs again.
-                    line = deciding_frame(lines, model.settings.classes)
-                    line["decides"] = True
-                    frame = replace(frames[line["frame"]], panes=panes[line["frame"]])
+                    index = deciding_frame(lines, model.settings.classes)
+                    lines[index]["decides"] = True
+                    frame = replace(frames[index], panes=panes[index])
                     drawing.append(painter.submit(_draw, model, writer, lines, frame, None))
                 while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                     yield drawing.popleft().result()
