@@ -31,6 +31,10 @@ class Backbone:
     def width(self) -> int:
         return self.stages[-1].outer
 
+    def __str__(self) -> str:
+        blocks = "+".join(str(stage.blocks) for stage in self.stages)
+        return f"{blocks} {'bottleneck' if self.bottleneck else 'basic'} blocks, {self.width} wide"
+
 
 def count_numbered(shapes: Shapes, pattern: str) -> int:
     return len(list(takewhile(lambda index: pattern.format(index) in shapes, count())))

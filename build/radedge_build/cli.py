@@ -20,6 +20,15 @@ Notice = Annotated[str, typer.Option(help="A warning for every result, picture a
 Half = Annotated[
     bool, typer.Option("--half", help="A third of the size: both variants share weights rounded to FP16.")
 ]
+Weights = Annotated[
+    str | None, typer.Option(help="Which model, if the checkpoint holds several: state_dict_ema, say.")
+]
+Positive = Annotated[
+    str | None, typer.Option(help="The class that suspicion is of. Default: malignant or cancer.")
+]
+Anatomy = Annotated[
+    str | None, typer.Option(help="The body part, such as abdomen or breast. Images of others are declined.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")]
 
 
@@ -41,6 +50,9 @@ def radformer(
     classes: Annotated[
         str | None, typer.Option(help="Names in order, with commas. The default is normal,benign,malignant.")
     ] = None,
+    positive: Positive = None,
+    anatomy: Anatomy = None,
+    weights: Weights = None,
     heads: Annotated[int | None, typer.Option(min=1, help="Attention heads. The default is 16.")] = None,
     licence: Annotated[str, typer.Option(help="The weights' licence, for the manifest.")] = "not stated",
     notice: Notice = "",
@@ -49,24 +61,32 @@ def radformer(
 ) -> None:
     """Export a RadFormer in FP32 and FP16, and check both against PyTorch.
 
-    What a safetensors file records about itself need not be given, and cannot be overridden.
+    What a checkpoint records about itself need not be given, and cannot be overridden.
     """
+    from radedge_build.checkpoint import Notes
     from radedge_build.radformer.build import build_radformer
 
+    notes = Notes()
     manifest = build_radformer(
         checkpoint,
         output,
         crop=crop,
         binarisation=binarisation,
         classes=class_names(classes),
+        positive=positive,
+        weights=weights,
+        anatomy=anatomy,
         heads=heads,
         licence=licence,
         notice=notice,
         half=half,
         force=force,
+        notes=notes,
     ).manifest
     names, crop = ", ".join(manifest.settings["classes"]), manifest.settings["crop"]
     say(f"Built {output}: {_variants(manifest)}; {crop} crop; classes {names}.")
+    for line in notes.lines():
+        say(line)
 
 
 @app.command()
@@ -82,11 +102,11 @@ def dbt(
     classes: Annotated[
         str | None, typer.Option(help="Names in order, with commas. The default is benign,cancer.")
     ] = None,
+    positive: Positive = None,
+    weights: Weights = None,
     size: Annotated[
         int | None,
-        typer.Option(
-            help="A slice's long side for the detectors. Default: as radedge trained them, or 1280."
-        ),
+        typer.Option(help="A slice's long side for the detectors. Default: as they were trained, or 1280."),
     ] = None,
     confidence: Annotated[float, typer.Option(help="Each detector keeps the boxes above it.")] = 0.1,
     nms_iou: Annotated[float, typer.Option(help="A box that overlaps a better one more is dropped.")] = 0.1,
@@ -102,14 +122,18 @@ def dbt(
     force: Force = False,
 ) -> None:
     """Export detectors and a ProtoPNet in FP32 and FP16, and check each against its original."""
+    from radedge_build.checkpoint import Notes
     from radedge_build.dbt.build import build_dbt
 
+    notes = Notes()
     manifest = build_dbt(
         detector,
         classifier,
         output,
         prototypes=prototypes,
         classes=class_names(classes),
+        positive=positive,
+        weights=weights,
         size=size,
         confidence=confidence,
         nms_iou=nms_iou,
@@ -119,6 +143,7 @@ def dbt(
         notice=notice,
         half=half,
         force=force,
+        notes=notes,
     ).manifest
     settings = manifest.settings
     families = " and ".join(each["family"] for each in settings["detectors"])
@@ -128,6 +153,8 @@ def dbt(
         f"classes {', '.join(settings['classes'])}."
     )
     say(f"Licences: {manifest.weights.licence}")
+    for line in notes.lines():
+        say(line)
 
 
 def class_names(classes: str | None) -> list[str] | None:

@@ -18,7 +18,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.serialization import safe_globals
 
@@ -27,7 +29,8 @@ from radedge.errors import CheckpointError
 # What training scripts save beside the weights, such as a best score or their options.
 _BOOKKEEPING = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace"),
+    *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace"),
+    *(f"{home}.{name}" for home in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
 )
 _BEFORE_ZIP = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"  # The format of PyTorch 1.5 and earlier.
 
@@ -39,12 +42,30 @@ class RefusedClassError(Exception):
 class Record:
     kind = ""
     state: Mapping[str, Any] = {}
+    arguments: tuple[Any, ...] = ()
+    """What it was made from, and then its state, if that is a tuple."""
 
     def __init__(self, *arguments: object) -> None:
-        pass
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state if isinstance(state, dict) else {}
+        self.arguments += state if isinstance(state, tuple) else ()
+
+    @property
+    def array(self) -> NDArray[Any] | None:
+        """The values of a NumPy array or scalar, such as a recorded mean."""
+        match self.kind, self.arguments:
+            case "scalar", (Record() as dtype, bytes() as data):
+                shape = ()
+            case "_reconstruct", (*_, tuple() as shape, Record() as dtype, False, bytes() as data):
+                pass
+            case _:
+                return None
+        try:
+            return np.frombuffer(data, dtype.arguments[4] + dtype.arguments[0]).reshape(shape)
+        except (IndexError, TypeError, ValueError):
+            return None
 
     @property
     def children(self) -> dict[str, Record]:

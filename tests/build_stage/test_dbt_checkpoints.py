@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import radedge
+from radedge.bundle import Bundle
 from radedge.core.geometry import Letterbox
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.dbt.settings import Settings
@@ -44,7 +45,7 @@ def build(dbt_parts, tmp_path):
     return run
 
 
-def pickle_as_the_authors(model, path, owners, *, dropout, zipped=True, last=nn.Sigmoid):
+def pickle_as_the_authors(model, path, owners, *, dropout, zipped=True, last=nn.Sigmoid, change=None):
     """A whole module, whose classes are then nowhere to be found."""
 
     def cls(module, name):
@@ -63,6 +64,7 @@ def pickle_as_the_authors(model, path, owners, *, dropout, zipped=True, last=nn.
             copy._modules.update(child[0]._modules)
             child = nn.Sequential(copy)
         features.add_module(name, child)
+    features.relu, features.maxpool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
     layers = []
     for unit in model.units:
         layers += [*filter(None, unit), nn.ReLU(), *[nn.Dropout2d()] * dropout]
@@ -71,6 +73,8 @@ def pickle_as_the_authors(model, path, owners, *, dropout, zipped=True, last=nn.
     net.ones = nn.Parameter(torch.ones_like(model.prototype_vectors))
     net.prototype_class_identity = nn.functional.one_hot(torch.tensor(owners)).float()
     net.img_size, net.epsilon, net.prototype_activation_function = 224, 1e-4, model.activation
+    if change:
+        change(net)
     try:
         torch.save(net, path, _use_new_zipfile_serialization=zipped)
     finally:
@@ -106,12 +110,69 @@ def test_add_on_layers_that_the_weights_would_misdescribe_are_refused(tmp_path):
         load_protopnet(path)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            lambda net: setattr(net.features.layer4[0].conv1, "stride", (1, 1)),
+            "layer4.0.conv1 has the stride",
+        ),
+        (lambda net: setattr(net.features.layer3[0].conv2, "dilation", (2, 2)), "has the dilation"),
+        (lambda net: setattr(net.features.conv1, "padding_mode", "reflect"), "padding_mode reflect"),
+        (lambda net: setattr(net.features.bn1, "eps", 1e-3), "features.bn1 has the eps"),
+        (lambda net: setattr(net.add_on_layers[0], "padding", (1, 1)), "add_on_layers.0 has the padding"),
+        (lambda net: setattr(net.features.maxpool, "ceil_mode", True), "maxpool has the ceil_mode"),
+        (lambda net: delattr(net.features, "maxpool"), "no max pooling"),
+        (lambda net: setattr(net.features, "relu", nn.Sigmoid()), "features.relu is a Sigmoid"),
+        (lambda net: net.features.layer4.append(nn.MaxPool2d(2)), "layer4.1 is a MaxPool2d"),
+        (lambda net: setattr(net, "proto_layer_rf_info", [14, 16, 307, 0.5]), "grid is 14×14"),
+        (lambda net: setattr(net, "topk_k", 5), "best 5 patches"),
+        (lambda net: setattr(net, "temperature", 0.1), "attribute temperature"),
+        (lambda net: setattr(net, "img_size", 448), "size 448"),
+        (lambda net: setattr(net, "mean", (0.485, 0.456, 0.406)), "mean 0.485"),
+    ],
+)
+def test_all_that_a_pickle_records_is_checked(tmp_path, change, message):
+    path = pickle_as_the_authors(
+        small_protopnet(), tmp_path / "a.pth", [0, 0, 0, 1, 1, 1], dropout=True, change=change
+    )
+    with pytest.raises(CheckpointError, match=message):
+        load_protopnet(path)
+
+
+def test_a_state_dict_with_a_finer_grid_is_refused():
+    with pytest.raises(CheckpointError, match=r"add_on_layers\.0 has no weights.*upsampling"):
+        load_protopnet(shared("data/reports/protopnet_upsample_state.pth"))
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 3), (0, 1), (0, 4)])
+def test_gaps_in_a_state_dicts_numbers_give_away_other_layers(tmp_path, first, second):
+    numbers = {"add_on_layers.0": f"add_on_layers.{first}", "add_on_layers.2": f"add_on_layers.{second}"}
+    state = small_protopnet(norms=False).state_dict()
+    torch.save({numbers.get(k[:15], k[:15]) + k[15:]: v for k, v in state.items()}, tmp_path / "a.pth")
+    with pytest.raises(CheckpointError, match="no weights"):
+        load_protopnet(tmp_path / "a.pth")
+
+
+def test_a_detector_runs_at_the_size_that_it_records(cli, dbt_parts, tmp_path):
+    model = load_yolo(dbt_parts[0][0]).model
+    torch.save({"model": model, "train_args": {"imgsz": [150, 120]}}, tmp_path / "a.pt")
+    files = "--detector", tmp_path / "a.pt", "--classifier", dbt_parts[1], "-o", tmp_path / "bundle"
+    status, _, messages = cli("build", "dbt", *files)
+    assert status == 0
+    assert Settings.of(Bundle.open(tmp_path / "bundle")).detectors[0].limit == (160, 160)
+    read, assumed = messages.split("Read from the files:")[1].split("Assumed")
+    assert "a.pt: size 160" in read
+    assert "7×7 grid" in assumed
+
+
 def test_safetensors_need_their_prototypes_classes_once_pruned(build, tmp_path):
     pruned = small_protopnet(0, 4, classes=2)
     pruned.last_layer.weight[:, 1] = torch.tensor([-0.5, 1])
     with pytest.raises(CheckpointError, match="may have been pruned"):
         build(classifier=save(pruned, tmp_path / "a.safetensors"))
     recorded = {"prototype_class_identity": "[[1,0],[0,1],[0,1],[0,1]]", "classes": '["cyst", "mass"]'}
+    recorded["positive"] = "mass"
     path = save(pruned, tmp_path / "b.safetensors", **recorded)
     settings = Settings.of(build(classifier=path))
     assert (settings.classifier.prototype_classes, settings.classes) == ((0, 1, 1, 1), ("cyst", "mass"))

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -134,10 +135,47 @@ def spool():
     return "spool", "sent"
 
 
+def training():
+    """A tiny RadFormer's, stopped in the middle of its local stage."""
+    from dataclasses import replace
+
+    from radedge.cli.app import main as command
+    from radedge_build.backbones import Backbone, Stage
+    from radedge_build.train import loop, presets
+
+    Path("labelled").mkdir()
+    rows = ["path,label,split,x,y,width,height"]
+    for seed in range(9):
+        Image.fromarray(blocks((90, 120), seed)).save(f"labelled/{seed}.png")
+        label = ("normal,{},,,,", "benign,{},30,20,30,25", "malignant,{},60,45,30,25")[seed % 3]
+        rows.append(f"{seed}.png,{label.format('train' if seed < 6 else 'val')}")
+    Path("labelled/labels.csv").write_text("\n".join(rows))
+    presets.RADFORMER["tiny"] = replace(
+        presets.RADFORMER["compact"],
+        resnet=Backbone(4, tuple(Stage(1, n, n) for n in (4, 8, 8, 16)), bottleneck=False),
+        bagnet=Backbone(3, (Stage(1, 2, 4), Stage(1, 4, 8), Stage(1, 4, 12), Stage(1, 4, 16))),
+        hidden=4,
+        imagenet="none",
+        epochs=(1, 2, 1),
+        batch=6,
+    )
+
+    def stop(name, *_):
+        if name == "local 1/2":
+            raise KeyboardInterrupt
+
+    loop.report = stop
+    arguments = ["train", "radformer", "labelled/labels.csv", "--preset", "tiny", "-o", "training"]
+    with suppress(SystemExit):
+        command(arguments)
+    return "labelled", "training"
+
+
 def main(name=__version__):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        names = {"0.1.0": radformer, "0.2.0": dbt, "0.4.0": calibrated, "0.5.0-spool": spool}[name]()
+        recorders = {"0.1.0": radformer, "0.2.0": dbt, "0.4.0": calibrated, "0.5.0-spool": spool}
+        names = (recorders | {"0.5.0-training": training})[name]()
         with tarfile.open(HERE / f"{name}.tar.xz", "x:xz") as archive:
             for each in names:
                 archive.add(each)

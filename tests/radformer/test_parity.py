@@ -12,21 +12,24 @@ def run(bundle, place, precision, count=24):
     cases = shared_json("vectors/radformer_expected.json")["images"]
     assert len(cases) == 24
     frames = [radedge.read(shared("data/" + case["image"]))[0] for case in cases[:count]]
-    with options_for(place) as options, radedge.load(bundle, precision=precision, **options) as model:
+    with (
+        options_for(place) as options,
+        radedge.load(bundle, precision=precision, as_published=True, any_image=True, **options) as model,
+    ):
         return list(zip(cases[:count], model.stream(frames), strict=True))
 
 
 @pytest.mark.parametrize("place", PLACES)
 def test_fp32_gives_the_authors_answers(full_bundle, place):
     for case, result in run(full_bundle, place, "fp32"):
-        np.testing.assert_allclose(result.logits["global"], case["global_logits"], atol=1e-3, rtol=0)
+        np.testing.assert_allclose(result.logits["global"], case["global_logits"], atol=1e-4, rtol=0)
         np.testing.assert_allclose(result.heat_map, case["heat_map"], atol=1e-2, rtol=0)
         if not case["box_stable"] and list(result.roi.input_box) != case["box"]:
             continue
         assert (list(result.roi.input_box), result.roi.threshold) == (case["box"], case["otsu_threshold"])
         for head in ("local", "fusion"):
-            np.testing.assert_allclose(result.logits[head], case[f"{head}_logits"], atol=1e-3, rtol=0)
-        np.testing.assert_allclose(result.probabilities, case["probabilities"], atol=1e-3, rtol=0)
+            np.testing.assert_allclose(result.logits[head], case[f"{head}_logits"], atol=1e-4, rtol=0)
+        np.testing.assert_allclose(result.probabilities, case["probabilities"], atol=1e-4, rtol=0)
         assert result.label == result.classes[case["predicted_class"]]
         at_kink = case["kink_margin"] < 2e-5
         for rank in ["local_contribution"] if at_kink else case["words"]:

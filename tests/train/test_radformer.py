@@ -2,7 +2,9 @@ import csv
 import json
 import re
 import shutil
+import tarfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,17 +13,19 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import radedge
+from radedge.core.frames import Frame
+from radedge.core.geometry import Box
 from radedge.errors import CheckpointError
 from radedge.readers.labels import read_cases
-from radedge_build.backbones import ResNet
+from radedge_build.backbones import Backbone, ResNet, Stage
 from radedge_build.radformer.build import load_radformer
-from radedge_build.radformer.model import Architecture
-from radedge_build.train import presets
+from radedge_build.radformer.model import Architecture, BagNet
+from radedge_build.train import presets, ultrasound
 from radedge_build.train.folder import training_folder
 from radedge_build.train.loop import stepped
 from radedge_build.train.presets import start_from
 from radedge_build.train.radformer import _Training
-from radedge_build.train.ultrasound import samples_of
+from radedge_build.train.ultrasound import Sample, samples_of
 from support.dicom import picture, region, write_ultrasound
 from support.shared import shared
 
@@ -91,7 +95,9 @@ def test_a_folder_is_kept_from_other_options_and_other_files(train, tmp_path):
     assert train(run, "--epochs", 1)[0] == 0
     weights = (run / "radformer.safetensors").read_bytes()
     status, figures, messages = train(run, "--epochs", 1)
-    assert (status, "accuracy" in figures, "global 1/1" in messages) == (0, True, False)
+    assert status == 0
+    assert "accuracy" in figures
+    assert "global 1/1" not in messages
     assert "seed 0, not 1" in train(run, "--epochs", 1, "--seed", 1)[2]
     assert "holds other files" in train(tmp_path, "--force")[2]
     with training_folder(tmp_path / "busy", {"model": "radformer"}, ["weights"], force=False):
@@ -116,11 +122,14 @@ def test_folds_of_class_folders(train, scans, stop_after, tmp_path):
         shutil.copy(case.path, folder)
     assert train(tmp_path / "run", "--epochs", 1, "--folds", 3, "--seed", 1)[0] == 0
     stop_after("local 1/1")
-    assert train(tmp_path / "run", "--epochs", 1, "--folds", 2, "--force", data=tmp_path / "data")[0] != 0
-    status, figures, messages = train(tmp_path / "run", "--epochs", 1, "--folds", 2, data=tmp_path / "data")
+    options = "--epochs", 1, "--folds", 2, "--positive", "mass", "--anatomy", "abdomen"
+    assert train(tmp_path / "run", *options, "--force", data=tmp_path / "data")[0] != 0
+    status, figures, messages = train(tmp_path / "run", *options, data=tmp_path / "data")
     assert "Resuming" in messages
     assert not (tmp_path / "run/fold-3").exists()
-    assert (status, "±" in figures, "patient ID" in messages) == (0, True, True)
+    assert status == 0
+    assert "±" in figures
+    assert "patient ID" in messages
     held = [
         row["path"]
         for n in (1, 2)
@@ -128,11 +137,9 @@ def test_folds_of_class_folders(train, scans, stop_after, tmp_path):
         if row["split"] == "val"
     ]
     assert len(held) == len(set(held)) == 6
-    assert load_radformer(tmp_path / "run/fold-2/radformer.safetensors")[1].classes == (
-        "Cyst",
-        "Liver",
-        "Mass",
-    )
+    settings = load_radformer(tmp_path / "run/fold-2/radformer.safetensors")[1]
+    assert settings.classes == ("Cyst", "Liver", "Mass")
+    assert (settings.positive, settings.anatomy) == ("Mass", "abdomen")
 
 
 @pytest.mark.parametrize(
@@ -210,6 +217,59 @@ def test_imagenet_weights_come_from_timm_or_a_file(monkeypatch, tmp_path):
         start_from(ResNet(presets.RADFORMER["tiny"].resnet, 3), source)
     with pytest.raises(CheckpointError, match=r"resnet19: .*--imagenet FILE"):
         start_from(short, "resnet19")
+
+
+def test_bagnet_starts_from_a_resnet_with_its_kernels_summed(tmp_path):
+    paper = presets.RADFORMER["paper"]
+    assert paper.imagenet == paper.bagnet_weights == "resnet50.tv_in1k"
+    shape = Backbone(16, tuple(Stage(2, 8, 32) for _ in range(4)))
+    torch.save((resnet := ResNet(shape, 0)).state_dict(), source := tmp_path / "resnet.pth")
+    start_from(bagnet := BagNet(shape, 3), str(source))
+    assert torch.equal(bagnet.layer2[0].conv2.weight, resnet.layer2[0].conv2.weight)
+    summed = resnet.layer2[1].conv2.weight.sum((2, 3), keepdim=True)
+    torch.testing.assert_close(bagnet.layer2[1].conv2.weight, summed)
+    image = torch.rand(1, 3, 4, 4)
+    assert torch.equal(bagnet.conv1(image)[:, :3], image)
+
+    start_from(narrow := BagNet(presets.RADFORMER["tiny"].bagnet, 3), str(source))
+    ours, theirs = narrow.layer3[0].conv2.weight.flatten(), resnet.layer3[0].conv2.weight[:4, :4].flatten()
+    assert torch.cosine_similarity(ours, theirs, dim=0).item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("shape", [(120, 300), (160, 160), (260, 130, 3)])
+def test_a_views_label_and_lesion_are_true_wherever_the_lesion_lies(shape, monkeypatch):
+    monkeypatch.setattr(ultrasound, "_as_another_scanner", lambda square, random: square)
+    random, labels = np.random.default_rng(0), set()
+    for _ in range(60):
+        x, y = random.integers(0, (shape[1] - 30, shape[0] - 30)).tolist()
+        pixels, box = np.full(shape, 60, np.uint8), Box(x, y, x + 30, y + 30)
+        pixels[box.slices] = 250
+        sample = Sample(Path("a.png"), "malignant", "", box=box, frame=Frame("a.png", 0, pixels.copy))
+        view = ultrasound.augmented(sample, "normal", random)
+        bright = np.atleast_3d(view.shown[0])[:, :, 0] > 155
+        labels.add(view.label)
+        assert bright.sum() > 400 if view.label == "malignant" else not bright.any()
+        assert (bright != (view.lesion > 127)).sum() < 60
+    assert labels == {"normal", "malignant"}
+
+
+def test_a_half_finished_folder_of_format_1_resumes_with_the_recipe_that_it_began_with(
+    train, stop_after, monkeypatch, tmp_path
+):
+    with tarfile.open(Path(__file__).parents[1] / "formats/0.5.0-training.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.setitem(presets.RADFORMER, "tiny", replace(presets.RADFORMER["tiny"], hidden=4, thrifty=True))
+    run, data = tmp_path / "training", tmp_path / "labelled/labels.csv"
+    history, before = rows(run / "history.csv"), torch.load(run / "state.pt")["model"]
+    assert "seed 0, not 1" in train(run, "--seed", 1, data=data)[2]
+    stop_after("local 2/2")
+    assert "Resuming after local epoch 1" in train(run, data=data)[2]
+    after = torch.load(run / "state.pt")["model"]
+    assert all(torch.equal(after[key], before[key]) for key in before if key.startswith("global"))
+    assert train(run, data=data)[0] == 0
+    assert [row["stage"] for row in rows(run / "history.csv")] == ["global", "local", "local", "joint"]
+    assert [row["loss"] for row in rows(run / "history.csv")[:2]] == [row["loss"] for row in history]
+    assert load_radformer(run / "radformer.safetensors")[1].crop == "paper"
 
 
 def test_gbcus_test_list_is_never_trained_on(cli, scans, tmp_path):

@@ -40,8 +40,9 @@ from radedge.pipelines.dbt.settings import (
     detector_tensors,
     picture_file,
 )
+from radedge_build.checkpoint import Notes
 from radedge_build.dbt.classifier import load_protopnet, read_examples, unpruned_classes
-from radedge_build.dbt.detector import PAPER_SIZE, Imported, from_ultralytics
+from radedge_build.dbt.detector import Imported, from_ultralytics
 from radedge_build.dbt.onnx_detector import from_onnx
 from radedge_build.dbt.protopnet import ProtoPNet, export_protopnet
 from radedge_build.dbt.yolo import Tree, revive
@@ -57,7 +58,9 @@ def build_dbt(
     output: Path,
     *,
     prototypes: Path | None = None,
+    weights: str | None = None,
     classes: Sequence[str] | None = None,
+    positive: str | None = None,
     size: int | None = None,
     confidence: float = Settings.confidence,
     nms_iou: float = Settings.nms_iou,
@@ -67,25 +70,26 @@ def build_dbt(
     notice: str = "",
     half: bool = False,
     force: bool = False,
+    notes: Notes | None = None,
 ) -> Bundle:
-    """What ``radedge build dbt`` does."""
+    """What ``radedge build dbt`` does. What is read and assumed is added to ``notes``."""
     if len(detectors) not in (1, 2):
         raise UsageError(f"There are {len(detectors)} detectors. Give --detector once or twice.")
     if size is not None and (size % 32 or not 32 <= size <= MAX_INPUT_SIDE):
         raise UsageError(f"A size of {size} cannot be used. Give a multiple of 32, up to {MAX_INPUT_SIDE}.")
-    model, owners, recorded = load_protopnet(classifier, crop_clahe=crop_clahe)
-    if recorded and classes and tuple(classes) != recorded:
-        raise UsageError(
-            f"{classifier}: the weights were trained with the classes {list(recorded)}. Leave out --classes."
-        )
+    notes = notes or Notes()
+    model, owners, checkpoint = load_protopnet(
+        classifier, weights=weights, crop_clahe=crop_clahe, notes=notes
+    )
+    names, positive = checkpoint.classes(model.last_layer.out_features, classes, positive, Settings.classes)
     examples, owners = read_examples(prototypes, model, owners) if prototypes else ([], owners)
     try:
         # The ensemble is not symmetric, and the order on the command line must not change it.
         imported = sorted(
             (
-                from_onnx(path, size or PAPER_SIZE, detector_licence)
-                if path.suffix.lower() == ".onnx"
-                else from_ultralytics(path, size, detector_licence)
+                (from_onnx if path.suffix.lower() == ".onnx" else from_ultralytics)(
+                    path, size, detector_licence, notes
+                )
                 for path in detectors
             ),
             key=lambda each: (FAMILIES.index(each.settings.family), each.settings.weights.sha256),
@@ -98,15 +102,21 @@ def build_dbt(
                 tuple(map(tuple, model.last_layer.weight.tolist())),
                 tuple(example.box for example in examples),
             ),
-            tuple(recorded or classes or Settings.classes),
+            names,
             confidence=float(confidence),
             nms_iou=float(nms_iou),
             # Or halving would drop boxes that a detector was asked to keep.
             ensemble_confidence=min(Settings.ensemble_confidence, confidence / 2),
             crop_clahe=crop_clahe,
+            positive=positive,
         )
     except ValueError as error:
         raise UsageError(f"{output}: not built: {error}. See `radedge build dbt --help`.") from None
+    if not owners:
+        notes.assumed.append(f"{classifier.name}: each class has an equal run of the prototypes")
+    for each in imported:
+        notes.read.append(f"{each.path.name}: a {each.settings.family} with one class")
+        notes.assumed.append(f"{each.path.name}: slices are stretched and equalised as in the paper")
     if not examples:
         log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
 

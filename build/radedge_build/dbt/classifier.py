@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import json
 import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import nn
 
 from radedge.core.findings import Example
 from radedge.core.geometry import Box
 from radedge.errors import CheckpointError, UsageError
-from radedge.pipelines.dbt.settings import LEVELS, SIDE
-from radedge_build.checkpoint import read_checkpoint
+from radedge.pipelines.dbt.settings import LEVELS, MAP_SIDE, SIDE
+from radedge_build.checkpoint import Checkpoint, Notes, as_channels, as_size, read_checkpoint
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.pickles import Record, torch_layers
 
@@ -34,6 +37,23 @@ _CLASSES = (
     *("torch.nn.parallel.data_parallel.DataParallel", "torch.device"),
 )
 _REMEDY = "Give a ProtoPNet on a ResNet, as the authors' code saves it or as safetensors."
+_IDENTITY = "prototype_class_identity"
+# All that a pickled PPNet may hold besides its layers. Each is used, checked, or follows from the tensors.
+_ATTRIBUTES = {
+    *("img_size", "epsilon", "prototype_activation_function", _IDENTITY, "proto_layer_rf_info", "topk_k"),
+    *("prototype_shape", "num_prototypes", "num_classes", "current_in_channels", "add_on_layers_type"),
+    *("training", "device", "epoch", "class_specific", "mean", "std", "classes", "class_names"),
+}
+_LAYER_ATTRIBUTES = (
+    "kernel_size",
+    "stride",
+    "padding",
+    "padding_mode",
+    "dilation",
+    "groups",
+    "ceil_mode",
+    "eps",
+)
 _ADD_ON_LAYERS = r"(Conv2d (BatchNorm2d )?ReLU )*Conv2d (BatchNorm2d )?Sigmoid"
 
 
@@ -45,35 +65,52 @@ class Loaded(NamedTuple):
     model: ProtoPNet
     prototype_classes: tuple[int, ...] | None
     """None if the file does not record them."""
-    classes: tuple[str, ...] | None
+    checkpoint: Checkpoint
 
 
-def load_protopnet(path: Path, *, crop_clahe: bool = False) -> Loaded:
-    checkpoint = read_checkpoint(path, _CLASSES, _REMEDY)
-    if crop_clahe and checkpoint.metadata.get("crop_clahe") == "false":
-        raise UsageError(f"{path}: the weights were trained on crops without CLAHE. Leave out --crop-clahe.")
+def load_protopnet(
+    path: Path, *, weights: str | None = None, crop_clahe: bool = False, notes: Notes | None = None
+) -> Loaded:
+    checkpoint = read_checkpoint(
+        path, "prototype_vectors", weights=weights, classes=_CLASSES, remedy=_REMEDY, notes=notes
+    )
+    module, notes = checkpoint.module, checkpoint.notes
+    recorded_clahe = checkpoint.recorded("crop_clahe", bool)
+    if recorded_clahe not in (None, crop_clahe):
+        how, remedy = ("with", "Give") if recorded_clahe else ("without", "Leave out")
+        raise UsageError(f"{path}: the weights were trained on crops {how} CLAHE. {remedy} --crop-clahe.")
+    facts = notes.read if recorded_clahe is not None else notes.given if crop_clahe else notes.assumed
+    facts.append(f"{path.name}: crops are cut {'after' if crop_clahe else 'without'} CLAHE")
+    checkpoint.require("size", SIDE, as_size)
+    for name in ("mean", "std"):
+        checkpoint.require(name, (0.5,) * 3, as_channels)
+    checkpoint.require_plain_resnet()
+    activation = checkpoint.settle("prototype_activation_function", None, "log")
+    # Among a script's options, an epsilon may be the optimiser's.
+    own = replace(checkpoint, options={k: v for k, v in checkpoint.options.items() if "." not in k})
+    epsilon = own.settle("epsilon", None, 1e-4, float)
     tensors = {key: value for key, value in checkpoint.tensors.items() if key != "ones"}
+    identity = tensors.pop(_IDENTITY, (module.state if module else checkpoint.options).get(_IDENTITY))
     try:
-        recorded: dict[str, Any] = dict(checkpoint.module.state if checkpoint.module else checkpoint.metadata)
-        if checkpoint.module:
-            _check_layers(checkpoint.module)
-        if int(recorded.get("img_size", SIDE)) != SIDE:
-            raise ValueError(f"it takes crops of {recorded['img_size']} pixels, not {SIDE}")
-        identity = tensors.pop("prototype_class_identity", recorded.get("prototype_class_identity"))
-        activation = recorded.get("prototype_activation_function", "log")
-        model = ProtoPNet.from_tensors(tensors, activation, float(recorded.get("epsilon", 1e-4)))
+        model = ProtoPNet.from_tensors(tensors, activation, epsilon)
+        _check_options(checkpoint)
+        _check_module(module, model) if module else _check_numbering(model)
         owners = None
         if identity is not None:
-            identity = torch.as_tensor(json.loads(identity) if isinstance(identity, str) else identity)
+            identity = torch.as_tensor(identity)
             if identity.shape != model.last_layer.weight.shape[::-1] or (identity.sum(1) != 1).any():
-                raise ValueError("prototype_class_identity does not give each prototype one class")
+                raise ValueError(f"{_IDENTITY} does not give each prototype one class")
             owners = tuple(identity.argmax(1).tolist())
-        classes = json.loads(checkpoint.metadata.get("classes", "null"))
-        if not isinstance(classes, list | None):
-            raise ValueError("the classes in its metadata are not a JSON list")
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
-    return Loaded(model, owners, None if classes is None else tuple(classes))
+    notes.read.append(
+        f"{path.name}: a ResNet of {model.backbone}; {len(model.units)} add-on layers; "
+        f"{model.last_layer.in_features} prototypes"
+    )
+    (notes.read if module else notes.assumed).append(
+        f"{path.name}: torchvision's strides, for a {MAP_SIDE}×{MAP_SIDE} grid; ReLUs, and a last sigmoid"
+    )
+    return Loaded(model, owners, checkpoint)
 
 
 def unpruned_classes(model: ProtoPNet, path: Path) -> tuple[int, ...]:
@@ -115,14 +152,64 @@ def read_examples(
     return examples, classes
 
 
-def _check_layers(module: Record) -> None:
-    """Activations leave no trace in the weights."""
+def _check_options(checkpoint: Checkpoint) -> None:
+    """Those by which well-known variants of ProtoPNet differ from it."""
+    if (grid := checkpoint.recorded("proto_layer_rf_info", lambda info: info[0])) not in (None, MAP_SIDE):
+        raise ValueError(f"its grid is {grid}×{grid}, not {MAP_SIDE}×{MAP_SIDE}")
+    if (kind := checkpoint.recorded("add_on_layers_type")) not in (None, "regular", "bottleneck"):
+        raise ValueError(f"its add-on layers are of the type {kind}")
+    if (count := checkpoint.recorded("topk_k")) not in (None, 1):
+        raise ValueError(f"it averages each prototype's best {count} patches (topk_k), not just the best")
+
+
+def _check_numbering(model: ProtoPNet) -> None:
+    """A layer with no weights leaves only a gap in a state dict's numbers."""
+    numbers = list(map(int, model.add_on_layers))
+    if numbers[0]:
+        raise ValueError(
+            "add_on_layers.0 has no weights, so it is a layer that the file does not describe, such as an "
+            f"upsampling to a grid finer than {MAP_SIDE}×{MAP_SIDE}"
+        )
+    for before, number in pairwise(numbers):
+        if isinstance(model.add_on_layers[str(number)], nn.Conv2d) and number - before not in (2, 3):
+            raise ValueError(
+                f"{number - before - 1} layers with no weights come before add_on_layers.{number}, "
+                "where a ReLU, and perhaps dropout, belong"
+            )
+
+
+def _check_module(module: Record, model: ProtoPNet) -> None:
+    """Strides, activations and the order of layers leave no trace in the weights, but a pickle has them."""
+    if unknown := [key for key in module.state if not key.startswith("_") and key not in _ATTRIBUTES]:
+        raise ValueError(
+            f"it has the attribute {unknown[0]}, which the authors' model has not. "
+            "If no answer depends on that, delete it"
+        )
     layers = module.children.get("add_on_layers", Record()).children.values()
     kinds = " ".join(layer.kind for layer in layers if not layer.kind.startswith("Dropout"))
     if not re.fullmatch(_ADD_ON_LAYERS, kinds):
         raise ValueError(f"its add-on layers ({kinds}) are not convolutions with ReLUs, ending in a sigmoid")
-    if any(layer.state.get("eps", 1e-5) != 1e-5 for layer in layers):
-        raise ValueError("its batch norms do not have the usual epsilon")
+    stem = module.children.get("features", Record()).children
+    if "relu" in stem and "maxpool" not in stem:
+        raise ValueError(f"its ResNet has no max pooling, so its grid is not {MAP_SIDE}×{MAP_SIDE}")
+    ours = dict(model.named_modules()) | {"features.maxpool": nn.MaxPool2d(3, 2, 1)}
+    for name, layer in _layers(module):
+        if layer.kind == "Sequential" and list(layer.children) != list(map(str, range(len(layer.children)))):
+            raise ValueError(f"the layers of {name} are not in the order of their numbers")
+        own = ours.get(name, nn.ReLU() if name.endswith(".relu") else None)
+        if layer.children or layer.kind.startswith("Dropout") or (own is None and "add_on" in name):
+            continue
+        if type(own).__name__ != layer.kind:
+            raise ValueError(f"its {name} is a {layer.kind}, which the authors' model has not there")
+        for key in filter(layer.state.__contains__, _LAYER_ATTRIBUTES):
+            if np.any(np.ravel(found := layer.state[key]) != np.ravel(wanted := getattr(own, key))):
+                raise ValueError(f"its {name} has the {key} {found}, not {wanted}")
+
+
+def _layers(module: Record, prefix: str = "") -> Iterator[tuple[str, Record]]:
+    for name, child in module.children.items():
+        yield prefix + name, child
+        yield from _layers(child, f"{prefix}{name}.")
 
 
 def _example(path: Path, box: Box) -> Example:

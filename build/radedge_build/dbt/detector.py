@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,8 @@ from onnx import helper
 
 from radedge.core.geometry import Size
 from radedge.errors import CheckpointError
-from radedge.pipelines.dbt.settings import Detector, detector_tensors
+from radedge.pipelines.dbt.settings import MAX_INPUT_SIDE, Detector, detector_tensors
+from radedge_build.checkpoint import Notes
 from radedge_build.dbt.yolo import load_yolo
 from radedge_build.graph import Axes, Graph, for_grey, write_conv
 from radedge_build.writer import weights_of
@@ -46,14 +48,28 @@ def free_tensors(name: str) -> tuple[dict[str, Axes], dict[str, Axes]]:
     return {image: (1, rows, columns)}, {boxes: (4, cells), confidence: (cells,)}
 
 
-def from_ultralytics(path: Path, size: int | None, licence: str | None) -> Imported:
+def input_size(path: Path, recorded: object, given: int | None, notes: Notes) -> int:
+    """A slice's long side. A YOLO runs at any size, so one that is given is taken, with a warning."""
+    size = None
+    if recorded is not None:
+        sides = list(map(int, re.findall(r"\d+", str(recorded))))
+        if not 0 < max(sides, default=0) <= MAX_INPUT_SIDE and not given:
+            raise CheckpointError(f"{path}: its image size, {recorded!r:.40}, cannot be used. Give --size.")
+        size = -(-max(sides, default=0) // 32) * 32  # Ultralytics rounds up too.
+    if size and given and size != given:
+        log.warning("%s records an image size of %d, and will run at %d, as --size says.", path, size, given)
+    facts = notes.given if given else notes.read if size else notes.assumed
+    size = given or size or PAPER_SIZE
+    facts.append(f"{path.name}: size {size}")
+    return size
+
+
+def from_ultralytics(path: Path, size: int | None, licence: str | None, notes: Notes) -> Imported:
     yolo = load_yolo(path)
-    size = size or (yolo.trained_at if yolo.ours and isinstance(yolo.trained_at, int) else PAPER_SIZE)
+    size = input_size(path, yolo.trained_at, size, notes)
     model, limit = yolo.model, (size, size)
-    if isinstance(yolo.trained_at, int) and yolo.trained_at != size:
-        log.warning(
-            "%s records an image size of %d, and will run at %d. See --size.", path, yolo.trained_at, size
-        )
+    if yolo.averaged:
+        notes.read.append(f"{path.name}: the weights under ema, as Ultralytics takes them")
 
     def original(image: NDArray[Any]) -> NDArray[Any]:
         with torch.no_grad():

@@ -18,7 +18,8 @@ from radedge.core.geometry import Size
 from radedge.engines.graphs import KEEP_FP32
 from radedge.errors import CheckpointError
 from radedge.pipelines.dbt.settings import USUAL_SLICE, Detector, detector_tensors
-from radedge_build.dbt.detector import ASSUMED_LICENCE, Imported, free_tensors
+from radedge_build.checkpoint import Notes
+from radedge_build.dbt.detector import ASSUMED_LICENCE, PAPER_SIZE, Imported, free_tensors, input_size
 from radedge_build.graph import declare
 from radedge_build.pickles import unreadable
 from radedge_build.writer import weights_of
@@ -31,7 +32,7 @@ _REMEDY = "Export a one-class YOLOv5, YOLOv5u or YOLOv8 detector in FP32, with d
 _STRIDES = (4, 8, 16, 32, 64)
 
 
-def from_onnx(path: Path, size: int, licence: str | None) -> Imported:
+def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -> Imported:
     try:
         model = onnx.load(path, format="protobuf")
         runner = OrtRunner(model.SerializeToString())
@@ -58,7 +59,13 @@ def from_onnx(path: Path, size: int, licence: str | None) -> Imported:
         found = run(grey).swapaxes(1, 2) if classic else run(grey)
         return np.concatenate([found[:, :4], found[:, 4:].prod(axis=1, keepdims=True)], axis=1)
 
-    stated = {entry.key: entry.value for entry in model.metadata_props}.get("license")
+    recorded = {entry.key: entry.value for entry in model.metadata_props}
+    if fixed:
+        notes.read.append(f"{path.name}: a fixed size of {fixed[0]}×{fixed[1]}")
+        size = size or PAPER_SIZE
+    else:
+        size = input_size(path, recorded.get("imgsz"), size, notes)
+    stated = recorded.get("license")
     family = "yolov5" if classic else "yolov8" if _has_c2f(model) else "yolov5u"
     settings = Detector(
         family, weights_of(path, licence or stated or ASSUMED_LICENCE), (size, size), False, strides

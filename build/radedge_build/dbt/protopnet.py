@@ -27,7 +27,7 @@ class ProtoPNet(nn.Module):
     def __init__(self, shapes: Shapes, activation: str = "log", epsilon: float = 1e-4) -> None:
         super().__init__()
         self.activation, self.epsilon = activation, epsilon
-        backbone = backbone_of(shapes, "features")
+        self.backbone = backbone = backbone_of(shapes, "features")
         self.features = ResNet(backbone, classes=0)
         # Berti's layers have batch norms and dropout, and Chen's neither, so their numbers differ.
         self.add_on_layers = nn.ModuleDict()
@@ -51,6 +51,8 @@ class ProtoPNet(nn.Module):
         """A frozen model. Raises ``ValueError`` if the tensors are not a ProtoPNet's."""
         if activation not in ACTIVATIONS:
             raise ValueError(f"its activation is not one of {', '.join(ACTIVATIONS)}")
+        if not 0 < epsilon < 1:
+            raise ValueError(f"its epsilon, {epsilon}, is not between 0 and 1")
         return filled(lambda shapes: cls(shapes, activation, epsilon), tensors, "a ProtoPNet on a ResNet")
 
     def patches(self, crops: Tensor, dropout: float = 0) -> Tensor:

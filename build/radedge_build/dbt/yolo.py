@@ -55,11 +55,6 @@ _CLASSES = (
             "loss.DFLoss",
         )
     ),
-    *(
-        f"{module}.{name}"
-        for module in ("pathlib", "pathlib._local")
-        for name in ("PosixPath", "WindowsPath")
-    ),
     *("torch.nn.modules.loss.BCEWithLogitsLoss", "builtins.getattr", "getattr"),
 )
 _REMEDY = "Give a YOLOv8 or YOLOv5u detector that Ultralytics saved, or export the model to ONNX."
@@ -74,8 +69,8 @@ class Yolo(NamedTuple):
     licence: str | None
     trained_at: object
     """The image size in its training options."""
-    ours: bool
-    """Whether ``radedge train`` made it, and so letterboxed its slices to that size as the runtime does."""
+    averaged: bool
+    """Whether these are the EMA weights, which Ultralytics takes if a file has them."""
 
 
 def read_yolo(path: Path) -> tuple[Record, dict[str, Any]]:
@@ -107,13 +102,14 @@ def load_yolo(path: Path) -> Yolo:
         raise CheckpointError(
             f"{path}: the detector has {classes} classes, not one. Train it on one class of lesion."
         )
-    licence, options = saved.get("license"), saved.get("train_args")
+    licence, options = saved.get("license"), saved.get("train_args") or record.state.get("args")
+    options = options.state if isinstance(options, Record) else options
     return Yolo(
         model,
         tree,
         licence if isinstance(licence, str) else None,
         options.get("imgsz") if isinstance(options, dict) else None,
-        "radedge" in saved,
+        record is saved.get("ema"),
     )
 
 

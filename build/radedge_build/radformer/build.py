@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -20,7 +19,7 @@ from radedge.bundle import Bundle
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.radformer.pipeline import PIPELINE
 from radedge.pipelines.radformer.settings import SIDE, Settings, tensors
-from radedge_build.checkpoint import filled, read_checkpoint
+from radedge_build.checkpoint import Notes, as_channels, as_size, as_text, filled, read_checkpoint, white_of
 from radedge_build.graph import Graph, unfolded
 from radedge_build.radformer.export import write_fusion, write_global, write_local
 from radedge_build.radformer.model import RELEASE_HEADS, Architecture, RadFormer
@@ -72,45 +71,43 @@ def export(model: RadFormer, name: str) -> onnx.ModelProto:
 def load_radformer(
     path: Path,
     *,
+    weights: str | None = None,
     crop: str | None = None,
     binarisation: str | None = None,
     classes: Sequence[str] | None = None,
+    positive: str | None = None,
+    anatomy: str | None = None,
     heads: int | None = None,
+    notes: Notes | None = None,
 ) -> tuple[RadFormer, Settings]:
     """Options fill in what the checkpoint does not record. They cannot contradict what it does."""
-    checkpoint = read_checkpoint(path)
-    given = {"crop": crop, "binarisation": binarisation, "classes": classes and list(classes), "heads": heads}
-    chosen: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    checkpoint = read_checkpoint(path, "global_branch.net.conv1.weight", weights=weights, notes=notes)
     try:
-        recorded: dict[str, Any] = {
-            key: json.loads(value) if key in ("classes", "heads") else value
-            for key, value in checkpoint.metadata.items()
-            if key in given
-        }
-        if not isinstance(recorded.get("classes", []), list) or not isinstance(recorded.get("heads", 0), int):
-            raise ValueError("classes must be a JSON list and heads a whole number")
-    except ValueError as error:
-        raise CheckpointError(f"{path}: its metadata cannot be read: {error}. Save it again.") from None
-    for key, value in recorded.items():
-        if chosen.setdefault(key, value) != value:
-            raise UsageError(
-                f"{path}: the weights were trained with {key} {value}, not {chosen[key]}. Leave out --{key}."
-            )
-    try:
-        model = from_tensors(checkpoint.tensors, chosen.pop("heads", RELEASE_HEADS))
+        model = from_tensors(checkpoint.tensors, checkpoint.settle("heads", heads, RELEASE_HEADS, int))
     except ValueError as error:
         raise CheckpointError(
             f"{path}: not a usable RadFormer checkpoint: {error}. "
             "Give the whole trained model, with its global, local and fusion branches."
         ) from None
-    names = tuple(chosen.pop("classes", None) or Settings.classes)
-    if len(names) != model.architecture.classes:
-        raise UsageError(
-            f"{path}: the model has {model.architecture.classes} classes, not the {len(names)} of "
-            f"{list(names)}. Name them in order with --classes."
-        )
+    size = model.architecture
+    checkpoint.require("size", SIDE, as_size)
+    checkpoint.require_plain_resnet()
+    checkpoint.notes.read.append(
+        f"{path.name}: a ResNet of {size.resnet}; a BagNet of {size.bagnet}; {size.layers} fusion layers"
+    )
+    checkpoint.notes.assumed.append(f"{path.name}: the authors' strides, activations and order of layers")
+    names, positive = checkpoint.classes(size.classes, classes, positive, Settings.classes)
+    white = checkpoint.recorded("mean", white_of)
     try:
-        return model, Settings(names, **chosen)
+        return model, Settings(
+            names,
+            checkpoint.settle("crop", crop, Settings.crop, as_text),
+            checkpoint.settle("binarisation", binarisation, Settings.binarisation),
+            checkpoint.settle("mean", None, Settings.mean, as_channels),
+            checkpoint.settle("std", None, Settings.std, partial(as_channels, white=white)),
+            positive,
+            checkpoint.settle("anatomy", anatomy, None),
+        )
     except ValueError as error:
         raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
 

@@ -13,15 +13,16 @@ import typer
 from radedge.cli.app import new_app
 from radedge.cli.options import Device, Images, Paths
 from radedge.cli.terminal import say, show
+from radedge.core.results import Classes
 from radedge.errors import UsageError
-from radedge_build.cli import class_names
+from radedge_build.cli import Anatomy, Positive, class_names
 
 app = new_app()
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new folder, or one to resume.")]
 Boxes = Annotated[Path, typer.Argument(help="BCS-DBT's boxes table, or one of slices' paths and boxes.")]
 Preset = Annotated[str, typer.Option(help="paper, or compact, which trains on two cores.")]
-Classes = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
+Names = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
 ImageNet = Annotated[
     str | None, typer.Option(help="The ResNet's first weights: a timm name, a file or none.")
 ]
@@ -45,12 +46,17 @@ def radformer(
     output: Output,
     val: Annotated[Path | None, typer.Option(help="More data, all of it for validation.")] = None,
     images: Images = None,
-    classes: Classes = None,
+    classes: Names = None,
+    positive: Positive = None,
+    anatomy: Anatomy = None,
     preset: Preset = "paper",
     binarisation: Annotated[str, typer.Option(help="otsu, fixed, hysteresis or whole.")] = "otsu",
     folds: Annotated[int | None, typer.Option(min=2, help="Cross-validate, with a model a fold.")] = None,
     imagenet: ImageNet = None,
-    bagnet: Annotated[Path | None, typer.Option(help="BagNet-33's first weights, as a file.")] = None,
+    bagnet: Annotated[
+        str | None,
+        typer.Option(help="BagNet's first weights: a BagNet-33's or ResNet-50's, as for --imagenet."),
+    ] = None,
     epochs: Epochs = None,
     batch: Batch = None,
     rate: Rate = None,
@@ -61,19 +67,27 @@ def radformer(
     """Train RadFormer on ultrasound: its global branch, its local branch, then the whole."""
     from radedge.pipelines.radformer.settings import Settings
     from radedge.readers.labels import read_cases, with_classes
+    from radedge_build.checkpoint import spelt_as_class
     from radedge_build.train import presets, splits
-    from radedge_build.train.folder import Setup
+    from radedge_build.train.folder import Setup, begun_in_format_1
     from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer
     from radedge_build.train.ultrasound import samples_of
 
-    changes = {"imagenet": imagenet, "bagnet_weights": bagnet and str(bagnet), "batch": batch, "rate": rate}
-    recipe = presets.recipe(presets.RADFORMER, preset, epochs, **changes)
+    if imagenet and not bagnet and (imagenet == presets.NONE or Path(imagenet).exists()):
+        bagnet = presets.NONE  # Whoever avoids one download wants no other.
+    changes = {"imagenet": imagenet, "bagnet_weights": bagnet, "batch": batch, "rate": rate}
+    begun = None if force else begun_in_format_1(output, "cross-validation" if folds else "radformer")
+    recipe = presets.recipe(
+        presets.as_begun(begun) if begun else presets.RADFORMER, preset, epochs, **changes
+    )
     setup = Setup.of(output, device, seed, force)
     cases = [case for source in data for case in read_cases(source, images)]
     cases += [replace(case, split="val") for case in (read_cases(val, images) if val else ())]
     cases, names = with_classes(cases, class_names(classes))
     try:
-        settings = Settings(names, "paper", binarisation)
+        settings = Settings(
+            names, "paper", binarisation, positive=spelt_as_class(positive, names), anatomy=anatomy
+        )
     except ValueError as error:
         raise UsageError(f"{data[0]}: {error}. See `radedge train radformer --help`.") from None
     samples = samples_of(cases)
@@ -96,7 +110,7 @@ def detector(
     family: Annotated[str, typer.Option(help="yolov8 or yolov5u.")] = "yolov8",
     paths: Paths = None,
     images: Images = None,
-    classes: Classes = None,
+    classes: Names = None,
     preset: Preset = "paper",
     weights: Annotated[Path | None, typer.Option(help="An Ultralytics .pt file to start from.")] = None,
     scale: Annotated[str | None, typer.Option(help="Ultralytics' n, s, m, l or x.")] = None,
@@ -130,7 +144,8 @@ def protopnet(
     output: Output,
     paths: Paths = None,
     images: Images = None,
-    classes: Classes = None,
+    classes: Names = None,
+    positive: Positive = None,
     preset: Preset = "paper",
     prototypes: Annotated[int | None, typer.Option(min=1, max=500, help="Of each class, at first.")] = None,
     imagenet: ImageNet = None,
@@ -142,6 +157,7 @@ def protopnet(
     force: Force = False,
 ) -> None:
     """Train ProtoPNet on boxed lesions: warm-up, joint training, projection, last layer and pruning."""
+    from radedge_build.checkpoint import spelt_as_class
     from radedge_build.train import presets
     from radedge_build.train.folder import Setup
     from radedge_build.train.marks import read_marks
@@ -151,7 +167,7 @@ def protopnet(
     recipe = presets.recipe(presets.PROTOPNET, preset, epochs, **changes)
     setup = Setup.of(output, device, seed, force)
     marks, names = read_marks(boxes, paths, images, class_names(classes))
-    results = train_protopnet(marks, recipe, names, setup)
+    results = train_protopnet(marks, recipe, Classes(names, spelt_as_class(positive, names)), setup)
     for split, result in results.items():
         _show(f"{output / CHECKPOINT}, on {split} crops", [result])
     say(

@@ -30,7 +30,7 @@ from radedge.errors import DeviceError, UsageError
 from radedge.readers.tables import as_text
 from radedge.system.files import create
 
-FORMAT = 1
+FORMAT = 2  # Format 1 is laid out alike, but RadFormer had other presets.
 FOLD = "fold-{}"
 RECORD, STATE, HISTORY, SPLIT = "training.json", "state.pt", "history.csv", "split.csv"
 
@@ -54,9 +54,11 @@ class TrainingFolder:
         for file in (Path(options[name]) for name in _STARTS if name in options):
             if file.is_file() and path.resolve() in file.resolve().parents:
                 raise UsageError(f"{file}: training would replace it. Give another folder with -o.")
+        self._format = FORMAT
         if earlier and (self.resuming or self.result):
+            self._format = earlier["format"]
             for name, value in self._options.items():
-                if (before := earlier["options"].get(name)) != value:
+                if (before := earlier["options"].get(name, value)) != value:
                     raise UsageError(
                         f"{path}: its training has {name} {before}, not {value}. "
                         "Repeat that command to resume, start again with --force, or change -o."
@@ -71,7 +73,7 @@ class TrainingFolder:
 
     def record(self, result: dict[str, Any] | None) -> None:
         self.result = result
-        content = {"format": FORMAT, "radedge": __version__, "options": self._options, "result": result}
+        content = {"format": self._format, "radedge": __version__, "options": self._options, "result": result}
         with create(self.path / RECORD, durable=True) as file:
             file.write(json.dumps(content, indent=2).encode() + b"\n")
 
@@ -114,6 +116,12 @@ def training_folder(
         os.close(handle)
         if new and not any(path.iterdir()):
             path.rmdir()
+
+
+def begun_in_format_1(path: Path, model: str) -> dict[str, Any] | None:
+    """The options of such a training, if the folder holds one."""
+    earlier = _earlier(path, model) if (path / RECORD).is_file() else None
+    return earlier["options"] if earlier and earlier["format"] == 1 else None
 
 
 def fingerprint(items: Iterable[tuple[Path, object]]) -> str:

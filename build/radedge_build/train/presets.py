@@ -1,4 +1,4 @@
-"""The sizes and recipes of each model. docs/building.md says which values are the papers'."""
+"""The sizes, first weights and recipes of each model. docs/building.md says which are the papers'."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from radedge.errors import CheckpointError, UsageError
+from radedge.pipelines.radformer.settings import SIDE
 from radedge_build.backbones import Backbone, Branch, Stage
 from radedge_build.checkpoint import read_checkpoint
 from radedge_build.radformer.model import BagNet
@@ -48,7 +49,7 @@ class RadFormerRecipe:
     """For few images and cores: AdamW, augmentation, and the ResNet's first stage left as it starts."""
     boxes: bool = False
     """Whether lesions' boxes teach the heat map where to look, and BagNet what to look at."""
-    first_side: int = 224
+    first_side: int = SIDE
     """Of the images in the global stage. A smaller one makes its epochs cheaper."""
 
 
@@ -137,12 +138,26 @@ log = logging.getLogger(__name__)
 NONE = "none"
 
 
+def as_begun(options: Mapping[str, Any]) -> dict[str, RadFormerRecipe]:
+    """RadFormer's presets as they were in a training folder of format 1, given that folder's options."""
+    begun = {name: options[name] for name in ("imagenet", "bagnet_weights", "rate")}
+    return {
+        name: replace(preset, **begun, epochs=tuple(options["epochs"]), boxes=False, first_side=SIDE)
+        for name, preset in RADFORMER.items()
+    }
+
+
 def start_from(net: Branch, source: str) -> None:
-    """``source`` is a file, a timm name or ``none``. Narrower stages, and the head, stay as they are."""
+    """``source`` is a file, a timm name or ``none``. The head and a ResNet's narrower stages stay random."""
     if source == NONE:
         return
     named = not (Path(source).exists() or Path(source).suffix in (".pt", ".pth", ".safetensors", ".tar"))
-    given = _from_timm(source) if named else read_checkpoint(Path(source)).tensors
+    option = "--bagnet" if isinstance(net, BagNet) else "--imagenet"
+    given = (
+        _from_timm(source, option)
+        if named
+        else read_checkpoint(Path(source), "layer1.0.conv1.weight").tensors
+    )
     if isinstance(net, BagNet) and "conv2.weight" not in given and "layer1.0.conv3.weight" in given:
         given = _as_bagnet(net, given)
     own = {k: v for k, v in net.state_dict().items() if v.is_floating_point() and not k.startswith("fc.")}
@@ -181,7 +196,7 @@ def _as_bagnet(net: BagNet, resnet: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _from_timm(name: str) -> Mapping[str, Tensor]:
+def _from_timm(name: str, option: str) -> Mapping[str, Tensor]:
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     import timm
 
@@ -192,5 +207,5 @@ def _from_timm(name: str) -> Mapping[str, Tensor]:
         cause = str(error).strip().partition("\n")[0]
         raise CheckpointError(
             f"{name}: no such file, and timm cannot give it: {cause} "
-            "Check the name and the network, or give --imagenet FILE or --imagenet none."
+            f"Check the name and the network, or give {option} FILE or {option} none."
         ) from None

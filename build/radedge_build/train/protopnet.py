@@ -19,7 +19,7 @@ from torch.nn import functional
 from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Window
-from radedge.core.results import check_classes
+from radedge.core.results import Classes, check_classes
 from radedge.errors import UsageError
 from radedge.evaluation.measures import measure
 from radedge.execution.host import resample
@@ -57,7 +57,7 @@ class Crop:
 
 
 def train_protopnet(
-    marks: Sequence[Mark], recipe: ProtoPNetRecipe, names: Sequence[str], setup: Setup
+    marks: Sequence[Mark], recipe: ProtoPNetRecipe, names: Classes, setup: Setup
 ) -> dict[str, Any]:
     """Gives the pruned model's measures, on the crops of each split that was held out."""
     for mark in marks:
@@ -74,6 +74,7 @@ def train_protopnet(
     for name in set(names) - {mark.label for mark in lesions if mark.split == "train"}:
         raise UsageError(f"No lesion of the training split is {name}. Add some, or mend --classes.")
     options = {"model": "protopnet", "seed": seed, "data": fingerprint(facts_of(lesions)), "classes": names}
+    options["positive"] = names.positive
     with training_folder(output, options | asdict(recipe), [CHECKPOINT, PICTURES], force=force) as folder:
         if folder.result is None:
             torch.manual_seed(seed)
@@ -200,7 +201,7 @@ class _Training(nn.Module):
     sources: Tensor
     balance: Tensor
 
-    def __init__(self, recipe: ProtoPNetRecipe, classes: Sequence[str], crops: Sequence[Crop]) -> None:
+    def __init__(self, recipe: ProtoPNetRecipe, classes: Classes, crops: Sequence[Crop]) -> None:
         super().__init__()
         self.recipe, self.classes = recipe, classes
         self.crops = {name: [c for c in crops if c.lesion.split == name] for name in SPLITS}
@@ -249,7 +250,8 @@ class _Training(nn.Module):
             folder.path / PICTURES / "sources.csv",
             [{"prototype": n, **c.lesion.to_row(), "slice": c.slice} for n, c in enumerate(origins)],
         )
-        recorded = {"classes": json.dumps(self.classes), "crop_clahe": "false"}
+        recorded = {"classes": json.dumps(self.classes), "crop_clahe": "false", "input_size": str(SIDE)}
+        recorded |= {"mean": "0.5", "std": "0.5", "positive": json.dumps(self.classes.positive)}
         folder.write_weights(CHECKPOINT, state | {"prototype_class_identity": self.identity[kept]}, recorded)
         folder.record(result)
 

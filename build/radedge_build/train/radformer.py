@@ -117,9 +117,9 @@ class _Training:
                     train, self._prepare, partial(self._loss, stage), batch=recipe.batch, schedule=schedule
                 )
                 epoch.figures["val_accuracy"] = self._validate(stage, val)["accuracy"]
-        recorded = {"classes": json.dumps(self.settings.classes), "heads": str(recipe.heads)}
-        recorded |= {"crop": self.settings.crop, "binarisation": self.settings.binarisation}
-        folder.write_weights(CHECKPOINT, model.state_dict(), recorded)
+        recorded = asdict(self.settings) | {"heads": recipe.heads, "input_size": SIDE}
+        metadata = {name: json.dumps(value) for name, value in recorded.items() if value is not None}
+        folder.write_weights(CHECKPOINT, model.state_dict(), metadata)
         folder.record(self._validate("joint", val))
 
     def _optimiser(self, learning: nn.Module) -> torch.optim.Optimizer:
@@ -219,7 +219,7 @@ class _Training:
             return {}
         cells = maps.flatten(2)
         unit = functional.normalize(cells - cells.mean(dim=2, keepdim=True), dim=2, eps=0.1)
-        return {"likeness": 4 * (unit @ unit.transpose(1, 2)).triu(1).square().mean() * 2}
+        return {"likeness": 8 * (unit @ unit.transpose(1, 2)).triu(1).square().mean()}
 
     @torch.no_grad()
     def _validate(self, stage: str, val: Sequence[Sample]) -> dict[str, Any]:
@@ -251,7 +251,10 @@ def _options(
     settings: Settings,
     seed: int,
 ) -> dict[str, Any]:
-    data = fingerprint((s.path, (s.label, split)) for s, split in zip(samples, splits, strict=True))
+    data = fingerprint(
+        (s.path, (s.label, split, s.box) if recipe.boxes else (s.label, split))
+        for s, split in zip(samples, splits, strict=True)
+    )
     return {"model": model, "seed": seed, "data": data, **asdict(settings), **asdict(recipe)}
 
 
