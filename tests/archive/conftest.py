@@ -1,5 +1,7 @@
+import csv
 import json
 import os
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -65,6 +67,13 @@ class Runs:
     def complete(self):
         return json.loads((self.out / "run.json").read_text())["complete"]
 
+    @property
+    def worklist_is_complete(self):
+        return '"complete":true' in (self.out / "report.html").read_text()
+
+    def table(self, name):
+        return list(csv.DictReader((self.out / name).read_text().splitlines()))
+
     def pictures_are_whole(self):
         named = {n for line in self.lines for n in [line.get("picture"), *line.get("pictures", ())] if n}
         return named == {f"pictures/{path.name}" for path in self.out.glob("pictures/*")}
@@ -92,3 +101,14 @@ def classify(cli, small_bundle, tmp_path, analysed):
 @pytest.fixture
 def screen(cli, dbt_bundle, tmp_path, analysed):
     return Runs(cli, "screen", dbt_bundle, tmp_path / "out", analysed)
+
+
+@pytest.fixture
+def toy(cli, tmp_path, analysed, monkeypatch):
+    from support import toy
+
+    bundle = toy.install(packages := tmp_path / "packages")
+    monkeypatch.syspath_prepend(packages)
+    paths = packages, Path(toy.__file__).parents[1], os.environ.get("PYTHONPATH")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, filter(None, paths))))
+    return Runs(cli, "tally", bundle, tmp_path / "out", analysed)

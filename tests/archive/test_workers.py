@@ -213,7 +213,7 @@ def test_a_log_has_plain_lines_with_the_rate_and_the_time_left(monkeypatch, caps
     monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
     with progress.Progress("volumes", "slices", None) as bar:
         for clock[0], done, left, walking in [(20, 1, 3, True), (40, 2, 8, True), (80, 4, 96, False)]:
-            bar.stand(done, left, walking=walking)
+            bar.update(done, left, walking=walking)
     assert [line[20:] for line in capsys.readouterr().err.splitlines()] == [
         "2 of 10+ volumes, 180 volumes an hour, at least 0:02:40 left",
         "4 of 100 volumes, 180 volumes an hour, 0:32:00 left",

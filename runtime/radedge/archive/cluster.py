@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 from radedge._version import __version__
-from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerLeftError, WorkerLostError
+from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerKilledError, WorkerLostError
 from radedge.archive.pool import ProcessWorker
 from radedge.errors import DeviceError, RadedgeError, UsageError
 from radedge.pipelines.base import Job
@@ -46,7 +46,7 @@ class ClusterPool:
             self.client: Any = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
         except (OSError, ValueError):
             raise UsageError(f"{address}: no Dask scheduler answers there. Check the address.") from None
-        self._members: list[_ClusterWorker] = []
+        self._workers: list[_ClusterWorker] = []
         self.in_flight: dict[str, int] = {}
         """By worker, once it has loaded the model."""
         self._looked = -_LOOK_SECONDS
@@ -59,9 +59,9 @@ class ClusterPool:
                 raise UsageError(
                     f"{self.address}: the scheduler is gone. Start it, and run this command again to resume."
                 ) from None
-            self._members = [_ClusterWorker(self, name, threads) for name, threads in sorted(present.items())]
+            self._workers = [_ClusterWorker(self, name, threads) for name, threads in sorted(present.items())]
             self._looked = time.monotonic()
-        return self._members
+        return self._workers
 
     def close(self) -> None:
         with suppress(Exception):  # The cluster may be gone.
@@ -85,7 +85,7 @@ class _ClusterWorker:
     def run(
         self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
-        # A task cannot be added to, so it gets enough volumes to keep the GPU busy for most of its time.
+        # A task cannot be added to, so it gets enough jobs to keep the GPU busy for most of its time.
         jobs, in_flight = list(jobs), self._cluster.in_flight.get(self.name, 1)
         while more and in_flight > 1 and len(jobs) < _TASK_ROUNDS * in_flight and (job := more()):
             jobs.append(job)
@@ -115,7 +115,7 @@ class _ClusterWorker:
     def _wait(self, future: Any) -> Any:
         from distributed import TimeoutError as StillRunningError
 
-        while any(member.name == self.name for member in self._cluster.workers()):
+        while any(worker.name == self.name for worker in self._cluster.workers()):
             try:
                 return future.result(timeout=_LOOK_SECONDS)
             except StillRunningError:
@@ -128,7 +128,7 @@ class _ClusterWorker:
                 raise DeviceError(
                     f"{self.name} cannot take the work ({error}). Install radedge {__version__} there."
                 ) from None
-        raise WorkerLeftError("left the cluster")
+        raise WorkerKilledError("left the cluster")
 
 
 class _Task:

@@ -42,7 +42,7 @@ class Loaded(NamedTuple):
     description: dict[str, Any]
     """For run.json."""
     in_flight: int = 1
-    """How many volumes the worker has under way at once."""
+    """How many jobs the worker has under way at once."""
 
 
 class Done(NamedTuple):
@@ -51,7 +51,9 @@ class Done(NamedTuple):
     id: int
     lines: list[Line]
     digest: str | None = None
-    """Of its files, taken before they were analysed."""
+    """Of its files."""
+    machine_fault: str | None = None
+    """Why the lines must not be kept. The input is not at fault, and stays pending."""
 
 
 More = Callable[[], Job | None]  # Gives a further job, if one comes within a moment.
@@ -61,8 +63,8 @@ class WorkerLostError(Exception):
     """The worker ended or hung. Its message is a clause, such as "crashed (SIGSEGV)"."""
 
 
-class WorkerLeftError(WorkerLostError):
-    """A cluster no longer has the worker."""
+class WorkerKilledError(WorkerLostError):
+    """The system ended the worker, or it left its cluster. No input fails for that."""
 
 
 class WorkerStoppedError(WorkerLostError):
@@ -81,9 +83,9 @@ class Worker(Protocol):
     def run(
         self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
-        """``beat`` is told of further frames or slices done. Raises ``WorkerLostError``.
+        """``beat`` is told of further steps done. Raises ``WorkerLostError`` or ``MachineError``.
 
-        A worker that keeps several volumes in flight asks ``more`` whenever it has room.
+        A worker that keeps several jobs in flight asks ``more`` whenever it has room.
         """
 
     def close(self) -> None: ...

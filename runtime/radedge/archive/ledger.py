@@ -39,10 +39,9 @@ CREATE TABLE files (
     changed INTEGER NOT NULL
 );
 CREATE TABLE results (input INTEGER PRIMARY KEY REFERENCES inputs ON DELETE CASCADE, lines TEXT NOT NULL);
-CREATE INDEX twins ON inputs (likeness, digest);
+CREATE INDEX twins ON inputs (likeness, digest, original);
 CREATE INDEX copies ON inputs (original);
 CREATE INDEX members ON files (input);
-CREATE INDEX stamps ON files (name, size, modified);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
@@ -50,13 +49,13 @@ _ROW = "SELECT id, status, named, original, (SELECT count(*) FROM files WHERE in
 
 
 class Stamp(NamedTuple):
-    """A file as it was. One that cannot be seen has a size of -1."""
+    """A file as it was, under its real path. One that cannot be seen has a size of -1."""
 
     path: bytes
     size: int
     modified: int
     changed: int
-    """Unpacking an archive sets the other time, but not this one."""
+    """The inode's time of change. A program can set ``modified`` back, as unzip does, but not this."""
 
     @classmethod
     def of(cls, path: str | bytes | os.PathLike[str]) -> Stamp:
@@ -82,15 +81,20 @@ class Stamp(NamedTuple):
 class Row(NamedTuple):
     id: int
     status: str
-    """``pending``, ``ok``, ``skipped``, or ``failed`` if any of its lines did."""
+    """``pending``, or what ``status_of`` gives for its lines."""
     named: bool
     original: int | None
     """The input that it is a duplicate of."""
     files: int
 
+    @property
+    def is_judged(self) -> bool:
+        """Whether the model has had its say, which stands for as long as the content does."""
+        return self.status in ("ok", "declined")
+
 
 class Ledger:
-    """Whoever has it open has the folder: the lock goes only when the process does, however that ends."""
+    """Opening it locks the run folder, until it is closed or the process ends in any way."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -164,11 +168,6 @@ class Ledger:
         query = "SELECT path, size, modified, changed FROM files WHERE input = ? ORDER BY rowid"
         return [Stamp(*row) for row in self._run(query, number)]
 
-    def stamped_like(self, stamp: Stamp) -> list[int]:
-        """Inputs that have a file of this name, size and time, in any folder."""
-        query = "SELECT input FROM files WHERE name = ? AND size = ? AND modified = ? LIMIT 8"
-        return [number for (number,) in self._run(query, stamp.name, stamp.size, stamp.modified)]
-
     def facts(self, number: int) -> dict[str, Any]:
         return dict(json.loads(self._run("SELECT facts FROM inputs WHERE id = ?", number)[0][0]))
 
@@ -195,11 +194,11 @@ class Ledger:
         return likeness, digest
 
     def add(
-        self, number: int | None, stamps: Sequence[Stamp], facts: object, *, named: bool, likeness: str | None
+        self, number: int | None, stamps: Sequence[Stamp], facts: object, *, named: bool, likeness: str | None, digest: str | None
     ) -> int:
         """A pending input. With a number, it takes that place in the order."""
-        query = "INSERT INTO inputs (id, status, named, facts, likeness) VALUES (?, 'pending', ?, ?, ?)"
-        self._run(query, number, named, json.dumps(facts), likeness)
+        query = "INSERT INTO inputs (id, status, named, facts, likeness, digest) VALUES (?, ?, ?, ?, ?, ?)"
+        self._run(query, number, "pending", named, json.dumps(facts), likeness, digest)
         ((number,),) = self._run("SELECT last_insert_rowid()")
         self.stamp(number, stamps)
         return int(number)
@@ -243,6 +242,11 @@ class Ledger:
             "SELECT facts, lines FROM inputs JOIN results ON input = id ORDER BY id"
         ):
             yield json.loads(facts), json.loads(lines)
+
+    def pending(self) -> Iterator[dict[str, Any]]:
+        """The facts of each input that has no outcome yet."""
+        for (facts,) in self._stream("SELECT facts FROM inputs WHERE status = 'pending' ORDER BY id"):
+            yield json.loads(facts)
 
     def _run(self, query: str, *values: object) -> list[Any]:
         with self._faults():

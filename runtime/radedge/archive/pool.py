@@ -1,4 +1,4 @@
-"""A worker in a process of its own, so that a decoder which crashes or hangs takes nothing else with it."""
+"""This machine's workers. Each is a process, so that a decoder which crashes or hangs costs nothing else."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from radedge.archive.jobs import Done, Loaded, More, RunConfig, Worker, WorkerLostError, WorkerStoppedError
+from radedge.archive.jobs import Done, Loaded, More, RunConfig, Worker, WorkerKilledError, WorkerLostError, WorkerStoppedError
+from radedge.archive.worker import InlineWorker
 from radedge.cuda import driver
 from radedge.engines.selection import choose
-from radedge.errors import DeviceError, RadedgeError
+from radedge.errors import DeviceError, MachineError, RadedgeError
 from radedge.pipelines.base import Job
 from radedge.system.cores import usable_cores
 
@@ -31,6 +32,10 @@ log = logging.getLogger(__name__)
 _START = "import sys; sys.path[:] = sys.argv[2:]; from radedge.archive.pool import serve; serve()"
 _THREAD_LIMITS = ("RADEDGE_THREADS", "OMP_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _BEAT_SECONDS = 0.1
+# No input causes these. SIGBUS comes from a mapped file whose disk has gone.
+_OUTSIDE_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGBUS, signal.SIGXCPU)
+_CORES = 4  # For each worker. Each holds its own model, so fewer would cost memory.
+_MEMORY = 4 << 30  # For each worker. Full-size detectors with every shape of region take 3.3 GB in FP32.
 
 
 class ProcessWorker:
@@ -126,11 +131,10 @@ class ProcessWorker:
                 heard = time.monotonic()
         except (EOFError, OSError):
             code = self._stop(wait=5)
-            raise (
-                WorkerStoppedError("was stopped") if self._closed else WorkerLostError(_ending(code))
-            ) from None
+            raise (WorkerStoppedError("was stopped") if self._closed else _loss(code)) from None
         if content is not None:
-            self._stop()
+            if not isinstance(content, MachineError):  # That leaves the model sound.
+                self._stop()
             raise content
 
     def _stop(self, wait: float = 0) -> int | None:
@@ -148,16 +152,18 @@ class ProcessWorker:
         return child.returncode
 
 
-def _ending(code: int | None) -> str:
+def _loss(code: int | None) -> WorkerLostError:
+    if not code or code > 0:
+        return WorkerLostError(f"crashed (exit status {code})")
     if code == -signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
-    return f"crashed ({signal.strsignal(-code) if code and code < 0 else f'exit status {code}'})"
+        return WorkerKilledError("was killed, perhaps for lack of memory")
+    if -code in _OUTSIDE_SIGNALS:
+        return WorkerKilledError(f"was ended ({signal.strsignal(-code)})")
+    return WorkerLostError(f"crashed ({signal.strsignal(-code)})")
 
 
 def serve() -> None:
     """The other end: a config comes first, and then lists of jobs."""
-    from radedge.archive.worker import InlineWorker
-
     pipe, lock, worker = Connection(int(sys.argv[1])), threading.Lock(), InlineWorker()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     unsent, due = 0, 0.0
@@ -206,18 +212,12 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-_CORES = 4  # For each worker. Each holds its own model, so fewer would cost memory.
-_MEMORY = 4 << 30  # For each worker. Full-size detectors with every shape of region take 3.3 GB in FP32.
-
-
 class LocalPool:
     """``wanted`` workers, where 0 is this process itself; or as many as pay, up to ``most``."""
 
     def __init__(self, config: RunConfig, wanted: int | None, most: int) -> None:
         self._workers: list[Worker]
         if wanted == 0:
-            from radedge.archive.worker import InlineWorker
-
             self._workers = [InlineWorker()]
             return
         if (wanted or most) <= 1:  # There is nothing to share out, so only the worker need open the device.

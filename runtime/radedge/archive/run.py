@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import logging
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,18 +17,21 @@ from typing import Any, Protocol
 
 from radedge.archive.jobs import RunConfig, WorkerPool
 from radedge.archive.ledger import Ledger
-from radedge.archive.records import Records
-from radedge.archive.resume import Resumer, UnfinishedPaths, adopt, empty_inputs, request_of, walk
+from radedge.archive.pool import LocalPool
+from radedge.archive.records import Records, UnfinishedPaths, cause_of
+from radedge.archive.resume import VANISHED, Resumer
 from radedge.archive.scheduler import Scheduler
 from radedge.core.results import Line
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
-from radedge.pipelines.base import Input
-from radedge.readers import FilePaths
+from radedge.outputs.writer import FOLDERS
+from radedge.pipelines.base import SWITCHES, Input
+from radedge.readers import FilePaths, InputFile, discover, empty_folders
 
 log = logging.getLogger(__name__)
 
 _WALK_SECONDS = 0.02  # Between looks at the workers.
+_WALKS = 3  # A file that changes under this many is still being written.
 _MOST_WORKERS = 256
 
 
@@ -39,16 +44,18 @@ class Watcher(Protocol):
     def beat(self, count: int) -> None:
         """Further frames or slices are done. Any thread may call it."""
 
-    def stand(self, done: int, left: int, *, walking: bool) -> None:
+    def update(self, done: int, left: int, *, walking: bool) -> None:
         """How many jobs the workers have done and have left."""
 
 
 @dataclass(frozen=True)
-class Summary:
+class Totals:
     tally: Counter[tuple[str, str]]
-    """Lines by status and cause, over all of this command's inputs."""
+    """Lines by status and cause, over all of this command's inputs. One that was postponed is ``pending``."""
     earlier: int
     """Inputs that an earlier run had done."""
+    postponed: Collection[str]
+    """Why, for each input that the machine kept from being done."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +65,11 @@ class Run:
     table: FilePaths | None = None
     workers: int | None = None
     scheduler: str | None = None
+    """A Dask cluster's address."""
     force: bool = False
     retry: bool = False
 
-    def __call__(self, folder: RunFolder, watcher: Watcher) -> Summary:
+    def __call__(self, folder: RunFolder, watcher: Watcher) -> Totals:
         if self.force and not any(os.path.exists(path) for path in self.inputs):  # noqa: PTH110 (it never raises)
             raise UsageError(
                 f"{self.inputs[0]}: no such file or folder, so nothing was replaced. Check the path."
@@ -70,29 +78,9 @@ class Run:
             scheduler = Scheduler(self.config, lambda: self._pool(folder), watcher.beat)
             try:
                 ledger = self._open(folder, scheduler, watcher, stack)
-                promises = UnfinishedPaths(ledger, self.inputs, folder)
-                records = Records(folder, ledger, watcher.finished, promises.make)
-                resumer = Resumer(records, retry=self.retry)
-                try:
-                    self._work(self._survey(folder, resumer, ledger), resumer, records, scheduler, watcher)
-                    resumer.sweep(ledger.get("description")["working_folder"])
-                except BaseException:
-                    scheduler.close()
-                    with suppress(OSError, RadedgeError):  # The first fault is the one to tell.
-                        records.publish(complete=False)
-                    raise
+                return self._complete(folder, ledger, scheduler, watcher)
             finally:
-                scheduler.close()
-            if owed := promises.keep():
-                log.warning(
-                    "The folder is not complete: an earlier command did not finish %s. Run that again.",
-                    owed[0],
-                )
-            records.publish(complete=not owed)
-            tally: Counter[tuple[str, str]] = Counter()
-            for entries in ledger.tallies(resumer.seen):
-                tally.update({(status, cause): count for (status, cause), count in entries})
-            return Summary(tally, sum(ledger.row(n) is not None for n in resumer.seen - resumer.fresh))
+                scheduler.close()  # While the ledger still holds the folder.
 
     def _open(self, folder: RunFolder, scheduler: Scheduler, watcher: Watcher, stack: ExitStack) -> Ledger:
         """Nothing is made or replaced until the model has loaded. A finished run needs no model."""
@@ -105,7 +93,10 @@ class Run:
         if not self.force:
             folder.check_continues(has_ledger=stored is not None)
         if ledger and stored:
-            scheduler.config = adopt(self.config, self.table, stored, folder.path)
+            scheduler.config = _resuming(self.config, self.table, stored, folder.path)
+            if switches := _implied_switches(self.config, stored):
+                log.info("An earlier release began this run, so it goes on with --as-published --any-image.")
+                ledger.set("description", ledger.get("description") | switches)
         else:
             loaded = scheduler.load()
             scheduler.config = replace(self.config, options=loaded.options)
@@ -116,59 +107,157 @@ class Run:
             ledger.clear()
             folder.clear()
             with ledger.transaction():
-                ledger.set("request", request_of(scheduler.config, self.table))
+                ledger.set("request", _request_of(scheduler.config, self.table))
                 ledger.set(
                     "description", {**loaded.description, "working_folder": self.config.working_folder}
                 )
         watcher.started(ledger.get("description"), resumed=stored is not None)
         return ledger
 
-    def _survey(self, folder: RunFolder, resumer: Resumer, ledger: Ledger) -> Iterator[Input | None]:
+    def _complete(self, folder: RunFolder, ledger: Ledger, scheduler: Scheduler, watcher: Watcher) -> Totals:
         inputs = self.inputs
         if ledger.get("description")["working_folder"] != self.config.working_folder:
             inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
-        yield from self.config.pipeline.discover(inputs, walk(inputs, folder), resumer.recall, self.table)
-        yield from empty_inputs(inputs, folder)
-
-    def _work(
-        self,
-        survey: Iterator[Input | None],
-        resumer: Resumer,
-        records: Records,
-        scheduler: Scheduler,
-        watcher: Watcher,
-    ) -> None:
-        """The walk runs ahead of the workers, so that the time left is soon known."""
-        walking, done = True, 0
-        while walking or len(scheduler):
-            until = time.monotonic() + _WALK_SECONDS
-            for item in survey if walking else ():
-                if item and (number := resumer.admit(item)) is not None:
-                    scheduler.add(number)
-                if time.monotonic() > until:
+        present = {path for path in inputs if os.path.exists(path) and any(_walk([path], folder))}  # noqa: PTH110
+        unfinished = UnfinishedPaths(ledger, inputs, present)
+        records = Records(folder, ledger, self.config, unfinished, watcher.finished)
+        resumer, done = Resumer(records, present, retry=self.retry), 0
+        try:
+            for _ in range(_WALKS):
+                resumer.begin_walk()
+                found = self._discover(inputs, present, folder, resumer)
+                done = _work(found, resumer, records, scheduler, watcher, done)
+                if not resumer.unsettled:
                     break
-            else:
-                walking = False
-            scheduler.dispatch(resumer.job)
-            for number, lines, digest in scheduler.collect(0.2 if len(scheduler) and not walking else 0):
-                done += 1
-                if resumer.job(number):
-                    with records.changing():
-                        records.ledger.set_digest(number, digest)
-                        records.enter(number, lines)
-            watcher.stand(done, len(scheduler), walking=walking)
-            records.refresh()
+            resumer.sweep()
+        except BaseException:
+            scheduler.close()
+            with suppress(OSError, MemoryError, RadedgeError):  # The first fault is the one to tell.
+                records.publish(complete=False)
+            raise
+        scheduler.close()
+        complete = not (records.postponed or resumer.unsettled)
+        if complete and (left := unfinished.settle()):
+            log.warning(
+                "The folder is not complete: an earlier command did not finish %s. Run that again.", left[0]
+            )
+            complete = False
+        records.publish(complete=complete)
+
+        tally = Counter(("pending", cause_of({"source": s, "reason": r})) for s, r in records.postponed.items())
+        for entries in ledger.tallies(resumer.seen):
+            tally.update({(status, cause): count for (status, cause), count in entries})
+        earlier = sum(ledger.row(number) is not None for number in resumer.seen - resumer.fresh)
+        return Totals(tally, earlier, records.postponed.values())
+
+    def _discover(
+        self, inputs: Sequence[Path], present: Collection[Path], folder: RunFolder, resumer: Resumer
+    ) -> Iterator[Input | None]:
+        files = map(resumer.meet, _walk(inputs, folder))
+        yield from self.config.pipeline.discover(inputs, files, resumer.recall, self.table)
+        own = {folder.path.resolve() / name for name in FOLDERS}
+        folders = [path for path in inputs if os.path.isdir(path) and path.resolve() not in own]  # noqa: PTH112
+        for fault in empty_folders(folders, lambda paths: _walk(paths, folder)):
+            path = resumer.meet(InputFile(Path(str(fault.source)), True)).path
+            # A disk that was unmounted leaves an empty folder.
+            yield Input([path], True, fault, machine_fault=f"{path}: {VANISHED}" if path in present else None)
 
     def _pool(self, folder: RunFolder) -> WorkerPool:
         if self.scheduler:
             from radedge.archive.cluster import ClusterPool
 
             return ClusterPool(self.scheduler)
-        from radedge.archive.pool import LocalPool
-
         if self.workers is not None:
             return LocalPool(self.config, self.workers, self.workers)
         # A few files are done sooner by one worker with every core.
         chunk = self.config.pipeline.chunk(self.config.batch)
-        files = sum(1 for _ in islice(walk(self.inputs, folder), _MOST_WORKERS * chunk))
+        files = sum(1 for _ in islice(_walk(self.inputs, folder), _MOST_WORKERS * chunk))
         return LocalPool(self.config, None, files // chunk)
+
+
+def _walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[InputFile]:
+    """All but the output folder. If that is itself an input, all but the run's own files."""
+    output = os.path.realpath(folder.path)
+    excluded = [] if output in map(os.path.realpath, inputs) else [output]
+    # Even if they are named: closing the ledger's file would let go of its lock.
+    return (
+        found for found in discover(inputs, excluded) if not folder.wrote(Path(os.path.realpath(found.path)))
+    )
+
+
+def _work(
+    found: Iterator[Input | None],
+    resumer: Resumer,
+    records: Records,
+    scheduler: Scheduler,
+    watcher: Watcher,
+    done: int,
+) -> int:
+    """The walk runs ahead of the workers, so that the time left is soon known. Counts on from ``done``."""
+    walking = True
+    while walking or len(scheduler):
+        until = time.monotonic() + _WALK_SECONDS
+        for item in found if walking else ():
+            if item and (number := resumer.admit(item)) is not None:
+                scheduler.add(number)
+            if time.monotonic() > until:
+                break
+        else:
+            walking = False
+        scheduler.dispatch(resumer.job)
+        for outcome in scheduler.collect(0.2 if len(scheduler) and not walking else 0):
+            resumer.finish(outcome)
+            done += 1
+        watcher.update(done, len(scheduler), walking=walking)
+        records.refresh()
+    return done
+
+
+def _request_of(config: RunConfig, table: FilePaths | None) -> dict[str, Any]:
+    """All that a folder's results have in common. Each line gives its own device and engine."""
+    rows = sorted((tail, sorted(names)) for tail, names in table.tails.items()) if table else None
+    return {
+        "command": config.command,
+        "bundle": config.bundle_hash,
+        **json.loads(json.dumps(dict(config.options))),  # As the ledger gives them back.
+        "pictures": config.pictures,
+        "npz": config.arrays,
+        "dicom": config.dicom or None,  # As in the ledgers from before the option.
+        "paths": rows and hashlib.sha256(repr(rows).encode()).hexdigest(),
+    }
+
+
+def _implied_switches(config: RunConfig, stored: Mapping[str, Any]) -> dict[str, bool]:
+    """Releases before these options behaved as if both were on."""
+    return {name: True for name in SWITCHES if name in config.options and name not in stored}
+
+
+def _resuming(config: RunConfig, table: FilePaths | None, stored: Mapping[str, Any], folder: Path) -> RunConfig:
+    """The config that goes on with a stored request. Refuses one that would give other results."""
+    pipeline, switches = config.pipeline, _implied_switches(config, stored)
+    stored = {**pipeline.options, **stored, **switches}
+    automatic = {"precision": "auto"} | {name: pipeline.options[name] for name in pipeline.left_to_model}
+    chosen = {name: stored[name] for name, value in automatic.items() if config.options[name] == value}
+    config = replace(config, options={**config.options, **chosen, **switches})
+    for name, value in _request_of(config, table).items():
+        if stored.get(name) != value:
+            raise UsageError(
+                f"{folder}: its results were made {_how(name, stored.get(name))}, and are never mixed with "
+                "others. Do the same to resume, change -o, or replace them with --force."
+            )
+    return config
+
+
+def _how(name: str, value: object) -> str:
+    option = name.replace("_", "-")
+    if name == "command":
+        return f"by `radedge {value}`"
+    if name == "bundle":
+        return f"with another bundle ({value!s:.12})"
+    if name == "paths" and value:
+        return "with another --paths table"
+    if value is None or (value is False and name in ("npz", *SWITCHES)):
+        return f"without --{option}"
+    if isinstance(value, bool):
+        return f"with --{'' if value else 'no-'}{option}"
+    return f"with --{option} {','.join(map(str, value)) if isinstance(value, list) else value}"

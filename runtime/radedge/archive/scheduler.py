@@ -19,22 +19,22 @@ from radedge.archive.jobs import (
     More,
     RunConfig,
     Worker,
-    WorkerLeftError,
+    WorkerKilledError,
     WorkerLostError,
     WorkerPool,
     WorkerStoppedError,
 )
 from radedge.core.results import Line, Unanswered
-from radedge.errors import BundleError, DeviceError, RadedgeError
+from radedge.errors import BundleError, DeviceError, MachineError, RadedgeError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
 
 log = logging.getLogger(__name__)
 
-# A worker can be lost for reasons of its own, so a job fails only when it has been there this often.
-# Nodes leave a cluster all the time, which gets one more.
-_TRIES = 2
+_TRIES = 2  # A worker can be lost for reasons of its own, or through another job that it had.
 _MORE, _MORE_SECONDS = "more", 0.05  # A busy worker's request for a further job, and how long it waits.
+
+Loss = WorkerLostError | MachineError
 
 
 class Scheduler:
@@ -46,14 +46,14 @@ class Scheduler:
         self.config, self._open_pool, self._beat = config, open_pool, beat
         self._pool: WorkerPool | None = None
         self._waiting: deque[int] = deque()
-        self._suspects: deque[int] = deque()
+        self._suspects: deque[int] = deque()  # They were on a worker that was lost, and now go one by one.
         self._losses: Counter[int] = Counter()
         self._busy: dict[str, dict[int, Job]] = {}
         self._further: dict[str, queue.SimpleQueue[Job]] = {}  # For busy workers that may take more.
         self._asking: set[str] = set()
         self._retired: dict[str, RadedgeError] = {}
         self._events: queue.SimpleQueue[tuple[str, Done | BaseException | str | None]] = queue.SimpleQueue()
-        self._deserted = False
+        self._had_workers = True
 
     def __len__(self) -> int:
         """How many jobs are not done."""
@@ -77,26 +77,17 @@ class Scheduler:
         """``job_of`` gives None for a job that is no longer wanted."""
         if not (self._waiting or self._suspects):
             return
-        workers = self._usable()
+        workers, chunk = self._usable(), self.config.pipeline.chunk(self.config.batch)
         for worker in (each for each in workers if each.name not in self._busy):
-            size = min(
-                self.config.pipeline.chunk(self.config.batch), math.ceil(len(self._waiting) / len(workers))
-            )
-            alone = bool(self._suspects)
-            ids = [self._suspects.popleft()] if alone else [self._waiting.popleft() for _ in range(size)]
-            if jobs := {job.id: job for job in map(job_of, ids) if job}:
-                self._busy[worker.name] = jobs
-                more = None
-                if not alone:
-                    more = partial(
-                        self._more, worker.name, self._further.setdefault(worker.name, queue.SimpleQueue())
-                    )
-                watching = worker, list(jobs.values()), more
-                threading.Thread(target=self._watch, args=watching, daemon=True).start()
+            if jobs := _take(self._suspects, 1, job_of):
+                self._start(worker, jobs, None)
+            elif jobs := _take(self._waiting, min(chunk, math.ceil(len(self._waiting) / len(workers))), job_of):
+                further = self._further[worker.name] = queue.SimpleQueue()
+                self._start(worker, jobs, partial(self._more, worker.name, further))
         # While a suspect waits, workers run dry, so that one can take it alone.
         while self._asking and self._waiting and not self._suspects:
             name = self._asking.pop()
-            if self._further[name].empty() and (job := job_of(self._waiting.popleft())):
+            for job in _take(self._waiting, self._further[name].empty(), job_of):
                 self._busy[name][job.id] = job
                 self._further[name].put(job)
 
@@ -120,7 +111,7 @@ class Scheduler:
             self._asking.discard(name)
             while further and not further.empty():  # It came too late for the worker to take it.
                 self._waiting.appendleft(left.pop(further.get().id).id)
-            if isinstance(event, WorkerLostError):
+            if isinstance(event, Loss):
                 yield from self._retry(name, event, left)
             elif isinstance(event, RadedgeError):  # Its device or its bundle is at fault.
                 self._waiting.extendleft(reversed(left))
@@ -133,6 +124,14 @@ class Scheduler:
         if pool:
             pool.close()
 
+    def _workers(self) -> list[Worker]:
+        self._pool = self._pool or self._open_pool()
+        workers = list(self._pool.workers())
+        if self._had_workers and not workers:
+            log.warning("The cluster has no workers. Waiting for one.")
+        self._had_workers = bool(workers)
+        return workers
+
     def _usable(self) -> list[Worker]:
         """Raises the last fault once every worker that is there has had one."""
         present = self._workers()
@@ -141,17 +140,18 @@ class Scheduler:
             raise next(reversed(self._retired.values()))
         return usable
 
-    def _retire(self, name: str, fault: RadedgeError) -> None:
-        self._retired[name] = fault
-        if any(each.name not in self._retired for each in self._workers()):
-            log.warning("Going on without %s: %s", name, fault)
+    def _start(self, worker: Worker, jobs: list[Job], more: More | None) -> None:
+        def watch() -> None:
+            try:
+                for done in worker.run(self.config, jobs, self._beat, more):
+                    self._events.put((worker.name, done))
+            except BaseException as error:
+                self._events.put((worker.name, error))
+            else:
+                self._events.put((worker.name, None))
 
-    def _retry(self, name: str, loss: WorkerLostError, jobs: dict[int, Job]) -> Iterator[Done]:
-        outcomes = {job.id: _after_loss(self.config, job, loss, self._losses) for job in jobs.values()}
-        if again := [number for number, done in outcomes.items() if done is None]:
-            self._suspects.extend(again)
-            log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
-        return filter(None, outcomes.values())
+        self._busy[worker.name] = {job.id: job for job in jobs}
+        threading.Thread(target=watch, daemon=True).start()
 
     def _more(self, name: str, further: queue.SimpleQueue[Job]) -> Job | None:
         """On the worker's thread, which may not read the ledger."""
@@ -161,46 +161,57 @@ class Scheduler:
             return further.get(timeout=_MORE_SECONDS)
         return None
 
-    def _watch(self, worker: Worker, jobs: list[Job], more: More | None) -> None:
-        try:
-            for done in worker.run(self.config, jobs, self._beat, more):
-                self._events.put((worker.name, done))
-        except BaseException as error:
-            self._events.put((worker.name, error))
-        else:
-            self._events.put((worker.name, None))
+    def _retire(self, name: str, fault: RadedgeError) -> None:
+        self._retired[name] = fault
+        if any(each.name not in self._retired for each in self._workers()):
+            log.warning("Going on without %s: %s", name, fault)
 
-    def _workers(self) -> list[Worker]:
-        self._pool = self._pool or self._open_pool()
-        if workers := list(self._pool.workers()):
-            self._deserted = False
-        elif not self._deserted:
-            self._deserted = True
-            log.warning("The cluster has no workers. Waiting for one.")
-        return workers
+    def _retry(self, name: str, loss: Loss, jobs: dict[int, Job]) -> Iterator[Done]:
+        outcomes = {job.id: _after_loss(self.config, job, loss, self._losses) for job in jobs.values()}
+        again = [number for number, done in outcomes.items() if done is None]
+        self._suspects.extend(again)
+        if again and isinstance(loss, WorkerLostError):
+            log.warning("%s %s. What it had is tried again, one input at a time.", name, loss)
+        return filter(None, outcomes.values())
 
 
 def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
-    """One job's lines, for a caller with one worker. A loss is judged as ``Scheduler`` judges it."""
+    """One job's lines, for a caller with one worker. Raises ``MachineError`` if the job is to wait."""
     losses: Counter[int] = Counter()
     while True:
         try:
             (done,) = worker.run(config, [job], lambda count: None)
-        except WorkerLostError as loss:
-            if failed := _after_loss(config, job, loss, losses):
-                return failed.lines
-            log.warning("%s %s. It tries again.", worker.name, loss)
-        else:
-            return done.lines
+        except (WorkerLostError, MachineError) as loss:
+            if (outcome := _after_loss(config, job, loss, losses)) is None:
+                log.warning("%s: %s. It tries again.", worker.name, str(loss).rstrip("."))
+                continue
+            if outcome.machine_fault:
+                raise MachineError(outcome.machine_fault) from None
+            return outcome.lines
+        return done.lines
 
 
-def _after_loss(config: RunConfig, job: Job, loss: WorkerLostError, losses: Counter[int]) -> Done | None:
-    """Counts a loss against a job. Gives the job's failure, or None if it is to be tried again."""
+def _after_loss(config: RunConfig, job: Job, loss: Loss, losses: Counter[int]) -> Done | None:
+    """The retry policy. Gives the job's outcome, or None if it is to be tried again."""
     if isinstance(loss, WorkerStoppedError):
         raise loss
     losses[job.id] += 1
-    if losses[job.id] < _TRIES + isinstance(loss, WorkerLeftError):
+    if losses[job.id] < _TRIES + isinstance(loss, WorkerKilledError):  # Nodes leave a cluster all the time.
         return None
-    Writer(Path(config.output), {job.source: job.id}).remove_all(job.source)
-    reason = f"{job.source}: the worker {loss} on it, and had been lost on it before. Export it again."
-    return Done(job.id, [Unanswered.failure(job.source, reason).to_dict()])
+    del losses[job.id]
+    source = job.source
+    if isinstance(loss, MachineError):
+        return Done(job.id, [], machine_fault=f"{source}: {str(loss).removeprefix(f'{source}: ')}")
+    Writer(Path(config.output), {source: job.id}).remove_all(source)
+    if isinstance(loss, WorkerKilledError):
+        return Done(job.id, [], machine_fault=f"{source}: its worker {loss}. Check the machine.")
+    reason = f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."
+    return Done(job.id, [Unanswered.failure(source, reason).to_dict()])
+
+
+def _take(numbers: deque[int], count: int, job_of: Callable[[int], Job | None]) -> list[Job]:
+    jobs: list[Job] = []
+    while numbers and len(jobs) < count:
+        if job := job_of(numbers.popleft()):
+            jobs.append(job)
+    return jobs

@@ -1,7 +1,8 @@
-"""The worker that does the work, in whichever process it is."""
+"""The worker that holds the model and runs jobs on it, in whichever process it is."""
 
 from __future__ import annotations
 
+import hashlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-from radedge.archive.duplicates import digest
 from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerStoppedError
-from radedge.errors import BundleError
+from radedge.core.results import Line
+from radedge.errors import BundleError, DeviceError, InputError, MachineError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
 from radedge.pipelines.loading import load
+from radedge.readers.faults import reading
 
 _LOOK_SECONDS = 0.01  # Between requests for a further job.
+_PIECE = 1 << 20
+_FILE_META = b"DICM\2\0\0\0UL\4\0"  # After a preamble of 128 bytes. The length of the group follows.
 
 
 class InlineWorker:
@@ -30,12 +34,16 @@ class InlineWorker:
     def load(self, config: RunConfig) -> Loaded:
         if self._model is None:
             options = {"engine": config.engine, "batch": config.batch, **config.options}
-            self._model = load(config.bundle, config.device, **options)
+            try:
+                self._model = load(config.bundle, config.device, **options)
+            except MemoryError:
+                raise DeviceError(f"{config.bundle}: memory ran out while loading it. Free some.") from None
         model, origin = self._model, self._model.provenance
         if origin.bundle_hash != config.bundle_hash:
             raise BundleError(f"{config.bundle}: the bundle changed during the run. Put the first one back.")
         pipeline = config.pipeline
-        options = {**config.options, "precision": origin.precision, **pipeline.chosen(model)}
+        chosen = {name: getattr(model, name) for name in pipeline.left_to_model}
+        options = {**config.options, "precision": origin.precision, **chosen}
         settings = pipeline.describe(model)
         settings |= {name: value for name, value in options.items() if name != "precision"}
         description = {"command": config.command, **origin.to_dict(), "settings": settings}
@@ -50,20 +58,29 @@ class InlineWorker:
             beat(count)
 
         def work(jobs: Sequence[Job]) -> Iterator[Done]:
-            # Hashed first, so that a file which changes while it is analysed cannot keep its result.
-            digests = {job.source: digest(list(map(Path, job.files)), go_on) for job in jobs}
-            numbers, wanted = (
-                {job.source: job.id for job in jobs},
-                (config.pictures, config.arrays, config.dicom),
-            )
-            writer = Writer(Path(config.output), numbers, *wanted, loaded.options, digests.get)
-            for job, lines in zip(jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True):
-                yield Done(job.id, lines, digests[job.source])
+            hasher = ThreadPoolExecutor(1, "radedge-hash")  # Beside inference, which does not wait for it.
+            try:
+                digests = {job.source: hasher.submit(digest, job.files, go_on) for job in jobs}
+                writer = Writer(
+                    Path(config.output),
+                    {job.source: job.id for job in jobs},
+                    config.pictures,
+                    config.arrays,
+                    config.dicom,
+                    loaded.options,
+                    lambda source: digests[source].result(),
+                )
+                for job, lines in zip(jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True):
+                    yield _done(job, lines, digests[job.source])
+            except MemoryError:
+                raise MachineError("memory ran out. Free some, or use fewer --workers.") from None
+            finally:
+                hasher.shutdown(cancel_futures=True)
 
         with self._in_use:
             loaded = self.load(config)
             if loaded.in_flight > 1:
-                yield from _overlapped(lambda job: next(work([job])), deque(jobs), more, loaded.in_flight)
+                yield from _overlapped(lambda job: list(work([job])), deque(jobs), more, loaded.in_flight)
             else:
                 yield from work(jobs)
 
@@ -74,15 +91,42 @@ class InlineWorker:
                 self._model.close()
 
 
+def digest(files: Sequence[str], beat: Callable[[int], None] = lambda count: None) -> str:
+    """Of DICOM, only the data set counts: the file meta information changes with each transfer."""
+    content = hashlib.sha256()
+    for name in files:
+        for piece in _pieces(name):
+            content.update(piece)
+            beat(0)
+    return content.hexdigest()
+
+
+def _pieces(name: str) -> Iterator[bytes]:
+    with reading(name), Path(name).open("rb") as file:
+        piece = file.read(_PIECE)
+        start = 144 + int.from_bytes(piece[140:144], "little")
+        # A data set begins with group 8. If none is there the length is wrong, and the whole file counts.
+        yield piece[start:] if piece[128:140] == _FILE_META and 8 in piece[start : start + 2] else piece
+        while piece := file.read(_PIECE):
+            yield piece
+
+
+def _done(job: Job, lines: list[Line], hashing: Future[str]) -> Done:
+    try:
+        return Done(job.id, lines, hashing.result())
+    except (InputError, MachineError) as error:  # Discovery could read it, so the disk has failed.
+        return Done(job.id, lines, machine_fault=str(error))
+
+
 def _overlapped(
-    work: Callable[[Job], Done], jobs: deque[Job], more: More | None, limit: int
+    work: Callable[[Job], list[Done]], jobs: deque[Job], more: More | None, limit: int
 ) -> Iterator[Done]:
     """In order, so that a job which hangs soon holds up the rest, and the run's timeout notices."""
-    under_way: deque[Future[Done]] = deque()
-    with ThreadPoolExecutor(limit, "radedge-volume") as pool:
+    under_way: deque[Future[list[Done]]] = deque()
+    with ThreadPoolExecutor(limit, "radedge-job") as pool:
         while jobs or under_way:
             while len(under_way) < limit and (job := jobs.popleft() if jobs else more and more()):
                 under_way.append(pool.submit(work, job))
             wait([under_way[0]], _LOOK_SECONDS if more and len(under_way) < limit else None)
             while under_way and under_way[0].done():
-                yield under_way.popleft().result()
+                yield from under_way.popleft().result()

@@ -52,11 +52,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
             entry.name, help=_SUMMARIES.get(entry.name), add_help_option=False, context_settings=passing
         )(_delegate(entry))
     show_logs()
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that clean-up runs.
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))  # So that clean-up runs.
     try:
         app(args=arguments, prog_name="radedge")
     except RadedgeError as error:
         say(f"error: {error}")
+        sys.exit(2)
+    except MemoryError:
+        say("error: memory ran out. Free some, and run this again.")
         sys.exit(2)
     except OSError as error:
         say(f"error: {error.filename or 'The output'}: {error.strerror}. Check the disk and the permissions.")

@@ -51,10 +51,7 @@ class Progress:
             say_running(description)
         if notice := description.get("notice"):
             say(notice)
-        settings = description["settings"]
-        self.classes = Classes.of(settings)
-        if (rank := settings.get("lexicon", settings).get("rank")) != settings.get("rank"):
-            say(f"note: few words may have terms. The lexicon was made with --rank {rank}.")
+        self.classes = Classes.of(description["settings"])
         self.has_started = True
         self._bar.start()
         self._start = self._logged = time.monotonic()
@@ -62,7 +59,7 @@ class Progress:
     def beat(self, count: int) -> None:
         self._parts += count
 
-    def stand(self, done: int, left: int, *, walking: bool) -> None:
+    def update(self, done: int, left: int, *, walking: bool) -> None:
         now = time.monotonic()
         if not done + left:  # The clock starts with the work, not with the walk past what is done.
             self._start = now

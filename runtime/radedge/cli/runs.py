@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -40,11 +41,12 @@ from radedge.errors import UsageError
 
 if TYPE_CHECKING:
     from radedge.archive.jobs import RunConfig
-    from radedge.archive.run import Run, Summary
+    from radedge.archive.run import Run, Totals
     from radedge.core.results import Line
     from radedge.pipelines.base import Pipeline
 
 _CAUSES = 10  # Shown for each status.
+_COUNTED = {"ok": True, "declined": False, "skipped": True, "failed": True, "pending": False}  # Even if 0?
 
 
 def classify(
@@ -82,7 +84,7 @@ def classify(
     }
     options["region"] = list(parse_region(region)) if region else None
     config = config_of(bundle, "radformer", output, how | outputs, precision, **options)
-    _carry_out(Run(config, inputs, None, workers, scheduler, force, retry_failed), output)
+    carry_out(Run(config, inputs, None, workers, scheduler, force, retry_failed), output)
 
 
 def screen(
@@ -115,7 +117,7 @@ def screen(
     options = {"region": region, "stride": stride, "as_published": as_published, "any_image": any_image}
     config = config_of(bundle, "dbt", output, how | outputs, precision, **options)
     table = FilePaths.read(paths) if paths else None
-    _carry_out(Run(config, inputs, table, workers, scheduler, force, retry_failed), output)
+    carry_out(Run(config, inputs, table, workers, scheduler, force, retry_failed), output)
 
 
 def config_of(
@@ -126,7 +128,7 @@ def config_of(
     precision: str,
     **options: Any,
 ) -> RunConfig:
-    """``how`` has the config's further fields. A choice that is left out has its default."""
+    """``how`` has the config's further fields. An option that is left out has its default."""
     from radedge.archive.jobs import RunConfig
     from radedge.bundle import Bundle
     from radedge.engines.selection import ordinal_of
@@ -148,7 +150,8 @@ def require(package: str, purpose: str) -> None:
         raise UsageError(f"{purpose} needs {package}, which is not installed. Run: pip install {package}")
 
 
-def _carry_out(run: Run, output: Path) -> NoReturn:
+def carry_out(run: Run, output: Path) -> NoReturn:
+    """Runs it, tells the terminal, and exits. Another package's command can call it for its own pipeline."""
     from radedge.cli.progress import Progress
     from radedge.outputs.folder import REPORT, RESULTS, RunFolder
 
@@ -157,27 +160,29 @@ def _carry_out(run: Run, output: Path) -> NoReturn:
     pipeline = run.config.pipeline
     folder = RunFolder(output, [table.name for table in pipeline.tables])
     nouns = f"{pipeline.input_noun}s", f"{pipeline.step_noun}s"
+    resume = "Run the same command to resume" + (", without --force." if run.force else ".")
     with Progress(*nouns, lambda lines: _say_input(pipeline, lines, progress.classes)) as progress:
         try:
-            summary = run(folder, progress)
+            totals = run(folder, progress)
         except KeyboardInterrupt:
             if progress.has_started:
-                say("Stopped. Run the same command to resume" + (", without --force." if run.force else "."))
+                say(f"Stopped. {resume}")
             raise
-    totals = _say_causes(summary)
+    for reason in islice(totals.postponed, _CAUSES):
+        say(printable(f"pending: {reason}"))
+    counts = _say_causes(totals)
     if pace := progress.pace():
         say(pace)
-    if summary.earlier:
-        again = (
-            " To try its failures again, add --retry-failed." if totals["failed"] and not run.retry else ""
-        )
-        say(f"An earlier run had done {summary.earlier:,} of the inputs.{again}")
-    if not totals["ok"]:
+    if totals.earlier:
+        again = " To try its failures again, add --retry-failed." if counts["failed"] and not run.retry else ""
+        say(f"An earlier run had done {totals.earlier:,} of the inputs.{again}")
+    if counts["pending"]:
+        say(f"The run is incomplete, through no fault of the inputs that are pending. {resume}")
+    elif not counts["ok"]:
         say("No input got a verdict.")
-    counted = "ok", *["declined"] * bool(totals["declined"]), "skipped", "failed"
-    counts = ", ".join(f"{totals[status]} {status}" for status in counted)
-    say(f"{counts}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
-    raise typer.Exit(1 if totals["failed"] or not totals["ok"] else 0)
+    tally = ", ".join(f"{counts[each]} {each}" for each, always in _COUNTED.items() if always or counts[each])
+    say(f"{tally}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
+    raise typer.Exit(1 if counts["failed"] or counts["pending"] or not counts["ok"] else 0)
 
 
 def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence[str]) -> None:
@@ -198,17 +203,14 @@ def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence
             say(printable(f"no DICOM results for {source}: {cause}"))
 
 
-def _say_causes(summary: Summary) -> Counter[str]:
-    from radedge.core.results import STATUSES
-
-    totals: Counter[str] = Counter()
-    for (status, _), count in summary.tally.items():
-        totals[status] += count
-    for status in (each for each in reversed(STATUSES) if each != "ok"):
-        causes = Counter({cause: n for (own, cause), n in summary.tally.items() if own == status})
-        shown = causes.most_common(_CAUSES)
-        if rest := totals[status] - sum(count for _, count in shown):
+def _say_causes(totals: Totals) -> Counter[str]:
+    """Gives the counts by status."""
+    counts: Counter[str] = Counter()
+    for status in _COUNTED:
+        causes = Counter({cause: count for (own, cause), count in totals.tally.items() if own == status})
+        counts[status], shown = causes.total(), causes.most_common(_CAUSES)
+        if rest := counts[status] - sum(count for _, count in shown):
             shown.append(("other reasons", rest))
-        for cause, count in shown:
+        for cause, count in shown if status != "ok" else ():
             say(printable(f"{count:>7,} {status}: {cause}"))
-    return totals
+    return counts

@@ -60,8 +60,8 @@ class RunFolder:
             self.path.chmod(0o700)
 
     def clear(self) -> None:
-        """All that a run wrote but the ledger, which holds the lock. run.json goes last: it owns the rest."""
-        files = [file for name in (*FOLDERS, "") for file in (self.path / name).glob("*")]
+        """All but the ledger, which holds the lock. run.json goes last, as it shows the rest to be ours."""
+        files = [file for name in ("", *FOLDERS) for file in (self.path / name).glob("*")]
         for file in sorted(files, key=lambda file: file.name == RUN):
             if self.wrote(file) and file.name not in _LEDGER_FILES:
                 file.unlink()

@@ -18,6 +18,8 @@ from radedge.system.files import create
 
 Results = Iterable[tuple[Identity, Sequence[Line]]]
 
+_INCOMPLETE = {"status": "pending", "reason": "The run is incomplete, so inputs are missing from this table."}
+
 
 class Table(NamedTuple):
     name: str
@@ -51,6 +53,9 @@ class Tables:
             self._files: list[IO[bytes]] = [stack.enter_context(create(path)) for path in paths]
             for table, file in zip(self._tables, self._files[1:], strict=True):
                 file.write(_encoded([[*table.columns, *(table.notice for _ in self._notice)]]))
+            if not run["complete"]:  # Or whoever has only this table would take it for the whole.
+                row = [_INCOMPLETE.get(column, "") for column in self._tables[0].columns]
+                self._files[1].write(_encoded([[*row, *self._notice]]))
             for identity, lines in results:
                 self._write(identity, lines)
         self._files = [path.open("ab") for path in paths]

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -76,18 +76,30 @@ class Writer:
 
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""
-        for line in lines:
-            names = line.get("picture"), line.get("arrays"), *line.get("pictures", ()), *line.get("dicom", ())
-            for name in filter(None, names):
-                folder, _, file = name.partition("/")
-                if folder in FOLDERS and OWN_FILE.fullmatch(file):
-                    (self.path / name).unlink(missing_ok=True)
+        for file in self._named_by(lines):
+            file.unlink(missing_ok=True)
+
+    def has_all(self, lines: Iterable[Mapping[str, Any]]) -> bool:
+        """Whether the files that these lines name are there. A power cut can leave one empty."""
+        try:
+            return all(file.stat().st_size for file in self._named_by(lines))
+        except FileNotFoundError:
+            return False
 
     def remove_all(self, source: str) -> None:
         """Whatever a source has, whole or begun. It lists the folders, so it is slow."""
         for folder in FOLDERS:
             for file in (self.path / folder).glob(f"*{self._stem(source)}*"):
                 file.unlink(missing_ok=True)
+
+    def _named_by(self, lines: Iterable[Mapping[str, Any]]) -> Iterator[Path]:
+        names: set[str | None] = set()
+        for line in lines:
+            names |= {line.get("picture"), line.get("arrays"), *line.get("pictures", ()), *line.get("dicom", ())}
+        for name in filter(None, names):
+            folder, _, file = name.partition("/")
+            if folder in FOLDERS and OWN_FILE.fullmatch(file):
+                yield self.path / name
 
     def _stem(self, source: str | None) -> str:
         """Recognisable, safe on any file system, and different for two files of one name."""

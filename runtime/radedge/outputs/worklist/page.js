@@ -47,18 +47,22 @@ const share = (value) => (value > 0.999 ? ">0.999" : value < 0.001 ? "<0.001" : 
 
 const isDone = (input) => input.status === "ok";
 const isFailed = (input) => input.status === "failed";
-const isIncomplete = (input) => input.truncated || (input.faults || []).some(([status]) => status === "failed");
+const hasFault = (input, wanted) => (input.faults || []).some(([status]) => status === wanted);
+const isIncomplete = (input) => input.truncated || hasFault(input, "failed") || hasFault(input, "declined");
+const lacksVerdict = (input) => ["failed", "declined", "pending"].includes(input.status);
+const hasStudy = (input) => input.study && input.study !== input.source; // A volume with none is named by its path.
 // Each input has exactly one, so the counts add up.
 const STATUSES = new Map([
   ["ok", (input) => isDone(input) && !isIncomplete(input)],
   ["incomplete", isIncomplete],
   ["failed", isFailed],
   ["declined", (input) => input.status === "declined"],
+  ["pending", (input) => input.status === "pending"],
   ["skipped", (input) => input.status === "skipped"],
   ["duplicate", (input) => input.status === "duplicate"],
 ]);
-const UNRANKED = ["failed", "declined", "skipped", "duplicate"];
-const TONES = { failed: "broken", declined: "warning" };
+const UNRANKED = ["failed", "declined", "pending", "skipped", "duplicate"];
+const TONES = { failed: "broken", declined: "warning", pending: "warning" };
 const toneOfStatus = (status) => TONES[status] ?? "absent";
 
 const viewOf = (input) => (input.view || "").replace(/-\d+$/, ""); // A repeated view is "lcc-2".
@@ -73,25 +77,57 @@ function bySuspicion(a, b) {
 }
 
 /** Of some inputs, most suspicious first. Where part is missing, only a grave verdict stands as it is. */
-function verdictOf(group) {
+function verdictOf(group, strays = 0) {
   const { status } = group[0];
   if (status !== "ok") return { text: status, tone: toneOfStatus(status) };
-  const labels = group.filter((input) => input.labels).map((input) => input.verdict);
+  const labels = group.filter((input) => input.labels || gravity.has(input.verdict)).map((input) => input.verdict);
   const label = labels.reduce((best, each) => (gravityOf(each) > gravityOf(best) ? each : best), labels[0]);
   const text = label ?? group[0].verdict;
   const tone = labels.length ? toneOf(label) : "plain";
-  const partial = group.some((input) => isFailed(input) || input.status === "declined" || isIncomplete(input));
+  const partial = strays || group.some((input) => lacksVerdict(input) || isIncomplete(input));
   return partial && tone !== "grave" ? { text: `incomplete: ${text}`, tone: "warning" } : { text, tone };
 }
 
+/** The folders that hold a file, nearest first. */
+function foldersOf(path) {
+  const parts = path.split("/");
+  return parts.map((_, index) => parts.slice(0, -1 - index).join("/"));
+}
+
+/**
+ * By study, how many files beside it failed before their own study was known. Such a file may belong to any study
+ * in its folder. Where each series has a folder, it belongs to the one study that a folder further up holds.
+ */
+function countStrays() {
+  const [beside, below, failures, strays] = [new Map(), new Map(), new Map(), new Map()];
+  const add = (map, key, study) => map.set(key, (map.get(key) ?? new Set()).add(study));
+  const failed = inputs.filter((input) => isFailed(input) && !hasStudy(input));
+  for (const { source, study } of failed.length ? inputs.filter(hasStudy) : []) {
+    add(beside, foldersOf(source)[0], study);
+    for (const folder of foldersOf(source)) add(below, folder, study);
+  }
+  for (const folders of failed.map((input) => foldersOf(input.source))) {
+    const nearest = below.get(folders.find((folder) => below.has(folder)));
+    const studies = beside.get(folders[0]) ?? (nearest?.size === 1 && nearest);
+    if (studies) failures.set(studies, (failures.get(studies) || 0) + 1);
+  }
+  for (const [studies, count] of failures) {
+    for (const study of studies) strays.set(study, (strays.get(study) || 0) + count);
+  }
+  return strays;
+}
+
 function makeRows() {
-  const groups = new Map();
+  const [groups, straysOf] = [new Map(), countStrays()];
   for (const input of inputs.sort(bySuspicion)) {
     const key = input.study ?? input;
     if (!groups.has(key)) groups.set(key, []);
     groups.get(key).push(input);
   }
-  return [...groups.values()].map((group, index) => ({ group, place: index + 1, verdict: verdictOf(group) }));
+  return [...groups].map(([key, group], index) => {
+    const strays = straysOf.get(key);
+    return { group, strays, place: index + 1, verdict: verdictOf(group, strays) };
+  });
 }
 
 function searchable(input) {
@@ -104,16 +140,17 @@ function searchable(input) {
 // A row, closed
 
 /** What is missing from some inputs' results. */
-function caveats(group) {
+function caveats(group, strays = 0) {
   const count = (test) => group.filter(test).length;
   const frames = sum(group, (input) => resultsOf(input) + unanswered(input));
   const [failed, declined, skipped] = ["failed", "declined", "skipped"].map((key) => sum(group, (input) => input[key]));
   const others = UNRANKED.map((status) => [status, group.length > 1 && count(STATUSES.get(status))]);
   return [
     ...others.map(([status, n]) => n && chip(toneOfStatus(status), `${number(n)} ${status}`)),
+    strays && chip("broken", `${strays > 1 ? counted(strays, "file") : "a file"} beside it failed`),
     failed && chip("broken", `${number(failed)} of ${counted(frames, "frame")} failed`),
-    !failed && count((input) => isIncomplete(input) && !input.truncated) && chip("broken", "failed in part"),
-    declined && chip("warning", `${counted(declined, "frame")} declined`),
+    !failed && count((input) => hasFault(input, "failed")) && chip("broken", "failed in part"),
+    declined && chip("warning", `${number(declined)} of ${counted(frames, "frame")} declined`),
     skipped && chip("absent", `${counted(skipped, "frame")} skipped`),
     count((input) => input.truncated) && chip("warning", "findings truncated"),
     count((input) => input.stride) && chip("warning", "not every slice searched"),
@@ -130,35 +167,34 @@ function tally(group) {
   return ordered.map(([label, count]) => `${number(count)} ${label}`).join(", ");
 }
 
-function content(group) {
-  if (!isDone(group[0])) return element("span", "reason", caveats(group), group[0].reason);
+function content(group, strays) {
+  if (!isDone(group[0])) return element("span", "reason", caveats(group, strays), group[0].reason);
   const done = group.filter(isDone);
   const views = done.length <= 4 && done.every((input) => input.view && input.view !== "unknown");
   const files = (done[0].slices || done.length > 1) && counted(done.length, terms.input_noun);
   const what = views ? done.map((input) => input.view).sort().join(" ") : files;
   const results = sum(done, resultsOf);
   const found = results && `${counted(results, terms.result_noun)}: ${tally(done)}`;
-  return element("span", "", caveats(group), [what, found].filter(Boolean).join(" · "));
+  return element("span", "", caveats(group, strays), [what, found].filter(Boolean).join(" · "));
 }
 
 function suspicionCell(input) {
   if (!input.rank) return element("span", "suspicion quiet", "no result");
   const bar = element("span", "bar");
   bar.style.setProperty("--share", `${100 * input.rank[0]}%`);
-  return element("span", "suspicion", input.labels ? share(input.rank[0]) : "0", bar);
+  return element("span", "suspicion", input.labels || input.rank[0] ? share(input.rank[0]) : "0", bar);
 }
 
-function rowElement({ group, place, verdict }, matches) {
+function rowElement({ group, strays, place, verdict }, matches) {
   const [top] = group;
-  const named = top.study && top.study !== top.source; // A volume with no study is named by its path.
-  const name = element("span", "name", named ? top.study : top.source.split("/").slice(-2).join("/"));
+  const name = element("span", "name", hasStudy(top) ? top.study : top.source.split("/").slice(-2).join("/"));
   name.title = printable(top.study ?? top.source);
   const cells = [
     element("span", "place", top.rank && number(place)),
     suspicionCell(top),
     element("span", "verdict", chip(verdict.tone, verdict.text)),
     name,
-    content(group),
+    content(group, strays),
   ];
   const row = element("details", "row", element("summary", "cells", cells));
   // What was filtered for comes first, so that it is in view in a large study.
@@ -236,6 +272,11 @@ function frameParts(input) {
   ];
 }
 
+/** Of a pipeline whose details this page does not know. */
+function plainParts(input) {
+  return card(input.picture, `The picture of ${input.source}`, element("p", "", `Suspicion ${share(input.rank[0])}`));
+}
+
 function unansweredParts(input) {
   const showOriginal = () => {
     setFilters({ search: printable(input.original) });
@@ -249,7 +290,7 @@ function unansweredParts(input) {
 
 function inputSection(input) {
   const { tone, text } = verdictOf([input]);
-  const parts = !isDone(input) ? unansweredParts : input.slices ? volumeParts : input.box ? frameParts : () => [];
+  const parts = !isDone(input) ? unansweredParts : input.slices ? volumeParts : input.box ? frameParts : plainParts;
   return element(
     "section", "input",
     element("h2", "", chip(tone, text), caveats([input]), input.view && `${input.view} · `, element("bdi", "", input.source)),
@@ -337,8 +378,10 @@ function describeRun() {
   const strided = inputs.filter((input) => input.stride).length;
   const gate = run.gate === "failed" ? "failed its gate" : `has not passed its gate (${run.gate})`;
   const banners = [
-    ["grave", !run.complete && "This run is incomplete: it was cut short or is still going. Inputs that it has not reached are not listed."],
+    ["grave", !run.complete && "This run is incomplete: it was cut short or is still going. Inputs that it has not found yet are not listed."],
     ["grave", !["passed", "reference"].includes(run.gate) && `The ${run.precision} variant ${gate}. Its results may differ from FP32's.`],
+    ["warning", run.any_image && "Nothing was declined (--any-image), so images that the model cannot judge have verdicts too."],
+    ["warning", run.as_published && "Images were prepared as the model's authors did (--as-published), with none of radedge's safeguards."],
     ["warning", run.notice?.replace(/\s+/g, " ")],
     ["warning", strided && `Not every slice was searched in ${counted(strided, "volume")} (--stride). A lesion on few slices can be missed.`],
   ];
@@ -354,7 +397,7 @@ function offerFilters() {
     const count = status ? inputs.filter(STATUSES.get(status)).length : inputs.length;
     const parts = [element("b", "", number(count)), " ", names[status] ?? status];
     const tile = button(count && tones[status], () => setFilters({ show: status }), parts);
-    byId("counts").append(Object.assign(tile, { value: status }));
+    if (count || status !== "pending") byId("counts").append(Object.assign(tile, { value: status }));
   }
   const verdicts = new Map();
   for (const { verdict } of rows.filter((row) => isDone(row.group[0]))) {

@@ -13,25 +13,27 @@ from string import Template
 from typing import IO, Any
 
 from radedge.core.results import STATUSES, Classes, Line, gravities, short
-from radedge.pipelines.base import Pipeline, pipeline_for
+from radedge.outputs.tables import Reporter
 
-_SHOWN = ("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice", "complete")
+_SHOWN = (
+    *("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice"),
+    *("as_published", "any_image", "complete"),
+)
 _FAULTS, _NOTES = 3, 10  # The most that an entry keeps: of each status, and in all.
 _NO_ODDS = -1e300  # JSON has no infinity.
 
 Entry = dict[str, Any]
 
 
-def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line]) -> None:
+def write_worklist(file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]) -> None:
     """Writes the whole page, which belongs in the run folder, beside ``pictures``.
 
     ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one
     source adjacent. They are read once and not kept: the browser groups and sorts them.
     """
-    pipeline, classes = pipeline_for(run["command"]), Classes.of(run["settings"])
-    about = {key: run[key] for key in _SHOWN if key in run} | {
-        "gravity": list(zip(classes, gravities(classes), strict=True))
-    }
+    classes = Classes.of(run["settings"])
+    about = {key: run[key] for key in _SHOWN if key in run}
+    about["gravity"] = list(zip(classes, gravities(classes), strict=True))
     about["terms"] = {
         name: getattr(pipeline, name) for name in ("images", "input_noun", "result_noun", "suspicion")
     }
@@ -60,8 +62,8 @@ def _by_input(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
     return (own for _, own in groupby(lines, key))
 
 
-def _entry(pipeline: Pipeline[Any], lines: Iterator[Line], classes: Sequence[str]) -> Entry:
-    kept: dict[str, list[Line]] = {status: [] for status in STATUSES}
+def _entry(pipeline: Reporter, lines: Iterator[Line], classes: Sequence[str]) -> Entry:
+    kept: dict[str, list[Line]] = {status: [] for status in (*STATUSES, "pending")}
     frames: Counter[str] = Counter()
 
     def is_answered(line: Line) -> bool:
