@@ -20,6 +20,10 @@ def faulty(image):
     while image.width == 203 and os.path.exists(os.environ["BRAKE"]):
         open(os.environ["BRAKE"] + f".{os.getppid()}.{os.getpid()}", "w").close()
         ctypes.CDLL(None).usleep(20000)
+    if image.width == 204:
+        bytearray(1 << 60)
+    if image.width == 205:
+        os.kill(os.getpid(), 9)
     return load(image)
 PIL.ImageFile.ImageFile.load = faulty
 """
@@ -27,7 +31,10 @@ PIL.ImageFile.ImageFile.load = faulty
 
 @pytest.fixture
 def faulty_decoder(tmp_path, monkeypatch):
-    """New processes crash on a width of 201, hang on 202, and wait on 203 while the file given is there."""
+    """New processes crash on a width of 201, hang on 202, and wait on 203 while the file given is there.
+
+    On 204 they are refused memory, and on 205 killed as if for the lack of it.
+    """
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(_FAULTY_DECODER)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))

@@ -48,6 +48,8 @@ def run(tmp_path, monkeypatch, sources, timeout):
     config = RunConfig(
         "screen", "", "", str(tmp_path), str(tmp_path), "cpu", "auto", None, {}, False, False, timeout
     )
+    for source in sources:
+        (tmp_path / source).touch()
     worker, lines, coming = ProcessWorker("worker", None), {}, list(range(len(sources)))
     site = SimpleNamespace(workers=lambda: [worker], close=worker.close)
     with closing(Scheduler(config, lambda: site, lambda count: None)) as scheduler:

@@ -268,9 +268,11 @@ def test_a_copy_stands_in_for_an_original_that_vanished_before_its_turn(classify
     shutil.copy(write_ultrasound(folder / "x", scan()), folder / "y")
     with monkeypatch.context() as patch:
         patch.setattr("radedge.archive.run._WALK_SECONDS", 600)
-        patch.setattr("radedge.archive.worker.digest", lambda files, beat: files[0].unlink())
-        assert (classify(folder), classify.statuses) == (1, [("x", "failed"), ("y", "skipped")])
-    assert (classify(folder), dict(classify.statuses)["y"]) == (0, "ok")
+        patch.setattr(
+            "radedge.archive.worker.digest", lambda files, beat: (folder / "x").unlink(missing_ok=True)
+        )
+        assert (classify(folder), classify.statuses) == (1, [("y", "ok")])
+    assert (classify(folder), classify.statuses) == (0, [("y", "ok")])
 
 
 def test_a_folder_is_not_complete_until_an_interrupted_command_is(classify, scans, tmp_path, monkeypatch):

@@ -9,7 +9,13 @@ from support.browser import Tab, chromium
 
 @pytest.fixture
 def notes(tmp_path):
-    texts = {"a/1.txt": "A lump, and a lump.", "b/1.txt": "Clear.", "b/2.txt": " ", "c/1.txt": "Fine.", "c/x.bin": "?"}
+    texts = {
+        "a/1.txt": "A lump, and a lump.",
+        "b/1.txt": "Clear.",
+        "b/2.txt": " ",
+        "c/1.txt": "Fine.",
+        "c/x.bin": "?",
+    }
     for name, text in texts.items():
         (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
@@ -17,7 +23,7 @@ def notes(tmp_path):
 
 
 def test_it_gets_worker_processes_tables_and_a_worklist(toy, notes):
-    assert toy(notes, workers=2) == 0
+    assert toy(notes, workers=2) == 0, toy.messages
     assert "3 ok, 1 declined, 1 skipped, 0 failed" in toy.messages
     assert [row["count"] for row in toy.table("counts.csv")] == ["2", "0", "0"]
     assert [(row["study"], row["status"], row["label"]) for row in toy.table("inputs.csv")] == [

@@ -110,8 +110,8 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
     distributed = pytest.importorskip("distributed")
     (folder := tmp_path / "in").mkdir()
     for seed in range(8):
-        Image.fromarray(phantom(seed, (250, 203 if seed == 3 else 204))).save(folder / f"{seed}.png")
-    Image.fromarray(np.zeros((250, 204), "u1")).save(folder / "blank.png")
+        Image.fromarray(phantom(seed, (250, 203 if seed == 3 else 206))).save(folder / f"{seed}.png")
+    Image.fromarray(np.zeros((250, 206), "u1")).save(folder / "blank.png")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RADEDGE_THREADS", "1")  # As the workers have. Another number changes the last digits.
         assert screen(folder) == 1

@@ -171,11 +171,48 @@ def training():
     return "labelled", "training"
 
 
+def halted():
+    """A run of each command that was stopped after one result, and the lines of one that was not."""
+    import shutil
+    from unittest.mock import patch
+
+    from radedge.archive.records import Records
+    from radedge.cli.app import main
+    from support.dicom import write_ultrasound
+    from support.volumes import write_series
+
+    def enter_one(records, number, lines, **options):
+        if lines[0]["status"] == "ok" and any(row.status == "ok" for row in records.ledger.rows()):
+            raise KeyboardInterrupt
+        enter(records, number, lines, **options)
+
+    for name in ("0.1.0", "0.2.0"):
+        with tarfile.open(HERE / f"{name}.tar.xz") as earlier:
+            earlier.extractall(filter="data")
+    Path("cines").mkdir()
+    for seed in range(3):
+        write_ultrasound(Path(f"cines/{seed}.dcm"), [blocks((48, 96), seed + n) for n in range(2)])
+        slices = np.stack([blocks((48, 40), seed + n) for n in range(2)]).astype(np.uint16)
+        write_series(Path(f"series/{seed}"), slices, name=f"s{seed}-")
+    shutil.copy("cines/0.dcm", "cines/0-again.dcm")
+    enter = Records.enter
+    for command, bundle, inputs in [("classify", "radformer", "cines"), ("screen", "dbt", "series")]:
+        arguments = [command, bundle, inputs, "--no-pictures", "--workers", "0", "-o"]
+        radedge(*arguments, f"{inputs}-whole")
+        with (
+            patch.object(Records, "enter", enter_one),
+            patch("radedge.archive.run._WALK_SECONDS", 600),
+            suppress(SystemExit),
+        ):
+            main([*arguments, f"{inputs}-halted"])
+    return [name + end for name in ("cines", "series") for end in ("", "-halted", "-whole")]
+
+
 def main(name=__version__):
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         recorders = {"0.1.0": radformer, "0.2.0": dbt, "0.4.0": calibrated, "0.5.0-spool": spool}
-        names = (recorders | {"0.5.0-training": training})[name]()
+        names = (recorders | {"0.5.0-training": training, "0.5.0-halted": halted})[name]()
         with tarfile.open(HERE / f"{name}.tar.xz", "x:xz") as archive:
             for each in names:
                 archive.add(each)

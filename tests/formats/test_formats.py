@@ -83,6 +83,27 @@ def test_an_old_ledger_is_resumed(cli):
     assert after[:4] == [(Path(line["source"]).name, line.get("label")) for line in before]
 
 
+@pytest.mark.parametrize("state", ["halted", "whole"])
+@pytest.mark.parametrize(
+    ("command", "bundle", "inputs"), [("classify", "radformer", "cines"), ("screen", "dbt", "series")]
+)
+def test_an_old_run_goes_on_as_it_began_with_no_switch_given(cli, command, bundle, inputs, state):
+    def by_name(folder):
+        return {(Path(line["source"]).name, line.get("frame")): line for line in lines(folder)}
+
+    run, expected = f"{inputs}-{state}", by_name(f"{inputs}-whole")
+    done = {key for key, line in by_name(run).items() if line["status"] == "ok"}
+    assert cli(command, bundle, inputs, "-o", run, "--device", "cpu", "--no-pictures", "--workers", 0)[0] == 0
+    assert len(lines(run)) == len(expected)
+    for key, line in by_name(run).items():
+        stored = {k: v for k, v in expected[key].items() if k not in ("source", "reason", "duplicate_of")}
+        assert holds(line, stored, 1e-3), key
+        if line["status"] == "ok":  # The old release wrote neither key.
+            assert line.get("as_published", False) == (key not in done)
+            assert line.get("any_image", False) == (key not in done)
+    assert json.loads(Path(run, "run.json").read_text())["complete"]
+
+
 def test_a_newer_run_folder_is_refused_by_name_and_left_alone(cli):
     described = Path("resumable/run.json")
     described.write_text(text := json.dumps(json.loads(described.read_text()) | {"format": 2}))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from radedge.core.results import gravities
 from radedge.outputs.worklist import write_worklist
-from radedge.outputs.worklist.page import gravity
 from radedge.pipelines.base import pipeline_for
 from support.browser import Tab, chromium
 
@@ -88,7 +88,7 @@ def opened(page, index=0):
 
 
 ARCHIVE = [
-    fault("cut.dcm", "failed", "the pixel data is truncated"),
+    fault("x/cut.dcm", "failed", "the pixel data is truncated"),
     volume("clear.dcm", study="clear"),
     volume("a-lcc.dcm", finding(-5, 0.9), study="a"),
     volume("faint.dcm", finding(9, 0.2), study="faint", view="rcc"),
@@ -101,7 +101,7 @@ ARCHIVE = [
 
 def test_studies_are_sorted_by_the_probability_of_cancer_times_the_score(show):
     page = show(run_of("screen"), ARCHIVE)
-    assert texts(page, ".name") == ["a", "benign", "faint", "clear", "cut.dcm", "notes.txt", "copy.dcm"]
+    assert texts(page, ".name") == ["a", "benign", "faint", "clear", "x/cut.dcm", "notes.txt", "copy.dcm"]
     assert texts(page, ".suspicion") == ["0.762", "0.266", "0.200", "0", *["no result"] * 3]
     verdicts = ["cancer", "benign", "cancer", "no findings", "failed", "skipped", "duplicate"]
     assert texts(page, ".verdict") == verdicts
@@ -125,7 +125,7 @@ def test_filters(show):
     assert page.inner_text("#range") == "Rows 1 to 1 of 1 (6 filtered out)"
     page.fill("#search", "truncated")
     page.press("#search", "Enter")
-    assert texts(page, ".name") == ["cut.dcm"]
+    assert texts(page, ".name") == ["x/cut.dcm"]
     page.press("#clear", "Enter")
     page.select_option("#show", label="cancer (2)")
     assert texts(page, ".name") == ["a", "faint"]
@@ -215,6 +215,40 @@ def test_what_failed_in_part_never_looks_normal(show):
     assert texts(page, ".name") == ["whole"]
     page.select_option("#show", "incomplete")
     assert texts(page, ".name") == ["grave", "cine", "crashed"]
+
+
+@pytest.mark.parametrize("status", ["declined", "pending"])
+def test_a_study_with_a_file_that_has_no_verdict_never_looks_clear(show, status):
+    lines = [
+        volume("a/lcc", study="a"),
+        fault("a/rcc", status, "it is unlike the others", study="a"),
+        fault("b/rcc", status, "it is unlike the others", study="b"),
+    ]
+    page = show(run_of("screen"), lines)
+    assert texts(page, ".verdict") == ["incomplete: no findings", status]
+    assert f"1 {status}" in page.inner_text("summary")
+    assert page.text_content(f"#counts [value={status}]") == f"2 {status}"
+    assert "it is unlike the others" in opened(page).inner_text()
+
+
+def test_a_clip_with_declined_frames_says_how_many(show):
+    page = show(run_of("classify"), [frame("c", [9, 0, 0]), fault("c", "declined", "it is a menu", frame=1)])
+    assert texts(page, ".verdict") == ["incomplete: normal"]
+    assert texts(page, "summary > :last-child .chip") == ["1 of 2 frames declined"]
+
+
+def test_a_study_says_that_a_file_beside_it_failed_before_its_study_was_known(show):
+    studies = {"flat/a": "a", "flat/b": "b", "p/c/lcc/1": "c", "p/d/lcc/1": "d", "flat/e/1": "e"}
+    damaged = "flat/x", "flat/y", "p/c/rcc/1", "p/other/lcc/1"
+    lines = [
+        *(volume(source, study=study) for source, study in studies.items()),
+        *(fault(source, "failed", "the DICOM header is corrupt") for source in damaged),
+        fault("p/d/lcc/notes.txt", "skipped", "this is a text file"),
+    ]
+    page = show(run_of("screen"), lines)
+    assert texts(page, ".verdict")[:5] == [*["incomplete: no findings"] * 3, *["no findings"] * 2]
+    chips = [*["2 files beside it failed"] * 2, "a file beside it failed"]
+    assert texts(page, "summary > :last-child .chip") == chips
 
 
 def test_a_partial_search_says_so(show):
@@ -333,7 +367,7 @@ def test_the_lines_of_a_real_run(show, cli, tmp_path, tmp_path_factory, command,
     [(ULTRASOUND, [0, 1, 2]), (DBT, [1, 2]), (("stone", "Normal", "polyp"), [2, 0, 2]), (("a", "b"), [1, 2])],
 )
 def test_gravity_follows_suspicion(classes, levels):
-    assert gravity(classes) == list(zip(classes, levels, strict=True))
+    assert list(gravities(classes)) == levels
 
 
 class Counting(io.RawIOBase):

@@ -1,5 +1,6 @@
 """A third pipeline, as another package would add one: it judges text files by how often they say "lump"."""
 
+import json
 import math
 from pathlib import Path
 
@@ -7,7 +8,6 @@ import typer
 from PIL import Image
 
 from radedge.archive.run import Run
-from radedge.bundle.manifest import FILE_NAME, Manifest, Variant, Weights
 from radedge.cli.runs import carry_out, config_of
 from radedge.core.results import Summary, Unanswered
 from radedge.core.volumes import Identity
@@ -23,6 +23,17 @@ toy = support.toy:PIPELINE
 [radedge.commands]
 tally = support.toy:app
 """
+_MANIFEST = {
+    "format": 1,
+    "name": "toy",
+    "pipeline": "toy",
+    "built_by": "toy 1.0",
+    "weights": {"origin": "none", "sha256": "0" * 64, "licence": "CC0-1.0"},
+    "settings": {"classes": ["normal", "malignant"]},
+    "graphs": {},
+    "variants": {"fp32": {"gate": "reference", "graphs": {}}},
+    "files": {},
+}
 
 
 class Counter(Model):
@@ -44,7 +55,7 @@ class Toy(Pipeline):
     name, command, images = "toy", "tally", "notes"
     input_noun = step_noun = result_noun = "note"
     suspicion = "how often a note says that something is {}."
-    options, left_to_model = {"word": None}, ("word",)  # noqa: RUF012
+    options, left_to_model = {"word": None}, ("word",)
     tables = (Table("counts.csv", ("source", "count"), _counts),)
 
     def load(self, setup, **options):
@@ -95,8 +106,6 @@ def install(folder):
     (info := folder / "toy-1.0.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(_ENTRY_POINTS)
-    settings, variants = {"classes": ["normal", "malignant"]}, {"fp32": Variant({}, "reference")}
-    manifest = Manifest("toy", "toy", "toy 1.0", Weights("none", "0" * 64, "CC0-1.0"), settings, {}, variants, {})
     (bundle := folder / "bundle").mkdir()
-    (bundle / FILE_NAME).write_text(manifest.to_json())
+    (bundle / "manifest.json").write_text(json.dumps(_MANIFEST))
     return bundle

@@ -194,7 +194,14 @@ class Ledger:
         return likeness, digest
 
     def add(
-        self, number: int | None, stamps: Sequence[Stamp], facts: object, *, named: bool, likeness: str | None, digest: str | None
+        self,
+        number: int | None,
+        stamps: Sequence[Stamp],
+        facts: object,
+        *,
+        named: bool,
+        likeness: str | None,
+        digest: str | None,
     ) -> int:
         """A pending input. With a number, it takes that place in the order."""
         query = "INSERT INTO inputs (id, status, named, facts, likeness, digest) VALUES (?, ?, ?, ?, ?, ?)"

@@ -18,7 +18,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from radedge.archive.jobs import Done, Loaded, More, RunConfig, Worker, WorkerKilledError, WorkerLostError, WorkerStoppedError
+from radedge.archive.jobs import (
+    Done,
+    Loaded,
+    More,
+    RunConfig,
+    Worker,
+    WorkerKilledError,
+    WorkerLostError,
+    WorkerStoppedError,
+)
 from radedge.archive.worker import InlineWorker
 from radedge.cuda import driver
 from radedge.engines.selection import choose

@@ -83,7 +83,12 @@ class Records:
             self._announce(lines)
 
     def add(
-        self, place: int | None, item: Input, stamps: Sequence[Stamp], likeness: str | None, digest: str | None
+        self,
+        place: int | None,
+        item: Input,
+        stamps: Sequence[Stamp],
+        likeness: str | None,
+        digest: str | None,
     ) -> int:
         """A pending input. Call it inside ``changing``."""
         facts = {name: getattr(item, name) for name in ("identity", "laterality", "notes", "disputed")}
@@ -122,7 +127,7 @@ class Records:
         self._stop_appending()
 
     def is_inherited(self, facts: Mapping[str, Any]) -> bool:
-        """Whether an input was entered before the run folder was moved or copied. Early ledgers do not say."""
+        """Whether an input was entered before the folder was moved or copied. Early ledgers do not say."""
         return bool(facts["run_folder"] != self._location) if "run_folder" in facts else self._began_elsewhere
 
     def refresh(self) -> None:

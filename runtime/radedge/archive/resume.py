@@ -279,13 +279,13 @@ class _Departed:
                 self._numbers[mark, known, first.name].append(row.id)
                 self._numbers[mark, known].append(row.id)
             elif row.status != "ok":
-                self._numbers[first.name, first.size, *facts["identity"]].append(row.id)
+                self._numbers[first.name, first.size, tuple(facts["identity"])].append(row.id)
 
     def take(self, item: Input, first: Stamp, content: _Content) -> Row | None:
         mark, keys = content.likeness or first.size, list[object]()
         if mark in self._marks:
             keys += (mark, content.digest, first.name), (mark, content.digest)
-        for key in (*keys, (first.name, first.size, *item.identity)):
+        for key in (*keys, (first.name, first.size, item.identity)):
             while numbers := self._numbers.get(key):
                 if (number := numbers.popleft()) not in self._seen and (row := self._ledger.row(number)):
                     return row

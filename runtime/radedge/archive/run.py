@@ -144,7 +144,9 @@ class Run:
             complete = False
         records.publish(complete=complete)
 
-        tally = Counter(("pending", cause_of({"source": s, "reason": r})) for s, r in records.postponed.items())
+        tally = Counter(
+            ("pending", cause_of({"source": s, "reason": r})) for s, r in records.postponed.items()
+        )
         for entries in ledger.tallies(resumer.seen):
             tally.update({(status, cause): count for (status, cause), count in entries})
         earlier = sum(ledger.row(number) is not None for number in resumer.seen - resumer.fresh)
@@ -232,7 +234,9 @@ def _implied_switches(config: RunConfig, stored: Mapping[str, Any]) -> dict[str,
     return {name: True for name in SWITCHES if name in config.options and name not in stored}
 
 
-def _resuming(config: RunConfig, table: FilePaths | None, stored: Mapping[str, Any], folder: Path) -> RunConfig:
+def _resuming(
+    config: RunConfig, table: FilePaths | None, stored: Mapping[str, Any], folder: Path
+) -> RunConfig:
     """The config that goes on with a stored request. Refuses one that would give other results."""
     pipeline, switches = config.pipeline, _implied_switches(config, stored)
     stored = {**pipeline.options, **stored, **switches}

@@ -81,7 +81,9 @@ class Scheduler:
         for worker in (each for each in workers if each.name not in self._busy):
             if jobs := _take(self._suspects, 1, job_of):
                 self._start(worker, jobs, None)
-            elif jobs := _take(self._waiting, min(chunk, math.ceil(len(self._waiting) / len(workers))), job_of):
+            elif jobs := _take(
+                self._waiting, min(chunk, math.ceil(len(self._waiting) / len(workers))), job_of
+            ):
                 further = self._further[worker.name] = queue.SimpleQueue()
                 self._start(worker, jobs, partial(self._more, worker.name, further))
         # While a suspect waits, workers run dry, so that one can take it alone.
@@ -181,9 +183,9 @@ def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
     while True:
         try:
             (done,) = worker.run(config, [job], lambda count: None)
-        except (WorkerLostError, MachineError) as loss:
+        except WorkerLostError as loss:
             if (outcome := _after_loss(config, job, loss, losses)) is None:
-                log.warning("%s: %s. It tries again.", worker.name, str(loss).rstrip("."))
+                log.warning("%s %s. It tries again.", worker.name, loss)
                 continue
             if outcome.machine_fault:
                 raise MachineError(outcome.machine_fault) from None

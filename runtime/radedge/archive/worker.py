@@ -12,11 +12,11 @@ from typing import Any
 
 from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerStoppedError
 from radedge.core.results import Line
-from radedge.errors import BundleError, DeviceError, InputError, MachineError
+from radedge.errors import BundleError, DeviceError, InputError, MachineError, RadedgeError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
 from radedge.pipelines.loading import load
-from radedge.readers.faults import reading
+from radedge.readers.faults import is_out_of_memory, reading
 
 _LOOK_SECONDS = 0.01  # Between requests for a further job.
 _PIECE = 1 << 20
@@ -36,7 +36,9 @@ class InlineWorker:
             options = {"engine": config.engine, "batch": config.batch, **config.options}
             try:
                 self._model = load(config.bundle, config.device, **options)
-            except MemoryError:
+            except Exception as error:
+                if isinstance(error, RadedgeError) or not is_out_of_memory(error):
+                    raise
                 raise DeviceError(f"{config.bundle}: memory ran out while loading it. Free some.") from None
         model, origin = self._model, self._model.provenance
         if origin.bundle_hash != config.bundle_hash:
@@ -70,9 +72,13 @@ class InlineWorker:
                     loaded.options,
                     lambda source: digests[source].result(),
                 )
-                for job, lines in zip(jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True):
+                for job, lines in zip(
+                    jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True
+                ):
                     yield _done(job, lines, digests[job.source])
-            except MemoryError:
+            except Exception as error:
+                if isinstance(error, RadedgeError) or not is_out_of_memory(error):
+                    raise
                 raise MachineError("memory ran out. Free some, or use fewer --workers.") from None
             finally:
                 hasher.shutdown(cancel_futures=True)

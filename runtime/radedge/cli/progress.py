@@ -13,6 +13,7 @@ from rich.console import Console
 
 from radedge.cli.terminal import say, say_running
 from radedge.core.results import Classes, Line
+from radedge.pipelines.base import pipeline_for
 
 _LOG_SECONDS = 30
 
@@ -51,6 +52,8 @@ class Progress:
             say_running(description)
         if notice := description.get("notice"):
             say(notice)
+        for remark in pipeline_for(description["command"]).remarks(description["settings"]):
+            say(f"note: {remark}")
         self.classes = Classes.of(description["settings"])
         self.has_started = True
         self._bar.start()

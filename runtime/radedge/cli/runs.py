@@ -174,7 +174,9 @@ def carry_out(run: Run, output: Path) -> NoReturn:
     if pace := progress.pace():
         say(pace)
     if totals.earlier:
-        again = " To try its failures again, add --retry-failed." if counts["failed"] and not run.retry else ""
+        again = (
+            " To try its failures again, add --retry-failed." if counts["failed"] and not run.retry else ""
+        )
         say(f"An earlier run had done {totals.earlier:,} of the inputs.{again}")
     if counts["pending"]:
         say(f"The run is incomplete, through no fault of the inputs that are pending. {resume}")

@@ -129,6 +129,8 @@ class Analyser:
             self._totals[status] += 1
 
     def _lines(self, job: Path, number: int, item: Input) -> list[Line]:
+        if item.machine_fault:
+            raise MachineError(item.machine_fault)
         if item.fault:
             return [item.fault.to_dict()]
         notes = [*item.notes, *[_REPORTED_BEFORE] * self._spool.reported_before_upgrade(job.name)]

@@ -33,6 +33,11 @@ class Table(NamedTuple):
 class Reporter(Protocol):
     """What outputs ask of a pipeline. ``pipelines.base.Pipeline`` explains each."""
 
+    images: str
+    input_noun: str
+    result_noun: str
+    suspicion: str
+
     @property
     def tables(self) -> Sequence[Table]: ...
 

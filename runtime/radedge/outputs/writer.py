@@ -24,6 +24,7 @@ from radedge.system.files import create
 
 if TYPE_CHECKING:
     from radedge.outputs.dicom.source import Objects, Source
+    from radedge.readers.dicom.header import Header
 
 FOLDERS = PICTURES, ARRAYS, DICOM = "pictures", "arrays", "dicom"
 OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png)|-(sr|pr|sc\d\d)\.dcm)")
@@ -56,19 +57,19 @@ class Writer:
             _png(picture, file)
         return name
 
-    def add_dicom(self, files: Sequence[str], objects: Callable[[Source], Objects]) -> Line:
-        """All of an input's objects or none. Gives the keys for its lines."""
+    def add_dicom(self, source: str, headers: Sequence[Header], objects: Callable[[Source], Objects]) -> Line:
+        """All of an input's objects or none. ``headers`` came with its pixels. Gives its lines' keys."""
         from radedge.outputs.dicom.source import Source, UnfiledError
 
         names = []
         try:
             with quiet:
-                for kind, dataset in objects(Source.read(files)):
-                    names.append(f"{DICOM}/{self._stem(files[0])}-{kind}.dcm")
+                for kind, dataset in objects(Source.of(source, headers)):
+                    names.append(f"{DICOM}/{self._stem(source)}-{kind}.dcm")
                     with create(self.path / names[-1]) as file:
                         dataset.save_as(file, enforce_file_format=True)
         except UnfiledError as error:
-            return {"dicom": [], "no_dicom": str(error).removeprefix(f"{files[0]}: ")}
+            return {"dicom": [], "no_dicom": str(error).removeprefix(f"{source}: ")}
         except BaseException:
             self.remove([{"dicom": names}])
             raise
@@ -95,7 +96,12 @@ class Writer:
     def _named_by(self, lines: Iterable[Mapping[str, Any]]) -> Iterator[Path]:
         names: set[str | None] = set()
         for line in lines:
-            names |= {line.get("picture"), line.get("arrays"), *line.get("pictures", ()), *line.get("dicom", ())}
+            names |= {
+                line.get("picture"),
+                line.get("arrays"),
+                *line.get("pictures", ()),
+                *line.get("dicom", ()),
+            }
         for name in filter(None, names):
             folder, _, file = name.partition("/")
             if folder in FOLDERS and OWN_FILE.fullmatch(file):

@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, Protocol, T
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.folder import Metric
+from radedge.core.frames import SourceFile
 from radedge.core.results import Line, Summary, Unanswered
 from radedge.core.volumes import Identity
-from radedge.errors import BundleError, InputError, UsageError
+from radedge.errors import BundleError, InputError, MachineError, UsageError
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer
 from radedge.readers import FilePaths, InputFile
@@ -54,14 +55,24 @@ class Input:
     notes: Sequence[str] = ()
     disputed: bool = False
     """Whether its fault is a series', which a file beside it may have caused."""
+    sources: Sequence[SourceFile] = ()
+    """Its files as they were read. Their UIDs tell which inputs may be duplicates."""
+    machine_fault: str | None = None
+    """Why it could not be read just now. It is then neither run nor failed."""
 
     @classmethod
     def unusable(
-        cls, found: InputFile, files: Sequence[Path], error: InputError, table: FilePaths | None = None
+        cls,
+        found: InputFile,
+        files: Sequence[Path],
+        error: InputError | MachineError,
+        table: FilePaths | None = None,
     ) -> Input:
-        """A failure names its study if it can, so that the study does not pass for whole."""
+        """It names its study if it can, so that the study does not pass for whole."""
+        if isinstance(error, MachineError):
+            return cls(files, found.named, machine_fault=str(error))
         fault = found.unanswered(error)
-        if fault.status != "failed":
+        if fault.status == "skipped":
             return cls(files, found.named, fault)
         listed = table.identity_of(str(found.path)) if table else None
         return cls(files, found.named, fault, listed or Identity(*error.identity))
@@ -108,6 +119,8 @@ class Pipeline(ABC, Generic[M]):
     """A sentence for the worklist, which follows "Suspicion is". ``{}`` stands for the positive class."""
     options: Mapping[str, Any] = {}
     """The defaults of those options of ``load`` that are its own. All of them change a result."""
+    left_to_model: Sequence[str] = ()
+    """Options whose default lets the model choose. It has each as an attribute, and a run keeps to that."""
     tables: Sequence[Table] = ()
     """Besides those that every run has."""
 
@@ -136,14 +149,15 @@ class Pipeline(ABC, Generic[M]):
         """
         for found in files:
             try:
-                item = (
-                    None
-                    if recall(found)
-                    else Input([found.path], found.named, None, found.inspect().identity)
-                )
-            except InputError as error:
+                item = None if recall(found) else self.inspect(found)
+            except (InputError, MachineError) as error:
                 item = Input.unusable(found, [found.path], error)
             yield item
+
+    def inspect(self, found: InputFile) -> Input:
+        """For the default ``discover``. Raises ``WrongKindError`` for a file that is not its own."""
+        file, identity = found.inspect()
+        return Input([found.path], found.named, identity=identity, sources=[file])
 
     @abstractmethod
     def run(self, model: M, jobs: Sequence[Job], writer: Writer, progress: Progress) -> Iterator[list[Line]]:
@@ -165,13 +179,13 @@ class Pipeline(ABC, Generic[M]):
         """How many jobs are worth running side by side, each on a thread."""
         return 1
 
-    def chosen(self, model: M) -> dict[str, Any]:
-        """What the model chose for those ``options`` that may be left to it."""
-        return {}
-
     def describe(self, model: M) -> dict[str, Any]:
         """The bundle's settings, for run.json. They include ``classes``."""
         return dict(model.bundle.manifest.settings)
+
+    def remarks(self, settings: Mapping[str, Any]) -> Sequence[str]:
+        """What to tell the user as a run starts. ``settings`` are ``describe``'s, with the run's options."""
+        return ()
 
 
 @cache

@@ -35,7 +35,9 @@ _PATH_REMEDIES = {
 _BAD_DATA = (None, errno.EINVAL, errno.EOVERFLOW)
 # How libraries say that memory ran out, where they do not raise MemoryError.
 _NO_MEMORY = re.compile(
-    r"(out of|insufficient|not enough) memory|MEM_ERROR|(unable to|failed to|cannot) allocate", re.I
+    r"(out of|insufficient|not enough) memory|MEM_ERROR|(unable to|failed to|cannot) allocate"
+    r"|bad_alloc|can't start new thread|failed to map segment",
+    re.I,
 )
 
 
@@ -137,9 +139,14 @@ def reading(source: str, subject: str = "the file") -> Iterator[None]:
         raise _translated(source, subject, error) from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each library has its own error for it."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
 def _translated(source: str, subject: str, error: BaseException | None) -> InputError | MachineError:
     while error:  # Libraries wrap the errors that they meet.
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+        if is_out_of_memory(error):
             return MachineError(f"{source}: memory ran out while reading it. Free some, and run again.")
         if isinstance(error, ImportError):
             return MachineError(

@@ -51,13 +51,13 @@ class SliceFile(NamedTuple):
 
 class Candidate(NamedTuple):
     found: InputFile
-    result: Volume | InputError
+    result: Volume | InputError | MachineError
     members: tuple[Path, ...] = ()
     """The files of a series, in order."""
 
     def volume(self, table: FilePaths | None = None) -> Volume:
-        """Raises the ``InputError`` if it is none."""
-        if isinstance(self.result, InputError):
+        """Raises the error if it is none."""
+        if not isinstance(self.result, Volume):
             raise self.result
         return table.apply(self.result) if table else self.result
 

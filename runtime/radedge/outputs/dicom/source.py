@@ -58,17 +58,24 @@ class Source:
 
     @classmethod
     def read(cls, files: Sequence[str]) -> Source:
+        """For an input that gave no frames or volume, which would have their headers."""
         headers = []
         for name in files:
             with reading(name):
-                if isinstance(header := open_file(name), ImageFile):
-                    raise UnfiledError("it is not DICOM, so it has no study. Give the scanner's own file.")
-                if lacking := [keyword for keyword in UIDS if not uid_of(header.dataset, keyword)]:
-                    raise UnfiledError(f"it has no valid {lacking[0]} to refer to. Export it again.")
-                headers.append(header)
+                if not isinstance(header := open_file(name), ImageFile):
+                    headers.append(header)
+        return cls.of(files[0], headers)
+
+    @classmethod
+    def of(cls, name: str, headers: Sequence[Header]) -> Source:
+        if not headers:
+            raise UnfiledError(f"{name}: it is not DICOM, so it has no study. Give the scanner's own file.")
+        for keyword in UIDS:
+            if not all(uid_of(header.dataset, keyword) for header in headers):
+                raise UnfiledError(f"{name}: it has no valid {keyword} to refer to. Export it again.")
         images = list(map(_stand_in, headers))
         if len({image.SOPInstanceUID for image in images}) < len(images):
-            raise UnfiledError(f"{files[0]}: its slices share a SOPInstanceUID. Export the series again.")
+            raise UnfiledError(f"{name}: its slices share a SOPInstanceUID. Export the series again.")
         return cls(headers, images, verbatim(headers[0].dataset, _REQUIRED + _OPTIONAL))
 
     @property

@@ -25,7 +25,9 @@ _NO_ODDS = -1e300  # JSON has no infinity.
 Entry = dict[str, Any]
 
 
-def write_worklist(file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]) -> None:
+def write_worklist(
+    file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]
+) -> None:
     """Writes the whole page, which belongs in the run folder, beside ``pictures``.
 
     ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one

@@ -20,7 +20,7 @@ from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.results import Line, Summary, Unanswered, probability, suspicion
 from radedge.core.volumes import DECODERS, Identity, Slice, Volume
-from radedge.errors import InputError
+from radedge.errors import InputError, MachineError
 from radedge.outputs.folder import PREDICTIONS
 from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
@@ -59,6 +59,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
     input_noun, step_noun, result_noun = "volume", "slice", "finding"
     suspicion = "a finding's probability of {} × its detection score."
     options = {"region": None, "stride": 1, **SWITCHES}  # noqa: RUF012 (never changed)
+    left_to_model = ("region",)
     tables = (Table(PREDICTIONS, _DBTEX, _predictions, "Notice"),)
 
     def load(self, setup: Setup, **options: Any) -> DbtModel:
@@ -72,9 +73,6 @@ class DbtPipeline(Pipeline["DbtModel"]):
     def metric(self, output: str) -> Metric:
         """Confidences span many decades, and matter down to a hundredth of the threshold."""
         return Metric(faintest=1e-3 if output.endswith(CONFIDENCE) else None)
-
-    def chosen(self, model: DbtModel) -> dict[str, Any]:
-        return {"region": model.region}
 
     def describe(self, model: DbtModel) -> dict[str, Any]:
         return asdict(model.settings)
@@ -165,9 +163,11 @@ def _input_of(outcome: Candidate, table: FilePaths | None) -> Input:
     found, files = outcome.found, outcome.members or [outcome.found.path]
     try:
         volume = outcome.volume(table)
-    except InputError as error:
+    except (InputError, MachineError) as error:
         return replace(Input.unusable(found, files, error, table), disputed=bool(outcome.members))
-    return Input(files, found.named, None, volume.identity, volume.laterality, volume.notes)
+    return Input(
+        files, found.named, None, volume.identity, volume.laterality, volume.notes, sources=volume.files
+    )
 
 
 def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress: Progress) -> Line:
@@ -202,7 +202,9 @@ def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress
             from radedge.pipelines.dbt.dicom import objects
 
             pictures = [captures[number] for number in range(captured)]
-            keys = writer.add_dicom(job.files, partial(objects, writer, result, volume, pictures))
+            keys = writer.add_dicom(
+                job.source, volume.headers, partial(objects, writer, result, volume, pictures)
+            )
     except InputError:
         writer.remove([{"pictures": list(names.values())}])
         raise
@@ -244,7 +246,7 @@ class _ResumingGrouper(SeriesGrouper):
     def add(self, found: InputFile) -> list[Candidate]:
         if (row := self._recall(found)) is None:
             self._any_new = True
-            return super().add(found)
+            return self._read(found)
         self._passed.append(found)
         if row.files > 1:
             self._members[row] += 1
@@ -254,5 +256,11 @@ class _ResumingGrouper(SeriesGrouper):
         whole = all(count == row.files for row, count in self._members.items())
         if self._groups or not whole or (self._members and self._any_new):
             for found in self._passed:
-                super().add(found)
+                self._read(found)
             yield from super().close()
+
+    def _read(self, found: InputFile) -> list[Candidate]:
+        try:
+            return super().add(found)
+        except MachineError as error:
+            return [Candidate(found, error)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -29,6 +29,7 @@ from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
 from radedge.pipelines.radformer.clips import deciding_frame, refusal_of, shown_panes
 from radedge.pipelines.radformer.pictures import draw
+from radedge.readers import Frames
 from radedge.readers.files import read_frames
 
 if TYPE_CHECKING:
@@ -69,6 +70,12 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
 
         return "whole" if is_ultrasound(header) else None
 
+    def remarks(self, settings: Mapping[str, Any]) -> Sequence[str]:
+        rank = settings.get("lexicon", settings)["rank"]
+        return [f"few words may have terms. The lexicon was made with --rank {rank}."] * (
+            rank != settings["rank"]
+        )
+
     def run(
         self, model: RadFormerModel, jobs: Sequence[Job], writer: Writer, progress: Progress
     ) -> Iterator[list[Line]]:
@@ -90,12 +97,12 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                     drawing.append(painter.submit(list, [refusal]))
                 elif len(lines) == 1:
                     assert isinstance(result, Classification)
-                    drawing.append(painter.submit(_draw, model, writer, lines, frames[0], result))
+                    drawing.append(painter.submit(_draw, model, writer, lines, frames, frames[0], result))
                 else:
                     index = deciding_frame(lines, model.settings.classes)
                     lines[index]["decides"] = True
                     frame = replace(frames[index], panes=panes[index])
-                    drawing.append(painter.submit(_draw, model, writer, lines, frame, None))
+                    drawing.append(painter.submit(_draw, model, writer, lines, frames, frame, None))
                 while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                     yield drawing.popleft().result()
             while drawing:
@@ -168,7 +175,12 @@ def _by_file(
 
 
 def _draw(
-    model: RadFormerModel, writer: Writer, lines: list[Line], frame: Frame, result: Classification | None
+    model: RadFormerModel,
+    writer: Writer,
+    lines: list[Line],
+    frames: Sequence[Frame],
+    frame: Frame,
+    result: Classification | None,
 ) -> list[Line]:
     """``frame`` is the one that decides. Gives the lines with the names of what was written."""
     if not (writer.pictures or writer.dicom):
@@ -183,7 +195,8 @@ def _draw(
         if writer.dicom:  # It may fail, and no picture must be left then.
             from radedge.pipelines.radformer.dicom import objects
 
-            keys = writer.add_dicom([source], partial(objects, writer, result, picture, lines))
+            assert isinstance(frames, Frames)
+            keys = writer.add_dicom(source, frames.headers, partial(objects, writer, result, picture, lines))
     except InputError as error:  # The file has changed meanwhile.
         writer.remove(lines)
         return [Unanswered.of(source, error).to_dict()]

@@ -88,11 +88,8 @@ class Header:
     file: SourceFile
 
 
-def read_header(path: Path, *, last: int = 0xFFFFFFFF) -> Header:
-    """Unlike ``dcmread``, this inflates only as much of a deflated file as the header takes.
-
-    It stops after the tag ``last``, if the rest is not wanted.
-    """
+def read_header(path: Path) -> Header:
+    """Unlike ``dcmread``, this inflates only as much of a deflated file as the header takes."""
     source = SourceFile.at(path)
     with source.open() as file:
         head = file.read(132)
@@ -118,7 +115,7 @@ def read_header(path: Path, *, last: int = 0xFFFFFFFF) -> Header:
             raise damaged("the DICOM header is corrupt")
         if tag == _PIXEL_DATA:
             pixel_data = PixelData(opener, body.tell(), length, vr)
-        return tag > last or tag == _PIXEL_DATA or tag in _FLOAT_PIXEL_DATA
+        return tag == _PIXEL_DATA or tag in _FLOAT_PIXEL_DATA
 
     with opener() as body:
         body.seek(start)
