@@ -48,7 +48,7 @@ def test_it_resumes_with_its_own_options(toy, notes):
     toy(notes, "--word", "Fine")
     (notes / "c" / "1.txt").write_text("Fine, Fine.")
     moved = shutil.move(notes, notes.with_name("moved"))
-    (moved / "d.txt").write_text("Fine.")
+    (moved / "d.txt").write_text("Fine!")
     assert toy(moved) == 0
     assert toy.analysed == ["1.txt", "d.txt"]
     assert [row["count"] for row in toy.table("counts.csv")][-2:] == ["2", "1"]

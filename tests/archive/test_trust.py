@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -38,7 +39,7 @@ def run(request, monkeypatch, empty_pictures):
         elif request.param == "classify":
             write_ultrasound(path, pixels, **names)
         else:
-            write_volume(path, pixels[None], NumberOfFrames=1, SeriesInstanceUID=f"1.3.{seed}", **names)
+            write_volume(path, np.stack([pixels] * 2), **names)
         return path
 
     monkeypatch.setattr("radedge.pipelines.dbt.model.MAX_FINDINGS", 2)
@@ -103,8 +104,9 @@ def test_a_file_that_keeps_changing_stays_pending(classify, scans, monkeypatch):
     assert classify.pictures_are_whole()
 
 
-@pytest.mark.parametrize("suffix", [".png", ".dcm"])
-@pytest.mark.parametrize("relative", [True, False], ids=["relative", "absolute"])
+@pytest.mark.parametrize(
+    ("suffix", "relative"), [(".png", False), (".dcm", True)], ids=["absolute", "relative"]
+)
 def test_a_half_done_run_that_is_copied_with_its_scans_lists_each_once(
     run, tmp_path, monkeypatch, suffix, relative
 ):

@@ -14,6 +14,7 @@ from radedge.core.volumes import Identity
 from radedge.errors import DeclinedError, InputError, WrongKindError
 from radedge.execution.model import Model
 from radedge.outputs.tables import Table
+from radedge.outputs.writer import url_of
 from radedge.pipelines.base import Input, Pipeline
 from radedge.readers.faults import reading
 
@@ -81,7 +82,13 @@ class Toy(Pipeline):
     def summarise(self, lines, classes):
         (line,) = lines
         label, count = classes[line["count"] > 0], line["count"]
-        return Summary(label, 1 - math.exp(-count), count, f"{label} {line['source']}")
+        return Summary(
+            label,
+            1 - math.exp(-count),
+            count,
+            f"{label} {line['source']}",
+            details={"picture": url_of(line["picture"])},
+        )
 
 
 PIPELINE = Toy()

@@ -142,6 +142,8 @@ class Records:
         """Unless nothing has changed since the last time."""
         self._stop_appending()
         if self._has_begun or (complete and not (self.ledger.get("published") and self._folder.is_whole())):
+            if complete:
+                self.writer.remove_others(line for _, lines in self._results() for line in lines)
             self._write_tables(complete=complete).close()
             self._write_report(complete=complete)
             self._folder.describe({**self._description, "complete": complete})

@@ -11,7 +11,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from radedge.archive.jobs import (
     Done,
@@ -26,7 +25,6 @@ from radedge.archive.jobs import (
 )
 from radedge.core.results import Line, Unanswered
 from radedge.errors import BundleError, DeviceError, MachineError, RadedgeError
-from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
 
 log = logging.getLogger(__name__)
@@ -169,7 +167,7 @@ class Scheduler:
             log.warning("Going on without %s: %s", name, fault)
 
     def _retry(self, name: str, loss: Loss, jobs: dict[int, Job]) -> Iterator[Done]:
-        outcomes = {job.id: _after_loss(self.config, job, loss, self._losses) for job in jobs.values()}
+        outcomes = {job.id: _after_loss(job, loss, self._losses) for job in jobs.values()}
         again = [number for number, done in outcomes.items() if done is None]
         self._suspects.extend(again)
         if again and isinstance(loss, WorkerLostError):
@@ -184,7 +182,7 @@ def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
         try:
             (done,) = worker.run(config, [job], lambda count: None)
         except WorkerLostError as loss:
-            if (outcome := _after_loss(config, job, loss, losses)) is None:
+            if (outcome := _after_loss(job, loss, losses)) is None:
                 log.warning("%s %s. It tries again.", worker.name, loss)
                 continue
             if outcome.machine_fault:
@@ -193,7 +191,7 @@ def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
         return done.lines
 
 
-def _after_loss(config: RunConfig, job: Job, loss: Loss, losses: Counter[int]) -> Done | None:
+def _after_loss(job: Job, loss: Loss, losses: Counter[int]) -> Done | None:
     """The retry policy. Gives the job's outcome, or None if it is to be tried again."""
     if isinstance(loss, WorkerStoppedError):
         raise loss
@@ -204,7 +202,6 @@ def _after_loss(config: RunConfig, job: Job, loss: Loss, losses: Counter[int]) -
     source = job.source
     if isinstance(loss, MachineError):
         return Done(job.id, [], machine_fault=f"{source}: {str(loss).removeprefix(f'{source}: ')}")
-    Writer(Path(config.output), {source: job.id}).remove_all(source)
     if isinstance(loss, WorkerKilledError):
         return Done(job.id, [], machine_fault=f"{source}: its worker {loss}. Check the machine.")
     reason = f"{source}: the worker {loss} on it, and had been lost on it before. Export it again."

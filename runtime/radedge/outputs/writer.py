@@ -87,11 +87,12 @@ class Writer:
         except FileNotFoundError:
             return False
 
-    def remove_all(self, source: str) -> None:
-        """Whatever a source has, whole or begun. It lists the folders, so it is slow."""
-        for folder in FOLDERS:
-            for file in (self.path / folder).glob(f"*{self._stem(source)}*"):
-                file.unlink(missing_ok=True)
+    def remove_others(self, lines: Iterable[Mapping[str, Any]]) -> None:
+        """The files that none of a run's lines name, as a worker leaves when it is lost or stopped."""
+        files = {file for folder in FOLDERS for file in (self.path / folder).glob("*")}
+        for file in files and files.difference(self._named_by(lines)):
+            if OWN_FILE.fullmatch(file.name.removeprefix(".").removesuffix(".partial")):
+                file.unlink()
 
     def _named_by(self, lines: Iterable[Mapping[str, Any]]) -> Iterator[Path]:
         names: set[str | None] = set()
