@@ -161,8 +161,8 @@ def test_a_study_opens_to_its_findings_and_only_then_loads_pictures(show, tab, t
     assert len(tab.requests) == 1
     row = opened(page)
     assert texts(row, "h3 .chip") == ["cancer", "benign"]
-    assert texts(row.locator(".card").first, "td")[:3] == ["0", "cancer", "9.00 × -0.50 = -4.50"]
-    assert row.locator("td").count() == 2 * 3 * 3
+    assert texts(row.locator(".card").first, "td")[:3] == ["8", "cancer", "1.00 × -0.50 = -0.50"]
+    assert row.locator("td").count() == 2 * 4 * 3
     for text in ("slice 3 is blank", "searched within 0, 8, 500, 600", "Slice 5, seen on 4 to 7"):
         assert text in row.inner_text()
     image = row.locator("img").first
@@ -177,7 +177,7 @@ def test_a_missing_picture_is_named(show, tab):
 
 
 def test_a_cine_shows_its_most_suspicious_frame_and_its_gravest_label(show):
-    lines = [frame("cine", [0, 9, -9]), frame("cine", [5, 0, 1], 1, term="thick wall", study="s")]
+    lines = [frame("cine", [0, 9, -9], study="s"), frame("cine", [5, 0, 1], 1, term="thick wall", study="s")]
     page = show(run_of("classify"), [*lines, frame("still", [9, 0, 0], study="s")])
     assert texts(page, ".verdict") == ["benign"]
     assert "2 files · 3 frames: 1 benign, 2 normal" in page.inner_text("summary")
@@ -205,7 +205,13 @@ def test_what_failed_in_part_never_looks_normal(show):
     ]
     page = show(run_of("classify"), lines)
     assert texts(page, ".verdict") == ["malignant", *["incomplete: normal"] * 3, "normal", "failed"]
-    caveats = ["1 of 2 frames failed", "5 of 7 frames failed", "failed in part", "1 failed"]
+    caveats = [
+        "1 of 2 frames failed",
+        "5 of 7 frames failed",
+        "failed in part",
+        "1 failed",
+        "a file beside it failed",
+    ]
     assert texts(page, "summary > :last-child .broken") == caveats
     cine = opened(page, 1).inner_text()
     for text in ("Frame 2 failed: it is corrupt", "Frame 7 skipped: it is blank", "2 more frames"):
