@@ -12,7 +12,7 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
 from radedge.errors import BundleError, UsageError
-from radedge.pipelines.radformer.lexicon_fitting import read_annotated
+from radedge.pipelines.radformer.lexicon_fitting import Evidence, read_annotated
 from radedge.pipelines.radformer.model import RadFormerModel
 from support.models import scan
 
@@ -97,6 +97,29 @@ def test_results_name_the_terms_until_the_lexicon_is_removed(cli, bundle, table,
 
     assert cli("lexicon", bundle, "--remove")[0] == 0
     assert (manifest(bundle), sorted(bundle.rglob("*"))) == (before, files)
+
+
+def test_a_word_keeps_its_term_only_if_that_holds_on_held_out_images(cli, bundle, table, tmp_path):
+    with radedge.load(bundle, "cpu") as model:
+        tops = [{word.id for word in model(scan(seed)).words if word.weight > 0} for seed in (0, 1)]
+    assert tops[0] - tops[1]
+    assert tops[0] & tops[1]
+    rows = ["patient0.png,cyst,train"]
+    for number in range(8):
+        shutil.copy(tmp_path / f"patient{number % 2}.png", tmp_path / f"{number}.png")
+        rows.append(f"{number}.png,{('cyst', 'mass')[number % 2]},val")
+    status, report, _ = cli("lexicon", bundle, table(*rows, header="path,terms,split"), "--epsilon", 0.999)
+    assert status == 0
+    assert stored(bundle)["terms"] == {"cyst": sorted(tops[0] - tops[1])}
+    assert "(4/4, 0/4)" in report
+
+
+@pytest.mark.parametrize(
+    ("counts", "holds"),
+    [((4, 4, 0, 4), True), ((3, 4, 1, 4), False), ((0, 0, 0, 0), False), ((5, 5, 6, 40), False)],
+)
+def test_evidence_must_be_significant_and_mostly_right(counts, holds):
+    assert Evidence(*counts).holds == holds
 
 
 def test_bad_images_cost_only_themselves_and_a_cine_counts_once(cli, bundle, table, tmp_path):

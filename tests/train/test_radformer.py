@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from safetensors.torch import load_file
 
 import radedge
@@ -190,6 +190,18 @@ def test_a_cine_gives_a_few_frames_of_its_tissue_region(tmp_path):
     assert {sample.load()[1].region for sample in samples} == {(8, 4, 48, 44)}
 
 
+def test_only_the_scan_is_learnt_and_boxes_turn_with_a_turned_picture(scans, tmp_path):
+    screen = np.pad(np.asarray(Image.open(scans.with_name("phantom-0-1.png"))), ((100, 60), (200, 120)))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    Image.fromarray(screen[::-1, ::-1]).save(tmp_path / "a.png", exif=exif)
+    boxes = "a.png,benign,300,200,40,30", "a.png,benign,400,250,20,20"
+    (tmp_path / "labels.csv").write_text("\n".join(["path,label,x,y,width,height", *boxes]))
+    (sample,) = samples_of(read_cases(tmp_path / "labels.csv"))
+    assert sample.pane == pytest.approx((200, 100, 680, 500), abs=4)
+    assert sample.lesion == (380, 290, 500, 360)
+
+
 def test_the_paper_preset_is_the_authors_model():
     lines = shared("vectors/radformer_state_dict.tsv").read_text().splitlines()
     cells = [line.split("\t") for line in lines[1:]]
@@ -244,7 +256,14 @@ def test_a_views_label_and_lesion_are_true_wherever_the_lesion_lies(shape, monke
         x, y = random.integers(0, (shape[1] - 30, shape[0] - 30)).tolist()
         pixels, box = np.full(shape, 60, np.uint8), Box(x, y, x + 30, y + 30)
         pixels[box.slices] = 250
-        sample = Sample(Path("a.png"), "malignant", "", box=box, frame=Frame("a.png", 0, pixels.copy))
+        sample = Sample(
+            Path("a.png"),
+            "malignant",
+            "",
+            frame=Frame("a.png", 0, pixels.copy),
+            pane=Box.whole(shape),
+            lesion=box,
+        )
         view = ultrasound.augmented(sample, "normal", random)
         bright = np.atleast_3d(view.shown[0])[:, :, 0] > 155
         labels.add(view.label)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import cv2
@@ -15,10 +17,12 @@ from numpy.typing import NDArray
 
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Box, Window
+from radedge.core.scan_area import find_panes
+from radedge.core.tissue import untinted
 from radedge.errors import InputError, UsageError
-from radedge.pipelines.inputs import picture_of
-from radedge.pipelines.radformer.host_steps import HostSteps
-from radedge.pipelines.radformer.settings import SIDE, Settings
+from radedge.pipelines.inputs import check_region, pixels_of
+from radedge.pipelines.radformer.host_steps import is_flat
+from radedge.pipelines.radformer.settings import SIDE
 from radedge.readers.labels import Case
 from radedge_build.train.loop import batches
 
@@ -31,23 +35,14 @@ Shown = tuple[Pixels, Window]
 @dataclass(frozen=True)
 class Sample(Case):
     frame: Frame = field(kw_only=True)
+    pane: Box = field(kw_only=True)
+    """The scan that has the lesion, or else the largest. This and ``lesion`` are in displayed pixels."""
+    lesion: Box | None = field(default=None, kw_only=True)
+    """Around all of the image's boxes."""
 
     def load(self) -> Shown:
-        pixels, window = picture_of(self.frame, SIDE)
-        assert isinstance(pixels, np.ndarray)
-        return pixels, window
-
-
-def samples_of(cases: Sequence[Case]) -> list[Sample]:
-    """Decodes every frame once, so that a bad one is found now and not hours into training."""
-    files: dict[str, Case] = {}
-    for case in cases:
-        first = files.setdefault(os.path.realpath(case.path), case)
-        for name in ("label", "patient", "split"):
-            if getattr(case, name) not in ("", getattr(first, name)):
-                raise UsageError(f"{case.where}: its image has another {name} at {first.where}. Mend one.")
-    checked = batches(list(files.values()), _usable, 16, "checking")
-    return [sample for batch in checked for own in batch for sample in own]
+        """The whole frame, and the centre square of its pane."""
+        return untinted(np.asarray(self.frame)), Window.centre_crop(self.pane, SIDE, self.frame.aspect)
 
 
 @dataclass(frozen=True)
@@ -60,6 +55,18 @@ class View:
     """Above 0 inside the lesion's box, over the whole square. None if the lesion's place is not known."""
 
 
+def samples_of(cases: Sequence[Case]) -> list[Sample]:
+    """Decodes every frame once, so that a bad one is found now and not hours into training."""
+    files: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        (rows := files[os.path.realpath(case.path)]).append(case)
+        for name in ("label", "patient", "split"):
+            if getattr(case, name) not in ("", getattr(rows[0], name)):
+                raise UsageError(f"{case.where}: its image has another {name} at {rows[0].where}. Mend one.")
+    checked = batches(list(files.values()), _usable, 16, "checking")
+    return [sample for batch in checked for own in batch for sample in own]
+
+
 def augmented(sample: Sample, normal: str | None, random: Generator) -> View:
     """Another window on the sample, as another scanner might show it.
 
@@ -68,8 +75,13 @@ def augmented(sample: Sample, normal: str | None, random: Generator) -> View:
     """
     pixels, window = sample.load()
     tissue, label = pixels[window.region.slices], sample.label
-    box = sample.box and sample.box.shifted(-window.region.x0, -window.region.y0).within(tissue.shape[:2])
-    box = box if box and min(box.width, box.height) > 0 and label != normal else None
+    box = sample.lesion and sample.lesion.shifted(-window.region.x0, -window.region.y0).within(
+        tissue.shape[:2]
+    )
+    box = None if label == normal else box
+    if (aspect := sample.frame.aspect) != 1:
+        tissue = np.asarray(cv2.resize(tissue, None, fx=1, fy=aspect), np.uint8)
+        box = box and Box(box.x0, math.floor(box.y0 * aspect), box.x1, math.ceil(box.y1 * aspect))
     clear = tissue if label == normal else tissue[:, :0]
     if box:  # The lesion's columns go whole, with its shadow and its halo.
         halo = box.width // 8 + tissue.shape[1] // 30
@@ -143,15 +155,34 @@ def _as_another_scanner(square: Pixels, random: Generator) -> Pixels:
     return toned
 
 
-def _usable(case: Case) -> list[Sample]:
+def _usable(rows: Sequence[Case]) -> list[Sample]:
+    case, boxes, samples = rows[0], [row.box for row in rows if row.box], []
     try:
         frames = case.read()
         chosen = np.unique(((np.arange(FRAMES_PER_CINE) + 0.5) * len(frames) / FRAMES_PER_CINE).astype(int))
-        samples = [Sample(**vars(case), frame=frames[index]) for index in chosen.tolist()]
-        blank = np.empty(len(samples), np.int32)
-        HostSteps(Settings()).flag_blank([sample.load() for sample in samples], blank)
+        for frame in (frames[index] for index in chosen.tolist()):
+            pixels, lesion = pixels_of(frame), None
+            assert isinstance(pixels, np.ndarray)
+            if boxes and len(frames) == 1:  # In a clip the lesion moves.
+                lesion = Box(*frame.orientation.to_displayed(reduce(Box.joined, boxes), pixels.shape))
+            pane = _pane(frame, pixels, lesion)
+            if is_flat(pixels[Window.centre_crop(pane, SIDE).area.slices]):
+                continue
+            if lesion and not lesion.shared_area(pane):
+                raise InputError("the box lies outside the scan. Give it in the image's stored pixels.")
+            samples.append(Sample(**vars(case), frame=frame, pane=pane, lesion=lesion))
     except InputError as error:
         raise UsageError(f"{case.where}: {error}") from None
-    if blank.all():
+    if not samples:
         raise UsageError(f"{case.where}: {case.path} is blank. Check the export, or leave it out.")
-    return [sample for sample, flag in zip(samples, blank, strict=True) if not flag]
+    return samples
+
+
+def _pane(frame: Frame, pixels: Pixels, lesion: Box | None) -> Box:
+    """As the runtime finds it, so that no banner or menu is learnt."""
+    whole = Box.whole(pixels.shape)
+    given = frame.panes or ([frame.region] if frame.region else [])
+    panes = given or [pane for pane in find_panes(pixels) if not lesion or lesion.shared_area(pane)]
+    pane = max(panes or [whole], key=lambda each: (each.shared_area(lesion or whole), each.area))
+    check_region(pane, pixels.shape, frame.aspect)
+    return pane

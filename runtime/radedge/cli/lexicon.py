@@ -16,7 +16,7 @@ from radedge.errors import InputError, UsageError
 if TYPE_CHECKING:
     from radedge.bundle import Bundle
     from radedge.pipelines.radformer.lexicon import Lexicon
-    from radedge.pipelines.radformer.lexicon_fitting import AnnotatedImage, Observation, Words
+    from radedge.pipelines.radformer.lexicon_fitting import AnnotatedImage, Evidence, Observation, Words
     from radedge.pipelines.radformer.model import RadFormerModel
 
 
@@ -42,7 +42,7 @@ def lexicon(
     from radedge.bundle.rewrite import check_rewritable, rewrite
     from radedge.pipelines.loading import load
     from radedge.pipelines.radformer.lexicon import KEY, Lexicon, with_lexicon, word_count
-    from radedge.pipelines.radformer.lexicon_fitting import map_terms, read_annotated
+    from radedge.pipelines.radformer.lexicon_fitting import Evidence, map_terms, read_annotated
     from radedge.pipelines.radformer.settings import PIPELINE, Settings
 
     if remove == (table is not None):
@@ -65,10 +65,21 @@ def lexicon(
     bare, words = Bundle(opened.path, with_lexicon(opened.manifest, None)), word_count(opened)
     with load(bare, device, precision, engine=engine, rank=rank, words=words, pipeline="radformer") as model:
         observations = list(_look(model, annotated, epsilon))
-    solved = map_terms(observations)
-    made = Lexicon(rank, epsilon, {term: sorted(ids) for term, ids in solved.items() if ids})
+    fitted, held_out = ([each for each in observations if each.held_out == held] for held in (False, True))
+    solved = map_terms(fitted)
+    evidence = {
+        t: {word: Evidence.of(word, t, held_out) for word in sorted(ids)} for t, ids in solved.items()
+    }
+    tested = any(image.held_out for image in annotated)
+    kept = {term: [w for w, e in words.items() if e.holds or not tested] for term, words in evidence.items()}
+    made = Lexicon(rank, epsilon, {term: ids for term, ids in kept.items() if ids})
     notice = opened.manifest.notice.splitlines()
-    for line in (*notice, *_terms(annotated, observations, solved), *_words(made, observations, classes)):
+    for line in (
+        *notice,
+        *_terms(annotated, fitted, solved),
+        *(_tests(evidence) if tested else ()),
+        *_words(made, fitted, classes),
+    ):
         show(line)
     failed = len(annotated) - len(observations)
     counts = f"{len(observations)} ok, {failed} failed."
@@ -108,7 +119,9 @@ def _terms(
 ) -> Iterator[str]:
     counts = Counter(term for observation in observations for term in observation.terms)
     yield "Terms"
-    for term in sorted({term for image in images for term in image.terms}, key=str.casefold):
+    for term in sorted(
+        {term for image in images if not image.held_out for term in image.terms}, key=str.casefold
+    ):
         if solved.get(term):
             outcome = ", ".join(map(str, sorted(solved[term])))
         elif term in solved:
@@ -120,6 +133,13 @@ def _terms(
         else:
             outcome = "all its images failed."
         yield f"  {term} ({_images(counts[term])}): {outcome}"
+
+
+def _tests(evidence: Mapping[str, Mapping[int, Evidence]]) -> Iterator[str]:
+    yield "Words that keep their terms (in the top ten of held-out images with the term, and without it)"
+    for term, words in evidence.items():
+        held = (f"{w} ({e.hits}/{e.images}, {e.false_hits}/{e.others})" for w, e in words.items() if e.holds)
+        yield f"  {term}: {', '.join(held) or 'none'}"
 
 
 def _words(made: Lexicon, observations: Sequence[Observation], classes: Sequence[str]) -> Iterator[str]:

@@ -7,18 +7,21 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import comb
 from pathlib import Path
+from typing import NamedTuple
 
 from radedge.core.results import Ranking
 from radedge.errors import UsageError
 from radedge.pipelines.radformer.lexicon import is_term
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers.files import read_frames
-from radedge.readers.labels import PATH, image_of
+from radedge.readers.labels import PATH, image_of, split_of
 from radedge.readers.tables import read_table
 
 TOP, FREQUENT = 10, 0.25  # The paper's appendix D lists words in the top 10 of a quarter of the images.
+_CHANCE = 0.05
 
 Terms = frozenset[str]
 Words = frozenset[int]
@@ -33,6 +36,7 @@ class Observation:
     """The predicted class."""
     leading: Words
     top: Words
+    held_out: bool = False
 
     @classmethod
     def of(cls, terms: Terms, label: str, ranking: Ranking, epsilon: float) -> Observation:
@@ -41,6 +45,27 @@ class Observation:
         ids, weights = ranking.ids[ranking.weights > 0], ranking.weights[ranking.weights > 0]
         leading = ids[weights >= (1 - epsilon) * weights.max(initial=0)]
         return cls(terms, label, frozenset(leading.tolist()), frozenset(ids[:TOP].tolist()))
+
+
+class Evidence(NamedTuple):
+    """How often a word is among the top ten of held-out images that have a term, and of the others."""
+
+    hits: int
+    images: int
+    false_hits: int
+    others: int
+
+    @classmethod
+    def of(cls, word: int, term: str, held_out: Sequence[Observation]) -> Evidence:
+        with_term, without = ([word in o.top for o in held_out if (term in o.terms) == has] for has in (1, 0))
+        return cls(sum(with_term), len(with_term), sum(without), len(without))
+
+    @property
+    def holds(self) -> bool:
+        """Most images that show the word have the term, and not by chance: Fisher's exact test, one-sided."""
+        shown = self.hits + self.false_hits
+        ways = sum(comb(self.images, n) * comb(self.others, shown - n) for n in range(self.hits, shown + 1))
+        return self.hits > self.false_hits and ways / comb(self.images + self.others, shown) < _CHANCE
 
 
 def map_terms(observations: Iterable[Observation]) -> dict[str, Words]:
@@ -95,21 +120,27 @@ class AnnotatedImage:
     where: str
     """For messages: the table, and the image's first line in it."""
     terms: Terms
+    held_out: bool = False
+    """Whether it tests the mapping, and has no part in making it."""
 
     def look(self, model: RadFormerModel, epsilon: float) -> Observation:
         """A clip counts once, by the frame that decides it. Raises ``InputError``."""
         result = model(read_frames(self.path))
-        return Observation.of(self.terms, result.label, result.rankings[result.rank], epsilon)
+        seen = Observation.of(self.terms, result.label, result.rankings[result.rank], epsilon)
+        return replace(seen, held_out=self.held_out)
 
 
 def read_annotated(table: Path, images: Path | None = None) -> list[AnnotatedImage]:
     """Each image once, with the terms of all its rows. A term has its commonest spelling."""
     first: dict[str, tuple[Path, str]] = {}
     keys: dict[str, set[str]] = defaultdict(set)
+    held_out: set[str] = set()
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in read_table(table, (PATH, TERMS)):
+    for row in read_table(table, (PATH, TERMS), ("split",)):
         path = image_of(row, images)
         first.setdefault(image := os.path.realpath(path), (path, row.where))
+        if split_of(row) in ("val", "test"):
+            held_out.add(image)
         for part in _SEPARATORS.split(unicodedata.normalize("NFC", row[TERMS])):
             if (term := " ".join(part.split())).casefold() not in _NO_TERM:
                 if not is_term(term):
@@ -119,4 +150,7 @@ def read_annotated(table: Path, images: Path | None = None) -> list[AnnotatedIma
     if not spellings:
         raise UsageError(f"{table}: no image has a term. Fill in the terms column.")
     names = {key: max((n, term) for term, n in counts.items())[1] for key, counts in spellings.items()}
-    return [AnnotatedImage(*first[image], frozenset(names[key] for key in keys[image])) for image in first]
+    return [
+        AnnotatedImage(*first[image], frozenset(names[key] for key in keys[image]), image in held_out)
+        for image in first
+    ]
