@@ -8,32 +8,27 @@ import os
 import re
 import tempfile
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Annotated
 
+import cv2
 import numpy as np
 import typer
 
 from radedge.bundle.folder import DEMO_ULTRASOUND
-from radedge.cli.options import Device, Engine, Precision
+from radedge.cli.options import Device, Engine, Precision, ScanArea, parse_region
 from radedge.cli.terminal import say_running, show_logs
-from radedge.live.access import Access
-from radedge.live.captures import Source
-from radedge.live.cine import Cine
-from radedge.live.framing import parse_region
-from radedge.live.server import Server
+from radedge.core.geometry import Box
+from radedge.live.server import Access, Server
 from radedge.live.session import Analysis, Session
 from radedge.live.sources import open_source
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
-from radedge.phantoms.dicom import write_cine
 from radedge.pipelines.loading import load
-from radedge.readers.files import read_frames
 from radedge.system.cores import cpu_name
 
-WARM_UP, SAMPLES = 60, 10
+WARM_UP, SAMPLES, SWEEP = 60, 10, 50
 
 
 class Record:
@@ -80,17 +75,25 @@ def view(port: int, tab: int) -> None:
         last = json.load(connection.getresponse())["id"]
 
 
-def phantom(folder: Path, rate: float) -> Source:
-    sweep = ultrasound.sweep(np.random.default_rng(0), "malignant", 50)
-    write_cine(folder / "phantom.dcm", [pixels for pixels, _ in sweep])
-    times = [index / rate for index in range(len(sweep))]
-    return Cine(replace(read_frames(folder / "phantom.dcm"), times=times), loop=True)
+def phantom_screen(folder: Path, rate: float) -> str:
+    """A 1920×1080 screen in MJPEG, as USB grabbers give it. Its scan is wide enough to need three windows."""
+    path, screen = str(folder / "screen.avi"), np.zeros((1080, 1920, 3), np.uint8)
+    screen[:90] = (90, 50, 30)
+    cv2.putText(screen, "PHANTOM   ID 000000   L12-5   Breast", (30, 60), 0, 1.2, (230, 230, 230), 2)
+    for row, setting in enumerate(["MI 0.9", "Frq 12.0", "Gn 54", "DR 69", "D 4.0 cm"]):
+        cv2.putText(screen, setting, (1660, 160 + 40 * row), 0, 0.9, (200, 200, 200), 2)
+    writer = cv2.VideoWriter(path, cv2.VideoWriter.fourcc(*"MJPG"), rate, (1920, 1080))
+    for pixels, _ in ultrasound.sweep(np.random.default_rng(0), "malignant", SWEEP):
+        screen[120:1000, 320:1600] = cv2.resize(pixels, (1280, 880))[..., None]
+        writer.write(screen)
+    writer.release()
+    return path
 
 
 def main(
     bundle: str = DEMO_ULTRASOUND,
-    source: Annotated[str | None, typer.Option(help="As for `radedge live`. Default: a phantom.")] = None,
-    region: str | None = None,
+    source: Annotated[str | None, typer.Option(help="As for `radedge live`. Default: a screen.")] = None,
+    region: ScanArea = None,
     rate: Annotated[float, typer.Option(min=1, help="The phantom's frames a second.")] = 30,
     frames: Annotated[int, typer.Option(min=2)] = 1800,
     viewers: Annotated[int, typer.Option(min=0, help="Processes that fetch every frame.")] = 1,
@@ -101,10 +104,14 @@ def main(
     show_logs()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        video = open_source(source) if source else phantom(scratch, rate)
-        model = stack.enter_context(load(bundle, device, precision, engine=engine, pipeline="radformer"))
+        video = open_source(source or phantom_screen(scratch, rate))
+        # A declined frame has no time to record, and the model may never have met a phantom.
+        model = stack.enter_context(
+            load(bundle, device, precision, engine=engine, pipeline="radformer", any_image=True)
+        )
+        model.prepare()
         say_running(model.provenance.to_dict())
-        session = Session(model, video, region=parse_region(region) if region else None)
+        session = Session(model, video, region=Box(*parse_region(region)) if region else None)
         session.observe = record = Record(session, frames)
         server = stack.enter_context(Server(Access(), 0))
         stack.enter_context(server.serving(Viewers(session, model.provenance, scratch)))

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.live.access import Access
-from radedge.live.captures import Capture, Gap
-from radedge.live.server import Server
+from radedge.live.server import Access, Server
 from radedge.live.session import Session
+from radedge.live.sources import Capture, Gap
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
+from radedge.pipelines.domain import Reference
+from support.shared import ROOT
 
 PATIENCE = 30
 
@@ -34,7 +35,11 @@ def until():
 
 @pytest.fixture(scope="session")
 def model():
-    with radedge.load("demo-ultrasound", "cpu") as loaded:
+    """It declines what is no scan. It has no reference, by which it might decline phantoms."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reference, "of", lambda bundle: None)
+        loaded = radedge.load(ROOT / "engines/demo-ultrasound", "cpu")
+    with loaded:
         yield loaded
 
 
@@ -48,7 +53,7 @@ def scans():
 class Fed:
     """A source that gives what the test hands it."""
 
-    name, title, recorded, region, notes = "probe", "Test source", False, None, ()
+    name, title, recorded, panes, anatomy, notes = "probe", "Test source", False, (), None, ()
 
     def __init__(self):
         self.items, self.count = queue.Queue(), 0

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import cv2
 import pytest
 
 from radedge.phantoms.dicom import write_cine
+from radedge.pipelines.domain import Reference
 from support.shared import ROOT
 
 
@@ -23,21 +23,13 @@ def cine(tmp_path, scans, monkeypatch):
     return "cine.dcm"
 
 
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_it_serves_until_stopped_and_leaves_no_process(tmp_path, scans, until, number):
+def test_it_serves_until_stopped(tmp_path, scans, until):
     writer = cv2.VideoWriter(str(tmp_path / "scan.avi"), cv2.VideoWriter_fourcc(*"MJPG"), 5, (480, 400))
     for scan in scans.values():
         writer.write(scan)
     writer.release()
     command = [sys.executable, "-m", "radedge", "live", "demo-ultrasound", "--port=0", "--device=cpu"]
-    command += ["--region=40,0,440,400", "--max-age=10", "--words=3"]
+    command += ["--region=40,0,440,400", "--max-age=10", "--words=3", "--any-image"]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
     with subprocess.Popen(command, env=os.environ | {"RADEDGE_SOURCE": "scan.avi"}, **options) as run:
         try:
@@ -52,16 +44,16 @@ def test_it_serves_until_stopped_and_leaves_no_process(tmp_path, scans, until, n
                     return (message := json.load(connection.getresponse()))["state"] == "live" and message
 
                 message = until(verdict)
-                threads = Path(f"/proc/{run.pid}/task").glob("*/children")
-                (grabbing,) = " ".join(each.read_text() for each in threads).split()
-                run.send_signal(number)
+                run.send_signal(signal.SIGTERM)
                 _, errors = run.communicate(timeout=30)  # An open connection does not keep it.
         finally:
             run.kill()
-    assert (message["region"], len(message["words"])) == ([40, 0, 440, 400], 3)
+    assert message["region"] == [40, 0, 440, 400]
+    assert len(message["words"]) == 3
+    assert message["about"]["any_image"]
     assert "not diagnosis" in errors
-    assert (run.returncode, "Stopped." in errors) == ((0, True) if number == signal.SIGTERM else (-9, False))
-    assert until(lambda: not is_running(grabbing))
+    assert run.returncode == 0
+    assert "0 declined" in errors
     assert [path.name for path in tmp_path.iterdir()] == ["scan.avi"]
 
 
@@ -94,6 +86,13 @@ def test_a_tomosynthesis_bundle_is_refused(cli, cine):
     assert "the bundle is for tomosynthesis" in errors
 
 
+def test_a_bundle_with_no_reference_is_refused(cli, cine, monkeypatch):
+    monkeypatch.setattr(Reference, "of", lambda bundle: None)
+    status, _, errors = cli("live", ROOT / "engines/demo-ultrasound", cine, "--port", 0, "--device", "cpu")
+    assert status == 2
+    assert "--any-image" in errors
+
+
 def test_an_address_in_the_place_of_the_bundle_is_not_quoted(cli, cine):
     for source in ("demo-ultrasound", cine):
         status, _, errors = cli("live", "rtsp://viewer:s3cret@127.0.0.1/scan", source, "--port", 0)
@@ -106,6 +105,7 @@ def test_the_benchmark_accounts_for_its_frames(capsys, monkeypatch):
     from radedge_bench import live
 
     monkeypatch.setattr(live, "WARM_UP", 1)
+    monkeypatch.setattr(live, "SWEEP", 4)
     live.main(frames=5, viewers=0, device="cpu")
     _, pace, latency, memory = capsys.readouterr().out.splitlines()
     p50, p99, most = (float(word) for word in latency.split() if "." in word)

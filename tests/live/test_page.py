@@ -11,9 +11,9 @@ from PIL import Image
 
 import radedge
 from radedge.core.geometry import Box
-from radedge.live.captures import ENDED, Gap
-from radedge.live.sources import open_source
+from radedge.live.sources import ENDED, Gap, open_source
 from support.browser import Tab, chromium
+from support.screens import NAME, screen, write
 from support.shared import shared
 
 MARKUP = '<img src=x onerror="alert(1)"> </td>&amp;'
@@ -119,11 +119,43 @@ def test_the_overlay_lies_on_its_own_frame(start, visit, scans):
     assert (size, list(map(int, region.split(",")))) == ("510x450", pytest.approx([30, 250, 270, 450], abs=1))
 
 
+def test_a_region_is_dragged_out_on_the_whole_screen_when_asked(start, visit, scans, tmp_path):
+    rig, wide = start(), np.hstack([scans["malignant"], scans["malignant"][:, :-300:-1]])
+    pixels, box, _ = screen(np.random.default_rng(0), wide, size=(1280, 720))
+    page = visit(rig.server.url)
+    rig.feed(pixels)
+    reaches(page, "live")
+    assert canvas_of(page).shape[:2] == (box.height, box.width)
+    assert page.inner_text("#covered") == "Covered by 3 windows"
+    page.screenshot(path=tmp_path / "wide.png")
+    page.tap("#whole")
+    reaches(page, "screen")
+    assert not page.is_visible("#label")
+    assert not page.is_enabled("#save")
+    place = page.locator("#scan").bounding_box()
+    page.mouse.move(place["x"] + place["width"] / 2, place["y"] + place["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(place["x"] - 5, place["y"] - 5)
+    page.mouse.up()
+    page.screenshot(path=tmp_path / "screen.png")
+    size, region = page.inner_text("#pick").split()[1::2]
+    assert size == "1280x720"
+    assert list(map(int, region.split(","))) == pytest.approx([0, 0, 640, 360], abs=2)
+    page.tap("#freeze")
+    reaches(page, "live")
+
+
 def test_no_verdict_outlives_its_frame(start, visit, scans, tmp_path):
     rig = start()
     page = visit(rig.server.url)
     blank = np.zeros((400, 480, 3), np.uint8)
-    for cause, state in ((blank, "blank"), (Gap("lost", "Unplugged."), "lost"), (ENDED, "ended")):
+    write(menu := blank.copy(), NAME, 10, 60, 14)
+    for cause, state in (
+        (blank, "blank"),
+        (menu, "declined"),
+        (Gap("lost", "Unplugged."), "lost"),
+        (ENDED, "ended"),
+    ):
         rig.feed(scans["normal"])
         reaches(page, "live")
         assert has_verdict(page)

@@ -4,20 +4,25 @@ import math
 import threading
 from dataclasses import replace
 
+import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
+from radedge.cli.options import parse_region
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box
-from radedge.errors import UsageError
-from radedge.live import messages
-from radedge.live.captures import Gap
-from radedge.live.framing import WHOLE_FRAME, parse_region, parse_size
-from radedge.live.history import SMOOTHING, WINDOW, Meter, Smoother
-from radedge.live.session import Session
+from radedge.errors import DeclinedError, UsageError
+from radedge.live.session import SMOOTHING, WHOLE_FRAME, WINDOW, Meter, Session, Smoother
+from radedge.live.sources import Gap, open_source, parse_size
+from radedge.live.viewers import moving_message
+from support.screens import screen
 
 LOST = Gap("lost", "It has gone silent.")
+
+
+def declined():
+    raise DeclinedError("it is no scan.")
 
 
 class Held:
@@ -99,26 +104,57 @@ def test_an_old_verdict_is_withheld_whether_the_source_or_the_model_hangs(start,
 def test_a_repeated_picture_is_pointed_out(start, scans):
     rig = start()
     rig.feed(scans["normal"], age=30)
-    assert "has not changed for" in messages.moving(rig.feed(scans["normal"].copy()))["notes"][-1]
-    assert messages.moving(rig.feed(scans["benign"]))["notes"] == [WHOLE_FRAME]
+    assert "has not changed for" in moving_message(rig.feed(scans["normal"].copy()))["notes"][-1]
+    assert moving_message(rig.feed(scans["benign"]))["notes"] == []
 
 
 def test_a_region_is_analysed_in_place_and_holds_only_for_one_size(start, model, scans, caplog):
-    region, screen = Box(50, 70, 530, 470), np.pad(scans["benign"], ((70, 10), (50, 30), (0, 0)))
+    region, framed = Box(50, 70, 530, 470), np.pad(scans["benign"], ((70, 10), (50, 30), (0, 0)))
     rig = start(region=region)
     assert "leaves the 480×400 frame" in rig.feed(scans["benign"]).reason
-    result, alone = rig.feed(screen).result, model(scans["benign"])
+    result, alone = rig.feed(framed).result, model(scans["benign"])
     assert (result.region, result.roi.box, result.notes) == (region, alone.roi.box.shifted(50, 70), ())
     assert np.array_equal(result.probabilities, alone.probabilities)
-    assert "is 560×490, not 560×480" in rig.feed(np.pad(screen, ((10, 0), (0, 0), (0, 0)))).reason
-    assert rig.feed(screen).result.region == region
+    assert "is 560×490, not 560×480" in rig.feed(np.pad(framed, ((10, 0), (0, 0), (0, 0)))).reason
+    assert rig.feed(framed).result.region == region
     assert "probe: the region 50,70,530,470 leaves" in caplog.text
 
 
+def test_the_scan_area_is_found_and_follows_the_screen(start, model, scans):
+    rig, random = start(), np.random.default_rng(0)
+    for scan in scans.values():
+        pixels, box, _ = screen(random, scan)
+        result = rig.feed(pixels).result
+        assert result.panes == (box,)
+        assert np.array_equal(result.probabilities, model(scan).probabilities)
+
+
+def test_as_published_takes_the_whole_screen_and_says_so(start, scans):
+    seen = []
+    rig = start(classify=lambda frame: seen.append(frame) or declined(), as_published=True)
+    rig.feed(np.pad(scans["benign"], ((60, 0), (0, 0), (0, 0))))
+    assert seen[0].panes == ()
+    assert seen[0].notes == (WHOLE_FRAME,)
+
+
+def test_a_file_that_changes_resolution_loses_its_region(start, tmp_path, scans, until):
+    with (path := tmp_path / "two.ts").open("wb") as file:
+        for width, height in ((480, 400), (640, 480)):
+            writer = cv2.VideoWriter(
+                str(part := tmp_path / "part.ts"), cv2.VideoWriter_fourcc(*"mpg2"), 25, (width, height)
+            )
+            for _ in range(4):
+                writer.write(cv2.resize(scans["benign"], (width, height)))
+            writer.release()
+            file.write(part.read_bytes())
+    rig = start(open_source(str(path)), region=Box(0, 40, 480, 400), size=(480, 400))
+    assert until(lambda: "is 640×480, not 480×400" in getattr(rig.current, "reason", ""))
+
+
 def test_a_banner_does_not_make_a_blank_scan_area_count(start):
-    screen = np.zeros((300, 300, 3), np.uint8)
-    screen[:40, ::2] = 255
-    assert start(region=Box(0, 40, 300, 300)).feed(screen).state == "blank"
+    pixels = np.zeros((300, 300, 3), np.uint8)
+    pixels[:40, ::2] = 255
+    assert start(region=Box(0, 40, 300, 300)).feed(pixels).state == "blank"
 
 
 def test_a_fault_in_the_source_ends_the_run(start, model):
@@ -136,7 +172,7 @@ def test_a_large_region_is_sent_smaller_with_its_own_coordinates(start, model, s
     analysis = replace(
         start().feed(scans["benign"]), pixels=pixels, result=model(Frame("", 0, lambda: pixels))
     )
-    message = messages.moving(analysis)
+    message = moving_message(analysis)
     assert (message["region"], message["size"]) == ((0, 0, 2400, 2000), (2400, 2000))
     assert Image.open(io.BytesIO(base64.b64decode(message["jpeg"]))).size == (1200, 1000)
 

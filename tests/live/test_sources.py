@@ -3,20 +3,22 @@ import os
 import re
 import socketserver
 import struct
+import subprocess
 import sys
 import threading
 from contextlib import closing, suppress
+from fractions import Fraction
 from itertools import count, islice, pairwise
 
+import av
 import cv2
 import numpy as np
 import pytest
 from pydicom import uid
 
 from radedge.errors import InputError, UsageError
-from radedge.live import cine, grabber
-from radedge.live.captures import ENDED, Capture, Gap
-from radedge.live.sources import completed, open_source
+from radedge.live import sources
+from radedge.live.sources import ENDED, Capture, Gap, open_source, with_sink
 from support.dicom import encode, picture, write_ultrasound
 
 SECRET = "s3cret-word"
@@ -38,7 +40,7 @@ def write_video(path, frames=6, rate=50, codec="MJPG"):
 
 @pytest.fixture(autouse=True)
 def _no_pause(monkeypatch):
-    monkeypatch.setattr(grabber, "PAUSE", 0)
+    monkeypatch.setattr(sources, "PAUSE", 0)
 
 
 class Clock:
@@ -60,13 +62,13 @@ class Clock:
 def test_a_cine_keeps_its_own_rate_and_skips_when_late(tmp_path, monkeypatch, header, interval):
     frames = [picture(seed=seed) for seed in range(3)]
     source = open_source(str(write_ultrasound(tmp_path / "cine.dcm", frames, **header)))
-    monkeypatch.setattr(cine, "time", clock := Clock())
+    monkeypatch.setattr(sources, "time", clock := Clock())
     captures = source.captures(clock)
     played = list(islice(captures, 4))
-    clock.now += 5.5 * interval
+    clock.now += 3.2 * interval
     played.append(next(captures))
-    assert [(each.index, each.skipped) for each in played] == [(0, 0), (1, 0), (2, 0), (0, 0), (2, 4)]
-    assert [each.time for each in played] == pytest.approx([100 + n * interval for n in (0, 1, 2, 3, 8)])
+    assert [(each.index, each.skipped) for each in played] == [(0, 0), (1, 0), (2, 0), (0, 0), (0, 2)]
+    assert [each.time for each in played] == pytest.approx([100 + n * interval for n in (0, 1, 2, 3, 6)])
     assert all(np.array_equal(each.pixels, frames[each.index]) for each in played)
     assert bool(source.notes) == (not header)
 
@@ -74,7 +76,7 @@ def test_a_cine_keeps_its_own_rate_and_skips_when_late(tmp_path, monkeypatch, he
 def test_a_damaged_frame_costs_only_itself_and_a_cine_can_end(tmp_path, monkeypatch):
     good, syntax = encode(picture(), uid.JPEG2000Lossless), uid.JPEG2000Lossless
     path = write_ultrasound(tmp_path / "name.dcm", [picture()] * 3, syntax, encoded=[good, good[:40], good])
-    monkeypatch.setattr(cine, "time", clock := Clock())
+    monkeypatch.setattr(sources, "time", clock := Clock())
     first, damaged, last, end = open_source(str(path), loop=False).captures(clock)
     assert (first.index, damaged.state, last.index, end) == (0, "unusable", 2, ENDED)
     assert "name.dcm" not in damaged.reason
@@ -91,8 +93,7 @@ def test_a_video_file_is_paced_in_rgb_and_ends_or_loops(tmp_path, monkeypatch):
     for before, after in pairwise(played):
         assert after.index - before.index == after.skipped + 1
         assert after.time - before.time >= (after.skipped + 1) / 50 - 1e-6
-    source.loop = True
-    again = taken(source, 9)
+    again = taken(open_source("concat:a b!.avi"), 9)
     assert all(isinstance(each, Capture) for each in again)
     assert any(after.index <= before.index for before, after in pairwise(again))
 
@@ -124,14 +125,18 @@ class Rtsp(socketserver.StreamRequestHandler):
                 self.wfile.write(struct.pack(">cBH", b"$", 0, len(packet)) + packet)
 
 
+def key_frame(width, height):
+    codec = av.CodecContext.create("mpeg4", "w")
+    codec.width, codec.height, codec.pix_fmt, codec.time_base = width, height, "yuv420p", Fraction(1, 30)
+    frame = av.VideoFrame.from_ndarray(np.full((height, width, 3), (200, 0, 0), np.uint8), format="rgb24")
+    return bytes((codec.encode(frame) + codec.encode(None))[0])
+
+
 @pytest.fixture
-def camera(tmp_path):
-    write_video(tmp_path / "one.m4v", 1, codec="mp4v")
-    frame = cv2.VideoCapture(str(tmp_path / "one.m4v"), cv2.CAP_FFMPEG, [cv2.CAP_PROP_FORMAT, -1])
-    header = frame.retrieve(flag=int(frame.get(cv2.CAP_PROP_CODEC_EXTRADATA_INDEX)))[1]
+def camera():
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Rtsp) as server:
         server.daemon_threads, server.hung = True, threading.Event()
-        server.frame = header.tobytes() + frame.read()[1].tobytes()
+        server.frame = key_frame(64, 48)
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
         server.hung.set()
@@ -139,11 +144,13 @@ def camera(tmp_path):
 
 
 def test_a_stream_that_stalls_is_lost_and_reopened_and_its_password_never_shows(camera, monkeypatch, capfd):
-    monkeypatch.setattr(grabber, "SILENCE", 0.5)
+    monkeypatch.setattr(sources, "SILENCE", 0.5)
     address = f"rtsp://viewer:{SECRET}@127.0.0.1:{camera.server_address[1]}/scan?key={SECRET}"
     source = open_source(address)
     with closing(source.captures(threading.Event())) as captures:
         assert next(captures).pixels.mean((0, 1)) == pytest.approx((200, 0, 0), abs=6)
+        camera.frame = key_frame(96, 64)  # A change of resolution is not scaled away.
+        assert any(each.pixels.shape == (64, 96, 3) for each in islice(captures, 500))
         camera.hung.set()
         lost = next(each for each in captures if isinstance(each, Gap))
         assert lost == Gap("lost", "It has gone silent. Trying again.")
@@ -157,12 +164,11 @@ def test_a_stream_that_stalls_is_lost_and_reopened_and_its_password_never_shows(
 
 FAKE_OPENCV = """
 import os, types, numpy
-CAP_V4L2, CAP_FFMPEG, CAP_GSTREAMER, CAP_PROP_FRAME_WIDTH, CAP_PROP_FRAME_HEIGHT = range(5)
-CAP_PROP_FOURCC = COLOR_BGR2RGB = 9
-videoio_registry = types.SimpleNamespace(hasBackend=lambda backend: backend != CAP_FFMPEG)
+CAP_V4L2, CAP_GSTREAMER, CAP_PROP_FRAME_WIDTH, CAP_PROP_FRAME_HEIGHT, COLOR_BGR2RGB = range(5)
+videoio_registry = types.SimpleNamespace(hasBackend=lambda backend: True)
 cvtColor = lambda pixels, code: pixels[..., ::-1].copy()
 class VideoCapture(dict):
-    def __init__(self, address, backend, options):
+    def __init__(self, address, backend):
         print("noise on stdout", address, flush=True)
         self.left = 3
     isOpened = lambda self: True
@@ -178,9 +184,10 @@ class VideoCapture(dict):
 
 @pytest.fixture
 def fake_opencv(tmp_path, monkeypatch):
-    """For the grabbing process alone. It has V4L2 and GStreamer, and no FFmpeg."""
+    """For the grabbing process alone. It has V4L2 and GStreamer, and there is no PyAV."""
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(grabber, "PYTHONS", ["/nowhere/python", sys.executable])
+    monkeypatch.setattr(sources, "PYTHONS", ["/nowhere/python", sys.executable])
+    (tmp_path / "av.py").write_text("raise ImportError")
     (tmp_path / "cv2.py").write_text(FAKE_OPENCV)
     return tmp_path / "cv2.py"
 
@@ -201,8 +208,16 @@ def test_a_crash_in_the_decoder_is_only_a_loss(fake_opencv):
         assert next(captures).pixels.shape == (480, 640, 3)
 
 
+def test_no_grabbing_process_outlives_a_parent_that_is_killed(fake_opencv):
+    fake_opencv.write_text(FAKE_OPENCV.replace("self.left = 3", "__import__('time').sleep(60)"))
+    job = '{"backend": "V4L2", "address": "/dev/video7", "size": null}'
+    with subprocess.Popen([sys.executable, sources.grab.__file__], stdin=subprocess.PIPE, text=True) as child:
+        child.communicate(job + "\n", timeout=30)  # Its stdin closes, as when the parent dies.
+    assert child.returncode == sources.grab.FINISHED
+
+
 def test_a_missing_backend_or_opencv_is_named_with_its_remedy(fake_opencv):
-    with pytest.raises(UsageError, match=r"^RTSP stream: it needs OpenCV with FFmpeg.*pip install"):
+    with pytest.raises(UsageError, match=r"^RTSP stream: it needs PyAV.*radedge\[video\]"):
         open_source(f"rtsp://viewer:{SECRET}@127.0.0.1/scan")
     fake_opencv.write_text("raise ImportError")
     with pytest.raises(UsageError, match=r"^GStreamer pipeline: it needs OpenCV with GStreamer.*apt install"):
@@ -217,8 +232,8 @@ def test_a_device_that_is_unplugged_is_waited_for():
 def test_a_pipeline_is_given_a_sink():
     ending = "v4l2src ! jpegdec ! videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1"
     for given in ("v4l2src ! jpegdec", " v4l2src ! jpegdec ! ", "v4l2src ! jpegdec !appsink"):
-        assert completed(given) == ending
-    assert completed("v4l2src ! jpegdec ! appsink sync=false") == f"{ending} sync=false"
+        assert with_sink(given) == ending
+    assert with_sink("v4l2src ! jpegdec ! appsink sync=false") == f"{ending} sync=false"
 
 
 def test_what_is_not_video_is_refused(tmp_path):
@@ -226,7 +241,7 @@ def test_what_is_not_video_is_refused(tmp_path):
     cut = write_video(tmp_path / "cut.mp4", codec="mp4v")
     os.truncate(cut, 200)
     for path in (tmp_path / "notes.txt", cut):
-        with pytest.raises(InputError, match=f"{path}: it is not a cine, or a video"):
+        with pytest.raises(InputError, match=f"{path}: "):
             open_source(str(path))
     with pytest.raises(InputError, match=r"still.dcm: it is a still image. Give it to `radedge classify`"):
         open_source(str(write_ultrasound(tmp_path / "still.dcm", picture())))

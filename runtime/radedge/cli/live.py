@@ -11,7 +11,18 @@ from typing import Annotated
 
 import typer
 
-from radedge.cli.options import BundlePath, Device, Engine, Precision, Rank, Words
+from radedge.cli.options import (
+    AnyImage,
+    AsPublished,
+    BundlePath,
+    Device,
+    Engine,
+    Precision,
+    Rank,
+    ScanArea,
+    Words,
+    parse_region,
+)
 from radedge.cli.terminal import say, say_running, show
 from radedge.errors import UsageError
 
@@ -26,9 +37,7 @@ def live(
             help="A V4L2 device, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline.",
         ),
     ],
-    region: Annotated[
-        str | None, typer.Option(metavar="X0,Y0,X1,Y1", help="The scan area. Nothing else is shown or saved.")
-    ] = None,
+    region: ScanArea = None,
     size: Annotated[
         str | None, typer.Option(metavar="WxH", help="The frame size to ask a device for, and to insist on.")
     ] = None,
@@ -46,32 +55,48 @@ def live(
     precision: Precision = "auto",
     rank: Rank = "contribution",
     words: Words = 10,
+    as_published: AsPublished = False,
+    any_image: AnyImage = False,
 ) -> None:
     """Classify and explain ultrasound video as it comes. It serves a page for a browser."""
-    from radedge.live.access import TOKEN, Access
-    from radedge.live.framing import parse_region, parse_size
-    from radedge.live.saving import check_output
-    from radedge.live.server import Server
+    from radedge.core.geometry import Box
+    from radedge.live.server import TOKEN, Access, Server
     from radedge.live.session import Session
-    from radedge.live.sources import open_source
-    from radedge.live.viewers import Viewers
+    from radedge.live.sources import open_source, parse_size
+    from radedge.live.viewers import Viewers, check_output
+    from radedge.pipelines.domain import require_reference
     from radedge.pipelines.loading import load
 
     if re.search(r"rtsps?:/", str(bundle), re.IGNORECASE):  # The bundle's errors would quote its password.
         raise UsageError("BUNDLE comes first, and then SOURCE. Swap them.")
-    box = None if region is None else parse_region(region)
+    box = None if region is None else Box(*parse_region(region))
     frame_size = None if size is None else parse_size(size)
     access = Access(host, os.environ.get(TOKEN) or None)
     check_output(output)
     video = open_source(source, size=frame_size, loop=loop)
     with (
         Server(access, port) as server,
-        load(bundle, device, precision, engine=engine, rank=rank, words=words, pipeline="radformer") as model,
+        load(
+            bundle,
+            device,
+            precision,
+            engine=engine,
+            rank=rank,
+            words=words,
+            pipeline="radformer",
+            as_published=as_published,
+            any_image=any_image,
+        ) as model,
     ):
+        if not any_image:
+            require_reference(model.bundle)
+        model.prepare()
         say_running(model.provenance.to_dict())
         if model.provenance.notice:
             say(model.provenance.notice)
-        session = Session(model, video, region=box, size=frame_size, max_age=max_age)
+        session = Session(
+            model, video, region=box, size=frame_size, max_age=max_age, as_published=as_published
+        )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Being stopped is its normal end.
         with server.serving(Viewers(session, model.provenance, output)), suppress(KeyboardInterrupt):
             say(
@@ -79,4 +104,7 @@ def live(
             )
             show(server.url)
             session.run()
-    say(f"Stopped. {session.analysed:,} frames were analysed, and {session.dropped:,} dropped.")
+    say(
+        f"Stopped. {session.analysed:,} frames were analysed, {session.declined:,} declined "
+        f"and {session.dropped:,} dropped."
+    )

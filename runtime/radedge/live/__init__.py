@@ -1,5 +1,1 @@
-"""``radedge live``: video in, one page out. docs/cart.md describes it.
-
-source ─→ session ─→ viewers ─→ server ─→ page
-                        └─→ saving
-"""
+"""``radedge live``: video in, one page out. Frames go from sources to session, viewers and server."""

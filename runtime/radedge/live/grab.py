@@ -1,7 +1,8 @@
-"""The program that reads video with OpenCV, for ``grabber``.
+"""The program that reads a device, a stream or a pipeline, for ``sources.Grabber``.
 
 The system's Python may run it, so it imports nothing from radedge. It takes its job as a line of JSON on
-stdin, where `ps` does not show a password. It writes a ``HEADER`` and RGB pixels for each frame.
+stdin, where `ps` does not show a password. With no address, it only checks that its library is there.
+It writes a ``HEADER`` and RGB pixels for each frame.
 """
 
 from __future__ import annotations
@@ -12,16 +13,20 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 HEADER = struct.Struct("<dQQII")  # Time, index, frames skipped, rows, columns.
 FINISHED, NO_BACKEND, NOT_OPENED = 0, 3, 4  # Exit statuses.
 
-_LONGEST_STEP = 2.0  # A longer pause in a recording would be taken for a stall.
-_SLACK = 0.25  # Seconds that a slow decoder may owe. Beyond that the file plays slowly.
+Grabs = Iterator[Callable[[], Any]]  # For each frame as it comes, a function that gives its RGB, or None.
+
+
+class _NotOpenedError(Exception):
+    pass
 
 
 def main() -> int:
@@ -30,67 +35,76 @@ def main() -> int:
     output = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print to stdout too.
     os.environ.setdefault("GST_DEBUG", "1")  # Or OpenCV waits in silence on a pipeline that was half built.
-    try:
-        import cv2
-    except ImportError:
-        return NO_BACKEND
-    backend = getattr(cv2, f"CAP_{job['backend'].upper()}")
-    if not cv2.videoio_registry.hasBackend(backend):
-        return NO_BACKEND
-    if not job["address"]:
-        return FINISHED
-    # Each of FFmpeg's threads holds back a frame, and it would start one for every core.
-    few_threads = backend == cv2.CAP_FFMPEG and hasattr(cv2, "CAP_PROP_N_THREADS")
-    video = cv2.VideoCapture(job["address"], backend, [cv2.CAP_PROP_N_THREADS, 2] if few_threads else [])
-    # FFmpeg would draw a text file as a film.
-    if not video.isOpened() or video.get(cv2.CAP_PROP_FOURCC) == int.from_bytes(b"ansi", "little"):
-        return NOT_OPENED
-    if job["size"] and backend == cv2.CAP_V4L2:
-        video.set(cv2.CAP_PROP_FRAME_WIDTH, job["size"][0])
-        video.set(cv2.CAP_PROP_FRAME_HEIGHT, job["size"][1])
 
-    def send(pixels: Any, *header: float) -> None:
-        rgb = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    def send(rgb: Any, *header: float) -> None:
         output.writelines([HEADER.pack(*header, *rgb.shape[:2]), rgb.data])
         output.flush()
 
-    grabs = _played(cv2, video, job["interval"], job["loop"]) if job["interval"] else _grabbed(video)
     sending: Future[None] | None = None
     skipped = 0
-    with ThreadPoolExecutor(1) as sender:
-        for index, moment in grabs:
-            # Grabbing never waits for the reader, or frames would queue in the driver or the socket.
-            if sending and not sending.done():
-                skipped += 1
-                continue
-            found, pixels = video.retrieve()
-            if found:
-                sending = sender.submit(send, pixels, moment, index, skipped)
-            skipped = 0 if found else skipped + 1
+    try:
+        with ThreadPoolExecutor(1) as sender:
+            for index, retrieve in enumerate(_stream(job) if job["backend"] == "FFmpeg" else _device(job)):
+                moment = time.monotonic()
+                # Grabbing never waits for the reader, or frames would queue in the driver or the socket.
+                if (sending and not sending.done()) or (rgb := retrieve()) is None:
+                    skipped += 1
+                else:
+                    sending, skipped = sender.submit(send, rgb, moment, index, skipped), 0
+    except ImportError:
+        return NO_BACKEND
+    except _NotOpenedError:
+        return NOT_OPENED
     return FINISHED
 
 
-def _grabbed(video: Any) -> Iterator[tuple[int, float]]:
-    for index in count():
-        if not video.grab():
-            return
-        yield index, time.monotonic()
+def _device(job: dict[str, Any]) -> Grabs:
+    import cv2
+
+    backend = getattr(cv2, f"CAP_{job['backend'].upper()}")
+    if not cv2.videoio_registry.hasBackend(backend):
+        raise ImportError
+    if not job["address"]:
+        return
+    video = cv2.VideoCapture(job["address"], backend)
+    if not video.isOpened():
+        raise _NotOpenedError
+    if job["size"]:
+        video.set(cv2.CAP_PROP_FRAME_WIDTH, job["size"][0])
+        video.set(cv2.CAP_PROP_FRAME_HEIGHT, job["size"][1])
+
+    def retrieve() -> Any:
+        found, pixels = video.retrieve()
+        return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB) if found else None
+
+    while video.grab():
+        yield retrieve
 
 
-def _played(cv2: Any, video: Any, usual: float, loop: bool) -> Iterator[tuple[int, float]]:
-    """By the file's own time stamps, since screen recordings have no steady rate."""
-    rate = video.get(cv2.CAP_PROP_FPS)
-    interval, due = 1 / rate if 1 <= rate <= 1000 else usual, 0.0
-    while True:
-        index, last = -1, float("inf")
-        for index, now in _grabbed(video):
-            stamp = video.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            due += min(stamp - last, _LONGEST_STEP) if stamp > last else interval
-            due, last = due if due > now - _SLACK else now, stamp
-            time.sleep(max(due - now, 0))
-            yield index, due
-        if not (loop and index >= 0 and video.set(cv2.CAP_PROP_POS_FRAMES, 0)):
-            return
+def _stream(job: dict[str, Any]) -> Grabs:
+    """Through PyAV, since OpenCV would scale every frame to the first one's size and so hide a change."""
+    import av
+    import numpy as np
+    from av.video.reformatter import VideoReformatter
+
+    if not job["address"]:
+        return
+    av.logging.restore_default_callback()  # So that FFmpeg gives the cause of a failure on stderr.
+    try:
+        container = av.open(job["address"], options={"rtsp_flags": "prefer_tcp"}, metadata_errors="ignore")
+        video = container.streams.video[0]
+    except (av.error.FFmpegError, IndexError):
+        raise _NotOpenedError from None
+    video.thread_type, video.thread_count = "AUTO", 2  # Each further thread holds back a frame.
+    converter = VideoReformatter()
+
+    def retrieve(frame: Any) -> Any:
+        return np.ascontiguousarray(converter.reformat(frame, format="rgb24", threads=1).to_ndarray())
+
+    with suppress(av.error.FFmpegError):
+        for packet in container.demux(video):
+            with suppress(av.error.InvalidDataError):  # A lost packet costs only its own frames.
+                yield from (partial(retrieve, frame) for frame in packet.decode())
 
 
 def _end_with_parent() -> None:

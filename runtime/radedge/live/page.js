@@ -1,8 +1,8 @@
 // Asks for one frame at a time. Text from the server only ever goes into textContent.
 
 const STATES = {
-  opening: "Opening", blank: "Blank", unusable: "Unusable frame", stalled: "Stalled", lost: "Source lost",
-  ended: "Ended", offline: "No connection", refused: "Refused",
+  opening: "Opening", blank: "Blank", declined: "Declined", unusable: "Unusable frame", stalled: "Stalled",
+  lost: "Source lost", ended: "Ended", offline: "No connection", refused: "Refused",
 };
 const HEAT = [[150, 20, 130], [240, 70, 40], [255, 170, 20], [255, 245, 150]]; // As in the saved pictures.
 const HEAT_SIDE = 56;
@@ -16,6 +16,7 @@ const tab = crypto.getRandomValues(new Uint32Array(2)).join("");
 
 let shown = null; // The live message on screen.
 let frozen = null; // The id of the frozen frame.
+let screen = null; // The whole screen, while it is shown for choosing a region.
 let watching = null; // Aborts the loop that asks for frames.
 let busy = false;
 let expiry = 0;
@@ -62,6 +63,8 @@ async function watch() {
       id = message.id;
       receive(message, asked + 1000 * message.life - performance.now());
       message.picture?.close();
+      // So that the page does not flash when frames are declined now and then.
+      if (message.state === "declined") await new Promise((resolve) => setTimeout(resolve, READABLE));
       await new Promise(requestAnimationFrame); // A hidden page asks for nothing.
     } catch (error) {
       if (signal.aborted) return;
@@ -82,7 +85,8 @@ function receive(message, life) {
   write("notice", about.notice ?? "");
   $("notice").hidden = !about.notice;
   write("provenance", `${about.bundle.name}, ${about.device}, ${about.precision}, gate: ${about.gate}`);
-  const totals = `${counts[0].toLocaleString("en")} analysed, ${counts[1].toLocaleString("en")} dropped`;
+  $("whole").hidden = !message.has_screen;
+  const totals = ["analysed", "declined", "dropped"].map((name, at) => `${counts[at].toLocaleString("en")} ${name}`).join(", ");
   if (message.state !== "live") {
     showGap(message.state, message.reason);
     return write("figures", totals);
@@ -101,6 +105,7 @@ function receive(message, life) {
   }
   shown = message;
   drawScan(message);
+  write("covered", `Covered by ${message.windows} window${message.windows > 1 ? "s" : ""}`);
   writeVerdict(message, (index) => trace(message, index));
   setState("live", about.recorded ? "Playback" : "Live");
 }
@@ -120,9 +125,10 @@ function setState(state, text) {
 }
 
 function setButtons() {
-  write("freeze", frozen ? "Resume" : "Freeze");
-  $("freeze").disabled = $("save").disabled = busy || !(shown || frozen);
-  $("heat").disabled = Boolean(frozen);
+  write("freeze", frozen || screen ? "Resume" : "Freeze");
+  $("save").disabled = busy || !(shown || frozen);
+  $("freeze").disabled = busy || !(shown || frozen || screen);
+  $("heat").disabled = $("whole").disabled = Boolean(frozen || screen);
 }
 
 function write(target, text) {
@@ -175,13 +181,11 @@ function trace({ trace: points, probabilities }, index) {
   return all.map(([x, values], at) => (values ? `${all[at - 1]?.[1] ? "L" : "M"}${x} ${1 - values[index]}` : "")).join("");
 }
 
-function drawPicture({ picture, frame }) {
-  const { canvas } = pen;
-  if (canvas.width !== picture.width || canvas.height !== picture.height) {
-    Object.assign(canvas, { width: picture.width, height: picture.height });
-  }
+function drawPicture({ picture, frame, aspect = 1 }) {
+  const { canvas } = pen, { width } = picture, height = Math.round(picture.height * aspect);
+  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
   canvas.dataset.frame = frame;
-  pen.drawImage(picture, 0, 0);
+  pen.drawImage(picture, 0, 0, width, height);
 }
 
 function drawScan(message) {
@@ -197,7 +201,8 @@ function drawScan(message) {
     pen.drawImage(heatOf(message.heat_map), ...area);
   }
   const roi = place(message.roi);
-  for (const [box, colour, thickness] of [[area, "#56beff", line], [roi, "#000", 2 * line + 2], [roi, "#ffd640", 2 * line]]) {
+  const covered = message.covered.map((box) => [place(box), "#8a929e", line]);
+  for (const [box, colour, thickness] of [...covered, [area, "#56beff", line], [roi, "#000", 2 * line + 2], [roi, "#ffd640", 2 * line]]) {
     Object.assign(pen, { strokeStyle: colour, lineWidth: thickness });
     pen.strokeRect(...box);
   }
@@ -246,8 +251,20 @@ async function freeze() {
   }
 }
 
+async function showScreen() {
+  const message = await ask("screen", "", AbortSignal.timeout(15000));
+  watching.abort();
+  clearTimeout(expiry);
+  [screen, shown] = [message, null];
+  drawPicture(message);
+  write("source", "Not live, not analysed and not saved");
+  write("pick", "Drag across the scan, to get the options that fix its area.");
+  setState("screen", "Whole screen");
+}
+
 function resume() {
-  frozen = null;
+  frozen = screen = null;
+  write("pick", "");
   write("source", "");
   showGap("opening", "Waiting for the next frame.");
   watch();
@@ -273,26 +290,27 @@ async function attempt(action, failure) {
 }
 
 function pointOf({ offsetX, offsetY }) {
-  const { clientWidth, clientHeight } = pen.canvas, [left, top, right, bottom] = shown.region;
-  const scale = Math.min(clientWidth / (right - left), clientHeight / (bottom - top));
-  const along = (offset, room, start, end) =>
-    Math.round(Math.min(Math.max((start + end) / 2 + (offset - room / 2) / scale, start), end));
-  return [along(offsetX, clientWidth, left, right), along(offsetY, clientHeight, top, bottom)];
+  const { clientWidth, clientHeight, width, height } = pen.canvas, [left, top, right, bottom] = (screen ?? shown).region;
+  const scale = Math.min(clientWidth / width, clientHeight / height);
+  const along = (offset, room, side, start, end) =>
+    Math.round(start + (end - start) * Math.min(Math.max(0.5 + (offset - room / 2) / (scale * side), 0), 1));
+  return [along(offsetX, clientWidth, width, left, right), along(offsetY, clientHeight, height, top, bottom)];
 }
 
 function pick(event) {
-  if (!shown || !corner) return;
+  if (!(screen ?? shown) || !corner) return;
   const [x, y] = pointOf(event), [startX, startY] = corner;
   const box = [Math.min(x, startX), Math.min(y, startY), Math.max(x, startX), Math.max(y, startY)];
-  write("pick", x !== startX && y !== startY ? `--size ${shown.size.join("x")} --region ${box}` : "");
+  write("pick", x !== startX && y !== startY ? `--size ${(screen ?? shown).size.join("x")} --region ${box}` : "");
   corner = null;
 }
 
-$("freeze").onclick = () => attempt(frozen ? resume : freeze, "Not frozen");
+$("freeze").onclick = () => attempt(frozen || screen ? resume : freeze, "Not frozen");
 $("save").onclick = () => attempt(save, "Not saved");
+$("whole").onclick = () => attempt(showScreen, "Not shown");
 $("heat").onclick = () => $("heat").setAttribute("aria-pressed", $("heat").getAttribute("aria-pressed") !== "true");
 $("scan").onpointerdown = (event) => {
-  corner = shown && pointOf(event);
+  corner = (screen ?? shown) && pointOf(event);
   event.target.setPointerCapture(event.pointerId); // The drag may end beyond the edge.
 };
 $("scan").onpointerup = pick;

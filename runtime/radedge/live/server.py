@@ -1,14 +1,21 @@
-"""The page and its three requests, over HTTP."""
+"""The page and its requests over HTTP, and who may make them.
+
+Any web page in the cart's browser can send requests to 127.0.0.1, so even those are checked.
+"""
 
 from __future__ import annotations
 
 import errno
+import hmac
+import ipaddress
 import json
+import re
 import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
@@ -16,9 +23,10 @@ from socketserver import ThreadingTCPServer
 from typing import Any
 
 from radedge.errors import UsageError
-from radedge.live.access import Access
 from radedge.live.viewers import GoneError, Viewers
 
+TOKEN = "RADEDGE_TOKEN"  # Not an option, which `ps` would show to every user.
+_MAKE_ONE = f"Set {TOKEN} to the output of: python3 -c 'import secrets; print(secrets.token_urlsafe())'"
 CONNECTIONS, BODY = 32, 1024
 
 _ASSETS = {
@@ -33,6 +41,34 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }
+
+
+@dataclass(frozen=True)
+class Access:
+    host: str = "127.0.0.1"
+    token: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.token is not None and not re.fullmatch(r"[\w-]{16,}", self.token, re.ASCII):
+            raise UsageError(f"{TOKEN} is not 16 or more letters, digits, - and _. {_MAKE_ONE}")
+        if not (self.token or _is_loopback(self.host)):
+            raise UsageError(
+                f"--host {self.host}: other machines could watch, so it needs a token. {_MAKE_ONE}"
+            )
+
+    def knows(self, host: str | None) -> bool:
+        """Whether a Host header means us. DNS rebinding points a stranger's name here."""
+        if not (found := re.fullmatch(r"(?:\[([\da-f:.]+)\]|([\w.-]+))(?::\d+)?", (host or "").lower())):
+            return False
+        name = found[1] or found[2]  # On any port, for a tunnel's sake.
+        if _is_loopback(self.host) or _is_loopback(name):
+            return _is_loopback(name)
+        own = socket.gethostname().lower()
+        return bool(_address(name)) or name in (self.host.lower(), own, f"{own}.local")
+
+    def admits(self, authorization: str | None) -> bool:
+        given = (authorization or "").encode(errors="replace")
+        return not self.token or hmac.compare_digest(given, f"Bearer {self.token}".encode())
 
 
 # Not HTTPServer, which asks DNS for its own name and can wait long on a cart with no network.
@@ -106,7 +142,12 @@ class _Handler(BaseHTTPRequestHandler):
         if not self._is_ours():
             return
         viewers, length = self.server.viewers, self.headers.get("Content-Length", "")
-        action = {"/next": viewers.next, "/freeze": viewers.freeze, "/save": viewers.save}.get(self.path)
+        action = {
+            "/next": viewers.next,
+            "/freeze": viewers.freeze,
+            "/save": viewers.save,
+            "/screen": viewers.screen,
+        }.get(self.path)
         if not (length.isdecimal() and len(length) < 9 and int(length) <= BODY):
             self._refuse(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"Give a Content-Length of at most {BODY}.")
             return
@@ -167,3 +208,14 @@ def _arguments(body: bytes) -> tuple[str, str] | None:
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
     return (tab, id) if isinstance(tab, str) and isinstance(id, str) else None
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _is_loopback(name: str) -> bool:
+    return name == "localhost" or bool((address := _address(name)) and address.is_loopback)

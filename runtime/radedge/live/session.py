@@ -1,26 +1,41 @@
-"""The loop: one thread captures, and the caller's analyses whichever frame is newest."""
+"""The loop: one thread captures, and the caller's analyses whichever frame is newest.
+
+What is kept from frame to frame is bounded, and goes by time and not by count.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import reduce
 
 import numpy as np
+from numpy.typing import NDArray
 
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import Classification
-from radedge.errors import BlankFrameError, InputError
-from radedge.live.captures import ENDED, Capture, Gap, Source
-from radedge.live.framing import Framing
-from radedge.live.history import Meter, Point, Smoother
+from radedge.core.results import Classification, Floats
+from radedge.core.scan_area import PaneTracker
+from radedge.errors import BlankFrameError, DeclinedError, InputError
+from radedge.live.sources import ENDED, Capture, Gap, Source
 
+SMOOTHING = 0.5  # The time constant, in seconds.
+WINDOW = 10.0  # Seconds of trace and of timings.
+_TRACE_STEP = 0.1
+
+Point = tuple[float, tuple[float, ...] | None]
+
+
+WHOLE_FRAME = "With --as-published and no --region, the whole frame is shown and saved, with any name on it."
+WITHHELD = "No scan was found. The verdict is of the whole screen, which is not shown as it may bear a name."
 log = logging.getLogger(__name__)
 
 _STALLED = Gap("stalled", "No frame has come from the source.")
@@ -46,6 +61,21 @@ class Analysis:
     unchanged: float
     """Seconds for which the source has repeated this picture."""
 
+    @property
+    def shown(self) -> Box:
+        """The box round every pane."""
+        return reduce(Box.joined, self.result.panes)
+
+    def scan(self) -> Pixels:
+        """All of the frame that may leave the process: ``shown``, and black between its panes."""
+        box = self.shown
+        if len(self.result.panes) == 1:
+            return self.pixels[box.slices]
+        scan = np.zeros_like(self.pixels[box.slices])
+        for pane in self.result.panes:
+            scan[pane.shifted(-box.x0, -box.y0).slices] = self.pixels[pane.slices]
+        return scan
+
 
 class Session:
     def __init__(
@@ -56,12 +86,15 @@ class Session:
         region: Box | None = None,
         size: tuple[int, int] | None = None,
         max_age: float = 1.0,
+        as_published: bool = False,
     ) -> None:
         self.source, self.max_age = source, max_age
-        self.analysed = self.dropped = 0
+        self.analysed = self.declined = self.dropped = 0
+        self.screen: Pixels | None = None
+        """The newest whole frame, to choose a region on. Never kept once a region is fixed."""
         self.observe: Callable[[Analysis], None] = lambda analysis: None
         """Is given every analysis, on the loop's thread. The benchmark reads its times."""
-        self._model, self._framing = model, Framing(source, region, size)
+        self._model, self._area = model, _ScanArea(source, region, size, search=not as_published)
         self._smoother, self._meter = Smoother(), Meter()
         self._stop = threading.Event()
         self._arrived, self._changed = threading.Condition(), threading.Condition()
@@ -123,12 +156,16 @@ class Session:
         return None if self._stop.is_set() else item
 
     def _analyse(self, capture: Capture) -> Analysis | Gap:
+        self.screen = None if self._area.fixed else capture.pixels
         try:
-            result = self._model(self._framing(capture))
+            result = self._model(self._area(capture))
         except BlankFrameError:
             return _BLANK
         except InputError as error:
-            return Gap("unusable", str(error).removeprefix(f"{self.source.name}: "))
+            declined = isinstance(error, DeclinedError)
+            self.declined += declined
+            reason = str(error).removeprefix(f"{self.source.name}: ")
+            return Gap("declined" if declined else "unusable", reason)
         done, last, unchanged = time.monotonic(), self._current, 0.0
         if (
             isinstance(last, Analysis)
@@ -146,7 +183,7 @@ class Session:
         self._meter.add(capture.time, done)
         self.analysed += 1
         return Analysis(
-            pixels=capture.pixels,
+            pixels=np.zeros_like(capture.pixels) if WITHHELD in result.notes else capture.pixels,
             result=result,
             captured=capture.time,
             done=done,
@@ -173,3 +210,90 @@ class Session:
             if (kind := Gap(current.state, re.sub(r"\d+", "", current.reason))) != self._logged:
                 log.warning("%s: %s", self.source.name, current.reason)
             self._logged = kind
+
+
+class Smoother:
+    """An exponential mean of the probabilities, and its trace, which has None at each interruption."""
+
+    def __init__(self) -> None:
+        self.trace: deque[Point] = deque()
+        self._mean: NDArray[np.float64] | None = None
+        self._time = 0.0
+
+    def add(self, time: float, probabilities: Floats) -> tuple[float, ...]:
+        first, new = self._mean is None, probabilities.astype(np.float64)
+        kept = math.exp(min(self._time - time, 0) / SMOOTHING)
+        self._mean = new if self._mean is None else kept * self._mean + (1 - kept) * new
+        self._time, mean = time, tuple(self._mean.tolist())
+        if first or time - self.trace[-1][0] >= _TRACE_STEP:
+            self.trace.append((time, mean))
+        while self.trace[0][0] < time - WINDOW:
+            self.trace.popleft()
+        return mean
+
+    def interrupt(self) -> None:
+        """What comes next may be another organ, or another patient."""
+        if self._mean is not None:
+            self.trace.append((self._time, None))
+        self._mean = None
+
+
+class Meter:
+    """Frames a second and capture-to-result latency, over the last ``WINDOW``."""
+
+    def __init__(self) -> None:
+        self._laps: deque[tuple[float, float]] = deque()
+
+    def add(self, captured: float, done: float) -> None:
+        self._laps.append((done, done - captured))
+        while self._laps[0][0] < done - WINDOW:
+            self._laps.popleft()
+
+    def figures(self) -> dict[str, float]:
+        """Latencies are in milliseconds. It is empty until there are two frames."""
+        if len(self._laps) < 2 or not (span := self._laps[-1][0] - self._laps[0][0]):
+            return {}
+        ranked = sorted(latency for _, latency in self._laps)
+        p50, p99 = (1000 * ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.99))
+        return {"fps": (len(ranked) - 1) / span, "p50": p50, "p99": p99}
+
+
+class _ScanArea:
+    """Makes a capture a frame that has its scan area: the user's, the header's, or the one in its pixels."""
+
+    def __init__(
+        self, source: Source, region: Box | None, size: tuple[int, int] | None, search: bool
+    ) -> None:
+        self.fixed = (region,) if region else source.panes
+        self._source, self._size = source, size
+        self._tracker = PaneTracker() if search and not self.fixed else None
+        self._notes = source.notes if self.fixed or search else (*source.notes, WHOLE_FRAME)
+
+    def __call__(self, capture: Capture) -> Frame:
+        self._check_size(*capture.pixels.shape[1::-1])
+        panes = self._tracker.update(capture.pixels) if self._tracker else self.fixed
+        return Frame(
+            self._source.name,
+            capture.index,
+            lambda: capture.pixels,
+            region=max(panes, key=lambda pane: pane.area, default=None),
+            notes=(*self._notes, WITHHELD) if self._tracker and not panes else self._notes,
+            panes=panes,
+            aspect=capture.aspect,
+            anatomy=self._source.anatomy,
+        )
+
+    def _check_size(self, width: int, height: int) -> None:
+        """A fixed region suits one layout. At another size it could miss the scan, or take in a name."""
+        if self._size not in (None, (width, height)):
+            raise InputError(
+                "the frame is {}×{}, not {}×{}. ".format(width, height, *self._size or ())
+                + "Set the scanner's output back, or start again without --size and --region."
+            )
+        for region in self.fixed:
+            if region.x1 > width or region.y1 > height:
+                raise InputError(
+                    f"the region {','.join(map(str, region))} leaves the {width}×{height} frame. "
+                    "Check --region, and for a device --size."
+                )
+            self._size = width, height
