@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, field
+from radedge.errors import UsageError
 
 SETTING = "reference"  # In the manifest's settings: a list with a record of each set.
 NEAR_THE_LIMIT = (
@@ -111,3 +112,12 @@ class Reference:
         )
         result: Floats = np.abs(squares.prod(axis=2)).min(axis=1) ** (0.5 / len(self._starts))
         return result
+
+
+def require_reference(bundle: Bundle) -> None:
+    """For a command that is given whatever comes, unless the user has chosen --any-image."""
+    if Reference.of(bundle) is None:
+        raise UsageError(
+            f"{bundle.path}: the bundle has no reference, so it would give a verdict on any image, even of "
+            "another organ. Add one with `radedge reference`, or accept that with --any-image."
+        )
