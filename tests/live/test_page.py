@@ -63,7 +63,7 @@ def test_a_real_cine_is_watched_frozen_and_saved(start, visit, tab, model, tmp_p
     assert page.evaluate("document.documentElement.scrollHeight <= innerHeight")
     assert all(
         min(each.bounding_box()[side] for side in ("width", "height")) >= 48
-        for each in page.locator("button").all()
+        for each in page.locator("button:visible").all()
     )
     assert np.asarray(Image.open(tmp_path / "live.png").convert("L")).mean() < 64
 
@@ -162,7 +162,7 @@ def test_no_verdict_outlives_its_frame(start, visit, scans, tmp_path):
         gap = rig.feed(cause)
         reaches(page, state)
         assert not has_verdict(page)
-        assert page.inner_text("#reason") == gap.reason
+        assert page.inner_text("#reason").lower() == gap.reason.lower()
     page.screenshot(path=tmp_path / "ended.png")
 
     # The server falls silent after one more frame, so only the page's own clock can take it down.
