@@ -53,7 +53,7 @@ def scans():
 class Fed:
     """A source that gives what the test hands it."""
 
-    name, title, recorded, panes, anatomy, notes = "probe", "Test source", False, (), None, ()
+    name, title, recorded, panes, notes = "probe", "Test source", False, (), ()
 
     def __init__(self):
         self.items, self.count = queue.Queue(), 0

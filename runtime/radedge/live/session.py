@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import reduce
 
@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.core.frames import Frame, Pixels
-from radedge.core.geometry import Box
+from radedge.core.geometry import Box, Orientation
 from radedge.core.results import Classification, Floats
 from radedge.core.scan_area import PaneTracker
 from radedge.errors import BlankFrameError, DeclinedError, InputError
@@ -272,15 +272,13 @@ class _ScanArea:
     def __call__(self, capture: Capture) -> Frame:
         self._check_size(*capture.pixels.shape[1::-1])
         panes = self._tracker.update(capture.pixels) if self._tracker else self.fixed
-        return Frame(
-            self._source.name,
-            capture.index,
-            lambda: capture.pixels,
+        return replace(
+            capture.frame or Frame(self._source.name, capture.index, lambda: capture.pixels),
+            decode=lambda: capture.pixels,
             region=max(panes, key=lambda pane: pane.area, default=None),
             notes=(*self._notes, WITHHELD) if self._tracker and not panes else self._notes,
             panes=panes,
-            aspect=capture.aspect,
-            anatomy=self._source.anatomy,
+            orientation=Orientation(),  # Boxes are in the pixels that are shown and saved.
         )
 
     def _check_size(self, width: int, height: int) -> None:

@@ -24,7 +24,7 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from radedge.core.frames import MAX_SIDE, Pixels
+from radedge.core.frames import MAX_SIDE, Frame, Pixels
 from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError, WrongKindError
 from radedge.live import grab
@@ -71,8 +71,8 @@ class Capture:
     """When it was grabbed or, in a file, was due. By ``time.monotonic``."""
     skipped: int = 0
     """Frames that the source passed over just before it."""
-    aspect: float = 1.0
-    """A pixel's height over its width."""
+    frame: Frame | None = None
+    """From a file, with what its header says."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,6 @@ class Source(Protocol):
     recorded: bool
     panes: tuple[Box, ...]
     """The tissue regions in a file's header."""
-    anatomy: str | None
     notes: tuple[str, ...]
 
     def captures(self, stop: Event) -> Generator[Capture | Gap, None, None]:
@@ -142,7 +141,7 @@ class Recording:
     recorded = True
 
     def __init__(self, frames: Frames, *, loop: bool) -> None:
-        self.name, self.anatomy, self.notes = frames.source, frames.anatomy, frames.notes
+        self.name, self.notes = frames.source, frames.notes
         self.panes = frames.panes or ((frames.region,) if frames.region else ())
         if frames.interval:
             steps = np.diff(frames.times, append=frames.times[-1] + frames.interval).clip(0, _LONGEST_STEP)
@@ -171,7 +170,7 @@ class Recording:
             except InputError as error:
                 yield Gap("unusable", str(error).removeprefix(f"{self.name}: "))
             else:
-                yield Capture(pixels, frame.index, due, number - last - 1, frame.aspect)
+                yield Capture(pixels, frame.index, due, number - last - 1, frame)
             last, pause = number, max(start + self._due(number + 1), now + _FASTEST) - time.monotonic()
 
     def _due(self, number: int) -> float:
@@ -193,7 +192,6 @@ class Grabber:
     """The width and height to ask a device for."""
     recorded: bool = False
     panes: tuple[Box, ...] = ()
-    anatomy: str | None = None
     notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
