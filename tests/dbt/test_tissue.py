@@ -47,6 +47,7 @@ FAULTS = {
     **{f"text at {level}": lambda v, level=level: text(v, level) for level in (30, 300, 1023, 4095, 65535)},
     "text on the breast": lambda v: text(v, 750, (20, 330)),
     **{f"padding at {n}": lambda v, n=n: np.where(v == 0, n, v).astype("u2") for n in (500, 1023, 4095)},
+    "uneven padding": lambda v: np.where(v == 0, 4000 + np.arange(v.shape[1]) % 7, v).astype("u2"),
     "padded border": lambda v: np.pad(v[:, :-12], ((0, 0), (0, 12)), constant_values=4095),
     "offset": raised,
     "dead pixel under an offset": lambda v: spot(v + 2000, 0, at=(5, 500)),
@@ -64,6 +65,16 @@ def test_the_stretch_follows_the_tissue(fault):
     assert not found.survey.needs_turning("L")
     assert may_need_cleaning(Cells.of(values), None)
     assert np.array_equal(values, before)
+
+
+@pytest.mark.parametrize("seed", [8, 9])
+def test_no_fault_costs_any_of_a_lesion(seed):
+    """Padding once made the fat of these look like air, and their cancers like markers."""
+    slices, (cancer,) = breast.volume(np.random.default_rng(seed), ["cancer"], "L")
+    for values in slices[1::5]:
+        for name in FAULTS.keys() - {"text on the breast", "hot column"}:
+            spoilt = FAULTS[name](values)
+            assert np.array_equal(cleaned(spoilt).values[cancer.box.slices], spoilt[cancer.box.slices]), name
 
 
 def test_declared_padding_goes_at_any_level_unless_it_is_the_air():

@@ -209,9 +209,58 @@ def _repairs(cells: Cells, padding: Span | None) -> Iterator[tuple[str, Repair]]
         )
     if is_blank(cells.span) or min(cells.lows.shape) < 8:  # Too small to tell what is usual in it.
         return
-    for name, rule in ((_TEXT, _islands), (_TEXT, _flat), (_BRIGHT, _bright), (_OFFSET, _offset)):
+    rules = ((_TEXT, _background), (_TEXT, _islands), (_TEXT, _flat), (_BRIGHT, _bright), (_OFFSET, _offset))
+    for name, rule in rules:
         for repair in rule(cells):
             yield name, repair
+
+
+def _background(cells: Cells) -> Iterator[Repair]:
+    """Bright padding, flat or not: a wide area, twice as bright as the rest and more even than it."""
+    low, high = cells.span
+    middle = (low + high) // 2
+    bright = cells.ranked_highs[np.count_nonzero(cells.highs <= middle) :]
+    if len(bright) > cells.highs.size // 20 and high - int(bright[0]) < min(cells.noise, high - low) // 8:
+        yield lambda values: _filled(values, values > middle)
+
+
+def _islands(cells: Cells) -> Iterator[Repair]:
+    """Markers lie apart in the air, and have sharp edges. Skin folds come in from the chest wall."""
+    low, high = cells.span
+    air = max(cells.air, low + (high - low) // 255)
+    lit = cells.highs > air
+    count, labels = cv2.connectedComponents(lit.view(np.uint8))
+    if count < 3:
+        return
+    textured = np.bincount(labels[cells.highs > cells.lows], minlength=count)
+    body = 1 + int(textured[1:].argmax())
+    breast = labels == body
+    # Unless this is a breast, and the air is far darker, the "air" may be fat and the islands masses.
+    faint = 8 * max(cells.noise, air - low) > np.median(cells.highs[breast]) - low
+    if faint or 2 * textured[body] < np.count_nonzero(breast):
+        return
+    apart, areas = lit & ~breast, np.bincount(labels[lit], minlength=count)
+    peaks = np.zeros(count, cells.highs.dtype)
+    np.maximum.at(peaks, labels[apart], cells.highs[apart])
+    marker = (peaks > air + (high - low) // 64) & (areas < min(areas[body] // 2, lit.size // 25))
+    wall = max(labels[:, 0], labels[:, -1], labels[0], labels[-1], key=lambda side: (side == body).sum())
+    marker[wall] &= body not in wall
+    if not marker.any():
+        return
+    # A narrow window can leave a mass alone in black fat. It lies within the breast, or fades at its rim.
+    hull = np.zeros(labels.shape, np.uint8)
+    cv2.fillConvexPoly(hull, cv2.convexHull(cv2.findNonZero(breast.view(np.uint8))), (1,))
+    marker &= np.bincount(labels[hull > 0], minlength=count) < areas
+    rim = apart & (cells.lows <= air)
+    sharp = 2 * (cells.highs[rim] - low).astype(int) >= peaks[labels[rim]] - low
+    marker &= 2 * np.bincount(labels[rim], sharp, count) >= np.bincount(labels[rim], minlength=count)
+    # A bead on the nipple is common in the images that models learn from, so it stays.
+    near = labels[_grown(breast, 10)]
+    marker[near] &= areas[near] > 9
+    if marker.any():
+        level = np.uint16(np.median(cells.lows[~lit] + cells.highs[~lit].astype(int)) // 2)
+        covered = _grown(marker[labels], 1) & (marker[labels] | ~lit)  # With the letters' faint edges.
+        yield lambda values: np.where(cells.enlarged(covered, values.shape), level, values)
 
 
 def _flat(cells: Cells) -> Iterator[Repair]:
@@ -242,41 +291,6 @@ def _without_level(cells: Cells, level: int, least: int, values: Stored) -> Stor
     around = values[_grown(patches, 1) & ~patches].astype(int)
     sharp = np.median(np.abs(around - level)) >= (cells.span[1] - cells.span[0]) / 8
     return _filled(values, patches) if sharp else None
-
-
-def _islands(cells: Cells) -> Iterator[Repair]:
-    """Markers lie apart in the air, and have sharp edges. Skin folds come in from the chest wall."""
-    low, high = cells.span
-    air = max(cells.air, low + (high - low) // 255)
-    lit = cells.highs > air
-    count, labels = cv2.connectedComponents(lit.view(np.uint8))
-    if count < 3 or cells.noise > (high - low) // 8:
-        return
-    # The breast is the island with the most texture. Padding can be larger, but is flat.
-    body = 1 + int(np.bincount(labels[cells.highs > cells.lows], minlength=count)[1:].argmax())
-    breast = labels == body
-    apart, areas = lit & ~breast, np.bincount(labels[lit], minlength=count)
-    peaks = np.zeros(count, cells.highs.dtype)
-    np.maximum.at(peaks, labels[apart], cells.highs[apart])
-    marker = (peaks > air + (high - low) // 64) & (areas < min(areas[body] // 2, lit.size // 25))
-    wall = max(labels[:, 0], labels[:, -1], labels[0], labels[-1], key=lambda side: (side == body).sum())
-    marker[wall] &= body not in wall
-    if not marker.any():
-        return
-    # A narrow window can leave a mass alone in black fat. It lies within the breast, or fades at its rim.
-    hull = np.zeros(labels.shape, np.uint8)
-    cv2.fillConvexPoly(hull, cv2.convexHull(cv2.findNonZero(breast.view(np.uint8))), (1,))
-    marker &= np.bincount(labels[hull > 0], minlength=count) < areas
-    rim = apart & (cells.lows <= air)
-    sharp = 2 * (cells.highs[rim] - low).astype(int) >= peaks[labels[rim]] - low
-    marker &= 2 * np.bincount(labels[rim], sharp, count) >= np.bincount(labels[rim], minlength=count)
-    # A bead on the nipple is common in the images that models learn from, so it stays.
-    near = labels[_grown(breast, 10)]
-    marker[near] &= areas[near] > 9
-    if marker.any():
-        level = np.uint16(np.median(cells.lows[~lit] + cells.highs[~lit].astype(int)) // 2)
-        covered = _grown(marker[labels], 1) & (marker[labels] | ~lit)  # With the letters' faint edges.
-        yield lambda values: np.where(cells.enlarged(covered, values.shape), level, values)
 
 
 def _bright(cells: Cells) -> Iterator[Repair]:
@@ -317,8 +331,11 @@ def _offset(cells: Cells) -> Iterator[Repair]:
         return
     fat = int(body[len(body) // 20])
     high = _below_gap(cells, cells.ranked_highs, 0.25) or high  # The offset may hide a clip from its rule.
-    if fat - low > 1.5 * (high - fat) > 0:
-        yield lambda values: np.maximum(values, values[values >= 2 * fat - high].min())
+    least = 2 * fat - high
+    below = cells.ranked_highs[: np.count_nonzero(cells.highs < least)]
+    # What lies below must be more even than what lies above, or it is the tissue and not the air.
+    if fat - low > 1.5 * (high - fat) > 0 and (not len(below) or below[len(below) // 2] - low < high - fat):
+        yield lambda values: np.maximum(values, values[values >= least].min())
 
 
 def _filled(values: Stored, mask: Mask) -> Stored | None:
