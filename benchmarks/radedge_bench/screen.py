@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
+import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,8 +17,6 @@ from typing import Annotated, Any
 import pydicom
 import typer
 from pydicom.uid import generate_uid
-
-from radedge_bench.archive import measure
 
 
 def write_copies(sources: Sequence[Path], folder: Path, count: int) -> None:
@@ -24,6 +27,25 @@ def write_copies(sources: Sequence[Path], folder: Path, count: int) -> None:
         volume.SOPInstanceUID = volume.file_meta.MediaStorageSOPInstanceUID = generate_uid()
         volume.SeriesInstanceUID = generate_uid()
         volume.save_as(folder / f"{number:04}.dcm")
+
+
+def measure(*arguments: object) -> tuple[float, list[int]]:
+    """Seconds, and the peak resident MiB of the command and of each of its workers."""
+    start, peaks = time.perf_counter(), {}
+    command = [sys.executable, "-m", "radedge", *map(str, arguments)]
+    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as run:
+        while run.poll() is None:
+            with suppress(OSError, IndexError):  # It has just ended.
+                threads = Path(f"/proc/{run.pid}/task").glob("*/children")
+                for pid in [run.pid, *(int(child) for each in threads for child in each.read_text().split())]:
+                    peaks[pid] = (
+                        int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) >> 10
+                    )
+            time.sleep(0.05)
+        if run.returncode:
+            log.seek(0)
+            sys.exit(f"{log.read()[-2000:]}It exited with {run.returncode}: {' '.join(command)}")
+    return time.perf_counter() - start, list(peaks.values())
 
 
 def time_screen(bundle: str, sources: Sequence[Path], count: int, options: Sequence[str]) -> dict[str, Any]:
