@@ -318,6 +318,18 @@ def test_inputs_without_a_study_or_a_verdict_get_no_objects_and_results_are_neve
     assert ["own results" in line["reason"] for line in read_lines(tmp_path / "again")] == [True, True]
 
 
+def test_a_declined_input_gets_a_report_that_says_why(cli, tmp_path):
+    bars = np.repeat(np.uint8([0, 255, 60, 200]), 80)[None].repeat(240, axis=0)
+    source, out = write_ultrasound(tmp_path / "a.dcm", bars), tmp_path / "out"
+    cli("classify", ULTRASOUND, source, "-o", out, "--dicom", "--workers", 0)
+    (line,) = read_lines(out)
+    assert line["status"] == "declined"
+    (report,) = (out / name for name in line["dicom"])
+    assert f"NOT ANALYSED (declined): {line['reason'].partition('a.dcm: ')[2]}" in texts(report)
+    assert "a.dcm" not in texts(report)
+    assert not dciodvfy_errors(report)
+
+
 def test_objects_follow_their_inputs_and_an_older_folder_resumes(cli, tmp_path):
     source, out = write_ultrasound(tmp_path / "a.dcm", picture()), tmp_path / "out"
     command = "classify", ULTRASOUND, source, "-o", out, "--no-pictures", "--workers", 0

@@ -185,9 +185,9 @@ def run_with_retry(worker: Worker, config: RunConfig, job: Job) -> list[Line]:
             if (outcome := _after_loss(job, loss, losses)) is None:
                 log.warning("%s %s. It tries again.", worker.name, loss)
                 continue
-            if outcome.machine_fault:
-                raise MachineError(outcome.machine_fault) from None
-            return outcome.lines
+            done = outcome
+        if done.machine_fault:
+            raise MachineError(done.machine_fault)
         return done.lines
 
 

@@ -7,11 +7,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from radedge.archive.jobs import Done, Loaded, More, RunConfig, WorkerStoppedError
-from radedge.core.results import Line
+from radedge.core.results import Line, Provenance, status_of
 from radedge.errors import BundleError, DeviceError, InputError, MachineError, RadedgeError
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Job
@@ -75,6 +76,8 @@ class InlineWorker:
                 for job, lines in zip(
                     jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True
                 ):
+                    if config.dicom and status_of(lines) == "declined":
+                        _report_declined(writer, job, lines, self._model.provenance)
                     yield _done(job, lines, digests[job.source])
             except Exception as error:
                 if isinstance(error, RadedgeError) or not is_out_of_memory(error):
@@ -115,6 +118,12 @@ def _pieces(name: str) -> Iterator[bytes]:
         yield piece[start:] if piece[128:140] == _FILE_META and 8 in piece[start : start + 2] else piece
         while piece := file.read(_PIECE):
             yield piece
+
+
+def _report_declined(writer: Writer, job: Job, lines: list[Line], origin: Provenance) -> None:
+    first = next(line for line in lines if line["status"] == "declined")
+    with suppress(InputError):  # The file has changed since it was read, which the run will notice.
+        first |= writer.add_no_result(job.files, origin, "declined", first["reason"])
 
 
 def _done(job: Job, lines: list[Line], hashing: Future[str]) -> Done:

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pydicom import dcmread
-from pydicom.dataset import Dataset
 
 from radedge.archive.jobs import RunConfig, Worker
 from radedge.archive.scheduler import run_with_retry
 from radedge.core.results import Line, Provenance, status_of
 from radedge.errors import InputError, MachineError
 from radedge.node.spool import Outcome, Report, Spool, images_of, is_series, is_upgraded
-from radedge.outputs.dicom.report import build_no_result, supersede
-from radedge.outputs.dicom.source import Source
+from radedge.outputs.dicom.report import supersede
+from radedge.outputs.writer import Writer
 from radedge.pipelines.base import SWITCHES, Input, Job
 from radedge.readers import InputFile
 from radedge.readers.faults import quiet, reading
@@ -119,23 +118,22 @@ class Analyser:
         outcome.postponed |= status == "delayed"
         if not objects:
             try:
-                _save(self._no_result(job, item.files, status, reason), path := output / f"{number}-sr.dcm")
+                objects = [output / self._no_result(job, number, item.files, status, reason)]
             except InputError as error:  # Its header was sound when it came, so the spool has been damaged.
                 log.error("%s: the destination cannot be told: %s", job.name, error)
                 return
-            objects = [path]
         if _make_current(objects[-1], images, status not in ("failed", "delayed"), outcome.reports):
             outcome.objects += objects
             self._totals[status] += 1
 
     def _lines(self, job: Path, number: int, item: Input) -> list[Line]:
-        if item.machine_fault:
-            raise MachineError(item.machine_fault)
-        if item.fault:
+        if item.fault and not item.machine_fault:
             return [item.fault.to_dict()]
         notes = [*item.notes, *[_REPORTED_BEFORE] * self._spool.reported_before_upgrade(job.name)]
         work = Job(number, list(map(str, item.files)), item.laterality, notes)
         try:
+            if item.machine_fault:
+                raise MachineError(item.machine_fault)
             return run_with_retry(self._worker, self._config, work)
         except MachineError as error:
             self._machine_faults[job.name] += 1
@@ -144,13 +142,17 @@ class Analyser:
             log.warning("%s", error)
             return [{"status": "delayed", "reason": _DELAYED}]
 
-    def _no_result(self, job: Path, images: Sequence[Path], status: str, reason: str) -> Dataset:
+    def _no_result(self, job: Path, number: int, images: Sequence[Path], status: str, reason: str) -> str:
+        """Writes the report, and gives its name in the output folder."""
         files = list(map(str, images))
-        others = rf"{re.escape(str(job))}/\w+\.dcm"
-        reason = re.sub(others, lambda path: path[0] if path[0] in files else "another instance", reason)
-        source = Source.read(files)
-        with reading(files[0]):
-            return build_no_result(source, files, self._origin, self._config.options, status, reason)
+        in_job = rf"{re.escape(str(job))}/\w+\.dcm"
+        reason = re.sub(in_job, lambda path: path[0] if path[0] in files else "another instance", reason)
+        writer = Writer(Path(self._config.output), {files[0]: number}, settings=self._config.options)
+        with reading(files[0]):  # No header, however odd, may stop the node.
+            keys = writer.add_no_result(files, self._origin, status, reason)
+        if not keys["dicom"]:
+            raise InputError(keys["no_dicom"])
+        return str(keys["dicom"][0])
 
     def _log_totals(self) -> None:
         if self._totals_logged < self._totals.total():
@@ -182,12 +184,8 @@ def _make_current(path: Path, images: dict[str, str], final: bool, reports: list
         replaced = [each for each in reports if each.images.keys() <= images.keys() and final >= each.final]
         if replaced:
             supersede(report, [(each.series_uid, each.uid) for each in replaced])
-            _save(report, path)
+            with create(path) as file:
+                report.save_as(file, enforce_file_format=True)
         current = Report(report.SeriesInstanceUID, report.SOPInstanceUID, content, images, final)
     reports[:] = [*(each for each in reports if each not in replaced), current]
     return True
-
-
-def _save(report: Dataset, path: Path) -> None:
-    with quiet, create(path) as file:
-        report.save_as(file, enforce_file_format=True)

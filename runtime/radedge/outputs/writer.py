@@ -18,8 +18,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.core.frames import PICTURE_MARK
-from radedge.core.results import Line
-from radedge.readers.faults import quiet
+from radedge.core.results import Line, Provenance
+from radedge.readers.faults import quiet, reading
+from radedge.readers.files import open_file
+from radedge.readers.images import ImageFile
 from radedge.system.files import create
 
 if TYPE_CHECKING:
@@ -74,6 +76,17 @@ class Writer:
             self.remove([{"dicom": names}])
             raise
         return {"dicom": names}
+
+    def add_no_result(self, files: Sequence[str], origin: Provenance, status: str, reason: str) -> Line:
+        """A DICOM report of why an input has no verdict. Raises ``InputError`` if a header cannot be read."""
+        from radedge.outputs.dicom.report import build_no_result
+
+        def objects(source: Source) -> Objects:
+            yield "sr", build_no_result(source, files, origin, self.settings, status, reason)
+
+        with reading(files[0]):
+            headers = [each for each in map(open_file, files) if not isinstance(each, ImageFile)]
+        return self.add_dicom(files[0], headers, objects)
 
     def remove(self, lines: Iterable[Mapping[str, Any]]) -> None:
         """The files that these lines name."""

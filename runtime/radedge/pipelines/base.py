@@ -137,7 +137,10 @@ class Pipeline(ABC, Generic[M]):
         return Metric()
 
     def takes(self, header: Header) -> Role | None:
-        """What an instance that was sent to the node is to this pipeline. None if it is not its own."""
+        """What an instance that was sent to the node is to this pipeline. None if it is not its own.
+
+        A pipeline that takes any writes DICOM objects for each result, with its report last.
+        """
         return None
 
     def discover(

@@ -15,7 +15,7 @@ from pydicom.dataset import Dataset
 
 from radedge.core.findings import Finding, Screening
 from radedge.core.volumes import Volume
-from radedge.outputs.dicom.envelope import Envelope
+from radedge.outputs.dicom.context import ResultContext
 from radedge.outputs.dicom.report import outline
 from radedge.outputs.dicom.source import Source, one_line
 from radedge.readers.dicom.display import Rescale, inverted, read_table, read_window
@@ -23,17 +23,17 @@ from radedge.readers.dicom.header import number, word
 from radedge.readers.dicom.placement import Groups
 
 
-def build_presentation(envelope: Envelope, result: Screening, volume: Volume) -> Dataset:
-    source = envelope.source
+def build_presentation(context: ResultContext, result: Screening, volume: Volume) -> Dataset:
+    source = context.source
     best = pr.GraphicLayer("FINDINGS", 2, "Each finding on its best slice", CIELabColor(87, 0, 75))
     others = pr.GraphicLayer("EXTENT", 1, "Its other slices", CIELabColor(73, -10, -41))
     notice = pr.GraphicLayer("NOTICE", 3, "What the results are for", CIELabColor(80, 14, 72))
-    band = pr.TextObject(envelope.caution, "DISPLAY", bounding_box=(0.02, 0.9, 0.98, 0.99))
+    band = pr.TextObject(context.caution, "DISPLAY", bounding_box=(0.02, 0.9, 0.98, 0.99))
     annotations = [pr.GraphicAnnotation(source.images[:1], notice, text_objects=[band])]
     for rank, finding in enumerate(result.findings, 1):
         name = f"Finding {rank}"
         box = pr.GraphicObject(
-            "POLYLINE", outline(finding.box), "PIXEL", tracking_id=name, tracking_uid=envelope.uid(name)
+            "POLYLINE", outline(finding.box), "PIXEL", tracking_id=name, tracking_uid=context.uid(name)
         )
         # The anchor is on the side that has more room.
         x = finding.box.x1 if finding.box.x0 + finding.box.x1 < result.shape[1] else finding.box.x0
@@ -51,22 +51,22 @@ def build_presentation(envelope: Envelope, result: Screening, volume: Volume) ->
     shape = "INVERSE" if inverted(source.dataset) else "IDENTITY"
     state = pr.GrayscaleSoftcopyPresentationState(
         source.images,
-        device_serial_number=envelope.origin.bundle_hash[:16],
+        device_serial_number=context.origin.bundle_hash[:16],
         content_label="RADEDGE",
-        content_description=one_line(envelope.origin.notice or envelope.caution),
+        content_description=one_line(context.origin.notice or context.caution),
         graphic_annotations=annotations,
         graphic_layers=[others, best, notice],
         modality_lut_transformation=rescale,
         voi_lut_transformations=windows,
         presentation_lut_transformation=PresentationLUTTransformation(presentation_lut_shape=shape),
-        **envelope.arguments("boxes", 1),
+        **context.arguments("boxes", 1),
     )
     del state.GraphicAnnotationSequence[0].ReferencedImageSequence  # So the notice is on every image.
-    return envelope.seal(state)
+    return context.finish(state)
 
 
 def other_slices(finding: Finding, depths: Sequence[int]) -> list[int]:
-    """None if the frames are stored out of order, as its range then spans slices that lie elsewhere."""
+    """Where else it was seen. Empty if frames are stored out of order, as its range then spans others."""
     in_order = list(depths) in (sorted(depths), sorted(depths, reverse=True))
     return [index for index in range(*finding.slice_range) if in_order and index != finding.slice]
 

@@ -19,7 +19,7 @@ from radedge._version import __version__
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
 from radedge.core.results import MALIGNANT, Classification, Provenance
-from radedge.outputs.dicom.envelope import MAKER, Envelope, derived_uid
+from radedge.outputs.dicom.context import MAKER, ResultContext, derived_uid
 from radedge.outputs.dicom.source import Source, one_line
 from radedge.readers.dicom import placement
 from radedge.readers.dicom.header import word
@@ -46,7 +46,7 @@ class Entry(NamedTuple):
 
 
 def build_report(
-    envelope: Envelope,
+    context: ResultContext,
     summary: str,
     notes: Sequence[str],
     entries: Sequence[Entry],
@@ -56,36 +56,36 @@ def build_report(
     number: int,
     kind: str = "report",
 ) -> Dataset:
-    sites = [sr.FindingSite(codes.SCT.Breast, _SIDES.get(envelope.side or ""))] if breast else None
+    sites = [sr.FindingSite(codes.SCT.Breast, _SIDES.get(context.side or ""))] if breast else None
     overview = sr.MeasurementsAndQualitativeEvaluations(
-        sr.TrackingIdentifier(envelope.uid("Summary"), "Summary"),
-        algorithm_id=_algorithm(envelope),
+        sr.TrackingIdentifier(context.uid("Summary"), "Summary"),
+        algorithm_id=_algorithm(context),
         finding_sites=sites,
         source_images=[
             sr.SourceImageForMeasurementGroup(image.SOPClassUID, image.SOPInstanceUID)
-            for image in envelope.source.images
+            for image in context.source.images
         ],
     )
-    _add_text(overview, codes.DCM.Comment, [envelope.caution])
+    _add_text(overview, codes.DCM.Comment, [context.caution])
     _add_text(overview, codes.DCM.Summary, [summary])
     _add_text(overview, codes.DCM.Comment, notes)
     device = sr.DeviceObserverIdentifyingAttributes(derived_uid(MAKER), name=MAKER)
     content = sr.MeasurementReport(
         sr.ObservationContext(observer_device_context=sr.ObserverContext(codes.DCM.Device, device)),
         codes.SCT.ImagingProcedure if breast else codes.SCT.DiagnosticUltrasonography,
-        [overview, *(_group(envelope, entry, sites) for entry in entries)],
+        [overview, *(_group(context, entry, sites) for entry in entries)],
     )
     scheme = CodingSchemeIdentificationItem(
         SCHEME, "Classes of radedge bundles", responsible_organization=MAKER
     )
     report = sr.ComprehensiveSR(
-        envelope.source.images,
+        context.source.images,
         content[0],
         is_complete=complete,
         coding_schemes=[scheme],
-        **envelope.arguments(kind, number),
+        **context.arguments(kind, number),
     )
-    return envelope.seal(report)
+    return context.finish(report)
 
 
 def build_no_result(
@@ -105,7 +105,7 @@ def build_no_result(
     identity, side = placement.identity(dataset), placement.laterality(dataset)
     content, series = (tuple(identity), uids, status, reason), (placement.series(dataset), identity.view)
     return build_report(
-        Envelope(source, origin, settings, content, series, side, identity.view),
+        ResultContext(source, origin, settings, content, series, side, identity.view),
         f"NOT ANALYSED ({status}): {reason}",
         ["This is not a negative result. It says nothing about what the images show."],
         [],
@@ -149,18 +149,18 @@ def outline(box: Box) -> NDArray[np.float64]:
 
 
 def _group(
-    envelope: Envelope, entry: Entry, sites: Sequence[sr.FindingSite] | None
+    context: ResultContext, entry: Entry, sites: Sequence[sr.FindingSite] | None
 ) -> sr.PlanarROIMeasurementsAndQualitativeEvaluations:
-    answer, (image, frames) = entry.answer, envelope.source.reference(entry.frame)
+    answer, (image, frames) = entry.answer, context.source.reference(entry.frame)
     measurements = list(map(_probability, answer.classes, answer.probabilities.tolist()))
     if isinstance(answer, Finding):
         measurements.append(_percentage(codes.DCM.CertaintyOfFinding, answer.score))
     source = sr.SourceImageForRegion(image.SOPClassUID, image.SOPInstanceUID, frames)
     group = sr.PlanarROIMeasurementsAndQualitativeEvaluations(
-        sr.TrackingIdentifier(envelope.uid(entry.name), entry.name),
+        sr.TrackingIdentifier(context.uid(entry.name), entry.name),
         referenced_region=sr.ImageRegion("POLYLINE", outline(entry.box), source),
         finding_type=_class_code(answer.label),
-        algorithm_id=_algorithm(envelope),
+        algorithm_id=_algorithm(context),
         finding_sites=sites,
         measurements=measurements,
         geometric_purpose=codes.SCT.BoundedBy,
@@ -169,10 +169,10 @@ def _group(
     return group
 
 
-def _algorithm(envelope: Envelope) -> sr.AlgorithmIdentification:
-    origin = envelope.origin
+def _algorithm(context: ResultContext) -> sr.AlgorithmIdentification:
+    origin = context.origin
     facts = {"bundle": origin.bundle_hash, "device": origin.device, "engine": origin.engine}
-    facts |= {"gate": origin.gate, **envelope.settings}
+    facts |= {"gate": origin.gate, **context.settings}
     parameters = one_line(", ".join(f"{name} {value}" for name, value in facts.items()), _LONGEST_TEXT)
     return sr.AlgorithmIdentification(one_line(f"{MAKER} {origin.bundle_name}"), __version__, [parameters])
 

@@ -18,9 +18,6 @@ from pydicom.valuerep import CUSTOMIZABLE_CHARSET_VR, STR_VR
 from radedge.errors import InputError
 from radedge.readers.dicom import placement
 from radedge.readers.dicom.header import UIDS, Header, number, numbers, uid_of, words
-from radedge.readers.faults import reading
-from radedge.readers.files import open_file
-from radedge.readers.images import ImageFile
 
 # Type 2: every object has them, empty if the source does not.
 _REQUIRED = (
@@ -39,7 +36,7 @@ _SUCCESSORS = {
     "1.2.840.10008.5.1.4.1.1.6": uid.UltrasoundImageStorage,
     "1.2.840.10008.5.1.4.1.1.3": uid.UltrasoundMultiFrameImageStorage,
 }
-
+_UTF_8, _ESCAPE, _LONG_STRING = "ISO_IR 192", b"\x1b", 64
 
 Objects = Iterator[tuple[str, Dataset]]  # Each with the end of its file's name.
 
@@ -53,18 +50,8 @@ class Source:
     headers: Sequence[Header] = field(repr=False)
     """One, or one for each slice in order."""
     images: Sequence[Dataset]
-    """What highdicom is given in their place. It refuses many real headers, and quotes them."""
+    """Bare copies for highdicom, which refuses many real headers, and quotes them in its errors."""
     patient_and_study: Dataset = field(repr=False)
-
-    @classmethod
-    def read(cls, files: Sequence[str]) -> Source:
-        """For an input that gave no frames or volume, which would have their headers."""
-        headers = []
-        for name in files:
-            with reading(name):
-                if not isinstance(header := open_file(name), ImageFile):
-                    headers.append(header)
-        return cls.of(files[0], headers)
 
     @classmethod
     def of(cls, name: str, headers: Sequence[Header]) -> Source:
@@ -76,7 +63,7 @@ class Source:
         images = list(map(_stand_in, headers))
         if len({image.SOPInstanceUID for image in images}) < len(images):
             raise UnfiledError(f"{name}: its slices share a SOPInstanceUID. Export the series again.")
-        return cls(headers, images, verbatim(headers[0].dataset, _REQUIRED + _OPTIONAL))
+        return cls(headers, images, _verbatim(headers[0].dataset, _REQUIRED + _OPTIONAL))
 
     @property
     def dataset(self) -> Dataset:
@@ -93,16 +80,16 @@ class Source:
         count, total = len(self.headers), max(placement.expected(each.dataset) or 0 for each in self.headers)
         return placement.is_single(self.dataset) and (count != total or count == 1)
 
-    def claim(self, result: Dataset) -> None:
-        """Puts the truth in an object that was made from ``images``."""
+    def copy_identity(self, result: Dataset) -> None:
+        """Gives an object that was made from ``images`` the real patient, study and source class."""
         if (retired := self.headers[0].sop_class) in _SUCCESSORS:
             for element in result.iterall():
                 if element.keyword == "ReferencedSOPClassUID":
                     element.value = retired
-        join(result, self.patient_and_study)
+        _add_verbatim(result, self.patient_and_study)
 
     def locate(self, index: int) -> tuple[int, int]:
-        """A stored frame or slice's file, and its place in that. All three count from 0."""
+        """The file that holds a stored frame or slice, and its frame in that file. All count from 0."""
         return (index, 0) if len(self.headers) > 1 else (0, index)
 
     def reference(self, index: int) -> tuple[Dataset, list[int] | None]:
@@ -125,6 +112,12 @@ class Source:
         return list(by_image.values())
 
 
+def one_line(text: str, limit: int = _LONG_STRING) -> str:
+    """Text for one DICOM value, which a backslash would split. Many archives count the limit in bytes."""
+    text = " ".join("".join(c if c.isprintable() else " " for c in text.replace("\\", "/")).split())
+    return text if len(text.encode()) <= limit else text.encode()[: limit - 3].decode(errors="ignore") + "..."
+
+
 def _stand_in(header: Header) -> Dataset:
     image = Dataset()
     for keyword in _REQUIRED:
@@ -136,17 +129,14 @@ def _stand_in(header: Header) -> Dataset:
     return image
 
 
-_UTF_8, _ESCAPE, _LONG_STRING = "ISO_IR 192", b"\x1b", 64
-
-
-def verbatim(source: Dataset, wanted: Iterable[str | BaseTag]) -> Dataset:
-    """Text and sequences of it, undecoded. Call it before anything else reads them from ``source``."""
+def _verbatim(source: Dataset, wanted: Iterable[str | BaseTag]) -> Dataset:
+    """Copies text attributes and their sequences as bytes. Reading one from ``source`` first decodes it."""
     copy = Dataset()
     for tag in (tag for tag in map(Tag, wanted) if tag in source and dictionary_has_tag(tag)):
         with suppress(Exception):  # pydicom has no one error for a bad value, which then counts as absent.
             element, kind = source.get_item(tag), dictionary_VR(tag)
             if kind == "SQ":
-                copy.add_new(tag, kind, [verbatim(item, list(item.keys())) for item in source[tag].value])
+                copy.add_new(tag, kind, [_verbatim(item, list(item.keys())) for item in source[tag].value])
             elif kind in CUSTOMIZABLE_CHARSET_VR and isinstance(element, RawDataElement):
                 copy.add(DataElement(tag, kind, element.value or b"", validation_mode=config.IGNORE))
             elif kind in STR_VR:
@@ -154,8 +144,8 @@ def verbatim(source: Dataset, wanted: Iterable[str | BaseTag]) -> Dataset:
     return copy
 
 
-def join(result: Dataset, copied: Dataset) -> None:
-    """Adds what ``verbatim`` gave. Its character set stays, unless UTF-8 is needed and means the same."""
+def _add_verbatim(result: Dataset, copied: Dataset) -> None:
+    """Adds what ``_verbatim`` gave. Its character set stays, unless UTF-8 is needed and means the same."""
     own = [each for each in _texts(result) if not str(each.value).isascii()]
     declared = words(copied, "SpecificCharacterSet")
     widen = bool(own) and all(_is_plain(each, declared) for each in _texts(copied))
@@ -164,12 +154,6 @@ def join(result: Dataset, copied: Dataset) -> None:
     result.update(copied)
     if widen:
         result.SpecificCharacterSet = _UTF_8
-
-
-def one_line(text: str, limit: int = _LONG_STRING) -> str:
-    """A backslash would part it into several values. The limit is in bytes, as many archives count it."""
-    text = " ".join("".join(c if c.isprintable() else " " for c in text.replace("\\", "/")).split())
-    return text if len(text.encode()) <= limit else text.encode()[: limit - 3].decode(errors="ignore") + "..."
 
 
 def _texts(dataset: Dataset) -> list[DataElement]:

@@ -10,7 +10,7 @@ from pydicom.dataset import Dataset
 
 from radedge.core.findings import Finding, Screening
 from radedge.core.volumes import Volume
-from radedge.outputs.dicom.envelope import Envelope, build_capture
+from radedge.outputs.dicom.context import ResultContext, build_capture
 from radedge.outputs.dicom.presentation import build_presentation, other_slices
 from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report
 from radedge.outputs.dicom.source import Objects, Source
@@ -27,20 +27,20 @@ def objects(
     content = writer.digest(str(result.source)), side, found
     # A --paths table may have corrected the side, but not the header's view.
     view = placement.identity(source.dataset).view if placement.laterality(source.dataset) == side else ""
-    envelope = Envelope(source, result.provenance, writer.settings, content, content, side, view)
+    context = ResultContext(source, result.provenance, writer.settings, content, content, side, view)
     for rank, (finding, picture) in enumerate(zip(result.findings, pictures, strict=False), 1):
-        yield f"sc{rank:02d}", build_capture(envelope, picture, finding.slice, rank)
+        yield f"sc{rank:02d}", build_capture(context, picture, finding.slice, rank)
     if result.findings:
-        yield "pr", build_presentation(envelope, result, volume)
-    yield "sr", _report(envelope, result, volume, len(pictures))
+        yield "pr", build_presentation(context, result, volume)
+    yield "sr", _report(context, result, volume, len(pictures))
 
 
-def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int) -> Dataset:
+def _report(context: ResultContext, result: Screening, volume: Volume, pictures: int) -> Dataset:
     count = len(result.findings)
     labels = Counter(finding.label for finding in result.findings)
     found = ", ".join(f"{each} {label}" for label, each in sorted(labels.items()))
     summary = f"{count} finding{'s' * (count > 1)}: {found}." if count else "No findings."
-    if partial := envelope.source.may_lack_slices:
+    if partial := context.source.may_lack_slices:
         summary = (
             f"MAY BE INCOMPLETE: nothing in the headers shows that the series has only {result.slices} "
             f"slice{'s' * (result.slices > 1)}. {summary[:-1]} in what has come."
@@ -58,7 +58,7 @@ def _report(envelope: Envelope, result: Screening, volume: Volume, pictures: int
         for rank, each in enumerate(result.findings, 1)
     ]
     return build_report(
-        envelope, summary, notes, entries, breast=True, complete=not (result.truncated or partial), number=1
+        context, summary, notes, entries, breast=True, complete=not (result.truncated or partial), number=1
     )
 
 

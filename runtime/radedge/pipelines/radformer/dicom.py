@@ -10,7 +10,7 @@ from pydicom.dataset import Dataset
 
 from radedge.core.geometry import Box
 from radedge.core.results import Classification, Line
-from radedge.outputs.dicom.envelope import Envelope, build_capture
+from radedge.outputs.dicom.context import ResultContext, build_capture
 from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
 from radedge.outputs.dicom.source import Objects, Source
 from radedge.outputs.writer import Writer
@@ -23,13 +23,13 @@ def objects(
     """``result`` is of the frame that decides, and ``lines`` are of all."""
     content = writer.digest(str(result.source)), result.frame, result.label, tuple(result.roi.box)
     series, side = placement.series(source.dataset), placement.laterality(source.dataset)
-    envelope = Envelope(source, result.provenance, writer.settings, content, series, side)
+    context = ResultContext(source, result.provenance, writer.settings, content, series, side)
     number = source.instance_number
-    yield "sc01", build_capture(envelope, picture, result.frame, number)
-    yield "sr", _report(envelope, result, lines, number)
+    yield "sc01", build_capture(context, picture, result.frame, number)
+    yield "sr", _report(context, result, lines, number)
 
 
-def _report(envelope: Envelope, result: Classification, lines: Sequence[Line], number: int) -> Dataset:
+def _report(context: ResultContext, result: Classification, lines: Sequence[Line], number: int) -> Dataset:
     summary = f"{verdict(result)}."
     counts = Counter(line["status"] for line in lines)
     if len(lines) > 1:
@@ -55,7 +55,7 @@ def _report(envelope: Envelope, result: Classification, lines: Sequence[Line], n
     area = f"The area {searched} was analysed. The square {_corners(result.analysed_area)} decided."
     notes = [area, *result.notes, UNCALIBRATED]
     return build_report(
-        envelope, summary, notes, [entry], breast=False, complete=not counts["failed"], number=number
+        context, summary, notes, [entry], breast=False, complete=not counts["failed"], number=number
     )
 
 

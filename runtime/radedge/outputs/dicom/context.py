@@ -32,12 +32,12 @@ def derived_uid(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Envelope:
+class ResultContext:
     source: Source
     origin: Provenance
     settings: Mapping[str, Any]
     content: object
-    """The input's digest and what was found, less the last digits, which vary with the device."""
+    """What the UIDs derive from: the input and its findings, but no scores, which vary with the device."""
     series: object
     """Equal for the inputs whose objects share their series."""
     side: str | None
@@ -52,7 +52,7 @@ class Envelope:
 
     def arguments(self, kind: str, number: int) -> dict[str, Any]:
         """For the constructor of any highdicom object."""
-        # A list of series is all that some readers see, so the notice's first words are there too.
+        # Some people see only the list of series, so each description has the notice's first words.
         warning = re.split(r"[:.]\s", self.origin.notice)[0] or "research only"
         title = " ".join(filter(None, (MAKER, self.view.upper(), kind)))
         study = self.source.images[0].StudyInstanceUID
@@ -63,15 +63,16 @@ class Envelope:
             "sop_instance_uid": self.uid(kind, number),
             "instance_number": number,
             "manufacturer": MAKER,
-            "manufacturer_model_name": PICTURE_MARK,  # By which readers know not to analyse it.
+            "manufacturer_model_name": PICTURE_MARK,  # So that radedge never analyses its own result.
             "software_versions": __version__,
             "content_qualification": "RESEARCH",
         }
 
-    def seal(self, result: Dataset) -> Dataset:
+    def finish(self, result: Dataset) -> Dataset:
+        """Adds what highdicom was not given: the side, the patient and the study."""
         if result.Modality != "SR":
             result.Laterality = self.side
-        self.source.claim(result)
+        self.source.copy_identity(result)
         return result
 
     @property
@@ -79,9 +80,9 @@ class Envelope:
         return __version__, self.origin.bundle_hash, sorted(self.settings.items())
 
 
-def build_capture(envelope: Envelope, picture: Image.Image, index: int, number: int) -> Dataset:
+def build_capture(context: ResultContext, picture: Image.Image, index: int, number: int) -> Dataset:
     """``index`` is the stored frame or slice that it shows."""
-    source = envelope.source
+    source = context.source
     capture = SCImage(
         np.asarray(picture),
         "RGB",
@@ -89,13 +90,13 @@ def build_capture(envelope: Envelope, picture: Image.Image, index: int, number: 
         "PATIENT",
         source.images[0].StudyInstanceUID,
         patient_orientation=("L", "F"),
-        **envelope.arguments("explanation", number),
+        **context.arguments("explanation", number),
     )
     capture.PatientOrientation = []  # highdicom wants one, but a page of panels has none.
-    capture.ConversionType, capture.ImageComments = "WSD", envelope.caution
+    capture.ConversionType, capture.ImageComments = "WSD", context.caution
     # Whatever the scanner burnt into the frame may be in the picture.
     capture.BurnedInAnnotation = "NO" if word(source.dataset, "BurnedInAnnotation") == "NO" else "YES"
     if word(source.dataset, "LossyImageCompression") == "01":
         capture.LossyImageCompression = "01"
     capture.SourceImageSequence = source.references([index])
-    return envelope.seal(capture)
+    return context.finish(capture)
