@@ -243,7 +243,8 @@ def test_uids_change_with_the_image_the_bundle_or_the_findings_but_not_the_last_
 def test_real_ultrasound_gets_objects_with_no_error_that_it_did_not_bring(cli, tmp_path):
     names = ["rgb_planar", "rgb_big_endian_small", "cine_palette_rle_regions", "mono2_jpeg_lossless_regions"]
     sources = [shared(f"data/dicom/us_{name}.dcm") for name in names]
-    assert cli("classify", ULTRASOUND, *sources, "-o", tmp_path, "--dicom", "--workers", 0)[0] == 0
+    options = "--dicom", "--any-image", "--workers", 0
+    assert cli("classify", ULTRASOUND, *sources, "-o", tmp_path, *options)[0] == 0
     for source in sources:
         header, lines = (
             dcmread(source),
@@ -252,14 +253,12 @@ def test_real_ultrasound_gets_objects_with_no_error_that_it_did_not_bring(cli, t
         capture, report = paths = [tmp_path / name for name in lines[0]["dicom"]]
         for path in paths:
             result = dcmread(path)
-            assert (result.StudyInstanceUID, result.PatientName) == (
-                header.StudyInstanceUID,
-                header.PatientName,
-            )
+            assert result.StudyInstanceUID == header.StudyInstanceUID
+            assert result.PatientName == header.PatientName
             assert result.SeriesInstanceUID != header.SeriesInstanceUID
             assert "Demonstration weights" in result.SeriesDescription
             assert dciodvfy_errors(path) <= dciodvfy_errors(source)
-        worst, (group,) = max(lines, key=lambda each: each["probabilities"]["malignant"]), groups(report)
+        worst, (group,) = max(lines, key=lambda each: each.get("decides", False)), groups(report)
         (reference,) = group.roi.ContentSequence[0].ReferencedSOPSequence
         assert places([reference]) == [(header.SOPInstanceUID, worst["frame"] + 1 if lines[1:] else 0)]
         assert reference.ReferencedSOPClassUID == header.SOPClassUID
@@ -278,9 +277,12 @@ def test_a_turned_volumes_boxes_come_back_on_its_stored_lesion(cli, tmp_path):
     slices, (lesion,) = phantom.volume(np.random.default_rng(1), ["cancer"], "L")
     turned = slices[lesion.slice - 2 :, ::-1, ::-1][:5].copy()
     source = write_volume(tmp_path / "in.dcm", turned, syntax=uid.ExplicitVRLittleEndian)
-    assert cli("screen", DBT, source, "-o", tmp_path / "out", "--dicom", "--workers", 0)[0] == 0
+    assert (
+        cli("screen", DBT, source, "-o", tmp_path / "out", "--dicom", "--any-image", "--workers", 0)[0] == 0
+    )
     (line,) = read_lines(tmp_path / "out")
-    assert (line["turned"], len(line["pictures"])) == (True, len(line["findings"]))
+    assert line["turned"]
+    assert len(line["pictures"]) == len(line["findings"])
     boxes = drawn(tmp_path / "out" / line["dicom"][-2], "FINDINGS")
     assert [(at[0][1] - 1, data) for at, data in boxes] == [
         (f["slice"], ring(f["box"])) for f in line["findings"]
@@ -298,10 +300,12 @@ def test_inputs_without_a_study_or_a_verdict_get_no_objects_and_results_are_neve
     frames, syntax = [picture(), np.zeros((48, 64), np.uint8), picture(seed=1)], uid.JPEGLSLossless
     encoded = [encode(frame, syntax) for frame in frames]
     write_ultrasound(scans / "d.dcm", frames, syntax, encoded=[*encoded[:2], encoded[2][:100]])
-    options = "--dicom", "--no-pictures", "--workers", 0
+    options = "--dicom", "--no-pictures", "--any-image", "--workers", 0
     status, _, errors = cli("classify", ULTRASOUND, scans, "-o", scans / "out", *options)
     png, unfiled, blank, cine, *_ = read_lines(scans / "out")
-    assert (status, png["dicom"], unfiled["dicom"], "dicom" in blank) == (1, [], [], False)
+    assert status == 1
+    assert png["dicom"] == unfiled["dicom"] == []
+    assert "dicom" not in blank
     assert "a.png: it is not DICOM" in errors
     assert "b.dcm: it has no valid StudyInstanceUID" in errors
     assert PATIENT_NAME not in errors + (scans / "out/results.jsonl").read_text()
@@ -332,7 +336,7 @@ def test_a_declined_input_gets_a_report_that_says_why(cli, tmp_path):
 
 def test_objects_follow_their_inputs_and_an_older_folder_resumes(cli, tmp_path):
     source, out = write_ultrasound(tmp_path / "a.dcm", picture()), tmp_path / "out"
-    command = "classify", ULTRASOUND, source, "-o", out, "--no-pictures", "--workers", 0
+    command = "classify", ULTRASOUND, source, "-o", out, "--no-pictures", "--any-image", "--workers", 0
 
     def uids():
         return {dcmread(path).SOPInstanceUID for path in out.glob("dicom/*")}
