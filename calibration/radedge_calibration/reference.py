@@ -4,28 +4,41 @@ from __future__ import annotations
 
 import logging
 import math
+import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 from numpy.typing import NDArray
 
 from radedge.bundle import Bundle
 from radedge.bundle.folder import sha256_of
+from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS
 from radedge.bundle.rewrite import check_rewritable, rewrite
 from radedge.cli.terminal import counter
 from radedge.core.frames import ANATOMIES
 from radedge.engines.base import Engine
-from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
+from radedge.errors import (
+    BlankFrameError,
+    BundleError,
+    CheckpointError,
+    DeclinedError,
+    InputError,
+    UsageError,
+)
 from radedge.pipelines.domain import SETTING, Gaussians, Reference, profiles
 from radedge.pipelines.loading import load
+from radedge.system.files import create
 from radedge_calibration.cases import Case, Data, patient_of, read_cases
 from radedge_calibration.drafts import added_files, unused_name
 from radedge_calibration.gate import comparator_of, without_reference
-from radedge_calibration.stage_means import stage_ends, with_stage_means
+from radedge_calibration.graphs import OrtRunner
+from radedge_calibration.stage_means import add_output, only_stage_means, stage_ends, with_stage_means
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +48,8 @@ KEPT, LEAST_PATIENTS = 0.95, 20
 # A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
 _LEAST_SPREAD = 1.3
 
+BESIDE = ".reference.npz"  # Replaces the suffix of a checkpoint that `radedge train` wrote.
+_SET = "reference/set.npz"
 _FOLDS = 5
 _RANK = 32  # Directions for each stage.
 _ROWS_EACH = 8  # Of one input, so that a long one does not outweigh the others.
@@ -43,6 +58,10 @@ _MOST_ROWS = 1024  # More would slow the fit, and hardly change it.
 _CHANNEL_SHRINKAGE, _SHRINKAGE = 0.1, 0.05
 
 Rows = NDArray[np.float32]
+
+
+class TooFewError(UsageError):
+    """The inputs do not suffice for a reference."""
 
 
 class Example(NamedTuple):
@@ -93,28 +112,64 @@ def with_reference(
     if training := [case for case in cases if case.trained_on]:
         log.info("The reference gets the %d inputs of the train split.", len(cases := training))
     _check_enough({patient_of(case) for case in cases})
-    comparator, before = comparator_of(bundle), Reference.of(bundle)
-    ends = stage_ends(bundle.graphs("fp32")[comparator.backbone])
-    draft = with_stage_means(bundle, comparator.backbone, ends, comparator.padding, folder, in_place=in_place)
+    before = Reference.of(bundle)
+    draft, channels = _prepared(bundle, folder, in_place=in_place)
 
     found, failures = _features(draft, cases, device, engine)
     examples = [Example(np.vstack(each), patient_of(case)) for case, each in found.items()]
     _check_enough({example.patient for example in examples})
-    name = unused_name(bundle, "reference/set.npz", bundle.manifest.files)
-    (folder / name).parent.mkdir(exist_ok=True)
-    fit(examples, [end.channels for end in ends]).save(folder / name)
+    name = unused_name(bundle, _SET, bundle.manifest.files)
+    fit(examples, channels).save(folder / name)
     declined = (
         sum(any(before.distance(rows) > 1 for rows in each) for each in found.values()) if before else 0
     )
-    stored = with_set(draft, {"file": name, "inputs": len(found)})
+    stored = _with_set(draft, name, len(found))
     return Addition(stored, len(found), declined, failures)
 
 
-def with_set(bundle: Bundle, record: Mapping[str, Any]) -> Bundle:
-    """The record names a file that is in the bundle's folder already."""
-    files = {**bundle.manifest.files, record["file"]: sha256_of(bundle.path / record["file"])}
-    bundle = replace(bundle, manifest=replace(bundle.manifest, files=files))
-    return _with_settings(bundle, **{SETTING: [*bundle.manifest.settings.get(SETTING, ()), record]})
+def write_reference(
+    checkpoint: Path,
+    graph: onnx.ModelProto,
+    padding: float | None,
+    inputs: Iterable[tuple[NDArray[Any], str]],
+) -> None:
+    """Beside a checkpoint, from the graph that it exports to and each prepared input with its patient."""
+    run, examples = None, []
+    for image, patient in inputs:
+        if run is None:
+            add_output(graph, ends := stage_ends(graph, image.shape), padding)
+            run = OrtRunner(only_stage_means(graph).SerializeToString(), optimised=True)
+        examples.append(Example(run({graph.graph.input[0].name: image[None]})[STAGE_MEANS], patient))
+    made_for: dict[str, Any] = {"checkpoint": sha256_of(checkpoint), "inputs": len(examples)}
+    with create(checkpoint.with_suffix(BESIDE), durable=True) as file:
+        fit(examples, [end.channels for end in ends]).save(file, **made_for)
+
+
+def carry_reference(folder: Path, checkpoint: Path) -> int:
+    """Into a bundle that is being built, from beside its checkpoint. Gives its number of inputs, or 0."""
+    if not (path := checkpoint.with_suffix(BESIDE)).exists():
+        return 0
+    bundle = Bundle.open(folder)
+    with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
+        draft, channels = _prepared(bundle, Path(scratch), in_place=False)
+        try:
+            with np.load(path) as stored:
+                made_for, count = str(stored["checkpoint"]), int(stored["inputs"])
+            gaussians = Gaussians.load(path, sum(channels))
+        except (BundleError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            made_for = ""
+        if made_for != sha256_of(checkpoint):
+            raise CheckpointError(
+                f"{path}: it is damaged, or not the reference of {checkpoint.name}. "
+                "Delete it, and run `radedge reference` on the built bundle."
+            )
+        gaussians.save(draft.path / _SET)
+        draft = _with_set(draft, _SET, count)
+        for name, source in added_files(bundle, draft).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+    (folder / FILE_NAME).write_text(draft.manifest.to_json(), encoding="utf-8")
+    return count
 
 
 def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
@@ -132,16 +187,27 @@ def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
     return whole._replace(scale=whole.scale / np.float32(threshold))
 
 
-class TooFewError(UsageError):
-    """The inputs do not suffice for a reference."""
-
-
 def _check_enough(patients: set[str]) -> None:
     if len(patients) < LEAST_PATIENTS:
         raise TooFewError(
             f"A reference needs scans of at least {LEAST_PATIENTS} patients, and these inputs have "
             f"{len(patients)}. Give more."
         )
+
+
+def _prepared(bundle: Bundle, folder: Path, *, in_place: bool) -> tuple[Bundle, list[int]]:
+    """A draft that gives stage means and has room for a set, and each stage's number of channels."""
+    comparator = comparator_of(bundle)
+    graph = bundle.graphs("fp32")[comparator.backbone]
+    (shape,) = graph.signature.inputs.values()
+    if not (ends := stage_ends(onnx.load(graph.path, load_external_data=False), shape)):
+        raise UsageError(
+            f"{graph.path}: it has no convolutional backbone to take a reference from. "
+            "Build the bundle from another checkpoint, or run it with --any-image."
+        )
+    draft = with_stage_means(bundle, graph.name, ends, comparator.padding, folder, in_place=in_place)
+    (folder / _SET).parent.mkdir(exist_ok=True)
+    return draft, [end.channels for end in ends]
 
 
 def _features(
@@ -194,6 +260,13 @@ def _fit_stage(centred: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def _spaced(rows: Rows, most: int) -> Rows:
     return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int)]
+
+
+def _with_set(bundle: Bundle, name: str, inputs: int) -> Bundle:
+    """The set's file is in the bundle's folder already."""
+    files = {**bundle.manifest.files, name: sha256_of(bundle.path / name)}
+    sets = [*bundle.manifest.settings.get(SETTING, ()), {"file": name, "inputs": inputs}]
+    return _with_settings(replace(bundle, manifest=replace(bundle.manifest, files=files)), **{SETTING: sets})
 
 
 def _with_settings(bundle: Bundle, **settings: object) -> Bundle:

@@ -13,17 +13,16 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from radedge.bundle import Bundle, GraphFile
+from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, probes_of
 from radedge.bundle.folder import plain_metric, sha256_of
-from radedge.bundle.manifest import STAGE_MEANS, Variant
+from radedge.bundle.manifest import STAGE_MEANS, Shape, Variant
 from radedge.engines.graphs import TYPES, Index, StaticGraph, emptied, widened
-from radedge.errors import UsageError
 from radedge_calibration.drafts import answers_of, link_files, unused_name
 from radedge_calibration.graphs import OrtRunner
 
 _STAGES, _FINEST = 4, 4  # How many are read, and the stride of the first.
-_AFTER_BACKBONE = ("ConvTranspose", "Flatten", "Reshape", "Resize")  # A neck or a head has begun.
+_AFTER_BACKBONE = ("ConvTranspose", "Flatten", "Reshape", "Resize")  # These begin a neck or a head.
 
 
 class StageEnd(NamedTuple):
@@ -32,23 +31,24 @@ class StageEnd(NamedTuple):
     stride: int
 
 
-def stage_ends(graph: GraphFile) -> list[StageEnd]:
+def stage_ends(model: onnx.ModelProto, shape: Shape) -> list[StageEnd]:
     """At each stride, the backbone's last tensor through which every path passes.
 
-    It goes by the graph's structure, since a detector that came as ONNX has names of its own.
+    It goes by the graph's structure, since a detector that came as ONNX has names of its own. A model
+    with no convolutional backbone has none.
     """
-    ((image, shape),) = graph.signature.inputs.items()
-    static = StaticGraph(widened(onnx.load(graph.path, load_external_data=False)), {image: (1, *shape)})
+    static = StaticGraph(widened(model), {model.graph.input[0].name: (1, *shape)})
     strides = {
         name: round(shape[1] / size[2])
         for name, size in static.shapes.items()
         if len(size) == 4 and size[2] > 1
     }
-    last = None
+    beyond, last = set[str](), ""
     for node in static.nodes:
-        if last and node.kind in _AFTER_BACKBONE:
-            break
-        if strides.get(name := node.outputs[0], 0) >= _FINEST and not name.startswith(f"{STAGE_MEANS}/"):
+        name = node.outputs[0]
+        if node.kind in _AFTER_BACKBONE or beyond.intersection(node.inputs) or name.startswith(STAGE_MEANS):
+            beyond.update(node.outputs)
+        elif strides.get(name, 0) >= strides.get(last, _FINEST):
             last = name
     # Walking back from the end, a tensor is on every path when it is the only one that is still needed.
     needed, ends = {last}, dict[int, StageEnd]()
@@ -57,11 +57,6 @@ def stage_ends(graph: GraphFile) -> list[StageEnd]:
             if needed == {name := node.outputs[0]} and (stride := strides.get(name, 0)) >= _FINEST:
                 ends.setdefault(stride, StageEnd(name, static.shapes[name][1], stride))
             needed = (needed - set(node.outputs)) | (set(node.inputs) - {"", *static.constants})
-    if not ends:
-        raise UsageError(
-            f"{graph.path}: it has no convolutional backbone to take a reference from. "
-            "Build the bundle from another checkpoint, or run it with --any-image."
-        )
     return [ends[stride] for stride in sorted(ends)][:_STAGES]
 
 
@@ -111,6 +106,19 @@ def add_output(model: onnx.ModelProto, ends: Sequence[StageEnd], padding: float 
     graph.output.append(helper.make_tensor_value_info(STAGE_MEANS, TensorProto.FLOAT, shape))
 
 
+def only_stage_means(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The backbone alone, which is under half of a detector's work."""
+    result, needed, nodes = emptied(model), {STAGE_MEANS}, []
+    del result.graph.output[:-1]
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            nodes.append(node)
+    result.graph.node.extend(reversed(nodes))
+    result.graph.initializer.extend(each for each in model.graph.initializer if each.name in needed)
+    return result
+
+
 def with_stage_means(
     bundle: Bundle,
     stage: str,
@@ -149,7 +157,7 @@ class _Rewriter:
         self._runners: dict[str, OrtRunner] = {}
         for file in dict.fromkeys(variant.graphs[stage] for variant in manifest.variants.values()):
             add_output(model := onnx.load(bundle.file(file), load_external_data=False), ends, padding)
-            self._runners[file] = OrtRunner.of(_only_stage_means(model))
+            self._runners[file] = OrtRunner.of(only_stage_means(model))
             self._graphs[file] = self._write(file, partial(onnx.save, model))
         known = KnownAnswers.load(bundle.graphs("fp32")[stage])
         known = replace(known, outputs={**known.outputs, **self._runners[self._fp32](known.inputs)})
@@ -195,16 +203,3 @@ class _Rewriter:
         save(path)
         self._files[name] = sha256_of(path)
         return name
-
-
-def _only_stage_means(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The backbone alone, which is under half of a detector's work."""
-    result, needed, nodes = emptied(model), {STAGE_MEANS}, []
-    del result.graph.output[:-1]
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
-            nodes.append(node)
-    result.graph.node.extend(reversed(nodes))
-    result.graph.initializer.extend(each for each in model.graph.initializer if each.name in needed)
-    return result

@@ -9,7 +9,7 @@ from __future__ import annotations
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,8 +48,8 @@ class Gaussians(NamedTuple):
     directions: Floats
     """Orthogonal within a stage. A row's squared length is the share of a step along it that is forgiven."""
 
-    def save(self, path: Path) -> None:
-        np.savez(path, **self._replace(directions=self.directions.astype(np.float16))._asdict())
+    def save(self, file: Path | IO[bytes], **more: Any) -> None:
+        np.savez(file, **self._replace(directions=self.directions.astype(np.float16))._asdict(), **more)
 
     @classmethod
     def load(cls, path: Path, width: int) -> Gaussians:
