@@ -7,10 +7,10 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -48,7 +48,6 @@ KEPT, LEAST_PATIENTS = 0.95, 20
 # A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
 _LEAST_SPREAD = 1.3
 
-BESIDE = ".reference.npz"  # Replaces the suffix of a checkpoint that `radedge train` wrote.
 _SET = "reference/set.npz"
 _FOLDS = 5
 _RANK = 32  # Directions for each stage.
@@ -57,6 +56,7 @@ _MOST_ROWS = 1024  # More would slow the fit, and hardly change it.
 # Shares of a stage's mean variance that are added to each channel's, and then to each direction's.
 _CHANNEL_SHRINKAGE, _SHRINKAGE = 0.1, 0.05
 
+T = TypeVar("T")
 Rows = NDArray[np.float32]
 
 
@@ -127,28 +127,45 @@ def with_reference(
     return Addition(stored, len(found), declined, failures)
 
 
+def reference_beside(checkpoint: Path) -> Path:
+    return checkpoint.with_suffix(".reference.npz")
+
+
 def write_reference(
     checkpoint: Path,
-    graph: onnx.ModelProto,
-    padding: float | None,
-    inputs: Iterable[tuple[NDArray[Any], str]],
+    export: Callable[[], onnx.ModelProto],
+    inputs: Sequence[tuple[T, str]],
+    prepare: Callable[[T], NDArray[np.float32]],
+    padding: float | None = None,
 ) -> None:
-    """Beside a checkpoint, from the graph that it exports to and each prepared input with its patient."""
-    run, examples = None, []
-    for image, patient in inputs:
-        if run is None:
-            add_output(graph, ends := stage_ends(graph, image.shape), padding)
-            run = OrtRunner(only_stage_means(graph).SerializeToString(), optimised=True)
-        examples.append(Example(run({graph.graph.input[0].name: image[None]})[STAGE_MEANS], patient))
+    """Beside a checkpoint that was trained on ``inputs``, each with its patient, if they suffice.
+
+    ``export`` gives the checkpoint's graph, and ``prepare`` what the pipeline would give that graph.
+    """
+    inputs = [inputs[place] for place in _places(len(inputs), _MOST_ROWS)]
+    try:
+        _check_enough({patient for _, patient in inputs})
+    except TooFewError as error:
+        log.warning("The checkpoint gets no reference. %s", error)
+        return
+    log.info("Making the reference from %d inputs", len(inputs))
+    ends = stage_ends(graph := export(), prepare(inputs[0][0]).shape)
+    add_output(graph, ends, padding)
+    run, name = (
+        OrtRunner(only_stage_means(graph).SerializeToString(), optimised=True),
+        graph.graph.input[0].name,
+    )
+    examples = [Example(run({name: prepare(item)[None]})[STAGE_MEANS], patient) for item, patient in inputs]
     made_for: dict[str, Any] = {"checkpoint": sha256_of(checkpoint), "inputs": len(examples)}
-    with create(checkpoint.with_suffix(BESIDE), durable=True) as file:
+    with create(reference_beside(checkpoint), durable=True) as file:
         fit(examples, [end.channels for end in ends]).save(file, **made_for)
 
 
-def carry_reference(folder: Path, checkpoint: Path) -> int:
-    """Into a bundle that is being built, from beside its checkpoint. Gives its number of inputs, or 0."""
-    if not (path := checkpoint.with_suffix(BESIDE)).exists():
-        return 0
+def carry_reference(folder: Path, checkpoint: Path) -> None:
+    """Into a bundle that is being built, from beside its checkpoint, if there is one."""
+    if not (path := reference_beside(checkpoint)).exists():
+        log.info("The bundle has no reference, so it will judge any scan. Add one with `radedge reference`.")
+        return
     bundle = Bundle.open(folder)
     with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
         draft, channels = _prepared(bundle, Path(scratch), in_place=False)
@@ -169,7 +186,9 @@ def carry_reference(folder: Path, checkpoint: Path) -> int:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
     (folder / FILE_NAME).write_text(draft.manifest.to_json(), encoding="utf-8")
-    return count
+    log.info(
+        "The bundle has the reference in %s, and will decline what is unlike its %d inputs.", path.name, count
+    )
 
 
 def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
@@ -259,7 +278,11 @@ def _fit_stage(centred: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
 
 
 def _spaced(rows: Rows, most: int) -> Rows:
-    return rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).round().astype(int)]
+    return rows[_places(len(rows), most)]
+
+
+def _places(count: int, most: int) -> list[int]:
+    return [round(place) for place in np.linspace(0, count - 1, min(count, most))]
 
 
 def _with_set(bundle: Bundle, name: str, inputs: int) -> Bundle:

@@ -10,14 +10,15 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
-from radedge.errors import BundleError, DeclinedError
+from radedge.errors import BundleError, CheckpointError, DeclinedError
 from radedge.pipelines.domain import Reference
+from radedge_calibration.cases import Data
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.measures import compare_distances
-from radedge_calibration.reference import Example, fit
+from radedge_calibration.reference import Example, add_reference, fit, write_reference
 from radedge_calibration.stage_means import stage_ends, with_stage_means
 from support.detectors import ClassicYolo, export_onnx, phantom
-from support.models import scan
+from support.models import save, scan, small_radformer
 from support.places import options_for
 from support.shared import ROOT, shared
 from support.variants import contents, lowered, manifest_of, measures_of
@@ -57,9 +58,6 @@ def own(tmp_path_factory):
 @pytest.fixture(scope="module")
 def referenced(small_bundle, own):
     """It had FP16 and INT8 variants before it got its reference."""
-    from radedge_calibration.cases import Data
-    from radedge_calibration.reference import add_reference
-
     before = Bundle.open(lowered(small_bundle, "int8", own.with_name("int8")))
     return add_reference(before, Data([own]), copy=own.with_name("bundle"), device="cpu").bundle.path
 
@@ -182,8 +180,8 @@ def test_stage_means_are_those_of_the_resnets_four_layers(small_checkpoint, refe
 
     resnet, means = load_radformer(small_checkpoint)[0].resnet, []
     for number in range(1, 5):
-        layer = getattr(resnet, f"layer{number}")
-        layer.register_forward_hook(lambda module, inputs, output: means.append(output.mean(dim=(2, 3))))
+        last = getattr(resnet, f"layer{number}")[-1]
+        last.register_forward_hook(lambda module, inputs, output: means.append(output.mean(dim=(2, 3))))
     known = KnownAnswers.load(Bundle.open(referenced).graphs("fp32")["global"])
     resnet(torch.from_numpy(known.inputs["image"]))
     np.testing.assert_allclose(known.outputs["stage_means"], torch.cat(means, 1), atol=1e-4)
@@ -220,3 +218,26 @@ def test_the_tomosynthesis_demo_keeps_new_phantoms_and_declines_real_slices():
         for path in sorted(shared("data/mammography/malignant").iterdir())[:3]:
             with pytest.raises(DeclinedError, match="unlike"):
                 model(np.asarray(Image.open(path).convert("L")))
+
+
+def test_build_carries_the_reference_that_training_left_beside_its_checkpoint(small_checkpoint, tmp_path):
+    from radedge.core.geometry import Box, Window
+    from radedge.pipelines.radformer.host_steps import HostSteps
+    from radedge_build.radformer.build import build_radformer, export, load_radformer
+
+    checkpoint = shutil.copy(small_checkpoint, tmp_path / "weights.safetensors")
+    model, settings = load_radformer(checkpoint)
+
+    def prepare(seed):
+        image = np.empty((1, 3, 224, 224), np.float32)
+        shown = scan(seed, 200, 200), Window.centre_crop(Box(0, 0, 200, 200), 224)
+        HostSteps(settings).prepare_input([shown], image)
+        return image[0]
+
+    write_reference(checkpoint, lambda: export(model, "global"), [(n, str(n)) for n in range(24)], prepare)
+    with radedge.load(build_radformer(checkpoint, tmp_path / "bundle", half=True).path, "cpu") as built:
+        assert built(scan(99, 200, 200)).distance < 1
+        with pytest.raises(DeclinedError):
+            built(other_scanner(99))
+    with pytest.raises(CheckpointError, match="not the reference of"):
+        build_radformer(save(small_radformer(seed=1), checkpoint), tmp_path / "another")

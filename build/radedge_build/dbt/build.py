@@ -48,6 +48,7 @@ from radedge_build.dbt.protopnet import ProtoPNet, export_protopnet
 from radedge_build.dbt.yolo import Tree, revive
 from radedge_build.graph import unfolded
 from radedge_build.writer import BundleWriter, arrays, staged, weights_of
+from radedge_calibration.reference import carry_reference
 
 log = logging.getLogger(__name__)
 
@@ -131,6 +132,7 @@ def build_dbt(
             (path := folder / picture_file(number)).parent.mkdir(exist_ok=True)
             Image.fromarray(example.pixels).save(path)
         writer.finish(output.resolve().name, asdict(settings), _together(settings), notice)
+        carry_reference(folder, imported[0].path)
     return Bundle.open(output)
 
 

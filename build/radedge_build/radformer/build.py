@@ -24,6 +24,7 @@ from radedge_build.graph import Graph, unfolded
 from radedge_build.radformer.export import write_fusion, write_global, write_local
 from radedge_build.radformer.model import RELEASE_HEADS, Architecture, RadFormer
 from radedge_build.writer import BundleWriter, arrays, staged, weights_of
+from radedge_calibration.reference import carry_reference
 
 PROBES = 2
 _CANDIDATES = 64
@@ -53,6 +54,7 @@ def build_radformer(
         ]:
             writer.add(name, export(model, name), arrays(inputs), arrays(outputs), checkpoint)
         writer.finish(output.resolve().name, asdict(settings), weights_of(checkpoint, licence), notice)
+        carry_reference(folder, checkpoint)
     return Bundle.open(output)
 
 

@@ -32,11 +32,15 @@ from radedge.evaluation.dbtex import MIN_IOU
 from radedge.pipelines.dbt.host_steps import PADDING, letterboxed
 from radedge.pipelines.dbt.settings import MAX_INPUT_SIDE, Settings
 from radedge.readers.labels import SPLITS
+from radedge_build.checkpoint import Notes
+from radedge_build.dbt.detector import from_ultralytics
 from radedge_build.dbt.yolo import import_ultralytics, read_yolo
 from radedge_build.train.folder import Setup, TrainingFolder, fingerprint, training_folder, write_pickle
 from radedge_build.train.loop import Loop, cosine, shown
 from radedge_build.train.marks import Mark, facts_of, from_slices, split_marks
 from radedge_build.train.presets import NONE, DetectorRecipe
+from radedge_build.train.splits import patients_of
+from radedge_calibration.reference import reference_beside, write_reference
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +57,7 @@ class Canvas:
     boxes: Floats
     """Rows of x0, y0, x1, y1 on the canvas."""
     split: str
+    patient: str
     store: IO[bytes]
     offset: int
 
@@ -81,7 +86,9 @@ def train_detector(
     output, seed = setup.output, setup.seed
     marks, name = split_marks(marks, seed), checkpoint_name(family)
     options = {"model": family, "seed": seed, "data": fingerprint(facts_of(marks)), **asdict(recipe)}
-    with training_folder(output, options, [name], force=setup.force) as folder:
+    with training_folder(
+        output, options, [name, reference_beside(Path(name)).name], force=setup.force
+    ) as folder:
         if folder.result is None:
             model = _new_model(family, recipe, seed)
             if not folder.resuming:
@@ -90,8 +97,15 @@ def train_detector(
                 canvases = canvases_of(marks, recipe.size, recipe.negatives, store)
                 folder.begin([mark.to_row() for mark in marks])
                 result = _fit(model.to(setup.device), canvases, folder, recipe, seed)
-            saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}
-            write_pickle(output / name, {"model": model.cpu().eval(), **saved})
+                saved = {"train_args": {"imgsz": recipe.size}, "license": _LICENCE, "radedge": __version__}
+                write_pickle(output / name, {"model": model.cpu().eval(), **saved})
+                write_reference(
+                    output / name,
+                    lambda: from_ultralytics(output / name, None, None, Notes()).export("detector0"),
+                    [(canvas, canvas.patient) for canvas in canvases if canvas.split == "train"],
+                    lambda canvas: canvas.load()[None] / np.float32(255),
+                    PADDING / 255,
+                )
             folder.record(result)
         assert folder.result is not None
         return folder.result
@@ -113,7 +127,7 @@ def canvases_of(marks: Sequence[Mark], size: int, negatives: int, store: IO[byte
             offset = store.tell()
             store.write(image.tobytes())
             store.flush()
-        return Canvas(canvas, corners.astype(np.float32), own[0].split, store, offset)
+        return Canvas(canvas, corners.astype(np.float32), own[0].split, patients_of(own)[0], store, offset)
 
     return from_slices(marks, lambda own: chosen_slices(own, negatives), make)
 

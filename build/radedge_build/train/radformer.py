@@ -23,12 +23,14 @@ from radedge.core.geometry import Box
 from radedge.evaluation.measures import measure
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
+from radedge_build.radformer.build import export, load_radformer
 from radedge_build.radformer.model import Architecture, RadFormer
 from radedge_build.train.folder import FOLD, RECORD, Setup, TrainingFolder, fingerprint, training_folder
 from radedge_build.train.loop import Loop, batches, cosine, stepped
 from radedge_build.train.presets import NONE, RadFormerRecipe, start_from
-from radedge_build.train.splits import announce, folds
+from radedge_build.train.splits import announce, folds, patients_of
 from radedge_build.train.ultrasound import Sample, Shown, View, augmented
+from radedge_calibration.reference import reference_beside, write_reference
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,9 @@ def train_radformer(
     """Gives the last epoch's measures on ``val``. No epoch is picked by them, so they stay honest."""
     placed, seed = list(zip(samples, splits, strict=True)), setup.seed
     options = _options("radformer", samples, splits, recipe, settings, seed)
-    with training_folder(setup.output, options, [CHECKPOINT], force=setup.force) as folder:
+    with training_folder(
+        setup.output, options, [CHECKPOINT, reference_beside(Path(CHECKPOINT)).name], force=setup.force
+    ) as folder:
         if folder.result is None:
             announce(samples, splits, "frames")
             torch.manual_seed(seed)
@@ -120,7 +124,14 @@ class _Training:
         recorded = asdict(self.settings) | {"heads": recipe.heads, "input_size": SIDE}
         metadata = {name: json.dumps(value) for name, value in recorded.items() if value is not None}
         folder.write_weights(CHECKPOINT, model.state_dict(), metadata)
-        folder.record(self._validate("joint", val))
+        result, checkpoint = self._validate("joint", val), folder.path / CHECKPOINT
+        write_reference(
+            checkpoint,
+            lambda: export(load_radformer(checkpoint)[0], "global"),
+            list(zip(train, patients_of(train), strict=True)),
+            lambda sample: self._prepare(sample).image,
+        )
+        folder.record(result)
 
     def _optimiser(self, learning: nn.Module) -> torch.optim.Optimizer:
         model, rate = self.model, self.recipe.rate

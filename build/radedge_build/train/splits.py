@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def split(members: Sequence[Case], shares: Mapping[str, float], seed: int) -> list[str]:
     """Each member's split. Data that names its own ``val`` keeps it, and all it leaves open is ``train``."""
-    groups = _groups(members)
+    groups = patients_of(members)
     given = _given(members, groups)
     if "val" not in given.values():
         if given:
@@ -29,7 +29,7 @@ def split(members: Sequence[Case], shares: Mapping[str, float], seed: int) -> li
 
 def folds(members: Sequence[Case], count: int, seed: int) -> list[list[str]]:
     """Each member's split in each fold. What the data marks ``test`` stays out of all of them."""
-    groups, shares = _groups(members), dict.fromkeys(map(str, range(count)), 1.0)
+    groups, shares = patients_of(members), dict.fromkeys(map(str, range(count)), 1.0)
     dealt = _deal(members, groups, _given(members, groups), shares, seed)
     parts = [dealt.get(group) for group in groups]
     return [
@@ -44,7 +44,7 @@ def announce(members: Sequence[Case], splits: Sequence[str], unit: str) -> None:
         log.info("%s: %d %s (%s)", name, counts.total(), unit, parts)
 
 
-def _groups(members: Sequence[Case]) -> list[str]:
+def patients_of(members: Sequence[Case]) -> list[str]:
     """Each member's patient, which any row of its file may give; or else the file."""
     files = [os.path.realpath(member.path) for member in members]
     named: dict[str, Case] = {}
