@@ -171,7 +171,7 @@ class _Training:
         """Of the ROIs that the global features ``whole`` give, or else of the items' own."""
         roi, crops = np.zeros((len(batch), 5), np.int32), np.empty((len(batch), 3, SIDE, SIDE), np.float32)
         if whole is None:
-            roi[:, :4] = [item.roi for item in batch]
+            roi[:, :4] = np.array([item.roi for item in batch])
         else:
             heat = np.empty((len(batch), HEAT_SIDE, HEAT_SIDE), np.float32)
             self.steps.find_roi(whole.sum(dim=1).numpy(force=True), heat, roi)

@@ -98,9 +98,9 @@ def augmented(sample: Sample, normal: str | None, random: Generator) -> View:
         mask[box.slices] = 255
     lesion = np.asarray(cv2.warpAffine(mask, move, (side, side)), np.uint8) if known else None
     # Beside the scan lies more of its lesion-free tissue, or a black margin.
-    flank = np.zeros_like(tissue[:, : height // 2])
+    flank = np.zeros((height, height // 2, *tissue.shape[2:]), np.uint8)
     if clear.shape[1] > height / 5 and random.random() < 0.75:
-        flank = cv2.copyMakeBorder(clear, 0, 0, 0, height, cv2.BORDER_REFLECT)[:, : height // 2]
+        flank[:] = cv2.copyMakeBorder(clear, 0, 0, 0, height, cv2.BORDER_REFLECT)[:, : flank.shape[1]]
     move[:, 2] -= move[:, 0] * flank.shape[1]
     square = cv2.warpAffine(np.hstack([flank[:, ::-1], tissue, flank]), move, (side, side))
     shown = _as_another_scanner(np.asarray(square, np.uint8), random), Window.whole((side, side), SIDE)
@@ -147,7 +147,7 @@ def _as_another_scanner(square: Pixels, random: Generator) -> Pixels:
     levels *= np.exp(depths + random.uniform(-0.3, 0.2)).astype(np.float32)[:, None, None]
     haze = random.uniform(0, 0.15) if random.random() < 0.3 else 0
     levels += haze * (1 - levels)
-    toned = np.clip(255 * levels + 0.5, 0, 255).astype(np.uint8).reshape(square.shape)
+    toned: Pixels = np.clip(255 * levels + 0.5, 0, 255).astype(np.uint8).reshape(square.shape)
     if random.random() < 0.1:  # The black corners of a trapezoid or convex scan.
         across, down = (side * random.uniform((0.05, 0.4), (0.2, 1))).astype(int)
         for half in (toned, toned[:, ::-1]):
