@@ -26,7 +26,7 @@ def test_the_simulator_has_the_drivers_interface():
 
 
 def test_a_frame_is_one_graph_launch_and_one_wait(simulator, small_bundle):
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         model(scan())
         simulator.calls.clear()
         simulator.downloaded = 0
@@ -38,8 +38,17 @@ def test_a_frame_is_one_graph_launch_and_one_wait(simulator, small_bundle):
         )  # Ten maps for each ranking, and little else.
 
 
-def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, small_bundle):
+def test_a_wide_frames_windows_are_one_graph_launch(simulator, small_bundle):
     with radedge.load(small_bundle) as model:
+        model.prepare()
+        simulator.calls.clear()
+        assert len(model(scan(0, 300, 600)).windows) == 3
+        assert simulator.calls["replay"] == 1
+        assert simulator.calls["begin_capture"] == 0
+
+
+def test_a_stream_uploads_the_next_frame_before_waiting_for_this_one(simulator, small_bundle):
+    with radedge.load(small_bundle, as_published=True) as model:
         simulator.calls.clear()
         for done, _ in enumerate(model.stream(scan(seed) for seed in range(4)), 1):
             assert (simulator.calls["wait"], simulator.calls["upload"]) == (done, min(done + 1, 4))
@@ -59,21 +68,21 @@ def test_a_full_size_frame_keeps_to_its_budget_of_kernels(full_bundle, batch):
 
 def test_a_frames_image_steps_keep_to_their_budget_of_kernels(simulator, small_bundle, monkeypatch):
     ran = []
-    with radedge.load(small_bundle, engine="tensorrt") as model:
+    with radedge.load(small_bundle, engine="tensorrt", as_published=True) as model:
         monkeypatch.setattr("support.simulator.run_kernel", lambda *given: ran.append(run_kernel(*given)))
         model(scan())
     assert len(ran) == 9
 
 
 def test_a_batch_is_one_launch(simulator, small_bundle):
-    with radedge.load(small_bundle, batch=4) as model:
+    with radedge.load(small_bundle, batch=4, as_published=True) as model:
         simulator.calls.clear()
         assert len(list(model.stream([scan()] * 7))) == 7
         assert (simulator.calls["replay"], simulator.calls["wait"]) == (2, 2)
 
 
 def test_a_larger_frame_grows_the_staging_once_and_records_no_new_graph(simulator, small_bundle):
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         simulator.calls.clear()
         for _ in range(3):
             model(scan(0, 1200, 1600, colour=True))
@@ -81,7 +90,7 @@ def test_a_larger_frame_grows_the_staging_once_and_records_no_new_graph(simulato
 
 
 def test_more_callers_share_the_one_graph(simulator, small_bundle):
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         for result in model.stream([scan()] * 3):
             assert_same(model(scan()), result)
     assert simulator.calls["begin_capture"] == 1
@@ -89,18 +98,18 @@ def test_more_callers_share_the_one_graph(simulator, small_bundle):
 
 def test_the_graph_equals_the_uncaptured_path(simulator, small_bundle, monkeypatch):
     frames = [scan(0), scan(1, 500, 333, colour=True), scan(0)]
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         replayed = [model(pixels) for pixels in frames]
     monkeypatch.setattr("radedge.cuda.gpu.Gpu.capture", lambda gpu, enqueue: enqueue)
     monkeypatch.setattr(simulator, "replay", lambda enqueue, stream: enqueue())
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         for pixels, expected in zip(frames, replayed, strict=True):
             assert_same(model(pixels), expected)
 
 
 @pytest.mark.parametrize("output", ["logits", "channel_sum", "word_scores", "features"])
 def test_an_overflow_is_an_error_and_never_a_class(simulator, small_bundle, output):
-    with radedge.load(small_bundle) as model:
+    with radedge.load(small_bundle, as_published=True) as model:
         simulator.tensorrt.tamper = lambda outputs: outputs.get(output, np.zeros(1)).fill(np.nan)
         with pytest.raises(NonFiniteError, match="overflowed"):
             model(scan())

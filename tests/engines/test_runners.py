@@ -53,20 +53,20 @@ def test_only_the_shapes_used_last_stay_open(parts):
             run_many(b, pictures[:1])
 
 
-def test_the_cpu_runs_a_ragged_batch_with_no_padding(parts):
+def test_pictures_give_the_same_outputs_row_by_row_and_in_padded_batches(parts):
     open_runners, make, pictures = parts
     rows = []
     with open_runners("cpu", lambda buffers: rows.append(len(buffers["logits"]))) as runners:
-        ragged = run_many(runners.get("fp32", "frames", 8, make, ragged=True), pictures)
+        alone = run_many(runners.get("fp32", "frames", 1, make), pictures)
         assert sum(rows) == 3
         padded = run_many(runners.get("fp32", "frames", 2, make), pictures)
-    np.testing.assert_allclose(*([each["logits"] for each in both] for both in (ragged, padded)), atol=1e-4)
+    np.testing.assert_allclose(*([each["logits"] for each in both] for both in (alone, padded)), atol=1e-4)
 
 
-def test_a_gpu_runs_a_ragged_batch_in_one_launch(simulator, parts):
+def test_a_gpu_runs_a_short_batch_in_one_launch(simulator, parts):
     open_runners, make, pictures = parts
     with open_runners("cuda") as runners:
-        runner = runners.get("fp32", "frames", 4, make, ragged=True)
+        runner = runners.get("fp32", "frames", 4, make)
         simulator.calls.clear()
         assert len(run_many(runner, pictures)) == 3
         assert simulator.calls["replay"] == 1

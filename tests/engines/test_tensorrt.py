@@ -22,7 +22,7 @@ from support.models import scan
 
 def builds_on_load(simulator, bundle, **options):
     before = len(simulator.tensorrt.builds)
-    with radedge.load(bundle, "cuda", engine="tensorrt", **options) as model:
+    with radedge.load(bundle, "cuda", engine="tensorrt", as_published=True, **options) as model:
         assert next(model.stream([scan()])).status == "ok"
     return len(simulator.tensorrt.builds) - before
 

@@ -122,7 +122,10 @@ class _Ultrasound(Suite):
         demo = Bundle.open(DEMO_ULTRASOUND)
         usual, graphs = radformer.Settings.of(demo), demo.graphs("fp32")
         modes = [("release", "otsu"), *(("paper", name) for name in radformer.BINARISATIONS)]
-        return [self._case(replace(usual, crop=crop, binarisation=name), graphs) for crop, name in modes]
+        cases = [self._case(replace(usual, crop=crop, binarisation=name), graphs) for crop, name in modes]
+        centre = cases[0].pictures[0]  # A wide frame's windows share one batch and one upload.
+        windows = [centre, centre._replace(window=replace(centre.window, left=0))]
+        return [*cases, Case(cases[0].sequence, windows, batch=3)]
 
     def _case(self, settings: radformer.Settings, graphs: Graphs) -> Case:
         pictures = [picture_of(frame, radformer.SIDE) for frame in self.phantoms]

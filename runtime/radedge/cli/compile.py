@@ -90,10 +90,9 @@ def _time(bundle: Bundle, target: Target, precision: str, batch: int | None) -> 
         precision,
         engine=target.engine.name,
         batch=batch,
-        as_published=True,
         any_image=True,
     ) as model:
-        model.prepare()
+        model.prepare()  # With default settings, so that no later run waits for a build.
         milliseconds = latency(model, batch)["p50_ms"]
     if precision == "fp16":
         with suppress(UnavailableError):
