@@ -12,7 +12,7 @@ STAGES = ["flag_blank", "prepare_input", "global", "find_roi", "crop_release", "
 @pytest.mark.parametrize("place", ["openvino", *CUDA_PLACES])
 def test_a_trace_times_each_stage_and_changes_no_answer(small_bundle, place):
     trace = Trace()
-    with options_for(place) as options, radedge.load(small_bundle, **options) as model:
+    with options_for(place) as options, radedge.load(small_bundle, **options, as_published=True) as model:
         with trace.on():
             traced = [model(scan()) for _ in range(2)]
         plain = model(scan())

@@ -129,7 +129,7 @@ def test_an_engine_that_a_cuda_graph_does_not_record_is_caught(simulator, small_
 
 
 def test_a_result_that_depends_on_earlier_frames_is_caught(simulator, small_bundle):
-    with radedge.load(small_bundle, "cuda") as model:
+    with radedge.load(small_bundle, "cuda", as_published=True) as model:
         runs = count()
         simulator.tensorrt.tamper = lambda outputs: outputs.get("attention", np.zeros(1)).fill(next(runs))
         with pytest.raises(DeviceError, match="another attention"):
