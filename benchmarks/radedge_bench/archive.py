@@ -1,4 +1,4 @@
-"""How a run's CPU time grows with its archive: ``python -m radedge_bench.archive [screen|classify]``.
+"""How a run's CPU time grows with its archive: ``python -m radedge_bench.archive [screen|classify|serve]``.
 
 A model's time is the same for every input, and would hide the rest, so a stand-in answers for it.
 """
@@ -7,24 +7,27 @@ from __future__ import annotations
 
 import io
 import json
+import logging
 import os
+import shutil
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import pydicom
 
+from radedge.archive.jobs import Done, Loaded, More, RunConfig
 from radedge.bundle.folder import DEMO_DBT, DEMO_ULTRASOUND
 from radedge.cli.app import main as radedge
-from radedge.core.results import Line
+from radedge.core.results import Line, Provenance
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
-from radedge.pipelines.base import Job, pipeline_for
+from radedge.pipelines.base import Job, built_in, pipeline_for
 
 SIZES = 2_000, 20_000
 
@@ -111,9 +114,79 @@ def time_layout(command: str, write: Callable[[Path, Path, int], None], sizes: S
             )
 
 
+class _StandInWorker:
+    """It has no model. It fails one input in a hundred, and hands back a copy of any other as its report."""
+
+    name = "the stand-in"
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def load(self, config: RunConfig) -> Loaded:
+        return Loaded({}, Provenance(self.name, "0" * 64, "cpu", "none", "fp32", "reference").to_dict())
+
+    def run(
+        self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
+    ) -> Iterator[Done]:
+        (job,) = jobs
+        self._count += 1
+        shutil.copy(job.source, Path(config.output, "sr.dcm"))
+        line = {"status": "ok", "dicom": ["sr.dcm"]}
+        yield Done(job.id, [line if self._count % 100 else {"status": "failed", "reason": "it is blank."}])
+
+    def close(self) -> None:
+        pass
+
+
+def time_node(count: int) -> None:
+    """Half of the jobs are images, and half are series of one slice. All come before any is analysed.
+
+    Nothing goes over the network, whose cost for each object does not depend on the backlog.
+    """
+    from radedge.node.analyser import Analyser
+    from radedge.node.spool import Instance, Spool, results_of
+
+    pipelines, templates, delivered = list(built_in()), [], 0
+    logging.getLogger("radedge.node").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as scratch:
+        for pipeline in pipelines:
+            write_sample(sample := Path(scratch, pipeline.command), pipeline.command)
+            templates.append(_template(sample, 1))
+        times = [time.process_time()]
+        with closing(Spool(Path(scratch, "spool"), 0, 3600)) as spool:
+            for number in range(count):
+                (file := spool.scratch / "sent").write_bytes(templates[number % 2](number))
+                spool.admit(file, Instance.read(file, pipelines))
+        times.append(time.process_time())
+        with closing(Spool(spool.path, 0, 3600)) as spool:
+            times.append(time.process_time())
+            for pipeline in pipelines:
+                config = RunConfig(pipeline.command, "", "", "", "", "cpu", "auto")
+                (analyser := Analyser(config, _StandInWorker, spool)).load()
+                while analyser.step():
+                    pass
+            times.append(time.process_time())
+            while job := spool.next_delivery():
+                for result in results_of(job):
+                    spool.delivered(result)
+                    delivered += 1
+                spool.release(job)
+            times.append(time.process_time())
+    if delivered != count:
+        sys.exit(f"Only {delivered} of {count} inputs got a report.")
+    stages = zip(("receiving", "restarting", "analysing", "delivering"), np.diff(times), strict=True)
+    total, parts = times[-1] - times[0], ", ".join(f"{name} {seconds:.1f}" for name, seconds in stages)
+    print(f"{count:>7,} inputs: {total:.1f} CPU seconds, {1000 * total / count:.2f} ms each ({parts}).")
+
+
 def main(command: str = "screen", *sizes: str) -> None:
-    for write in (write_folders, write_flat_series) if command == "screen" else (write_folders,):
-        time_layout(command, write, list(map(int, sizes)) or SIZES)
+    counts = list(map(int, sizes)) or SIZES
+    if command == "serve":
+        for count in counts:
+            time_node(count)
+    else:
+        for write in (write_folders, write_flat_series) if command == "screen" else (write_folders,):
+            time_layout(command, write, counts)
 
 
 if __name__ == "__main__":
