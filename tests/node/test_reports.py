@@ -131,6 +131,18 @@ def test_a_lasting_fault_of_the_machine_is_reported_as_that_and_fails_nothing(pa
     assert predecessors(result) == [delay.SOPInstanceUID]
 
 
+@pytest.mark.parametrize("series", [False, True])
+def test_what_was_declined_gets_a_result_when_it_is_sent_to_a_wider_bundle(parts, image, tmp_path, series):
+    files = write_series(tmp_path / "in", breast(3)) if series else [image()]
+    parts.worker.faults = [("declined", "it is from another scanner.")]
+    for _ in range(3):
+        parts.admit(*files)
+        parts.analyse()
+    declined, result = parts.reports()
+    assert predecessors(result) == [declined.SOPInstanceUID]
+    assert len(parts.worker.jobs) == 2
+
+
 def test_declined_images_are_logged_and_counted(parts, image, caplog):
     caplog.set_level("INFO", "radedge")
     parts.worker.faults = [("declined", "it shows a heart.")] * 2

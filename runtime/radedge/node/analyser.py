@@ -27,6 +27,7 @@ from radedge.system.files import create
 
 log = logging.getLogger(__name__)
 
+_FAULTS = "failed", "delayed"
 _TURNS = 3  # After so many faults of the machine on one job, the destination is told of the delay.
 _DELAYED = (
     "the node's machine could not do the work, as when memory runs out. Nothing is known to be wrong with "
@@ -83,7 +84,7 @@ class Analyser:
         inputs = self._config.pipeline.discover([job], files, lambda found: None, None)
         for number, item in enumerate(filter(None, inputs)):  # A series may hold several views.
             images = self._spool.digests(item.files)
-            if any(each.final and images.items() <= each.images.items() for each in outcome.reports):
+            if any(_covers(each, images) for each in outcome.reports):
                 log.info("%s: these %d images have their report already", job.name, len(images))
             elif item.fault and item.fault.status == "skipped" and is_series(job.name):
                 # It is a plain mammogram, unless further slices come.
@@ -122,7 +123,7 @@ class Analyser:
             except InputError as error:  # Its header was sound when it came, so the spool has been damaged.
                 log.error("%s: the destination cannot be told: %s", job.name, error)
                 return
-        if _make_current(objects[-1], images, status not in ("failed", "delayed"), outcome.reports):
+        if _make_current(objects[-1], images, status, outcome.reports):
             outcome.objects += objects
             self._totals[status] += 1
 
@@ -171,7 +172,14 @@ def _status_and_reason(lines: Sequence[Line]) -> tuple[str, str]:
     return status, next(line["reason"] for line in lines if line["status"] == status)
 
 
-def _make_current(path: Path, images: dict[str, str], final: bool, reports: list[Report]) -> bool:
+def _covers(report: Report, images: dict[str, str]) -> bool:
+    """Whether analysing these images could add nothing. All that was declined gets another try."""
+    if report.status == "declined":
+        return images.items() < report.images.items()
+    return report.status == "ok" and images.items() <= report.images.items()
+
+
+def _make_current(path: Path, images: dict[str, str], status: str, reports: list[Report]) -> bool:
     """Puts a report among ``reports``, in place of those that it covers. False if it is there already.
 
     A failure replaces no result: what was found in some slices stands until the whole has been analysed.
@@ -181,11 +189,15 @@ def _make_current(path: Path, images: dict[str, str], final: bool, reports: list
         content = report.SOPInstanceUID
         if any(each.content == content for each in reports):
             return False
-        replaced = [each for each in reports if each.images.keys() <= images.keys() and final >= each.final]
+        replaced = [
+            each
+            for each in reports
+            if each.images.keys() <= images.keys() and (status not in _FAULTS or each.status in _FAULTS)
+        ]
         if replaced:
             supersede(report, [(each.series_uid, each.uid) for each in replaced])
             with create(path) as file:
                 report.save_as(file, enforce_file_format=True)
-        current = Report(report.SeriesInstanceUID, report.SOPInstanceUID, content, images, final)
+        current = Report(report.SeriesInstanceUID, report.SOPInstanceUID, content, images, status)
     reports[:] = [*(each for each in reports if each not in replaced), current]
     return True

@@ -79,8 +79,8 @@ class Report(NamedTuple):
     """Its UID before it named any predecessor. The same finding on the same images has the same one."""
     images: dict[str, str]
     """By key, the pixel digest of each image that it is about."""
-    final: bool
-    """False if it says that the images could not be analysed, so that another try may do better."""
+    status: str
+    """``ok``, ``declined``, ``skipped``, ``failed`` or ``delayed``."""
 
 
 @dataclass
@@ -136,6 +136,10 @@ class Spool:
                 known = _pixels_of(job / image)
             if known and known != instance.pixels:
                 return "different"
+            if known and any(each.status == "declined" for each in self.reports(name)):
+                _move([(file, image)], job)  # The bundle may have been widened since.
+                self._enqueue(name)
+                return "new"
             if not known:
                 try:
                     _move([(file, image)], job)
@@ -146,11 +150,13 @@ class Spool:
                     with suppress(OSError):
                         job.rmdir()
                     raise
-            elif is_series(name):
-                self._restore(file, name, image)
-            if job.exists() and (not known or is_series(name)):
                 self._enqueue(name)
-        return "same" if known else "new"
+                return "new"
+            if is_series(name):
+                self._restore(file, name, image)
+                if job.exists():  # The sender is still at work, so the series settles anew.
+                    self._enqueue(name)
+            return "same"
 
     def take(self, command: str) -> Path | None:
         """The next job that is due, with its kept and failed images. Later slices begin another job."""

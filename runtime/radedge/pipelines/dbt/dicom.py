@@ -42,8 +42,8 @@ def _report(context: ResultContext, result: Screening, volume: Volume, pictures:
     summary = f"{count} finding{'s' * (count > 1)}: {found}." if count else "No findings."
     if partial := context.source.may_lack_slices:
         summary = (
-            f"MAY BE INCOMPLETE: nothing in the headers shows that the series has only {result.slices} "
-            f"slice{'s' * (result.slices > 1)}. {summary[:-1]} in what has come."
+            "MAY BE INCOMPLETE: the headers do not confirm that the series is whole. "
+            f"The slices at hand have {summary[0].lower()}{summary[1:]}"
         )
     summary += f" {result.searched} of {result.slices} slices were searched."
     notes = list(result.notes)
