@@ -109,6 +109,12 @@ def test_a_dual_view_has_two_panes(scans, axis, gap):
     assert distance(find_panes(pixels), [first.shifted(*box[:2]), second.shifted(*box[:2])]) <= 2
 
 
+def test_a_much_smaller_second_pane_is_kept(scans):
+    pixels = np.zeros((500, 1100), np.uint8)
+    pixels[:, :800], pixels[90:410, 860:] = cv2.resize(scans[0], (800, 500)), scans[2][:320, 120:360]
+    assert find_panes(pixels) == (Box(0, 0, 800, 500), Box(860, 90, 1100, 410))
+
+
 def test_a_doppler_box_and_a_vessel_do_not_part_a_scan(scans):
     boxed = cv2.rectangle(rgb(scans[0]), (240, 4), (470, 200), (0, 255, 0), 2)
     crossed = cv2.line(scans[0].copy(), (0, 190), (480, 205), 0, 50)

@@ -6,7 +6,6 @@ it meets a straight edge with something drawn beyond it, or fades into the backg
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import cv2
@@ -17,7 +16,6 @@ from radedge.core.geometry import Box
 from radedge.core.tissue import MIN_SIDE, Plane, block, grey, sample, share, speckled, spread, why_not_a_scan
 
 _LEFT, _TOP, _RIGHT, _BOTTOM = range(4)  # In the order of a box.
-_SIDES = (_TOP, _BOTTOM, _LEFT, _RIGHT)  # In the order in which they are sought.
 _SAMPLES = 24_000  # In the coarse sample of a screen.
 _ALONG = 70  # Pixels picked along each line. OpenCV's median is four times slower on fewer.
 _GLANCE = (54, 96)  # Rows and columns that the tracker compares from frame to frame.
@@ -125,26 +123,33 @@ class PaneTracker:
 
 def _find(pixels: Pixels) -> list[_Pane]:
     frame = Box.whole(pixels.shape)
+    panes = _apart(pixels)
+    if len(panes) == 1:
+        (pane,) = [_Pane(frame)] if _is_cropped(pixels, panes[0]) else panes
+        panes = [
+            _Pane(part.box.shifted(half.x0, half.y0), tuple(map(max, part.sharp, pane.sharp)))
+            for half in _halves(pixels, pane.box)
+            for part in _apart(pixels[half.slices])
+        ] or [pane]
+    panes = [pane for pane in panes if not why_not_a_scan(pixels[pane.box.slices])]
+    return sorted(panes, key=lambda pane: pane.box.x0 + pane.box.y0)
+
+
+def _apart(pixels: Pixels) -> list[_Pane]:
+    """The scans that have some background between them."""
+    frame = Box.whole(pixels.shape)
     if min(frame.width, frame.height) < MIN_SIDE:
         return []
     if _fills(pixels):
-        panes, noise = [_Pane(frame)], 0
-    else:
-        seeds, noise = _seeds(pixels)
-        panes = []
-        for seed in seeds:
-            if all(pane.box.shared_area(seed) < 0.5 * seed.area for pane in panes):
-                pane = _grown(pixels, _Pane(seed), frame, noise)
-                if pane.box.area > 2.5 * seed.area:  # So small a seed saw too little of each side.
-                    pane = _grown(pixels, pane, frame, noise)
-                panes.append(pane)
-        panes = _scans_among(_joined(panes), frame)
-        if len(panes) == 1 and _is_cropped(pixels, panes[0]):
-            panes = [_Pane(frame)]
-    if len(panes) == 1:
-        panes = _halves(pixels, panes[0], noise)
-    panes = [pane for pane in panes if not why_not_a_scan(pixels[pane.box.slices])]
-    return sorted(panes, key=lambda pane: pane.box.x0 + pane.box.y0)
+        return [_Pane(frame)]
+    seeds, noise = _seeds(pixels)
+    panes: list[_Pane] = []
+    for seed in seeds:
+        if all(pane.box.shared_area(seed) < 0.5 * seed.area for pane in panes):
+            pane = _grown(pixels, seed, noise)
+            # A small seed sees too little of each side to judge it.
+            panes.append(_grown(pixels, pane.box, noise) if pane.box.area > 2.5 * seed.area else pane)
+    return _scans_among(_joined(panes), frame)
 
 
 def _lines(pixels: Pixels, box: Box, rows: bool, along: int = _ALONG) -> Plane:
@@ -202,9 +207,10 @@ def _noise(smooth: Plane, departure: Plane) -> int:
     return int(np.bincount(nearby[noisy]).cumsum().searchsorted(np.count_nonzero(noisy) / 2))
 
 
-def _grown(pixels: Pixels, seed: _Pane, limit: Box, noise: int, which: Sequence[int] = _SIDES) -> _Pane:
-    sides, sharp = list(seed.box), list(seed.sharp)
-    for side in which:
+def _grown(pixels: Pixels, seed: Box, noise: int) -> _Pane:
+    limit = Box.whole(pixels.shape)
+    sides, sharp = list(seed), [False] * 4
+    for side in (_TOP, _BOTTOM, _LEFT, _RIGHT):
         opposite, outwards = (side + 2) % 4, 1 if side >= _RIGHT else -1
         # It starts well inside, as a seed may have taken in text that touches the scan.
         start = sides[side] + (sides[opposite] - sides[side]) // 4
@@ -237,8 +243,9 @@ def _deepened(pixels: Pixels, pane: _Pane, limit: Box, noise: int) -> _Pane:
 def _first_text(lines: Plane, start: int) -> int | None:
     """The line at which a long row of text begins. Names are written above the scan."""
     steps = cv2.absdiff(lines[start:, 1:], lines[start:, :-1])
-    even = _shares(steps <= 6)
-    written = (_shares(steps > 50) > 0.1) & (even > 0.33)
+    even = _shares(steps <= 10)
+    strokes = _shares(steps > 50)
+    written = (strokes > 0.15) & (strokes + even > 0.55)
     for row in np.flatnonzero(written[:-4] & written[2:-2] & written[4:]):
         if even[max(row - 8, 0) : row + 1].max() > 0.75:  # Unlike bright tissue, it follows a gap.
             return max(start + int(row) - 2, 1)
@@ -351,19 +358,20 @@ def _scans_among(panes: list[_Pane], frame: Box) -> list[_Pane]:
     if len(panes) < 2:
         return panes
     main = max((pane.box for pane in panes), key=lambda box: box.area)
-    return [
-        pane
-        for pane in panes
-        if pane.box.area > 0.5 * main.area
-        # Beside it, a pane may be shallow for its shadows.
-        or (abs(pane.box.y0 - main.y0) < 0.05 * main.height and pane.box.width > 0.6 * main.width)
-    ]
+    return [pane for pane in panes if pane.box.area > 0.5 * main.area or _is_beside(pane.box, main)]
+
+
+def _is_beside(box: Box, main: Box) -> bool:
+    """A dual view's other pane may be narrower, or shallow for its shadows, but is no thumbnail."""
+    level = main.y0 - 0.05 * main.height < box.y0 < main.y0 + 0.3 * main.height
+    across, down = box.width / main.width, box.height / main.height
+    return level and (across > 0.6 or (across > 0.25 and down > 0.4))
 
 
 def _is_thumbnail(box: Box, frame: Box) -> bool:
     """Earlier pictures line the sides or the foot of a screen, even while its scan area is empty."""
     aside = box.x1 < 0.2 * frame.x1 or box.x0 > 0.8 * frame.x1 or box.y0 > 0.75 * frame.y1
-    return aside or min(box.width, box.height) < MIN_SIDE
+    return min(box.width, box.height) < (max(200, frame.height // 5) if aside else MIN_SIDE)
 
 
 def _is_trace(box: Box, scan: Box) -> bool:
@@ -388,24 +396,16 @@ def _is_cropped(pixels: Pixels, pane: _Pane) -> bool:
     return bottom < 8 or not (pane.sharp[_BOTTOM] or pixels[-bottom::2, ::2].max() > 64)
 
 
-def _halves(pixels: Pixels, pane: _Pane, noise: int) -> list[_Pane]:
-    """The two panes of a dual view that has little or no gap, or else the pane itself."""
-    box = pane.box
+def _halves(pixels: Pixels, box: Box) -> tuple[Box, ...]:
+    """The two sides of a dual view that has little or no gap, or else nothing."""
     if min(box.width, box.height) < 3 * MIN_SIDE:
-        return [pane]
-    across, down = box.width * 3 // 10, box.height * 3 // 10
-    if at := _seam(_lines(pixels, box._replace(x0=box.x0 + across, x1=box.x1 - across), False, 32)):
-        at += box.x0 + across
-        halves: dict[Box, Sequence[int]] = {
-            box._replace(x1=at): (_RIGHT, _BOTTOM),
-            box._replace(x0=at): (_LEFT, _BOTTOM),
-        }
-    elif at := _seam(_lines(pixels, box._replace(y0=box.y0 + down, y1=box.y1 - down), True, 32)):
-        at += box.y0 + down
-        halves = {box._replace(y1=at): (_BOTTOM,), box._replace(y0=at): (_TOP,)}
-    else:
-        return [pane]
-    return [_grown(pixels, pane._replace(box=half), half, noise, sides) for half, sides in halves.items()]
+        return ()
+    left, top = box.x0 + box.width * 3 // 10, box.y0 + box.height * 3 // 10
+    if at := _seam(_lines(pixels, box._replace(x0=left, x1=box.x1 - left + box.x0), rows=False, along=32)):
+        return box._replace(x1=left + at), box._replace(x0=left + at)
+    if at := _seam(_lines(pixels, box._replace(y0=top, y1=box.y1 - top + box.y0), rows=True, along=32)):
+        return box._replace(y1=top + at), box._replace(y0=top + at)
+    return ()
 
 
 def _seam(lines: Plane) -> int | None:
