@@ -112,7 +112,7 @@ def test_a_dual_view_has_two_panes(scans, axis, gap):
 def test_a_much_smaller_second_pane_is_kept(scans):
     pixels = np.zeros((500, 1100), np.uint8)
     pixels[:, :800], pixels[90:410, 860:] = cv2.resize(scans[0], (800, 500)), scans[2][:320, 120:360]
-    assert find_panes(pixels) == (Box(0, 0, 800, 500), Box(860, 90, 1100, 410))
+    assert find_panes(np.pad(pixels, (0, 9))) == (Box(0, 0, 800, 500), Box(860, 90, 1100, 410))
 
 
 def test_a_doppler_box_and_a_vessel_do_not_part_a_scan(scans):

@@ -118,7 +118,7 @@ class PaneTracker:
         appeared = (now > 64) & (cv2.absdiff(now, self._settled[y0:y1, x0:x1]) > 32)
         left, top, right, bottom = (side // 2 for side in tissue.shifted(-box.x0, -box.y0))
         appeared[max(top - 2, 0) : max(bottom + 3, 0), max(left - 2, 0) : max(right + 3, 0)] = False
-        return np.count_nonzero(appeared) > 12
+        return bool(np.count_nonzero(appeared) > 12)
 
 
 def _find(pixels: Pixels) -> list[_Pane]:
@@ -220,7 +220,7 @@ def _grown(pixels: Pixels, seed: Box, noise: int) -> _Pane:
         lines = lines if outwards > 0 else cv2.flip(lines, 0)
         known = abs(sides[side] - start)
         if side == _TOP:
-            lines = lines[: _first_text(lines, known // 2)]
+            lines = lines[: _first_text(pixels[Box(*band).slices][::-1], lines, known // 2)]
         reach, sharp[side] = _reach(lines, known, noise)
         sides[side] = start + outwards * reach
     pane = _Pane(Box(*sides), tuple(sharp))
@@ -240,14 +240,17 @@ def _deepened(pixels: Pixels, pane: _Pane, limit: Box, noise: int) -> _Pane:
     return pane if differs[depth] else pane._replace(box=pane.box._replace(y1=y1 + depth))
 
 
-def _first_text(lines: Plane, start: int) -> int | None:
+def _first_text(band: Pixels, lines: Plane, start: int) -> int | None:
     """The line at which a long row of text begins. Names are written above the scan."""
     steps = cv2.absdiff(lines[start:, 1:], lines[start:, :-1])
     even = _shares(steps <= 10)
     strokes = _shares(steps > 50)
     written = (strokes > 0.15) & (strokes + even > 0.55)
     for row in np.flatnonzero(written[:-4] & written[2:-2] & written[4:]):
-        if even[max(row - 8, 0) : row + 1].max() > 0.75:  # Unlike bright tissue, it follows a gap.
+        # Unlike bright fascia, it follows a gap and its strokes are narrow.
+        whole = grey(band[start + row + 2][None])
+        narrow = share(cv2.absdiff(whole[:, 2:], whole[:, :-2]) > 40) > 0.4 * strokes[row + 2]
+        if narrow and even[max(row - 8, 0) : row + 1].max() > 0.75:
             return max(start + int(row) - 2, 1)
     return None
 
@@ -313,7 +316,7 @@ def _connected(echoes: Plane, known: int) -> int:
     """How many lines have echoes that are joined to the seed."""
     marked = echoes.astype(np.uint8)
     marked[: max(known * 3 // 4, 1)] = 1
-    return int(cv2.floodFill(marked, None, (0, 0), 2, flags=8)[3][3])  # type: ignore[call-overload]
+    return int(cv2.floodFill(marked, None, (0, 0), 2, flags=8)[3][3])
 
 
 def _shares(mask: Plane) -> Plane:

@@ -117,16 +117,16 @@ def _is_drawn(levels: Plane, tissue: Plane, grain: float) -> bool:
     ).ravel()
     usual = np.sort(contrast)[len(contrast) * 4 // 5]
     written = contrast[(contrast < 0.25 * usual) | (contrast > 0.7 * usual)] > usual / 2
-    return np.count_nonzero(written[1:] != written[:-1]) >= 8
+    return bool(np.count_nonzero(written[1:] != written[:-1]) >= 8)
 
 
 def _grey_share(picked: Plane, levels: Plane) -> float:
     """Among the mid-tones, since tint maps leave black and white as they are."""
-    middle = cv2.inRange(levels, 24, 230)  # type: ignore[call-overload]
+    middle = cv2.inRange(levels, 24, 230)
     red, green, blue = cv2.split(picked)
     plain = cv2.max(cv2.absdiff(red, green), cv2.absdiff(blue, green)) <= 2
     total = np.count_nonzero(middle)
-    return np.count_nonzero(middle & plain) / total if total else 1.0
+    return np.count_nonzero(middle[plain]) / total if total else 1.0
 
 
 class _Tint:
@@ -161,7 +161,7 @@ class _Tint:
         if not self._doppler:
             return plain
         expected = cv2.applyColorMap(grey(pixels), self._table[:, None])
-        near = cv2.inRange(cv2.absdiff(pixels, expected), (0,) * 3, (_OFF_TINT,) * 3)  # type: ignore[call-overload]
+        near = cv2.inRange(cv2.absdiff(pixels, expected), (0,) * 3, (_OFF_TINT,) * 3)
         return cv2.copyTo(cv2.cvtColor(plain, cv2.COLOR_GRAY2RGB), near, pixels.copy())
 
     def _weights(self) -> NDArray[np.float64]:

@@ -93,6 +93,7 @@ class Framing:
             return Layout(pixels.shape, [pane], notes)
 
         seen = self._on_host(pixels)
+        checked = self.any_image or (not boxes and find is find_panes)  # It returns only tissue.
         if not boxes and not (boxes := find(seen)):
             if not self.any_image:
                 raise _fault(seen) or _declined(_NO_SCAN)
@@ -101,7 +102,7 @@ class Framing:
         for box in boxes:
             check_region(box, seen.shape, frame.aspect)
             plain = untinted(shown := seen[box.slices])
-            if not self.any_image and (error := _fault(plain)):
+            if not checked and (error := _fault(plain)):
                 errors.append(error)
             else:  # A frame on a GPU is read there, unless it had a tint.
                 own = _part(pixels, box) if plain is shown else plain
