@@ -31,7 +31,7 @@ from radedge.archive.jobs import (
 from radedge.archive.worker import InlineWorker
 from radedge.cuda import driver
 from radedge.engines.selection import choose
-from radedge.errors import DeviceError, MachineError, RadedgeError
+from radedge.errors import DeviceError, RadedgeError
 from radedge.pipelines.base import Job
 from radedge.system.cores import usable_cores
 
@@ -142,8 +142,7 @@ class ProcessWorker:
             code = self._stop(wait=5)
             raise (WorkerStoppedError("was stopped") if self._closed else _loss(code)) from None
         if content is not None:
-            if not isinstance(content, MachineError):  # That leaves the model sound.
-                self._stop()
+            self._stop()
             raise content
 
     def _stop(self, wait: float = 0) -> int | None:

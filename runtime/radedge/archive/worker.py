@@ -80,7 +80,9 @@ class InlineWorker:
                         _report_declined(writer, job, lines, self._model.provenance)
                     yield _done(job, lines, digests[job.source])
             except Exception as error:
-                if isinstance(error, RadedgeError) or not is_out_of_memory(error):
+                # A GPU that is full is its worker's fault, and another worker can take the jobs.
+                on_gpu = isinstance(error, DeviceError) and self._model.target.gpu
+                if on_gpu or isinstance(error, MachineError) or not is_out_of_memory(error):
                     raise
                 raise MachineError("memory ran out. Free some, or use fewer --workers.") from None
             finally:
