@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, redirect_stderr, redirect_stdout, suppress
+from contextlib import closing, redirect_stderr, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
@@ -63,8 +63,10 @@ def write_flat_series(folder: Path, sample: Path, count: int) -> None:
 
 
 def _template(sample: Path, instance: int) -> Callable[[int], bytes]:
-    """Gives a tiny file with the sample's header, for a series' number. pydicom would take much longer."""
+    """Gives a tiny file like the sample for a series' number, far sooner than pydicom could."""
     dataset, file = pydicom.dcmread(sample), io.BytesIO()
+    for element in [element for element in dataset if element.VR == "SQ"]:  # Parsing them would take most.
+        del dataset[element.tag]
     dataset.Rows = dataset.Columns = 8
     dataset.PixelData, dataset.InstanceNumber = bytes(8 * dataset.BitsAllocated), instance
     dataset.SeriesInstanceUID, dataset.SOPInstanceUID = _SERIES, _INSTANCE
@@ -82,8 +84,11 @@ def cpu_seconds(command: str, inputs: Path, output: Path) -> float:
     options = "-o", str(output), "--device", "cpu", "--workers", "0", "--no-pictures", "--any-image"
     with Path(os.devnull).open("w") as log, redirect_stdout(log), redirect_stderr(log):
         start = time.process_time()
-        with suppress(SystemExit):
+        try:
             radedge([command, bundle, str(inputs), *options])
+        except SystemExit as stop:
+            if stop.code:
+                sys.exit(f"`radedge {command}` exited with {stop.code}.")
         return time.process_time() - start
 
 
