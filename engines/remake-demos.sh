@@ -42,6 +42,7 @@ dbt() {
         --classifier protopnet/protopnet.safetensors --prototypes protopnet/prototypes \
         -o demo-dbt --confidence 0.5 --half --force --notice "$notice" \
         --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
+    radedge reference demo-dbt volumes/volumes --paths volumes/paths.csv --device cpu
     local unseen=(unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu)
     radedge calibrate demo-dbt "${unseen[@]}" --precision fp16 --region
     radedge calibrate demo-dbt "${unseen[@]}"

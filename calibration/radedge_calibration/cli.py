@@ -129,7 +129,7 @@ def reference(
     from radedge.bundle import Bundle
     from radedge.pipelines.domain import SETTING
     from radedge_calibration.cases import Data
-    from radedge_calibration.reference import KEPT, add_reference
+    from radedge_calibration.reference import add_reference
 
     given = Data(data, labels, images, paths)
     done = add_reference(
@@ -142,7 +142,6 @@ def reference(
         show(f"The reference of {done.bundle.path} now has {sets} sets. The new one is from {source}.")
         show(f"It declined {done.declined} of them before. The weights are unchanged, so measure the")
         show("model's accuracy on such images with `radedge evaluate` before you trust it on them.")
-    show(f"The limit is set to keep at least {KEPT:.0%} of new inputs like these.")
     if done.failures:
         say(f"Inputs that failed, and were left out: {done.failures}.")
     raise typer.Exit(1 if done.failures else 0)

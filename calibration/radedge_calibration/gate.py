@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,16 @@ _COMPARATORS = {
 }
 
 
+class Backbone(NamedTuple):
+    """Where a pipeline's reference gets its features, and how it sets its limit."""
+
+    graph: str
+    kept: float
+    """The share of a set's own held-out rows that the limit keeps."""
+    padding: float | None = None
+    """If the tissue covers only part of the graph's input, the value that the input is padded with."""
+
+
 class Comparator(ABC):
     """All that calibration asks of a pipeline. An outcome is the little that it keeps of a result.
 
@@ -57,10 +67,7 @@ class Comparator(ABC):
     """For ``load``."""
     quick_options: Mapping[str, Any]
     """For ``load``, when only the features are wanted."""
-    backbone: str
-    """The graph that gives the stage means."""
-    padding: float | None = None
-    """If the tissue covers only part of that graph's input, the value that the input is padded with."""
+    backbone: Backbone
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:

@@ -36,15 +36,13 @@ from radedge.pipelines.loading import load
 from radedge.system.files import create
 from radedge_calibration.cases import Case, Data, patient_of, read_cases
 from radedge_calibration.drafts import added_files, unused_name
-from radedge_calibration.gate import comparator_of, without_reference
+from radedge_calibration.gate import Backbone, comparator_of, without_reference
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.stage_means import add_output, only_stage_means, stage_ends, with_stage_means
 
 log = logging.getLogger(__name__)
 
-# The threshold keeps this share of a set's own held-out inputs. With fewer patients than this, even the
-# furthest of them would not be far enough for that.
-KEPT, LEAST_PATIENTS = 0.95, 20
+LEAST_PATIENTS = 20  # With fewer, a new input is beyond the furthest of them more than one time in twenty.
 # A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
 _LEAST_SPREAD = 1.3
 
@@ -119,7 +117,7 @@ def with_reference(
     examples = [Example(np.vstack(each), patient_of(case)) for case, each in found.items()]
     _check_enough({example.patient for example in examples})
     name = unused_name(bundle, _SET, bundle.manifest.files)
-    fit(examples, channels).save(folder / name)
+    fit(examples, channels, comparator_of(bundle).backbone.kept).save(folder / name)
     declined = (
         sum(any(before.distance(rows) > 1 for rows in each) for each in found.values()) if before else 0
     )
@@ -136,7 +134,7 @@ def write_reference(
     export: Callable[[], onnx.ModelProto],
     inputs: Sequence[tuple[T, str]],
     prepare: Callable[[T], NDArray[np.float32]],
-    padding: float | None = None,
+    backbone: Backbone,
 ) -> None:
     """Beside a checkpoint that was trained on ``inputs``, each with its patient, if they suffice.
 
@@ -150,7 +148,7 @@ def write_reference(
         return
     log.info("Making the reference from %d inputs", len(inputs))
     ends = stage_ends(graph := export(), prepare(inputs[0][0]).shape)
-    add_output(graph, ends, padding)
+    add_output(graph, ends, backbone.padding)
     run, name = (
         OrtRunner(only_stage_means(graph).SerializeToString(), optimised=True),
         graph.graph.input[0].name,
@@ -158,7 +156,7 @@ def write_reference(
     examples = [Example(run({name: prepare(item)[None]})[STAGE_MEANS], patient) for item, patient in inputs]
     made_for: dict[str, Any] = {"checkpoint": sha256_of(checkpoint), "inputs": len(examples)}
     with create(reference_beside(checkpoint), durable=True) as file:
-        fit(examples, [end.channels for end in ends]).save(file, **made_for)
+        fit(examples, [end.channels for end in ends], backbone.kept).save(file, **made_for)
 
 
 def carry_reference(folder: Path, checkpoint: Path) -> None:
@@ -191,7 +189,7 @@ def carry_reference(folder: Path, checkpoint: Path) -> None:
     )
 
 
-def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
+def fit(examples: Sequence[Example], channels: Sequence[int], kept: float) -> Gaussians:
     """The threshold comes from each row's distance to a fit that has not seen its patient."""
     folds = {name: place % _FOLDS for place, name in enumerate(dict.fromkeys(e.patient for e in examples))}
     held_out: list[float] = []
@@ -200,7 +198,7 @@ def fit(examples: Sequence[Example], channels: Sequence[int]) -> Gaussians:
         for each in (each for each in examples if folds[each.patient] == fold):
             held_out += others.distances(_spaced(each.rows, _ROWS_EACH)).tolist()
     # A new input is beyond the k-th nearest of n with a chance of (n + 1 - k) / (n + 1).
-    rank = min(math.ceil(KEPT * (len(held_out) + 1)), len(held_out))
+    rank = min(math.ceil(kept * (len(held_out) + 1)), len(held_out))
     threshold = max(sorted(held_out)[rank - 1], _LEAST_SPREAD * float(np.median(held_out)), 1e-3)
     whole = _fit(examples, channels)
     return whole._replace(scale=whole.scale / np.float32(threshold))
@@ -216,15 +214,15 @@ def _check_enough(patients: set[str]) -> None:
 
 def _prepared(bundle: Bundle, folder: Path, *, in_place: bool) -> tuple[Bundle, list[int]]:
     """A draft that gives stage means and has room for a set, and each stage's number of channels."""
-    comparator = comparator_of(bundle)
-    graph = bundle.graphs("fp32")[comparator.backbone]
+    backbone = comparator_of(bundle).backbone
+    graph = bundle.graphs("fp32")[backbone.graph]
     (shape,) = graph.signature.inputs.values()
     if not (ends := stage_ends(onnx.load(graph.path, load_external_data=False), shape)):
         raise UsageError(
             f"{graph.path}: it has no convolutional backbone to take a reference from. "
             "Build the bundle from another checkpoint, or run it with --any-image."
         )
-    draft = with_stage_means(bundle, graph.name, ends, comparator.padding, folder, in_place=in_place)
+    draft = with_stage_means(bundle, graph.name, ends, backbone.padding, folder, in_place=in_place)
     (folder / _SET).parent.mkdir(exist_ok=True)
     return draft, [end.channels for end in ends]
 

@@ -29,7 +29,7 @@ from radedge.readers import FilePaths, discover_volumes, labels
 from radedge.readers.tables import Row, read_table
 from radedge_calibration.cases import Case, Data, digest_of
 from radedge_calibration.drafts import answers_of, link_files
-from radedge_calibration.gate import Comparator
+from radedge_calibration.gate import Backbone, Comparator
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.measures import (
     Comparison,
@@ -86,7 +86,8 @@ class Outcome(NamedTuple):
 
 class TomosynthesisComparator(Comparator):
     unit, timed_runs, most_cases = "slice", 5, 24
-    backbone, padding = "detector0", PADDING / 255
+    # The few slices through lesions lie furthest from the rest, and they above all must be kept.
+    backbone = Backbone("detector0", kept=0.995, padding=PADDING / 255)
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         if region:

@@ -19,7 +19,7 @@ from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.pipelines.radformer.settings import Settings
 from radedge.readers import discover, empty_folders, labels
 from radedge_calibration.cases import Case, Data, digest_of
-from radedge_calibration.gate import Comparator
+from radedge_calibration.gate import Backbone, Comparator
 from radedge_calibration.measures import (
     Comparison,
     Values,
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 
 class UltrasoundComparator(Comparator):
     unit, timed_runs, most_cases, second_look = "frame", 30, 128, True
-    backbone = "global"
+    backbone = Backbone("global", kept=0.95)
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
         super().__init__(bundle, region=region)

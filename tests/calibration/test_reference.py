@@ -11,16 +11,21 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.errors import BundleError, CheckpointError, DeclinedError
+from radedge.pipelines.base import graphs_of
+from radedge.pipelines.dbt.sequence import DetectionSequence
+from radedge.pipelines.dbt.settings import NARROW_SLICE, Settings
 from radedge.pipelines.domain import Reference
 from radedge_calibration.cases import Data
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.measures import compare_distances
 from radedge_calibration.reference import Example, add_reference, fit, write_reference
-from radedge_calibration.stage_means import stage_ends, with_stage_means
+from radedge_calibration.stage_means import add_output, stage_ends, with_stage_means
+from radedge_calibration.ultrasound import UltrasoundComparator
 from support.detectors import ClassicYolo, export_onnx, phantom
 from support.models import save, scan, small_radformer
-from support.places import options_for
+from support.places import on_gpu, options_for
 from support.shared import ROOT, shared
+from support.sketches import Sketch, check, native_device
 from support.variants import contents, lowered, manifest_of, measures_of
 
 CHANNELS = [8, 24, 64]
@@ -35,7 +40,7 @@ def features(seed, count, scanner=0):
 
 
 def fitted(rows):
-    return fit([Example(row[None], str(number)) for number, row in enumerate(rows)], CHANNELS)
+    return fit([Example(row[None], str(number)) for number, row in enumerate(rows)], CHANNELS, 0.95)
 
 
 def other_scanner(seed):
@@ -82,7 +87,9 @@ def test_a_further_set_widens_the_reference_and_leaves_the_space_between():
 
 def test_one_patients_near_copies_do_not_tighten_the_limit():
     rows = features(0, 20).repeat(10, axis=0) * np.random.default_rng(0).uniform(1, 1.01, (200, 96))
-    gaussians = fit([Example(row[None], str(number // 10)) for number, row in enumerate(rows)], CHANNELS)
+    gaussians = fit(
+        [Example(row[None], str(number // 10)) for number, row in enumerate(rows)], CHANNELS, 0.95
+    )
     assert np.mean(Reference([gaussians]).distances(features(1, 1000)) > 1) <= 0.08
 
 
@@ -201,6 +208,34 @@ def test_a_detector_that_came_as_onnx_gives_stage_means(dbt_parts, tmp_path, sha
         assert model(phantom()).stage_means.shape == (1, sum(end.channels for end in ends))
 
 
+@pytest.mark.parametrize("place", ["orin", *on_gpu("gpu")])
+def test_the_native_engine_gives_a_detectors_means(place, tmp_path):
+    sketch = Sketch(2, 1, 32, 64)
+    x = sketch.silu(sketch.conv("x", 8, 1, 3, strides=[2, 2]))
+    for _ in range(2):
+        x = sketch.silu(sketch.conv(x, 8, 8, 3, strides=[2, 2]))
+    model = sketch.model(x)
+    model.graph.input[0].CopyFrom(onnx.helper.make_tensor_value_info("x", 1, ["batch", 1, 32, 64]))
+    add_output(model, stage_ends(model, (1, 32, 64)), 114 / 255)
+    with native_device(place) as device:
+        check(device, model, np.where(sketch.x < 0, np.float32(114 / 255), sketch.x), tmp_path, 1e-5)
+
+
+def test_a_detector_gets_known_answers_for_every_size_of_slice_and_variant(dbt_bundle, tmp_path):
+    bundle = Bundle.open(dbt_bundle)
+    graph = bundle.graphs("fp32")["detector0"]
+    ends = stage_ends(onnx.load(graph.path), *graph.signature.inputs.values())
+    assert [end.stride for end in ends] == [4, 8, 16, 32]
+    draft = with_stage_means(bundle, "detector0", ends, 114 / 255, tmp_path, in_place=True)
+    for precision in ("fp32", "fp16"):
+        sequence = DetectionSequence(draft, Settings.of(draft), graphs_of(draft, precision), NARROW_SLICE)
+        graph = sequence.graphs["detector0"]
+        known = KnownAnswers.load(graph)
+        assert graph.answers.name == "detector0-320x256.npz"
+        assert "stage_means" in known.outputs
+        assert known.disagreement(OrtRunner.of(onnx.load(graph.path)), graph) is None
+
+
 def test_a_detectors_means_ignore_padding_and_the_black_around_the_breast():
     run = OrtRunner(Bundle.open(ROOT / "engines/demo-dbt").graphs("fp32")["detector0"].path)
     image = np.zeros((1, 1, 320, 640), np.float32)
@@ -234,7 +269,13 @@ def test_build_carries_the_reference_that_training_left_beside_its_checkpoint(sm
         HostSteps(settings).prepare_input([shown], image)
         return image[0]
 
-    write_reference(checkpoint, lambda: export(model, "global"), [(n, str(n)) for n in range(24)], prepare)
+    write_reference(
+        checkpoint,
+        lambda: export(model, "global"),
+        [(n, str(n)) for n in range(24)],
+        prepare,
+        UltrasoundComparator.backbone,
+    )
     with radedge.load(build_radformer(checkpoint, tmp_path / "bundle", half=True).path, "cpu") as built:
         assert built(scan(99, 200, 200)).distance < 1
         with pytest.raises(DeclinedError):

@@ -18,6 +18,7 @@ from radedge.pipelines.dbt.settings import USUAL_SLICE, Settings
 from radedge.system import cache
 from support import fake_tensorrt
 from support.models import scan
+from support.shared import ROOT
 
 
 def builds_on_load(simulator, bundle, **options):
@@ -160,9 +161,9 @@ def test_tensorrt_rtx_builds_every_dbt_graph(rtx, authors_bundle, precision):
 
 
 def test_tensorrt_rtx_builds_weights_stored_in_half(rtx):
-    bundle = Bundle.open("demo-dbt")
+    bundle = Bundle.open(ROOT / "engines/demo-dbt")
     detector = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp32"), USUAL_SLICE).graphs[
-        "detector1"
+        "detector0"
     ]
     for graph in (detector, *Bundle.open("demo-ultrasound").graphs("fp32").values()):
         assert build_plan(rtx, graph, 1, cache.Entry("rtx", "timings"), target="SM86")

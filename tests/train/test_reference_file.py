@@ -16,9 +16,9 @@ def seen(monkeypatch):
     """The features that the reference is fitted to."""
     rows, fit = [], reference.fit
 
-    def fitting(examples, channels):
+    def fitting(examples, *settings):
         rows.extend(example.rows[0] for example in examples)
-        return fit(examples, channels)
+        return fit(examples, *settings)
 
     monkeypatch.setattr(reference, "LEAST_PATIENTS", 5)
     monkeypatch.setattr(reference, "fit", fitting)

@@ -41,6 +41,7 @@ from radedge_build.train.marks import Mark, facts_of, from_slices, split_marks
 from radedge_build.train.presets import NONE, DetectorRecipe
 from radedge_build.train.splits import patients_of
 from radedge_calibration.reference import reference_beside, write_reference
+from radedge_calibration.tomosynthesis import TomosynthesisComparator
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ def train_detector(
                     lambda: from_ultralytics(output / name, None, None, Notes()).export("detector0"),
                     [(canvas, canvas.patient) for canvas in canvases if canvas.split == "train"],
                     lambda canvas: canvas.load()[None] / np.float32(255),
-                    PADDING / 255,
+                    TomosynthesisComparator.backbone,
                 )
             folder.record(result)
         assert folder.result is not None

@@ -31,6 +31,7 @@ from radedge_build.train.presets import NONE, RadFormerRecipe, start_from
 from radedge_build.train.splits import announce, folds, patients_of
 from radedge_build.train.ultrasound import Sample, Shown, View, augmented
 from radedge_calibration.reference import reference_beside, write_reference
+from radedge_calibration.ultrasound import UltrasoundComparator
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +131,7 @@ class _Training:
             lambda: export(load_radformer(checkpoint)[0], "global"),
             list(zip(train, patients_of(train), strict=True)),
             lambda sample: self._prepare(sample).image,
+            UltrasoundComparator.backbone,
         )
         folder.record(result)
 
