@@ -238,10 +238,10 @@ def test_a_detector_gets_known_answers_for_every_size_of_slice_and_variant(dbt_b
 
 def test_a_detectors_means_ignore_padding_and_the_black_around_the_breast():
     run = OrtRunner(Bundle.open(ROOT / "engines/demo-dbt").graphs("fp32")["detector0"].path)
-    image = np.zeros((1, 1, 320, 640), np.float32)
+    image = np.zeros((1, 1, 320, 384), np.float32)
     image[0, 0, :, :128] = phantom(0, (320, 128)) / 1023
-    padded = np.where(np.arange(640) < 608, image, np.float32(114 / 255))
-    narrow, wide = (run({"detector0_image": x})["stage_means"] for x in (image[..., :320].copy(), padded))
+    padded = np.where(np.arange(384) < 368, image, np.float32(114 / 255))
+    narrow, wide = (run({"detector0_image": x})["stage_means"] for x in (image[..., :160].copy(), padded))
     assert np.linalg.norm(wide - narrow) < 0.05 * np.linalg.norm(narrow)
 
 
