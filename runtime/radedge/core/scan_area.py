@@ -181,7 +181,7 @@ def _seeds(pixels: Pixels) -> tuple[list[Box], int]:
     levels = grey(sample(pixels[: rows * step, : columns * step], rows, columns))
     smooth = cv2.medianBlur(levels, 5)
     departure = cv2.absdiff(levels, smooth)
-    noise = _noise(smooth[: rows // 2], departure[: rows // 2])  # Deep tissue looks like noise.
+    noise = _noise(smooth, departure)
     tissue = speckled(departure, (noise + 1) // 2)
     if (
         noise and spread(smooth, 1, 9).max() < 8 * noise
@@ -199,7 +199,10 @@ def _seeds(pixels: Pixels) -> tuple[list[Box], int]:
 
 def _noise(smooth: Plane, departure: Plane) -> int:
     """The levels that an analogue grabber adds to the background, at the top of a screen or all over."""
-    nearby = cv2.dilate(departure, block(3, 3))
+    nearby, (rows, columns) = cv2.dilate(departure, block(3, 3)), smooth.shape
+    if share(nearby[rows // 8 : -rows // 8, columns // 8 : -columns // 8] == 0) > 0.15:
+        return 0  # Only a scaler's margins escape noise.
+    smooth, nearby = smooth[: rows // 2], nearby[: rows // 2]  # Deep tissue looks like noise.
     noisy = spread(smooth, 3, 25) <= np.minimum(nearby, 4)  # Unlike faint tissue, noise smooths away.
     noisy &= nearby > 0
     if share(noisy) < 0.15 and share(noisy[: len(noisy) // 6]) < 0.4:
