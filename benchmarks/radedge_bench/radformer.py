@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields
 from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -93,7 +93,9 @@ class Ultrasound(Workload):
             for found in discover(paths):
                 try:
                     for lazy in found.read():
-                        frame = replace(lazy, decode=np.asarray(lazy).view)
+                        # A plain frame, since a reader's own cannot be sent to another process.
+                        facts = {each.name: getattr(lazy, each.name) for each in fields(Frame)}
+                        frame = Frame(**facts | {"decode": np.asarray(lazy).view})
                         try:
                             model(frame)
                         except BlankFrameError as error:

@@ -64,7 +64,7 @@ class Trials:
     def __init__(
         self, program: type[Program], job: Job, contenders: Sequence[Contender], gpu: Device | None
     ) -> None:
-        self._seat, self._job, self._gpu = program, job, gpu
+        self._program, self._job, self._gpu = program, job, gpu
         self.all = [Trial(contender) for contender in contenders]
         self.reference: tuple[str, list[Any]] | None = None
         """The contender whose answers stand for FP32's, and its answers."""
@@ -75,7 +75,7 @@ class Trials:
 
     def get_ready(self, patience: float | None) -> None:
         def prepare(each: Trial) -> None:
-            start, each.worker = time.perf_counter(), Worker(self._seat, self._job, each.contender)
+            start, each.worker = time.perf_counter(), Worker(self._program, self._job, each.contender)
             each.ask("get_ready", patience=patience)
             if each.worker:
                 log.info("%s is ready after %.0f s", each.contender.name, time.perf_counter() - start)
@@ -150,7 +150,7 @@ class Trials:
 
     def time_start_up(self, each: Trial, patience: float | None) -> None:
         job, start = replace(self._job, inputs=self._job.inputs[:1], nvtx=False), time.perf_counter()
-        each.worker = Worker(self._seat, job, each.contender)
+        each.worker = Worker(self._program, job, each.contender)
         each.ask("first_result", patience=patience)
         if each.worker:
             each.figures["start_up_seconds"] = time.perf_counter() - start

@@ -7,7 +7,6 @@ from PIL import Image
 
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_DBT
-from radedge.core.frames import Frame
 from radedge.engines.torch import Torch
 from radedge_bench import archive, benchmark, chart, radformer, screen, tuned
 from radedge_bench.contender import (
@@ -115,8 +114,10 @@ def test_a_precision_that_no_peer_has_is_compared_with_the_fastest(small_bundle)
 
 
 def test_the_whole_screen_command_is_timed_on_volumes_that_are_no_duplicates(tmp_path):
-    archive.write_archive(tmp_path, "screen", 1)
-    report = screen.time_screen(DEMO_DBT, [tmp_path / "0/IM0"], 3, ["--device", "cpu", "--workers", "0"])
+    archive.write_sample(tmp_path / "a.dcm", "screen")
+    report = screen.time_screen(
+        DEMO_DBT, [tmp_path / "a.dcm"], 3, ["--device", "cpu", "--workers", "0", "--any-image"]
+    )
     assert (report["volumes"], report["slices"], report["device"]) == (3, 3, "cpu")
     assert report["pictures"] == report["findings"] > 0
     assert report["peak_host_mib"]["command"] > 20
@@ -142,8 +143,10 @@ def test_a_wrong_option_is_refused_before_any_timing(bench, options, message):
     assert message in text
 
 
-def test_a_slow_or_dead_process_puts_out_only_its_contender(small_bundle):
-    job = Job(small_bundle, "cpu", 1, [Frame("a", 0, scan().view)])
+def test_a_slow_or_dead_process_puts_out_only_its_contender(small_bundle, tmp_path):
+    Image.fromarray(scan()).save(tmp_path / "a.png")
+    frames, _ = radformer.Ultrasound().inputs(lambda frame: None, [tmp_path], 1)
+    job = Job(small_bundle, "cpu", 1, frames)
     trials = Trials(radformer.RadFormerProgram, job, [Contender("radedge", "fp32", "openvino")] * 2, None)
     try:
         trials.get_ready(0)
