@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
 from itertools import chain, cycle, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -94,8 +93,7 @@ class Ultrasound(Workload):
                 try:
                     for lazy in found.read():
                         # A plain frame, since a reader's own cannot be sent to another process.
-                        facts = {each.name: getattr(lazy, each.name) for each in fields(Frame)}
-                        frame = Frame(**facts | {"decode": np.asarray(lazy).view})
+                        frame = Frame(lazy.source, lazy.index, np.asarray(lazy).view, lazy.region)
                         try:
                             model(frame)
                         except BlankFrameError as error:

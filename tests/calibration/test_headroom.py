@@ -12,7 +12,7 @@ def swollen(folder, factor):
     (_, norm), (conv, _) = model.resnet.blocks[0].units
     norm.weight.mul_(factor), norm.bias.mul_(factor), conv.weight.div_(factor)
     return build_radformer(
-        save(model, folder / "big.safetensors"), folder / "big", classes=["a", "b", "c"], positive="c"
+        save(model, folder / "big.safetensors"), folder / "big", classes=["a", "b", "c"], positive="a"
     ).path
 
 
