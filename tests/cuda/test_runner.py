@@ -135,7 +135,9 @@ def test_a_plan_for_a_shape_with_no_known_answers_is_held_to_the_cpus(simulator,
 
     # TensorRT's stand-in plays the native engine, which the simulator would take a minute to run.
     monkeypatch.setattr(TensorRt, "plan_for_each_shape", True)
-    with radedge.load("demo-dbt", "cuda", precision, engine="tensorrt", region=False) as model:
+    with radedge.load(
+        "demo-dbt", "cuda", precision, engine="tensorrt", region=False, any_image=True
+    ) as model:
         assert model(phantom(0, (100, 333))).searched == 1
         simulator.tensorrt.tamper = shift_boxes
         with pytest.raises(DeviceError, match="detector0_boxes is off"):
