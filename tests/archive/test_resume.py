@@ -32,15 +32,18 @@ def test_only_what_is_new_or_changed_is_done(classify, scans, monkeypatch):
         patch.setattr(InlineWorker, "load", None)
         patch.setattr("radedge.readers.files.open_file", None)
         assert classify(scans) == 0
-    assert (contents(classify.out), "had done 4" in classify.messages) == (before, True)
+    assert contents(classify.out) == before
+    assert "had done 4" in classify.messages
 
     Image.fromarray(scan(8)).save(scans / "1.png")
     Image.fromarray(scan(9)).save(scans / "new.png")
     os.utime(scans / "2.png", (1, 1))
     (scans / "3.png").unlink()  # Its result stays.
-    assert (classify(scans), classify.analysed) == (0, ["1.png", "new.png"])
+    assert classify(scans) == 0
+    assert classify.analysed == ["1.png", "new.png"]
     assert [line == old for line, old in zip(classify.lines, [*first, None], strict=True)] == [1, 0, 1, 1, 0]
-    assert (classify.complete, classify.pictures_are_whole()) == (True, True)
+    assert classify.complete
+    assert classify.pictures_are_whole()
 
 
 def test_a_file_replaced_by_one_of_the_same_name_size_and_time_is_done_again(classify, tmp_path):
@@ -53,7 +56,8 @@ def test_a_file_replaced_by_one_of_the_same_name_size_and_time_is_done_again(cla
 
     assert unpack("a", 0) == unpack("a", 1) == ["1.bmp"]
     shutil.rmtree(tmp_path / "a")
-    assert (unpack("b", 2), len(classify.lines)) == (["1.bmp"], 2)
+    assert unpack("b", 2) == ["1.bmp"]
+    assert len(classify.lines) == 2
 
 
 def test_an_archive_that_moved_or_is_named_otherwise_is_not_listed_twice(
@@ -64,12 +68,15 @@ def test_an_archive_that_moved_or_is_named_otherwise_is_not_listed_twice(
     monkeypatch.chdir(scans)
     (tmp_path / "link").symlink_to(scans)
     Image.fromarray(scan(9)).save(scans / "new.png")
-    assert (classify(".", tmp_path / "link"), classify.analysed) == (0, ["new.png"])
+    assert classify(".", tmp_path / "link") == 0
+    assert classify.analysed == ["new.png"]
     assert all((tmp_path / line["source"]).exists() for line in classify.lines)
     monkeypatch.chdir(tmp_path)
     scans.rename("moved")
-    assert (classify("in/0.png"), classify.statuses[0]) == (0, ("0.png", "ok"))  # As on a disk not mounted.
-    assert (classify("moved"), classify.analysed) == (0, [])
+    assert classify("in/0.png") == 0  # As on a disk not mounted.
+    assert classify.statuses[0] == ("0.png", "ok")
+    assert classify("moved") == 0
+    assert classify.analysed == []
     assert [line["source"] for line in classify.lines] == [f"moved/{n}.png" for n in (0, 1, 2, 3, "new")]
     assert classify.pictures_are_whole()
 
@@ -81,9 +88,12 @@ def test_failures_are_counted_by_reason_and_tried_again_on_request(classify, sca
     assert classify(scans, scans / "typo.png") == 1
     assert "2 failed: the analysed area is blank, so it gets no verdict\n" in classify.messages
     assert "1 skipped: this is a text file\n" in classify.messages
-    assert (classify(scans), classify.analysed, "--retry-failed" in classify.messages) == (1, [], True)
+    assert classify(scans) == 1
+    assert classify.analysed == []
+    assert "--retry-failed" in classify.messages
     assert "typo.png" not in dict(classify.statuses)
-    assert (classify(scans, "--retry-failed"), classify.analysed) == (1, ["blank-1.png", "blank-2.png"])
+    assert classify(scans, "--retry-failed") == 1
+    assert classify.analysed == ["blank-1.png", "blank-2.png"]
     assert len(classify.lines) == 7
     assert (
         cause_of({"source": "a", "reason": "a: frame 3: 1,024 bytes of b/c are lost. Do."})
@@ -102,11 +112,9 @@ def test_failures_are_counted_by_reason_and_tried_again_on_request(classify, sca
 def test_other_settings_are_never_mixed_in(classify, scans, change, message):
     classify(scans / "0.png")
     before = contents(classify.out)
-    assert (classify(scans, *change), message in classify.messages, contents(classify.out)) == (
-        2,
-        True,
-        before,
-    )
+    assert classify(scans, *change) == 2
+    assert message in classify.messages
+    assert contents(classify.out) == before
 
 
 def test_another_bundle_an_old_run_or_a_strangers_files_are_left_alone(cli, classify, scans, paper_bundle):
@@ -114,19 +122,25 @@ def test_another_bundle_an_old_run_or_a_strangers_files_are_left_alone(cli, clas
     assert "another bundle" in cli("classify", paper_bundle, scans, "-o", classify.out)[2]
     with closing(sqlite3.connect(classify.out / "ledger.sqlite")) as ledger:
         ledger.execute("PRAGMA user_version = 2")
-    assert (classify(scans, "--force"), "Upgrade radedge" in classify.messages) == (2, True)
+    assert classify(scans, "--force") == 2
+    assert "Upgrade radedge" in classify.messages
     (classify.out / "ledger.sqlite").write_bytes(b"garbage" * 999)
-    assert (classify(scans), "damaged" in classify.messages) == (2, True)
+    assert classify(scans) == 2
+    assert "damaged" in classify.messages
 
     # As an earlier release wrote it.
     run = json.loads((classify.out / "run.json").read_text())
     (classify.out / "run.json").write_text(json.dumps({k: v for k, v in run.items() if k != "ledger"}))
     (classify.out / "ledger.sqlite").unlink()
     (classify.out / "report.html").write_text("mine")
-    assert (classify(scans, "--force"), (classify.out / "report.html").read_text()) == (2, "mine")
+    assert classify(scans, "--force") == 2
+    assert (classify.out / "report.html").read_text() == "mine"
     (classify.out / "report.html").unlink()
-    assert (classify(scans), "cannot be resumed" in classify.messages, len(classify.lines)) == (2, True, 1)
-    assert (classify(scans, "--force"), len(classify.lines)) == (0, 4)
+    assert classify(scans) == 2
+    assert "cannot be resumed" in classify.messages
+    assert len(classify.lines) == 1
+    assert classify(scans, "--force") == 0
+    assert len(classify.lines) == 4
 
 
 @pytest.mark.parametrize("place", ["picture", "table", "ledger"])
@@ -145,11 +159,15 @@ def test_after_a_full_disk_nothing_is_lost_or_listed_twice(classify, scans, monk
 
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, filling)
-        assert (classify(scans), classify.complete) == (2, False)
+        assert classify(scans) == 2
+        assert not classify.complete
     assert "No space left" in classify.messages or "disk is full" in classify.messages
-    assert (classify(scans), classify.analysed[-1], "0.png" in classify.analysed) == (0, "3.png", False)
+    assert classify(scans) == 0
+    assert classify.analysed[-1] == "3.png"
+    assert "0.png" not in classify.analysed
     assert classify.statuses == [(f"{n}.png", "ok") for n in range(4)]
-    assert (classify.complete, classify.pictures_are_whole()) == (True, True)
+    assert classify.complete
+    assert classify.pictures_are_whole()
 
 
 def test_deleted_tables_are_made_again_from_the_ledger(classify, scans):
@@ -157,7 +175,8 @@ def test_deleted_tables_are_made_again_from_the_ledger(classify, scans):
     before = contents(classify.out)
     (classify.out / "results.jsonl").unlink()
     (classify.out / "report.html").unlink()
-    assert (classify(scans), classify.analysed) == (0, [])
+    assert classify(scans) == 0
+    assert classify.analysed == []
     assert all(contents(classify.out)[name] == before[name] for name in before if name.suffix != ".sqlite")
 
 
@@ -169,14 +188,16 @@ def test_a_duplicate_has_the_same_uid_and_the_same_content(cli, classify, tmp_pa
     resent.file_meta.SourceApplicationEntityTitle = "ANOTHER_PACS"
     resent.save_as(folder / "d")
     (folder / "loop").symlink_to(folder)
-    assert (classify(folder), classify.analysed) == (0, ["a", "b", "c"])
+    assert classify(folder) == 0
+    assert classify.analysed == ["a", "b", "c"]
     assert [line.get("duplicate_of") for line in classify.lines] == [None, None, None, str(folder / "a")]
     assert {line["study"] for line in classify.lines} == {"1.2.9"}
     (tmp_path / "labels.csv").write_text("path,label\nin/b,benign\nin/d,malignant\n")
     assert cli("evaluate", classify.out, "--labels", tmp_path / "labels.csv")[0] == 0  # d has a's result.
 
     write_ultrasound(folder / "a", scan(5), SOPInstanceUID="1.2.3", StudyInstanceUID="1.2.9")
-    assert (classify(folder), classify.analysed) == (0, ["a", "d"])
+    assert classify(folder) == 0
+    assert classify.analysed == ["a", "d"]
     assert classify.statuses == [(name, "ok") for name in "abcd"]
 
 
@@ -195,14 +216,18 @@ def test_a_series_is_done_again_when_it_gains_a_slice_and_not_otherwise(screen, 
     write_volume(folder / "whole.dcm", slices[:2])
     files = sorted(path for path in folder.iterdir() if path.name != "whole.dcm")
     away = files[1].rename(tmp_path / "away")
-    assert (screen(folder), sorted(status for _, status in screen.statuses)) == (1, ["failed", "ok"])
+    assert screen(folder) == 1
+    assert sorted(status for _, status in screen.statuses) == ["failed", "ok"]
     away.rename(files[1])
-    assert (screen(folder), len(screen.analysed)) == (0, 1)
+    assert screen(folder) == 0
+    assert len(screen.analysed) == 1
     assert sorted(line["slices"] for line in screen.lines) == [2, 4]
     rows = (screen.out / "predictions.csv").read_text().splitlines()
     assert len(rows) - 1 == sum(len(line["findings"]) for line in screen.lines)
     monkeypatch.setattr("radedge.readers.series.open_file", None)
-    assert (screen(folder), screen.analysed, screen.pictures_are_whole()) == (0, [], True)
+    assert screen(folder) == 0
+    assert screen.analysed == []
+    assert screen.pictures_are_whole()
 
 
 def test_any_history_of_changes_ends_as_a_single_run_would(classify, tmp_path):
@@ -216,7 +241,8 @@ def test_any_history_of_changes_ends_as_a_single_run_would(classify, tmp_path):
             )
         classify(folder, *["--retry-failed"] * random.integers(2))
         found = {line["source"]: line for line in classify.lines}
-        assert (len(found), classify.pictures_are_whole()) == (len(classify.lines), True)
+        assert len(found) == len(classify.lines)
+        assert classify.pictures_are_whole()
         assert sorted(found) == sorted(map(str, folder.iterdir()))
         by_pixels = {}
         for source, line in found.items():
@@ -253,14 +279,20 @@ def test_moving_or_touching_an_archive_keeps_duplicates_failures_and_skips_singl
     expected = classify.statuses
     assert dict(expected) == {"bad.png": "failed", "m": "ok", "notes.txt": "skipped", "a": "skipped"}
     (folder / "m").touch()
-    assert (classify(folder), classify.analysed, classify.statuses) == (1, [], expected)
+    assert classify(folder) == 1
+    assert classify.analysed == []
+    assert classify.statuses == expected
     folder = folder.rename(tmp_path / "moved")
     (folder / "a").rename(folder / "z")
-    assert (classify(folder), classify.analysed, classify.statuses[:3]) == (1, [], expected[:3])
+    assert classify(folder) == 1
+    assert classify.analysed == []
+    assert classify.statuses[:3] == expected[:3]
     assert all(line["source"].startswith(str(folder)) for line in classify.lines[:3])
     assert {line["duplicate_of"] for line in classify.lines[3:]} == {str(folder / "m")}
     (folder / "m").rename(folder / "n")
-    assert (classify(folder), classify.analysed, dict(classify.statuses)["n"]) == (1, [], "ok")
+    assert classify(folder) == 1
+    assert classify.analysed == []
+    assert dict(classify.statuses)["n"] == "ok"
 
 
 def test_a_copy_stands_in_for_an_original_that_vanished_before_its_turn(classify, tmp_path, monkeypatch):
@@ -271,8 +303,10 @@ def test_a_copy_stands_in_for_an_original_that_vanished_before_its_turn(classify
         patch.setattr(
             "radedge.archive.worker.digest", lambda files, beat: (folder / "x").unlink(missing_ok=True)
         )
-        assert (classify(folder), classify.statuses) == (1, [("y", "ok")])
-    assert (classify(folder), classify.statuses) == (0, [("y", "ok")])
+        assert classify(folder) == 1
+        assert classify.statuses == [("y", "ok")]
+    assert classify(folder) == 0
+    assert classify.statuses == [("y", "ok")]
 
 
 def test_a_folder_is_not_complete_until_an_interrupted_command_is(classify, scans, tmp_path, monkeypatch):
@@ -284,14 +318,18 @@ def test_a_folder_is_not_complete_until_an_interrupted_command_is(classify, scan
         classify(scans)
     for other in (tmp_path / "typo", scans / "0.png"):
         classify(other)
-        assert (classify.complete, "did not finish" in classify.messages) == (False, True)
-    assert (classify(scans), classify.complete, len(classify.lines)) == (0, True, 4)
+        assert not classify.complete
+        assert "did not finish" in classify.messages
+    assert classify(scans) == 0
+    assert classify.complete
+    assert len(classify.lines) == 4
 
 
 def test_the_runs_own_files_are_never_opened_even_when_named(classify, scans):
     classify.out = scans
     classify(scans)
-    assert (classify(*scans.iterdir()), len(classify.lines)) == (0, 4)
+    assert classify(*scans.iterdir()) == 0
+    assert len(classify.lines) == 4
 
 
 @pytest.mark.usefixtures("empty_pictures")
@@ -299,9 +337,36 @@ def test_one_slice_does_not_replace_its_series_and_a_remedy_takes_effect(screen,
     write_series(folder := tmp_path / "in", np.stack([phantom(seed) for seed in range(3)]))
     first = min(folder.iterdir())
     (folder / "junk.dcm").write_bytes(first.read_bytes()[:140])
-    assert (screen(folder), "move it away" in screen.messages) == (1, True)
-    assert (screen(folder), "failed: " + str(folder) in screen.messages) == (1, False)  # Nothing is new.
+    assert screen(folder) == 1
+    assert "move it away" in screen.messages
+    assert screen(folder) == 1  # Nothing is new.
+    assert "failed: " + str(folder) not in screen.messages
     (folder / "junk.dcm").unlink()
     assert screen(folder) == 0
     lines = screen.lines
-    assert (screen(first), screen.lines) == (0, lines)
+    assert screen(first) == 0
+    assert screen.lines == lines
+
+
+def test_a_scan_area_is_kept_to_but_never_left_to_the_model(classify, scans):
+    assert classify(scans / "0.png", "--region", "0,0,100,100") == 0
+    assert classify(scans / "0.png", "--region", "0,0,100,100") == 0
+    assert classify(scans) == 2
+    assert "made with --region 0,0,100,100" in classify.messages
+
+
+def test_a_declined_picture_has_duplicates_and_a_study_like_any_other(classify, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    card = np.zeros((200, 300), np.uint8)
+    card[90:100, 50:250] = 255
+    shutil.copy(write_ultrasound(folder / "a", card, StudyInstanceUID="1.2"), folder / "b")
+    classify(folder)
+    assert "0 ok, 1 declined, 1 skipped, 0 failed" in classify.messages
+    classify(folder.rename(tmp_path / "moved"), "--retry-failed")
+    assert classify.analysed == []
+    assert [(row["status"], row["study"]) for row in classify.table("inputs.csv")] == [
+        ("declined", "1.2"),
+        ("skipped", "1.2"),
+    ]
+    assert classify(tmp_path / "moved", "--any-image") == 2
+    assert "made without --any-image" in classify.messages

@@ -68,10 +68,12 @@ def test_a_file_that_crashes_or_hangs_a_decoder_costs_only_itself(classify, scan
     failed = {
         line["source"][len(str(scans)) + 1 :]: line["reason"] for line in classify.lines if "reason" in line
     }
-    assert (list(failed), len(classify.lines)) == (["1-crash.png", "2-hang.png"], 6)
+    assert list(failed) == ["1-crash.png", "2-hang.png"]
+    assert len(classify.lines) == 6
     assert "crashed (Segmentation fault)" in failed["1-crash.png"]
     assert "no progress for 3 s" in failed["2-hang.png"]
-    assert (classify.complete, classify.pictures_are_whole()) == (True, True)
+    assert classify.complete
+    assert classify.pictures_are_whole()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
@@ -86,15 +88,18 @@ def test_a_killed_run_resumes_and_a_live_one_keeps_its_folder(
     _, worker = held_by(faulty_decoder)
     finished = until(lambda: (classify.out / "results.jsonl").read_text().count("\n"))
     for extra in ([], ["--force"]):
-        assert (classify(scans, *extra), "another run is using it" in classify.messages) == (2, True)
+        assert classify(scans, *extra) == 2
+        assert "another run is using it" in classify.messages
     run.send_signal(stop)
     messages = run.communicate()[1]
     until(lambda: is_gone(worker))
-    assert (run.returncode, classify.complete) == ({signal.SIGKILL: -9, signal.SIGINT: 130}[stop], False)
+    assert run.returncode == {signal.SIGKILL: -9, signal.SIGINT: 130}[stop]
+    assert not classify.complete
     assert "Traceback" not in messages
     assert stop == signal.SIGKILL or ("to resume" in messages and (classify.out / "report.html").exists())
 
-    assert (classify(scans), "z.png" in classify.analysed) == (0, True)
+    assert classify(scans) == 0
+    assert "z.png" in classify.analysed
     assert len(classify.analysed) <= 21 - finished
     resumed = contents(classify.out)
     classify(scans, "--force")
@@ -145,9 +150,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
     until(lambda: is_gone(child))
     faulty_decoder.unlink()
     messages = run.communicate()[1]
-    assert (run.returncode, "left the cluster" in messages, "Traceback" in messages) == (1, True, False), (
-        messages
-    )
+    assert run.returncode == 1, messages
+    assert "left the cluster" in messages, messages
+    assert "Traceback" not in messages, messages
     found = contents(screen.out)
     assert found.keys() == expected.keys()
     assert [name for name in found if found[name] != expected[name] and name.suffix != ".sqlite"] == []
