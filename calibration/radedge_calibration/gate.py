@@ -225,7 +225,9 @@ class Gate:
         """A case that FP32 declines has no verdict to keep, so only its distances are compared."""
         if not (reference := self._reference):
             return comparator.compare(self.cases, self._expected, found)
-        kept, before, after = [], [], []
+        kept: list[int] = []
+        before: list[float] = []
+        after: list[float] = []
         for place, (old, new) in enumerate(zip(self._expected, found, strict=True)):
             distances = list(map(reference.distance, old.features))
             if new is None or min(distances) <= 1:
@@ -233,9 +235,8 @@ class Gate:
             if new is not None:
                 before += distances
                 after += map(reference.distance, new.features)
-        cases, expected, answers = (
-            [each[place] for place in kept] for each in (self.cases, self._expected, found)
-        )
+        cases = [self.cases[place] for place in kept]
+        expected, answers = ([each[place] for place in kept] for each in (self._expected, found))
         verdicts, moves = comparator.compare(cases, expected, answers), compare_distances(before, after)
         values = verdicts.values | moves.values | {"declined": len(found) - len(kept)}
         if second_look:  # With its reference, the variant also takes one near the limit.

@@ -43,8 +43,9 @@ from radedge_calibration.stage_means import add_output, only_stage_means, stage_
 log = logging.getLogger(__name__)
 
 LEAST_PATIENTS = 20  # With fewer, a new input is beyond the furthest of them more than one time in twenty.
-# A set whose images are all much alike, as phantoms are, still gets this many times its median distance.
-_LEAST_SPREAD = 1.3
+# The limit lies between these multiples of a set's median distance. So images that are much alike still get
+# some room, and a stray one does not let everything in.
+_SPREADS = 1.3, 2.0
 
 _SET = "reference/set.npz"
 _FOLDS = 5
@@ -133,7 +134,7 @@ def write_reference(
     checkpoint: Path,
     export: Callable[[], onnx.ModelProto],
     inputs: Sequence[tuple[T, str]],
-    prepare: Callable[[T], NDArray[np.float32]],
+    prepare: Callable[[T], NDArray[Any]],
     backbone: Backbone,
 ) -> None:
     """Beside a checkpoint that was trained on ``inputs``, each with its patient, if they suffice.
@@ -192,15 +193,23 @@ def carry_reference(folder: Path, checkpoint: Path) -> None:
 def fit(examples: Sequence[Example], channels: Sequence[int], kept: float) -> Gaussians:
     """The threshold comes from each row's distance to a fit that has not seen its patient."""
     folds = {name: place % _FOLDS for place, name in enumerate(dict.fromkeys(e.patient for e in examples))}
-    held_out: list[float] = []
-    for fold in range(_FOLDS):
-        others = Reference([_fit([each for each in examples if folds[each.patient] != fold], channels)])
-        for each in (each for each in examples if folds[each.patient] == fold):
-            held_out += others.distances(_spaced(each.rows, _ROWS_EACH)).tolist()
+    without = [
+        Reference([_fit([each for each in examples if folds[each.patient] != fold], channels)])
+        for fold in range(_FOLDS)
+    ]
+    distances = [without[folds[each.patient]].distances(_spaced(each.rows, _ROWS_EACH)) for each in examples]
+    held_out = np.sort(np.concatenate(distances))
+    least, most = (max(spread * float(np.median(held_out)), 1e-3) for spread in _SPREADS)
     # A new input is beyond the k-th nearest of n with a chance of (n + 1 - k) / (n + 1).
     rank = min(math.ceil(kept * (len(held_out) + 1)), len(held_out))
-    threshold = max(sorted(held_out)[rank - 1], _LEAST_SPREAD * float(np.median(held_out)), 1e-3)
-    whole = _fit(examples, channels)
+    threshold = np.clip(held_out[rank - 1], least, most)
+    alike = [each for each, own in zip(examples, distances, strict=True) if own.min() <= most]
+    if strays := len(examples) - len(alike):
+        log.warning(
+            "Left out as far from all the others: %d inputs. If they belong, give their kind a set.",
+            strays,
+        )
+    whole = _fit(alike, channels)
     return whole._replace(scale=whole.scale / np.float32(threshold))
 
 

@@ -85,6 +85,12 @@ def test_a_further_set_widens_the_reference_and_leaves_the_space_between():
     assert both.distance(np.sqrt(rows[:200] * rows[200:400])) > 1
 
 
+def test_a_stray_image_in_a_small_set_does_not_let_its_kind_in(caplog):
+    reference = Reference([fitted(np.vstack([features(0, 20), features(0, 1, scanner=1)]))])
+    assert np.mean(reference.distances(features(1, 200, scanner=1)) > 1) > 0.99
+    assert "far from all the others" in caplog.text
+
+
 def test_one_patients_near_copies_do_not_tighten_the_limit():
     rows = features(0, 20).repeat(10, axis=0) * np.random.default_rng(0).uniform(1, 1.01, (200, 96))
     gaussians = fit(
