@@ -149,7 +149,8 @@ def time_node(count: int) -> None:
     Nothing goes over the network, whose cost for each object does not depend on the backlog.
     """
     from radedge.node.analyser import Analyser
-    from radedge.node.spool import Instance, Spool, results_of
+    from radedge.node.jobs import Instance, results_of
+    from radedge.node.spool import Spool
 
     pipelines, templates, delivered = list(built_in()), [], 0
     logging.getLogger("radedge.node").setLevel(logging.ERROR)

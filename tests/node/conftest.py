@@ -9,10 +9,10 @@ from pydicom import dcmread, uid
 from radedge.archive.jobs import Done, Loaded, RunConfig
 from radedge.core.results import Provenance
 from radedge.node.analyser import Analyser
-from radedge.node.peers import Caller, Destination
-from radedge.node.scp import Limits, StoreSCP
-from radedge.node.scu import CLASSES, StoreSCU
-from radedge.node.spool import Instance, Spool
+from radedge.node.jobs import Instance
+from radedge.node.scp import Caller, Limits, StoreSCP
+from radedge.node.scu import CLASSES, Destination, StoreSCU
+from radedge.node.spool import Spool
 from radedge.pipelines.base import SWITCHES, pipeline_for
 from support.dicom import picture, write_ultrasound
 from support.volumes import item

@@ -11,9 +11,9 @@ from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
 from radedge.core.frames import PICTURE_MARK
-from radedge.node.peers import Tls
 from radedge.node.scp import Transfer
 from radedge.node.scu import UnreachableError
+from radedge.node.service import Tls
 from support.dicom import PATIENT_NAME, picture, write_ultrasound
 from support.nodes import Archive, associate, spooled, store, until
 from support.programs import run
@@ -156,7 +156,7 @@ def test_a_fault_of_the_machine_tells_the_sender_to_try_again(parts, image, monk
 
     port = parts.listen()
     with monkeypatch.context() as patch:
-        patch.setattr("radedge.node.spool.read_header", exhausted)
+        patch.setattr("radedge.node.jobs.read_header", exhausted)
         assert store(port, image()) == [0xA700]
     assert store(port, image()) == [0]
 

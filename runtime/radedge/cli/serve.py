@@ -63,9 +63,9 @@ def serve(
     """Be a DICOM node. It takes images from a scanner or a PACS, and stores results to a destination."""
     require("pynetdicom", "`radedge serve`")
     from radedge.bundle import Bundle
-    from radedge.node.peers import Caller, Destination, Tls, check_title
-    from radedge.node.scu import CLASSES
-    from radedge.node.service import Service
+    from radedge.node.scp import Caller, check_title
+    from radedge.node.scu import CLASSES, Destination
+    from radedge.node.service import Service, Tls
     from radedge.pipelines.domain import require_reference
 
     kinds = {kind.strip().lower() for kind in send.split(",")}

@@ -17,7 +17,8 @@ from radedge.archive.jobs import RunConfig, Worker
 from radedge.archive.scheduler import run_with_retry
 from radedge.core.results import Line, Provenance, status_of
 from radedge.errors import InputError, MachineError
-from radedge.node.spool import Outcome, Report, Spool, images_of, is_series, is_upgraded
+from radedge.node.jobs import Outcome, Report, images_of, is_series, is_upgraded
+from radedge.node.spool import Spool
 from radedge.outputs.dicom.report import supersede
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import SWITCHES, Input, Job

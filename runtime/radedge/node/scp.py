@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import errno
 import io
+import ipaddress
 import logging
+import re
 import shutil
+import socket
 import ssl
 import tempfile
 import threading
@@ -28,13 +31,15 @@ from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ign
 from pynetdicom.transport import ThreadedAssociationServer
 
 from radedge.errors import InputError, MachineError, UsageError, WrongKindError
-from radedge.node.peers import NETWORK_SECONDS, Caller, hang_up
-from radedge.node.spool import Instance, Spool
+from radedge.node.jobs import Instance
+from radedge.node.spool import Spool
 from radedge.pipelines.base import Pipeline
 from radedge.readers.dicom.stored import SYNTAXES
 from radedge.readers.dicom.tomosynthesis import LOSSY
 
 log = logging.getLogger(__name__)
+
+NETWORK_SECONDS = 60  # Of silence, after which a peer is given up.
 
 # PS3.4, B.2.3. Senders try again after A7xx, and not after the others.
 STORED, NO_ROOM, NOT_UNDERSTOOD, TOO_LARGE, UID_TAKEN = 0x0000, 0xA700, 0xC000, 0xC001, 0xC002
@@ -48,6 +53,44 @@ _ASSOCIATIONS = 16
 
 register_uid("1.2.840.10008.5.1.4.1.1.6", "RetiredUltrasoundImageStorage", StorageServiceClass)
 register_uid("1.2.840.10008.5.1.4.1.1.3", "RetiredUltrasoundMultiFrameImageStorage", StorageServiceClass)
+
+
+def check_title(title: str, option: str) -> str:
+    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
+        raise UsageError(
+            f"{option}: {title!r} is no AE title. Give 1 to 16 ASCII characters, with no backslash."
+        )
+    return title.strip()
+
+
+def hang_up(entity: AE) -> None:
+    """Ends its associations at once. An orderly abort would wait for a peer that has stalled."""
+    for association in entity.active_associations:
+        if (link := association.dul.socket) and (connection := link.socket):
+            with suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)
+
+
+class Caller(NamedTuple):
+    """A title alone would allow anyone, since each caller chooses its own."""
+
+    title: str | None
+    network: ipaddress.IPv4Network | ipaddress.IPv6Network
+
+    @classmethod
+    def parse(cls, text: str) -> Caller:
+        title, at, address = text.rpartition("@")
+        try:
+            network = ipaddress.ip_network(address)
+        except ValueError:
+            raise UsageError(
+                f"--allow: {text!r} has no IP address. Give one such as PACS@10.0.0.5, or 10.0.1.0/24."
+            ) from None
+        return cls(check_title(title, "--allow") if at else None, network)
+
+    def is_at(self, address: str) -> bool:
+        found = ipaddress.ip_address(address)
+        return (getattr(found, "ipv4_mapped", None) or found) in self.network
 
 
 class Limits(NamedTuple):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import logging
+import re
 import ssl
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 from pynetdicom.association import Association
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
-from radedge.errors import RadedgeError
-from radedge.node.peers import NETWORK_SECONDS, Destination, hang_up
-from radedge.node.spool import Spool, results_of
+from radedge.errors import RadedgeError, UsageError
+from radedge.node.jobs import results_of
+from radedge.node.scp import NETWORK_SECONDS, check_title, hang_up
+from radedge.node.spool import Spool
 from radedge.readers.faults import quiet
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,24 @@ _LONGEST_WAIT = 3600
 
 class UnreachableError(RadedgeError):
     """The destination is down, or will not talk. That is no job's fault."""
+
+
+class Destination(NamedTuple):
+    title: str
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> Destination:
+        match = re.fullmatch(r"(.+)@\[?([\w.:-]+?)\]?:(\d{1,5})", text, re.ASCII)
+        if not match or not 0 < int(match[3]) < 65536:
+            raise UsageError(
+                f"--to: {text!r} is no destination. Give TITLE@HOST:PORT, such as PACS@10.0.0.5:104."
+            )
+        return cls(check_title(match[1], "--to"), match[2], int(match[3]))
+
+    def __str__(self) -> str:
+        return f"{self.title}@{self.host}:{self.port}"
 
 
 class StoreSCU:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ipaddress
 import logging
+import ssl
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,15 +21,40 @@ from radedge.archive.jobs import RunConfig, WorkerLostError
 from radedge.archive.pool import ProcessWorker
 from radedge.errors import RadedgeError, UsageError
 from radedge.node.analyser import Analyser
-from radedge.node.peers import Caller, Destination, Tls, is_loopback
-from radedge.node.scp import Limits, StoreSCP
-from radedge.node.scu import StoreSCU
+from radedge.node.scp import Caller, Limits, StoreSCP
+from radedge.node.scu import Destination, StoreSCU
 from radedge.node.spool import Spool
 from radedge.readers.faults import quiet
 
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS, _LONGEST_WAIT, _MINUTE, _DAY = 0.2, 60, 60, 86400
+
+
+@dataclass(frozen=True)
+class Tls:
+    certificate: Path
+    key: Path | None
+    authority: Path | None
+    """It must have signed every peer's certificate. With none, the system's certificate authorities verify
+    the destination, and callers need no certificate."""
+
+    def context(self, *, server: bool) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+        context.minimum_version = ssl.TLSVersion.TLSv1_2
+        try:
+            context.load_cert_chain(self.certificate, self.key, password=b"")  # Never a prompt.
+            if self.authority:
+                context.load_verify_locations(self.authority)
+                context.verify_mode = ssl.CERT_REQUIRED
+            elif not server:
+                context.load_default_certs()
+        except OSError as error:
+            files = ", ".join(map(str, filter(None, (self.certificate, self.key, self.authority))))
+            raise UsageError(
+                f"{files}: TLS cannot use them ({error.strerror}). Give PEM files with no password."
+            ) from None
+        return context
 
 
 @dataclass(frozen=True)
@@ -49,7 +76,7 @@ class Service:
     retry_failed: bool
 
     def __post_init__(self) -> None:
-        if not is_loopback(self.host) and not self.callers:
+        if not _is_loopback(self.host) and not self.callers:
             raise UsageError(
                 f"--host {self.host} opens the node to a network. Name its callers with --allow."
             )
@@ -92,6 +119,13 @@ class Service:
                 time.sleep(_IDLE_SECONDS)
             # The node ends, or it would go on acknowledging images that nothing will analyse.
             raise RadedgeError("A part of the node has stopped. Its work is in the spool: start it again.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        raise UsageError(f"--host: {host!r} is no IP address. Give one of this machine's.") from None
 
 
 def _join(threads: Sequence[threading.Thread]) -> None:

@@ -11,7 +11,6 @@ held in memory, so that no step lists a folder that grows with the backlog.
 from __future__ import annotations
 
 import fcntl
-import hashlib
 import heapq
 import json
 import os
@@ -19,81 +18,33 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
-from radedge.errors import InputError, UsageError, WrongKindError
-from radedge.pipelines.base import Pipeline
-from radedge.readers.dicom.header import UIDS, UNDEFINED_LENGTH, Header, describe, read_header, uid_of, word
-from radedge.readers.faults import reading
+from radedge.errors import InputError, UsageError
+from radedge.node.jobs import (
+    RESULTS,
+    SERIES,
+    UPGRADED,
+    Instance,
+    Outcome,
+    Report,
+    command_of,
+    images_of,
+    is_series,
+    pixels_of,
+    results_of,
+)
 from radedge.system.files import create, sync
 
 FORMAT = 2
 
 _DESCRIPTION = "spool.json"
-_RESULTS, _REASON, _OUTCOME = "results", "reason.txt", "outcome.json"
-_UPGRADED = "upgraded"  # An empty file in each job that a spool of format 1 left to do.
-_SERIES = "-series"  # Follows the command in the name of a job that gathers slices.
+_REASON, _OUTCOME = "reason.txt", "outcome.json"
 _REMEMBERED_SECONDS = 90 * 86400
 _POSTPONED_SECONDS = 600
-
-
-class Instance(NamedTuple):
-    """A received file. Only hashes name files, so nothing from the network becomes a path."""
-
-    uid: str
-    key: str
-    job: str
-    pixels: str
-    """A digest of Pixel Data alone, since an archive that sends an image again often edits its header."""
-
-    @classmethod
-    def read(cls, path: Path, pipelines: Sequence[Pipeline[Any]]) -> Instance:
-        """Raises ``WrongKindError`` for what no pipeline takes, and ``InputError`` for what is damaged."""
-        with reading("the instance"):
-            header = read_header(path)
-            for pipeline in pipelines:
-                if role := pipeline.takes(header):
-                    break
-            else:
-                raise WrongKindError(f"{describe(header)}, which no bundle here analyses")
-            uids = study, series, own = [uid_of(header.dataset, keyword) for keyword in UIDS]
-            if not all(uids):
-                raise InputError(f"it has no valid {UIDS[uids.index('')]}")
-            # Anonymisers reuse UIDs across studies, and a corrected ID needs new results.
-            patient = word(header.dataset, "PatientID")
-            key = _hash(patient, study, own)
-            job = f"{_SERIES}-{_hash(patient, study, series)}" if role == "slice" else f"-{key}"
-            return cls(own, key, pipeline.command + job, _pixel_digest(header))
-
-
-class Report(NamedTuple):
-    """What is remembered of a report until a later one replaces it."""
-
-    series_uid: str
-    uid: str
-    content: str
-    """Its UID before it named any predecessor. The same finding on the same images has the same one."""
-    images: dict[str, str]
-    """By key, the pixel digest of each image that it is about."""
-    status: str
-    """``ok``, ``declined``, ``skipped``, ``failed`` or ``delayed``."""
-
-
-@dataclass
-class Outcome:
-    """What the analysis of a job gave."""
-
-    reports: list[Report]
-    """All of the job's current reports, with those from earlier turns."""
-    objects: list[Path] = field(default_factory=list)
-    failures: list[tuple[list[str], str]] = field(default_factory=list)
-    """The file names of each input that failed, and the reason."""
-    postponed: bool = False
-    """The machine could not do it, so it gets another turn later."""
 
 
 class Spool:
@@ -133,7 +84,7 @@ class Spool:
             name, image = instance.job, f"{instance.key}.dcm"
             job, known = self._waiting / name, self._recall(instance.key)
             if not known and (job / image).exists():  # Someone has emptied seen/.
-                known = _pixels_of(job / image)
+                known = pixels_of(job / image)
             if known and known != instance.pixels:
                 return "different"
             if known and any(each.status == "declined" for each in self.reports(name)):
@@ -188,7 +139,7 @@ class Spool:
         """From here on this turn is never done again, so every delivery sends the same objects."""
         for result in outcome.objects:
             sync(result)
-        _move(((each, f"{order:03d}.dcm") for order, each in enumerate(outcome.objects)), job / _RESULTS)
+        _move(((each, f"{order:03d}.dcm") for order, each in enumerate(outcome.objects)), job / RESULTS)
         sync(self._working)
         sync(self._waiting)
         _write(job / _OUTCOME, json.dumps([outcome.reports, outcome.failures, outcome.postponed]))
@@ -201,7 +152,7 @@ class Spool:
 
     def reported_before_upgrade(self, name: str) -> bool:
         """Whether a series has a report from format 1, which did not record its UID or its slices."""
-        return name.startswith(f"screen{_SERIES}") and bool(self._recall(name.removeprefix("screen-")))
+        return name.startswith(f"screen{SERIES}") and bool(self._recall(name.removeprefix("screen-")))
 
     def digests(self, images: Iterable[Path]) -> dict[str, str]:
         return {image.stem: self._recall(image.stem) for image in images}
@@ -243,7 +194,7 @@ class Spool:
 
     def delete_old_slices(self) -> None:
         """Those of each series that has had no turn for ``keep`` seconds, and is not waiting for one."""
-        for folder in (*self._kept.iterdir(), *self._failed.glob(f"*{_SERIES}-*")):
+        for folder in (*self._kept.iterdir(), *self._failed.glob(f"*{SERIES}-*")):
             with self._lock, suppress(FileNotFoundError):
                 if _is_older(folder, self.keep) and not (self._waiting / folder.stem).exists():
                     shutil.rmtree(folder)
@@ -304,19 +255,18 @@ class Spool:
         for image in self._waiting.glob("*/*.dcm"):
             if not self._recall(image.stem):
                 with suppress(InputError):  # Its analysis will report that.
-                    self._remember(image.stem, _pixels_of(image))
+                    self._remember(image.stem, pixels_of(image))
         if version == 1:
             self.retry_failed()  # Format 1 told the destination of no failure.
             for job in self._waiting.iterdir():
-                _write(job / _UPGRADED, "")
+                _write(job / UPGRADED, "")
             self._describe()
 
     def _enqueue(self, name: str, delay: float | None = None) -> None:
-        command = name.rpartition("-")[0].removesuffix(_SERIES)
-        self._queues[command].put(name, self.settle * is_series(name) if delay is None else delay)
+        self._queues[command_of(name)].put(name, self.settle * is_series(name) if delay is None else delay)
 
     def _requeue(self, job: Path, delay: float | None = None) -> None:
-        _move(_named([*job.glob(_UPGRADED), *images_of(job)]), self._waiting / job.name)
+        _move(_named([*job.glob(UPGRADED), *images_of(job)]), self._waiting / job.name)
         self._enqueue(job.name, delay)
 
     def _restore(self, file: Path, name: str, image: str) -> None:
@@ -357,7 +307,7 @@ class Spool:
         for failed in sorted(self._failures.get(name, ()), reverse=True):
             for image in images_of(failed):
                 with suppress(InputError):
-                    pixels, known = _pixels_of(image), self._recall(image.stem)
+                    pixels, known = pixels_of(image), self._recall(image.stem)
                     if not known:
                         _move(_named([image]), self._waiting / name)
                         self._remember(image.stem, pixels)
@@ -375,23 +325,6 @@ class Spool:
 
     def _remember(self, key: str, value: str) -> None:
         _write(self._seen / key, value)
-
-
-def is_series(name: str) -> bool:
-    return f"{_SERIES}-" in name
-
-
-def is_upgraded(job: Path) -> bool:
-    """Whether an earlier release accepted it."""
-    return (job / _UPGRADED).exists()
-
-
-def images_of(job: Path) -> list[Path]:
-    return sorted(job.glob("*.dcm"))
-
-
-def results_of(job: Path) -> list[Path]:
-    return sorted(job.glob(f"{_RESULTS}/*.dcm"))
 
 
 class _Queue:
@@ -418,29 +351,6 @@ class _Queue:
 
     def remove(self, name: str) -> None:
         del self._due[name]
-
-
-def _hash(*parts: str) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def _pixels_of(image: Path) -> str:
-    with reading(str(image)):
-        return _pixel_digest(read_header(image))
-
-
-def _pixel_digest(header: Header) -> str:
-    if (data := header.pixel_data) is None:
-        raise InputError("it has no Pixel Data")
-    digest, left = hashlib.sha256(), data.length
-    with data.open() as file:
-        file.seek(data.offset)
-        while left and (chunk := file.read(min(left, 1 << 20))):
-            digest.update(chunk)
-            left -= len(chunk)
-    if left and data.length != UNDEFINED_LENGTH:
-        raise InputError("its Pixel Data is truncated")
-    return digest.hexdigest()
 
 
 def _is_older(path: Path, seconds: float) -> bool:
