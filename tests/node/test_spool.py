@@ -3,12 +3,14 @@ import json
 import os
 import shutil
 import tarfile
+import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from pydicom import dcmread, uid
+from pynetdicom.dimse import DIMSEServiceProvider
 
 from radedge.errors import UsageError
 from radedge.node.scu import CLASSES, UnreachableError
@@ -65,6 +67,22 @@ def test_a_full_destination_is_tried_again_and_the_image_stays_until_then(parts,
         archive.status = 0
         until(scu.step)
     assert len(archive.stored) == 3
+    assert not spooled(parts.path)
+
+
+def test_a_response_is_not_lost_when_the_librarys_thread_misses_its_pause(parts, image, monkeypatch):
+    def late(self, block=False):
+        if block:  # Meanwhile the response comes, and the library's thread polls for it.
+            self.assoc._reactor_checkpoint.set()
+            time.sleep(0.1)
+        return get_msg(self, block)
+
+    parts.admit(image())
+    parts.analyse()
+    get_msg = DIMSEServiceProvider.get_msg
+    monkeypatch.setattr(DIMSEServiceProvider, "get_msg", late)
+    with Archive() as archive:
+        assert parts.scu(archive.port, ["sr"]).step()
     assert not spooled(parts.path)
 
 

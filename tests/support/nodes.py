@@ -1,5 +1,6 @@
 """The other ends of a DICOM node, and the node as a process. All listen on 127.0.0.1."""
 
+import os
 import re
 import socket
 import subprocess
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 
-from radedge.node.scu import CLASSES
+from radedge.node.scu import CLASSES, ResponseProvider
 
 
 def until(condition, seconds=180):
@@ -31,7 +32,9 @@ def associate(port, datasets, calling="SCANNER", called="RADEDGE", tls=None):
     entity = AE(calling)
     for sop_class, syntax in {(each.SOPClassUID, each.file_meta.TransferSyntaxUID) for each in datasets}:
         entity.add_requested_context(sop_class, syntax)
-    return entity.associate("127.0.0.1", port, ae_title=called, tls_args=tls and (tls, "127.0.0.1"))
+    association = entity.associate("127.0.0.1", port, ae_title=called, tls_args=tls and (tls, "127.0.0.1"))
+    association.dimse = ResponseProvider(association)
+    return association
 
 
 def store(port, *paths, **options):
@@ -104,7 +107,11 @@ def running_node(spool, destination, *arguments):
 
 
 def spooled(spool):
-    return sorted(str(path.relative_to(spool)).partition("/")[0] for path in spool.rglob("*.dcm"))
+    """The state of each DICOM file. Unlike ``rglob``, ``os.walk`` allows a running node to move folders."""
+    folders = (
+        os.path.relpath(top, spool) for top, _, names in os.walk(spool) for n in names if n[-4:] == ".dcm"
+    )
+    return sorted(folder.partition("/")[0] for folder in folders)
 
 
 def text_of(report):

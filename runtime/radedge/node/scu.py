@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 from pynetdicom.association import Association
+from pynetdicom.dimse import DIMSEServiceProvider
 from pynetdicom.status import STATUS_SUCCESS, STATUS_WARNING, code_to_category
 
 from radedge.errors import RadedgeError, UsageError
@@ -111,7 +112,7 @@ class StoreSCU:
         tls: Any = (self._tls, host) if self._tls else None
         try:
             association = self._entity.associate(
-                host, port, ae_title=title, tls_args=tls, evt_handlers=[(evt.EVT_CONN_OPEN, _limit_silence)]
+                host, port, ae_title=title, tls_args=tls, evt_handlers=[(evt.EVT_CONN_OPEN, _connected)]
             )
         except OSError as error:  # The name is not known.
             self._error.message = str(error.strerror)
@@ -158,6 +159,18 @@ class _LastError(logging.Handler):
             self.message = record.getMessage().removeprefix("TCP Initialisation Error: ")
 
 
-def _limit_silence(event: Any) -> None:
-    """Or a destination that stops reading would block the sending for ever."""
+class ResponseProvider(DIMSEServiceProvider):
+    """Leaves each response to the thread that waits for it.
+
+    On a busy machine, pynetdicom's own thread can miss its pause, take the response and drop it. The object
+    would then be sent again, after a minute's wait. That thread is the only one that does not block.
+    """
+
+    def get_msg(self, block: bool = False) -> Any:
+        return super().get_msg(block) if block else (None, None)
+
+
+def _connected(event: Any) -> None:
+    event.assoc.dimse = ResponseProvider(event.assoc)
+    # Or a destination that stops reading would block the sending for ever.
     event.assoc.dul.socket.socket.settimeout(NETWORK_SECONDS)
