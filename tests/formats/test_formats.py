@@ -43,7 +43,7 @@ def holds(found, stored, tolerance):
 )
 def test_an_old_bundle_gives_the_lines_that_it_gave(cli, command, bundle, inputs, run):
     assert json.loads(Path(bundle, "manifest.json").read_text())["format"] == 1
-    options = "--device", "cpu", "--no-pictures", "--workers", 0
+    options = "--device", "cpu", "--no-pictures", "--workers", 0, "--as-published", "--any-image"
     assert cli(command, bundle, inputs, "-o", "today", *options)[0] == 1
     for found, stored in zip(lines("today"), lines(run), strict=True):
         stored.pop("reason", None)
