@@ -7,6 +7,7 @@ import radedge
 from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, UsageError
 from radedge.phantoms import breast
+from radedge.pipelines.dbt.lesions import link_3d, link_reach
 from radedge.pipelines.dbt.search import rounds
 from support.detectors import phantom
 from support.shared import ROOT
@@ -19,13 +20,28 @@ def test_a_run_of_hits_is_searched_whole_or_not_at_all_and_no_slice_twice():
     for _ in range(300):
         count, stride = int(random.integers(1, 40)), int(random.integers(1, 7))
         depths, hits, seen = random.permutation(count).tolist(), random.random(count) < 0.5, []
-        for indices in rounds(depths, stride, seen, hits[depths].__getitem__):
+        for indices in rounds(depths, stride, seen, hits[depths].__getitem__, 1):
             seen += indices
         expected = set(range(0, count, stride))
         for run in np.split(np.arange(count), np.flatnonzero(np.diff(hits)) + 1):
             if hits[run[0]] and (run % stride == 0).any():
                 expected |= set(range(max(run[0] - 1, 0), min(run[-1] + 2, count)))
         assert sorted(depths[index] for index in seen) == sorted(expected)
+
+
+def test_a_lesion_with_gaps_is_found_whole_and_once_or_not_at_all():
+    random = np.random.default_rng(0)
+    for _ in range(100):
+        count, stride = int(random.integers(1, 70)), int(random.integers(2, 7))
+        boxes = [
+            np.array([[0, 0, 9, 9, random.random()]])[: int(random.random() < 0.4)] for _ in range(count)
+        ]
+        seen, hits = [], [len(each) > 0 for each in boxes]
+        for indices in rounds(range(count), stride, seen, hits.__getitem__, link_reach(count)):
+            seen += indices
+        searched = [each[: int(index in seen)] for index, each in enumerate(boxes)]
+        found, expected = (set(link_3d(each, range(count), (9, 9), 0.3)) for each in (searched, boxes))
+        assert found <= expected
 
 
 @pytest.fixture(scope="module")

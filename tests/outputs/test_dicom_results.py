@@ -352,3 +352,25 @@ def test_objects_follow_their_inputs_and_an_older_folder_resumes(cli, tmp_path):
     assert (cli(*command, "--dicom", "--force")[0], uids(), len(first)) == (0, first, 2)
     write_ultrasound(source, np.zeros((48, 64), np.uint8))
     assert (cli(*command, "--dicom")[0], uids()) == (1, set())
+
+
+def test_a_finding_is_headlined_by_its_suspicion_and_explained_by_what_decided_it(objects, tmp_path):
+    terms = [(9.0, -0.5), (8.0, -0.25), (7.0, 0.5), (2.0, 2.0), (1.0, 1.0)]
+    prototypes = tuple(Prototype(n, "cancer", *each, Box(0, 0, 9, 9)) for n, each in enumerate(terms))
+    doubtful = replace(
+        finding(probability=0.9999),
+        logits=np.float32([-9, 2]),
+        prototypes=prototypes,
+        similarity_maps=np.ones((5, 7, 7), np.float32),
+        score=0.27,
+    )
+    path = write_volume(tmp_path / "a.dcm", np.random.default_rng(0).integers(0, 999, (3, 40, 30), "u2"))
+    report = texts(objects([path], doubtful)["sr"])
+    assert "cancer, suspicion 27%, on slice 2" in report
+    assert "to cancer: 3 (cancer), similarity 2.00 x weight +2.00 = +4.00; 2 (cancer)" in report
+    assert "The rest add -6.50." in report
+    (card,) = pipeline.PIPELINE.summarise(
+        [{"source": "a", "slices": 3, "findings": [doubtful.to_dict()]}], doubtful.classes
+    ).details["findings"]
+    assert [number for number, *_ in card[6]] == [3, 2, 4]
+    assert card[8] == -6.5

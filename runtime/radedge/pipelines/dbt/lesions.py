@@ -64,6 +64,11 @@ def nms_3d(
         yield Detection(whole_pixels(best, shape), int(best[5]), seen, float(best[4]))
 
 
+def link_reach(slices: int) -> int:
+    """How many slices apart a lesion's next box may be, since detectors miss the odd slice."""
+    return 1 + max(slices // 20, 1)
+
+
 def link_3d(
     by_slice: Sequence[NDArray[np.float64]],
     depths: Sequence[int],
@@ -76,7 +81,7 @@ def link_3d(
     A ``blank`` slice does not count as one of those.
     """
     order = sorted(set(range(len(depths))).difference(blank), key=depths.__getitem__)
-    layers, most_missing = [by_slice[index] for index in order], max(len(order) // 20, 1)
+    layers, reach = [by_slice[index] for index in order], link_reach(len(depths))
     free = [np.ones(len(boxes), bool) for boxes in layers]
 
     def absorb(layer: int, ends: NDArray[np.float64]) -> bool:
@@ -101,7 +106,7 @@ def link_3d(
         absorb(start, np.stack([best, best]))
         for way in (-1, 1):
             ends, last, layer = np.stack([best, best]), start, start + way
-            while 0 <= layer < len(layers) and abs(layer - last) <= most_missing + 1:
+            while 0 <= layer < len(layers) and abs(layer - last) <= reach:
                 if absorb(layer, ends):
                     seen.append(order[last := layer])
                 layer += way

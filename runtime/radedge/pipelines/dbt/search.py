@@ -19,7 +19,7 @@ from radedge.cuda.arrays import GpuImage
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt.lesions import CropCache, in_pixels
+from radedge.pipelines.dbt.lesions import CropCache, in_pixels, link_reach
 from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
@@ -96,7 +96,8 @@ class VolumeSearch:
     def run(self) -> None:
         """Raises an ``InputError`` if the volume is blank, or unlike the bundle's own."""
         volume, config = self._volume, self._config
-        for indices in rounds(volume.depths, config.stride, self._done, self._leads_on):
+        reach = 1 if config.as_published else link_reach(len(volume))  # So that a lesion is searched whole.
+        for indices in rounds(volume.depths, config.stride, self._done, self._leads_on, reach):
             opening = not self._done
             order = _sample_first(indices, volume.depths) if opening and self._gate else indices
             slices = (
@@ -210,9 +211,9 @@ def subject_of(volume: Volume) -> str:
 
 
 def rounds(
-    depths: Sequence[int], stride: int, done: Collection[int], leads_on: Callable[[int], bool]
+    depths: Sequence[int], stride: int, done: Collection[int], leads_on: Callable[[int], bool], reach: int
 ) -> Iterator[list[int]]:
-    """Lists of stored indices: every ``stride``-th by depth, then the neighbours of those that lead on.
+    """Lists of stored indices: every ``stride``-th by depth, then all within ``reach`` of those that lead on.
 
     The caller puts each list into ``done``, with any other slice that it saw, before it asks for the next.
     """
@@ -220,7 +221,9 @@ def rounds(
     indices = {index for index, depth in enumerate(depths) if depth % stride == 0}
     while indices:
         yield sorted(indices)
-        beside = {depths[index] + way for index in done if leads_on(index) for way in (-1, 1)}
+        beside = {
+            depths[index] + way for index in done if leads_on(index) for way in range(-reach, reach + 1)
+        }
         indices = {at_depth[depth] for depth in beside if depth in at_depth and at_depth[depth] not in done}
 
 
