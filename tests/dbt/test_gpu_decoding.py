@@ -83,7 +83,7 @@ def test_slices_that_need_cleaning_give_the_hosts_results_and_are_decoded_once(
     dbt_bundle, simulator, tmp_path, as_published
 ):
     slices = SLICES[:4] // 2
-    slices[0, :30, -3:], slices[2, 70, 10] = 1023, 1023
+    slices[0, :36, -3:], slices[2, 70, 10] = 1023, 1023
     volume = radedge.read(write_volume(tmp_path / "a.dcm", slices))
     counted, decoded = counting(volume)
     with with_decoder(dbt_bundle, simulator, as_published=as_published) as (model, _):

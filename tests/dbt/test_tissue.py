@@ -109,6 +109,12 @@ def test_real_slices_keep_their_pixels_and_need_not_leave_a_gpu():
         assert not may_need_cleaning(Cells.of(values), (0, 0)), path.name
 
 
+def test_a_narrow_window_loses_none_of_a_real_slices_tissue():
+    for path in sorted(shared("data/mammography").glob("*/*.jpg"))[12:100:29]:
+        values = (2 * cv2.imread(str(path), cv2.IMREAD_GRAYSCALE).astype(int) - 120).clip(0, 255).astype("u2")
+        assert cleaned(values).values is values, path.name
+
+
 def test_metal_and_text_leave_a_real_slice_as_it_was():
     path = shared("data/mammography/malignant/DBT-P01139_DBT-S01170_rcc_slice045.jpg")
     values = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE).astype("u2") * 4

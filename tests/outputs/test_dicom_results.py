@@ -372,5 +372,5 @@ def test_a_finding_is_headlined_by_its_suspicion_and_explained_by_what_decided_i
     (card,) = pipeline.PIPELINE.summarise(
         [{"source": "a", "slices": 3, "findings": [doubtful.to_dict()]}], doubtful.classes
     ).details["findings"]
-    assert [number for number, *_ in card[6]] == [3, 2, 4]
-    assert card[8] == -6.5
+    assert [number for number, *_ in card[7]] == [3, 2, 4]
+    assert card[9] == -6.5

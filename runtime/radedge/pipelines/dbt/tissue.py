@@ -105,7 +105,8 @@ def surveyed(values: Stored) -> Surveyed:
 
 def cleaned(values: Stored, padding: Span | None = None) -> Surveyed:
     """With all but its tissue removed. ``values`` is never changed, and a clean slice keeps it."""
-    cells, removed = Cells.of(values), []
+    cells = Cells.of(values)
+    removed: list[str] = []
     for _ in range(_MOST_REPAIRS):  # One fault can hide another.
         for name, repair in _repairs(cells, None if removed else padding):
             if (repaired := repair(values)) is not None:
@@ -178,6 +179,11 @@ class Cells:
         count = max(self.lows.size // 500, 4)
         return int(self.body[-count]) if len(self.body) >= count else self.air
 
+    @cached_property
+    def solid(self) -> bool:
+        """Whether the tissue is brighter than the air throughout. A narrow window turns fat black."""
+        return bool(3 * len(self.body) >= 2 * np.count_nonzero(self.highs > self.air))
+
     def enlarged(self, cells: Mask, shape: tuple[int, ...]) -> Mask:
         return cells.repeat(self.side, 0).repeat(self.side, 1)[: shape[0], : shape[1]]
 
@@ -229,8 +235,9 @@ def _islands(cells: Cells) -> Iterator[Repair]:
     low, high = cells.span
     air = max(cells.air, low + (high - low) // 255)
     lit = cells.highs > air
-    count, labels = cv2.connectedComponents(lit.view(np.uint8))
-    if count < 3:
+    count, found = cv2.connectedComponents(lit.view(np.uint8))
+    labels = np.asarray(found, np.int32)
+    if count < 3 or not cells.solid:
         return
     textured = np.bincount(labels[cells.highs > cells.lows], minlength=count)
     body = 1 + int(textured[1:].argmax())
@@ -297,7 +304,10 @@ def _bright(cells: Cells) -> Iterator[Repair]:
     """What is far brighter than any calcification, or has an empty stretch of values below it."""
     (low, high), ranked = cells.span, cells.ranked_highs
     usual = int(ranked[-max(len(ranked) // 200, 16)])
-    limit = low + max(min(5 * (usual - low) // 2, 5 * (cells.dense - low)), 2)
+    limit = low + max(5 * (usual - low) // 2, 2)
+    # Long wires or text raise ``usual``, but not ``dense``. They may also be all that a slice holds.
+    if cells.solid or np.count_nonzero(ranked > cells.air) < len(ranked) // 50:
+        limit = min(limit, low + max(5 * (cells.dense - low), 2))
     if high > limit and np.count_nonzero(ranked > limit) < len(ranked) // 4:
         yield partial(_without_brighter, cells, limit)
 
@@ -354,7 +364,7 @@ def _filled(values: Stored, mask: Mask) -> Stored | None:
         _, nearest = cv2.distanceTransformWithLabels(
             mask.view(np.uint8), cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL
         )
-        part[mask] = np.append(0, part[~mask])[nearest[mask]]  # The labels count from 1.
+        part[mask] = np.append(0, part[~mask])[nearest[mask].astype(int)]  # The labels count from 1.
     return values if count else None
 
 
