@@ -60,7 +60,9 @@ def test_a_run_gets_figures_and_plots_that_force_clears(cli):
     arguments = label("a.png,benign,val,70,0,40,50", "b.png,Cancer,val,60,10,10,10", "c.png,2,val")
     classified(("data/a.png", BENIGN), ("data/b.png", MALIGNANT), ("data/c.png", NORMAL), notice=NOTICE)
     status, out, err = cli(*arguments)
-    assert (status, "warning" in err, out.startswith(NOTICE)) == (0, False, True)
+    assert status == 0
+    assert "warning" not in err
+    assert out.startswith(NOTICE)
     assert re.search(r"accuracy +0.667 +95% interval 0.208 to 0.939", out)
     assert re.search(r"normal +0 +n/a +0.667 +0.000 +n/a", out)
     report = json.loads(Path("run/evaluation.json").read_text())
@@ -97,7 +99,9 @@ def test_images_without_a_result_count_as_wrong_unless_left_out(cli):
     arguments = label("a.png,benign,,50,0,40,50", "b.png,malignant,,50,0,40,50", "c.png,malignant")
     classified(("data/a.png", BENIGN), ("data/b.png", None))
     status, out, err = cli(*arguments)
-    assert (status, out.startswith("INCOMPLETE"), "no result: 2 (data/b.png" in err) == (1, True, True)
+    assert status == 1
+    assert out.startswith("INCOMPLETE")
+    assert "no result: 2 (data/b.png" in err
     assert re.search(r"accuracy +0.333.*sensitivity +0.000.*malignant +0 +0 +0 +2\n.*mIoU +0.500", out, re.S)
     status, out, _ = cli(*arguments, "--screened-only")
     assert status == 0
@@ -110,7 +114,8 @@ def test_a_cine_counts_once_by_its_most_suspicious_frame():
     label("a.png,malignant")
     classified(*[("data/a.png", logits) for logits in (NORMAL, MALIGNANT, [0, 3, 1], None)])
     result = evaluated()
-    assert (result.measures.confusion[2], result.complete) == ((0, 0, 1), False)
+    assert result.measures.confusion[2] == (0, 0, 1)
+    assert not result.complete
     assert "Clips with frames that failed: 1" in result.warnings[0]
     assert evaluated(positive="benign").measures.confusion[2] == (0, 1, 0)
 
@@ -127,7 +132,8 @@ def test_an_image_with_several_boxes_counts_once():
 def test_splits_are_pooled_only_on_request():
     label("a.png,benign,train", "b.png,benign,val")
     classified(("data/b.png", NORMAL))
-    assert (evaluated().split, evaluated().complete) == ("val", True)
+    assert evaluated().split == "val"
+    assert evaluated().complete
     with pytest.raises(UsageError, match="no result in split 'train'"):
         evaluated(split="train")
     classified(("data/a.png", BENIGN), ("data/b.png", NORMAL))
@@ -167,7 +173,8 @@ def test_images_that_moved(cli, sources, expected):
     classified(*[(source, BENIGN) for source in sources])
     status, out, err = cli(*arguments)
     assert expected in err
-    assert (status, "split val" in out) == ((0, True) if "ends" in expected else (2, False))
+    assert status == (0 if "ends" in expected else 2)
+    assert ("split val" in out) == ("ends" in expected)
 
 
 @pytest.mark.usefixtures("no_plot")
@@ -176,7 +183,8 @@ def test_a_damaged_image_in_a_class_folder_still_counts(cli):
     Path("data/malignant/b.png").write_bytes(Path("data/benign/a.png").read_bytes()[:20])
     classified(("data/benign/a.png", BENIGN), ("data/malignant/b.png", None))
     status, out, _ = cli("evaluate", "run", "--labels", "data")
-    assert (status, "2 labelled images" in out) == (1, True)
+    assert status == 1
+    assert "2 labelled images" in out
 
 
 def test_wrong_calls(cli):
@@ -196,8 +204,11 @@ def test_wrong_calls(cli):
         (["run", "--labels", "stones.csv", "--images", "data"], "line 2: the label 'stone' is unknown"),
     ]:
         status, out, err = cli("evaluate", *arguments)
-        assert (status, out, message in err) == (2, "", True), err
+        assert status == 2, err
+        assert out == ""
+        assert message in err
     for logits, message in [([1, 2], "line 1: it is damaged"), (None, "no image was classified")]:
         classified(("data/a.png", logits))
         status, _, err = cli("evaluate", "run", *labels)
-        assert (status, message in err) == (2, True), err
+        assert status == 2, err
+        assert message in err

@@ -16,7 +16,8 @@ def test_a_run_folder_gets_private_figures_and_a_plot(cli, run, tmp_path):
     arguments = run([HIT, FALSE], ALL)
     for _ in range(2):  # It replaces its own outputs.
         status, out, err = cli(*arguments)
-        assert (status, "warning" in err) == (0, False)
+        assert status == 0
+        assert "warning" not in err
     assert re.search(r"mean sensitivity +0.500\n", out)
     assert re.search(r"recall +0.500 +1 of 2 boxes", out)
     figures, plot = tmp_path / "run/evaluation.json", tmp_path / "run/froc.png"
@@ -35,7 +36,9 @@ def test_a_table_writes_only_where_it_is_told(cli, tables, tmp_path, monkeypatch
     predictions, boxes, labels = tables([HIT])
     monkeypatch.chdir(tmp_path)
     status, out, err = cli("evaluate", predictions, "--boxes", boxes)
-    assert (status, "needs --labels" in out, "-o DIR" in err) == (0, True, True)
+    assert status == 0
+    assert "needs --labels" in out
+    assert "-o DIR" in err
     assert set(tmp_path.iterdir()) == {predictions, boxes, labels}
     assert cli("evaluate", predictions, "--boxes", boxes, "-o", "a/b")[0] == 0
     assert (tmp_path / "a/b").stat().st_mode & 0o777 == 0o700
@@ -44,7 +47,9 @@ def test_a_table_writes_only_where_it_is_told(cli, tables, tmp_path, monkeypatch
         patch.delitem(sys.modules, "radedge.evaluation.plot")
         patch.setitem(sys.modules, "matplotlib", None)
         status, again, err = cli("evaluate", predictions, "--boxes", boxes, "-o", "a/b")
-    assert (status, again, "pip install 'radedge[plot]'" in err) == (0, out, True)
+    assert status == 0
+    assert again == out
+    assert "pip install 'radedge[plot]'" in err
     assert [file.name for file in (tmp_path / "a/b").iterdir()] == ["evaluation.json"]  # No stale plot.
 
 
@@ -54,7 +59,8 @@ def test_other_files_are_kept(cli, run, tmp_path, name):
     Image.new("L", (4, 4)).save(tmp_path / "run" / name, "PNG")
     before = {file: file.read_bytes() for file in (tmp_path / "run").iterdir()}
     status, _, err = cli(*arguments)
-    assert (status, f"{name}: `radedge evaluate` did not write it" in err) == (2, True)
+    assert status == 2
+    assert f"{name}: `radedge evaluate` did not write it" in err
     assert {file: file.read_bytes() for file in (tmp_path / "run").iterdir()} == before
 
 
@@ -62,11 +68,15 @@ def test_other_files_are_kept(cli, run, tmp_path, name):
 def test_volumes_without_a_result_count_unless_left_out(cli, run):
     arguments = run([HIT], ["S1"], tail='{"status": "failed"}\n{"status": "skipped"}\n')
     status, out, err = cli(*arguments)
-    assert (status, out.startswith("INCOMPLETE"), "1 of 2 boxes" in out) == (1, True, True)
+    assert status == 1
+    assert out.startswith("INCOMPLETE")
+    assert "1 of 2 boxes" in out
     assert "not screened, or failed: 2 (S2/lcc, S3/lcc). Their boxes (1) count as missed" in err
     assert "failed in the run: 1." in err
     status, out, err = cli(*arguments, "--screened-only")
-    assert (status, "1 of 1 boxes" in out, "all volumes (1)" in out) == (0, True, True)
+    assert status == 0
+    assert "1 of 1 boxes" in out
+    assert "all volumes (1)" in out
     assert "are left out: 2" in err
 
 
@@ -104,7 +114,9 @@ def test_other_folders_are_refused(cli, run, tmp_path, description, message):
     arguments = run([HIT], ALL)
     (tmp_path / "run/run.json").write_text(description)
     status, out, err = cli(*arguments)
-    assert (status, out, message in err) == (2, "", True)
+    assert status == 2
+    assert out == ""
+    assert message in err
 
 
 def test_wrong_calls(cli, run, tmp_path):
@@ -117,4 +129,5 @@ def test_wrong_calls(cli, run, tmp_path):
         ([folder, "-o", folder / "run.json"], "it is a file"),
     ]:
         status, _, err = cli(command, *arguments, *truth)
-        assert (status, message in err) == (2, True), err
+        assert status == 2, err
+        assert message in err

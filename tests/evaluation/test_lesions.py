@@ -48,23 +48,31 @@ def screened(run, tmp_path):
 def test_a_found_box_takes_the_label_of_its_best_hit(cli, screened, tmp_path, drawn):
     command, folder, *boxes = screened("Malignant", "benign", "cancer")
     status, out, err = cli(command, folder, *boxes)
-    assert (status, "warning" in err, "2 found of 3 true boxes" in out) == (0, False, True)
+    assert status == 0
+    assert "warning" not in err
+    assert "2 found of 3 true boxes" in out
     report = json.loads((folder / "evaluation.json").read_text())
     assert report["classifier"]["confusion"] == [[0, 1], [0, 1]]
     assert report["classifier"]["balanced_accuracy"] == 0.5
     assert [out.splitlines()[0], report["notice"], *drawn] == [NOTICE] * 5
     out = cli(command, folder / "predictions.csv", *boxes)[1]
-    assert (NOTICE in out, "Classifier" in out) == (True, False)
+    assert NOTICE in out
+    assert "Classifier" not in out
 
 
 @pytest.mark.usefixtures("no_plot")
 def test_a_doubtful_class_does_not_cost_the_froc(cli, screened):
     status, out, err = cli(*screened("actionable", "benign", ""))
-    assert (status, "1 found of 3" in out, "not one of benign, cancer: 1." in err) == (0, True, True)
+    assert status == 0
+    assert "1 found of 3" in out
+    assert "not one of benign, cancer: 1." in err
     status, out, _ = cli(*screened("", "", ""))
-    assert (status, "FROC" in out, "Classifier" in out) == (0, True, False)
+    assert status == 0
+    assert "FROC" in out
+    assert "Classifier" not in out
     status, _, err = cli(*screened("", "", ""), "--positive", "benign")
-    assert (status, "a Class column" in err) == (2, True)
+    assert status == 2
+    assert "a Class column" in err
 
 
 class AlwaysCancer:
@@ -90,10 +98,13 @@ def test_annotated_boxes_are_cut_as_findings_are(tmp_path, clahe):
     result = evaluate_crops(model, table)
     whole = equalise(stretch(pixels)) if clahe else stretch(pixels)
     np.testing.assert_array_equal(model.crops, [stretch(whole[15:35, 10:30]), stretch(whole[:20, 60:])])
-    assert (result.measures.sensitivity, result.complete, result.notice) == (0.5, False, NOTICE)
+    assert result.measures.sensitivity == 0.5
+    assert not result.complete
+    assert result.notice == NOTICE
     assert "no box, and are left out: 1" in result.warnings[0]
     result = evaluate_crops(model, table, screened_only=True)
-    assert (result.measures.sensitivity, result.complete) == (1, True)
+    assert result.measures.sensitivity == 1
+    assert result.complete
 
     table.write_text("path,label\na.png,benign")
     with pytest.raises(UsageError, match="it has no boxes"):

@@ -80,11 +80,9 @@ def test_arrays(array):
     volume = as_volume(array)
     np.testing.assert_array_equal(volume, array.reshape(-1, *array.shape[-2:]))
     values = volume.decode(0)
-    assert (values.dtype, values.flags.c_contiguous, np.shares_memory(values, array)) == (
-        np.uint16,
-        True,
-        False,
-    )
+    assert values.dtype == np.uint16
+    assert values.flags.c_contiguous
+    assert not np.shares_memory(values, array)
     assert (volume.source, volume.laterality) == (None, None)
 
 
