@@ -115,6 +115,38 @@ def test_a_much_smaller_second_pane_is_kept(scans):
     assert find_panes(np.pad(pixels, (0, 9))) == (Box(0, 0, 800, 500), Box(860, 90, 1100, 410))
 
 
+@pytest.mark.parametrize(("x", "y", "height"), [(860, 90, 150), (100, 560, 280)], ids=["beside", "below"])
+def test_a_second_pane_of_half_the_width_is_kept(scans, x, y, height):
+    pixels, second = np.zeros((900, 1400), np.uint8), Box(x, y, x + 440, y + height)
+    pixels[20:520, 20:820], pixels[second.slices] = cv2.resize(scans[0], (800, 500)), scans[2][:height, :440]
+    assert find_panes(pixels) == (Box(20, 20, 820, 520), second)
+
+
+def shaded(scan, x0, x1, top=0):
+    """With the soft-edged, black shadow of a cancer."""
+    light = np.ones(scan.shape, np.float32)
+    light[top:, x0:x1] = 0
+    return (scan * cv2.GaussianBlur(light, (0, 0), 5)).astype(np.uint8)
+
+
+def test_a_shadow_from_the_skin_down_does_not_part_a_scan(scans):
+    for seed, scan in enumerate(scans):
+        pixels, box, _ = screen(np.random.default_rng(seed), shaded(scan, 190, 290))
+        assert distance(find_panes(pixels), [box]) <= 2
+
+
+def test_two_fans_are_not_taken_for_the_sides_of_a_shadow(scans):
+    one = fan(scans[0], 0.8)
+    assert len(find_panes(np.hstack([one, np.zeros((len(one), 10), np.uint8), one]))) == 2
+
+
+def test_faint_tissue_beside_a_wide_shadow_gives_the_scan_its_depth(scans):
+    light = cv2.ellipse(np.ones(scans[0].shape, np.float32), (300, 400), (200, 180), 0, 0, 360, 0, -1)
+    scan = (scans[0] * cv2.GaussianBlur(light, (0, 0), 5)).astype(np.uint8)
+    scan[:, :130] = cv2.blur(scan, (25, 25))[:, :130] // 3
+    assert find_panes(np.pad(scan, 60))[0].height > 0.9 * len(scan)
+
+
 def test_a_doppler_box_and_a_vessel_do_not_part_a_scan(scans):
     boxed = cv2.rectangle(rgb(scans[0]), (240, 4), (470, 200), (0, 255, 0), 2)
     crossed = cv2.line(scans[0].copy(), (0, 190), (480, 205), 0, 50)

@@ -149,7 +149,7 @@ def _apart(pixels: Pixels) -> list[_Pane]:
             pane = _grown(pixels, seed, noise)
             # A small seed sees too little of each side to judge it.
             panes.append(_grown(pixels, pane.box, noise) if pane.box.area > 2.5 * seed.area else pane)
-    return _scans_among(_joined(panes), frame)
+    return _scans_among(_joined(pixels, panes), frame)
 
 
 def _lines(pixels: Pixels, box: Box, rows: bool, along: int = _ALONG) -> Plane:
@@ -183,9 +183,8 @@ def _seeds(pixels: Pixels) -> tuple[list[Box], int]:
     departure = cv2.absdiff(levels, smooth)
     noise = _noise(smooth, departure)
     tissue = speckled(departure, (noise + 1) // 2)
-    if (
-        noise and spread(smooth, 1, 9).max() < 8 * noise
-    ):  # With nothing drawn on it, this is a very faint scan.
+    # With nothing drawn on it, this is a very faint scan and not a noisy screen.
+    if noise and spread(smooth, 1, 9).max() < 8 * noise:
         tissue, noise = speckled(departure), 0
     outlines = cv2.findContours(tissue, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
     patches = sorted(((cv2.contourArea(each), cv2.boundingRect(each)) for each in outlines), reverse=True)
@@ -213,7 +212,10 @@ def _noise(smooth: Plane, departure: Plane) -> int:
 def _grown(pixels: Pixels, seed: Box, noise: int) -> _Pane:
     limit = Box.whole(pixels.shape)
     sides, sharp = list(seed), [False] * 4
-    for side in (_TOP, _BOTTOM, _LEFT, _RIGHT):
+    for turn, side in enumerate((_TOP, _BOTTOM, _LEFT, _RIGHT, _BOTTOM)):
+        # A seed above a wide shadow misses the tissue that goes on down beside it.
+        if turn == 4 and (sharp[_BOTTOM] or sides[_RIGHT] - sides[_LEFT] < 1.1 * seed.width):
+            break
         opposite, outwards = (side + 2) % 4, 1 if side >= _RIGHT else -1
         # It starts well inside, as a seed may have taken in text that touches the scan.
         start = sides[side] + (sides[opposite] - sides[side]) // 4
@@ -327,15 +329,15 @@ def _shares(mask: Plane) -> Plane:
     return cv2.reduce(mask.view(np.uint8), 1, cv2.REDUCE_AVG, dtype=cv2.CV_32F).ravel()
 
 
-def _joined(panes: list[_Pane]) -> list[_Pane]:
+def _joined(pixels: Pixels, panes: list[_Pane]) -> list[_Pane]:
     """Joins the parts of one scan, which a vessel, a chamber or a shadow has parted."""
     for index, first in enumerate(panes):
         for second in panes[:index]:
-            if _one_scan(first, second):
+            if _one_scan(first, second) or _flank_a_shadow(pixels, first, second):
                 box = first.box.joined(second.box)
                 sharp = [(first if first.box[side] == box[side] else second).sharp[side] for side in range(4)]
                 rest = [pane for pane in panes if pane is not first and pane is not second]
-                return _joined([_Pane(box, tuple(sharp)), *rest])
+                return _joined(pixels, [_Pane(box, tuple(sharp)), *rest])
     return panes
 
 
@@ -357,6 +359,23 @@ def _one_scan(first: _Pane, second: _Pane) -> bool:
     )
 
 
+def _flank_a_shadow(pixels: Pixels, first: _Pane, second: _Pane) -> bool:
+    """Two linear panes face each other with abrupt edges. Echoes fade into a shadow, as behind a cancer."""
+    left, right = sorted((first, second))
+    level = abs(left.box.y0 - right.box.y0) < 0.05 * max(left.box.height, right.box.height)
+    # Two fans fade on every side too, but have no straight one, and nothing in their upper corners.
+    corners = grey(pixels[left.box.y0 :, [left.box.x0 + 3, right.box.x1 - 4]][: left.box.height // 4 + 1])
+    straight = left.sharp[_RIGHT] or right.sharp[_LEFT] or bool(np.ptp(corners, axis=0).min() > 24)
+    return level and straight and _fades(pixels, left, _RIGHT) and _fades(pixels, right, _LEFT)
+
+
+def _fades(pixels: Pixels, pane: _Pane, side: int) -> bool:
+    at = pane.box[side]
+    across = pane.box._replace(x0=at - 12, x1=at + 12).within(pixels.shape[:2])
+    levels = _lines(pixels, across, rows=False).mean(axis=1)
+    return not pane.sharp[side] or bool(np.abs(levels[3:] - levels[:-3]).max() < 0.5 * np.ptp(levels))
+
+
 def _scans_among(panes: list[_Pane], frame: Box) -> list[_Pane]:
     """Leaves out traces and thumbnails."""
     panes = [pane for pane in panes if not _is_thumbnail(pane.box, frame)]
@@ -364,14 +383,15 @@ def _scans_among(panes: list[_Pane], frame: Box) -> list[_Pane]:
     if len(panes) < 2:
         return panes
     main = max((pane.box for pane in panes), key=lambda box: box.area)
-    return [pane for pane in panes if pane.box.area > 0.5 * main.area or _is_beside(pane.box, main)]
+    return [pane for pane in panes if _is_second_pane(pane.box, main)]
 
 
-def _is_beside(box: Box, main: Box) -> bool:
+def _is_second_pane(box: Box, main: Box) -> bool:
     """A dual view's other pane may be narrower, or shallow for its shadows, but is no thumbnail."""
     level = main.y0 - 0.05 * main.height < box.y0 < main.y0 + 0.3 * main.height
     across, down = box.width / main.width, box.height / main.height
-    return level and (across > 0.6 or (across > 0.25 and down > 0.4))
+    beside = level and (across > 0.5 or (across > 0.25 and down > 0.4))
+    return beside or across * down > 0.5 or min(across, down) > 0.5
 
 
 def _is_thumbnail(box: Box, frame: Box) -> bool:
