@@ -314,7 +314,8 @@ def test_the_class_decides_rather_than_the_modality(shown):
 def test_tissue_region(path, regions, box, note):
     frame = read(write_ultrasound(path, GREY, regions=regions))[0]
     assert frame.region == box
-    assert [note in each for each in frame.notes] == ([True] if note else [])
+    assert len(frame.notes) == bool(note)
+    assert note in "".join(frame.notes)
     assert difference(frame, GREY) == 0
 
 
@@ -323,6 +324,13 @@ def test_panes_leave_out_regions_that_add_nothing(path):
     frame = read(write_ultrasound(path, GREY, regions=regions))[0]
     assert frame.panes == ((0, 0, 30, 48), (30, 0, 64, 48))
     assert frame.region == (30, 0, 64, 48)
+
+
+def test_a_pane_that_is_listed_only_as_colour_flow_is_a_pane(path):
+    regions = [region(0, 0, 29, 47), region(30, 0, 63, 47, 1, 2), region(5, 5, 20, 20, 1, 2)]
+    frame = read(write_ultrasound(path, GREY, regions=regions))[0]
+    assert frame.panes == ((0, 0, 30, 48), (30, 0, 64, 48))
+    assert frame.region == (0, 0, 30, 48)
 
 
 def test_one_region_of_another_size_discredits_all(path):
@@ -373,7 +381,6 @@ def test_anatomy(path, attributes, anatomy):
 def test_a_frame_knows_its_time_and_its_files_length(path):
     frames = read(write_ultrasound(path, [GREY] * 3, FrameTimeVector=[0, 10, 30]))
     assert [frame.time for frame in frames] == pytest.approx([0, 0.01, 0.04])
-    assert frames[1].count == 3
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,6 @@ class Frame:
     """The body part that the header names, as one of ``ANATOMIES``."""
     time: float | None = None
     """Seconds from the first frame of its file, where the file gives them."""
-    count: int = 1
-    """How many frames its file has."""
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.decode(), dtype=dtype)

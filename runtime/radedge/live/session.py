@@ -272,10 +272,12 @@ class _ScanArea:
     def __call__(self, capture: Capture) -> Frame:
         self._check_size(*capture.pixels.shape[1::-1])
         panes = self._tracker.update(capture.pixels) if self._tracker else self.fixed
+        frame = capture.frame or Frame(self._source.name, capture.index, lambda: capture.pixels)
+        largest = max(panes, key=lambda pane: pane.area, default=None)
         return replace(
-            capture.frame or Frame(self._source.name, capture.index, lambda: capture.pixels),
+            frame,
             decode=lambda: capture.pixels,
-            region=max(panes, key=lambda pane: pane.area, default=None),
+            region=frame.region if frame.region in panes else largest,
             notes=(*self._notes, WITHHELD) if self._tracker and not panes else self._notes,
             panes=panes,
             orientation=Orientation(),  # Boxes are in the pixels that are shown and saved.

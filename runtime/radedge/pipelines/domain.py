@@ -20,9 +20,8 @@ from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, field
 from radedge.errors import UsageError
 
 SETTING = "reference"  # In the manifest's settings: a list with a record of each set.
-NEAR_THE_LIMIT = (
-    0.1  # A lower precision may take a distance across 1 only from this near, or it fails its gate.
-)
+# A lower precision may take a distance across 1 only from this near, or it fails its gate.
+NEAR_THE_LIMIT = 0.1
 
 Floats = NDArray[np.float32]
 

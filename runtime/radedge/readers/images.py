@@ -155,7 +155,6 @@ class Frames(Sequence[Frame]):
             orientation=orientation,
             anatomy=self.anatomy,
             time=self.times[index] if self.times else None,
-            count=len(self),
         )
 
     def _displayed(self, index: int) -> Pixels:

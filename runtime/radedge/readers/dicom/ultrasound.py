@@ -42,7 +42,7 @@ _ULTRASOUND = {
     "1.2.840.10008.5.1.4.1.1.6",  # the retired single-frame class
     "1.2.840.10008.5.1.4.1.1.3",  # the retired multi-frame class
 }
-_TWO_D, _TISSUE, _CENTIMETRES = 1, 1, 3  # PS3.3, C.8.5.5.1
+_TWO_D, _TISSUE, _COLOUR_FLOW, _CENTIMETRES = 1, 1, 2, 3  # PS3.3, C.8.5.5.1
 _CORNERS = ("MinX0", "MinY0", "MaxX1", "MaxY1")
 _MAX_REGIONS = 64
 _NESTED = 0.9  # The share of a region that must lie in a larger one for it to add nothing.
@@ -150,12 +150,12 @@ def _times(dataset: Dataset, count: int) -> list[float]:
 def _tissue_regions(
     dataset: Dataset, layout: Layout, resized: bool
 ) -> tuple[dict[Box, Dataset], tuple[str, ...]]:
-    """The 2D tissue regions with their items, largest first; or a note on why they are of no use."""
+    """The panes with their items, the largest of tissue first; or a note on why they are of no use."""
     try:
         listed = list(dataset.get("SequenceOfUltrasoundRegions") or ())
     except Exception:  # pydicom parses on access, and has no one error for a bad value
         return {}, ("The header's ultrasound regions are corrupt, so they are not used.",)
-    found = [(box, item) for item in listed if (box := _tissue_box(item))]
+    found = [(box, item) for item in listed if (box := _box_of(item, _TISSUE))]
     if listed and not found:
         return {}, ("The header has no 2D tissue region.",)
     if len(found) > _MAX_REGIONS:
@@ -173,11 +173,18 @@ def _tissue_regions(
             )
         if all(inside.shared_area(larger) < _NESTED * inside.area for larger in regions):
             regions[inside] = item
+    # Some scanners list a dual view's Doppler pane only as colour flow, though it shows tissue too.
+    for item in listed[:_MAX_REGIONS]:
+        if box := _box_of(item, _COLOUR_FLOW):
+            inside = box.within((layout.height, layout.width))
+            beside = all(inside.shared_area(other) < (1 - _NESTED) * inside.area for other in regions)
+            if beside and min(inside.width, inside.height) > 0:
+                regions[inside] = item
     return regions, ()
 
 
-def _tissue_box(item: Dataset) -> Box | None:
-    if (number(item, "RegionSpatialFormat"), number(item, "RegionDataType")) != (_TWO_D, _TISSUE):
+def _box_of(item: Dataset, data_type: int) -> Box | None:
+    if (number(item, "RegionSpatialFormat"), number(item, "RegionDataType")) != (_TWO_D, data_type):
         return None
     x0, y0, x1, y1 = (number(item, f"RegionLocation{corner}") for corner in _CORNERS)
     if x0 is None or y0 is None or x1 is None or y1 is None or x1 <= x0 or y1 <= y0:
