@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
 # Trains, builds and measures both demo bundles. Run it again to resume.
-#   engines/remake-demos.sh BUSI_LABELS.csv WORK_FOLDER
+#   engines/remake-demos.sh BUSI_LABELS.csv BREAST_LABELS.csv WORK_FOLDER
 set -euo pipefail
-labels=$(realpath "${1:?Give the BUSI table: path, label, split, x, y, width, height}")
+busi=$(realpath "${1:?Give the BUSI table: path, label, split, x, y, width, height}")
+breast=$(realpath "${2:?Give the BrEaST table: the same, with patient, shape, margin and posterior_features}")
 engines=$(realpath "$(dirname "$0")")
-mkdir -p "${2:?Give a folder to work in, with room for 3.5 GB}" && cd "$2"
+mkdir -p "${3:?Give a folder to work in, with room for 3.5 GB}" && cd "$3"
 
 notice='Demonstration weights: for demonstration, not diagnosis.'
+licence='Apache-2.0; trained on BUSI (Al-Dhabyani et al., Data in Brief 28, 2020), BrEaST (Pawłowska et al., '
+licence+='Scientific Data, 2024, doi:10.1038/s41597-024-02984-z; CC BY 4.0) and phantoms, from ImageNet weights'
 export OMP_NUM_THREADS=1  # The two halves run side by side, each on a core.
 
 phantoms() {  # folder, kind, count, seed
@@ -17,17 +20,45 @@ phantoms() {  # folder, kind, count, seed
     mv -T "$scratch" "$1"
 }
 
+terms() {  # BrEaST's descriptors, as a table for `radedge lexicon`.
+    python - "$breast" <<'END'
+import csv, sys
+
+shapes = {"irregular": "irregular", "oval": "oval", "round": "round"}
+margins = {"circumscribed": "circumscribed", "not circumscribed": "not circumscribed"}
+behind = {"shadowing": "posterior shadowing", "enhancement": "posterior enhancement"}
+behind["combined"] = behind["shadowing"]
+table = csv.writer(sys.stdout)
+table.writerow(["path", "split", "terms"])
+for row in csv.DictReader(open(sys.argv[1])):
+    margin = row["margin"].partition(" - ")[0]
+    terms = shapes.get(row["shape"]), margins.get(margin), behind.get(row["posterior_features"])
+    table.writerow([row["path"], row["split"], ";".join(filter(None, terms))])
+END
+}
+
 ultrasound() {
-    phantoms scans ultrasound 75 0
-    radedge train radformer "$labels" scans/labels.csv --preset compact -o radformer
-    radedge build radformer radformer/radformer.safetensors -o demo-ultrasound --half --force --notice "$notice" \
-        --licence 'Apache-2.0; trained on BUSI (Al-Dhabyani et al., Data in Brief 28, 2020) and phantoms, from ImageNet weights'
+    phantoms scans ultrasound 60 0
+    radedge train radformer "$busi" "$breast" scans/labels.csv --preset compact -o radformer
+    rm -f radformer/radformer.reference.npz  # The reference gets a set for each source instead.
+    [[ ! -e demo-ultrasound/manifest.json ]] || rm -r demo-ultrasound
+    radedge build radformer radformer/radformer.safetensors -o built/demo-ultrasound --anatomy breast --half --force \
+        --notice "$notice" --licence "$licence"
+    radedge reference built/demo-ultrasound "$(dirname "$busi")" --labels "$busi" -o demo-ultrasound
+    radedge reference demo-ultrasound "$(dirname "$breast")" --labels "$breast"
+    radedge reference demo-ultrasound scans
+    terms >terms.csv
+    radedge lexicon demo-ultrasound terms.csv --images "$(dirname "$breast")" --epsilon 0.3 ||
+        (($? == 1))  # A few images may be declined.
     for precision in fp16 int8; do
-        radedge calibrate demo-ultrasound "$(dirname "$labels")" --labels "$labels" --device cpu --precision $precision
+        radedge calibrate demo-ultrasound "$(dirname "$busi")" --labels "$busi" --device cpu --precision $precision
     done
-    for precision in fp32 int8; do
-        radedge classify demo-ultrasound "$(dirname "$labels")" -o busi --precision $precision --no-pictures --force >/dev/null
-        radedge evaluate busi --labels "$labels" --split val
+    for labels in "$busi" "$breast"; do
+        for precision in fp32 int8; do
+            radedge classify demo-ultrasound "$(dirname "$labels")" -o classified --precision $precision \
+                --no-pictures --force >/dev/null
+            radedge evaluate classified --labels "$labels" --split val
+        done
     done
 }
 
