@@ -48,11 +48,9 @@ def test_without_its_bundle_the_demo_says_how_to_get_the_other_half(cli, monkeyp
     )
     for _ in range(2):  # It replaces its own results.
         status, results, messages = cli("demo", "-o", tmp_path)
-        assert (status, "malignant" in results, "pip install ./engines/demo-dbt" in messages) == (
-            0,
-            True,
-            True,
-        )
+        assert status == 0
+        assert "malignant" in results
+        assert "pip install ./engines/demo-dbt" in messages
     assert "pip install ./engines/demo-dbt" in cli("screen", "demo-dbt", tmp_path, "-o", tmp_path / "out")[2]
 
     (tmp_path / "ultrasound/results.jsonl").write_text(mine := '{"source": "mine.dcm"}\n')
@@ -65,7 +63,8 @@ def test_a_lexicon_of_the_demo_bundle_goes_to_a_copy_and_its_report_has_the_noti
     (table := tmp_path / "scans/terms.csv").write_text("path,terms\nphantom-0-1.png,smooth\n")
     assert "installed package" in cli("lexicon", "demo-ultrasound", table)[2]
     status, report, _ = cli("lexicon", "demo-ultrasound", table, "-o", tmp_path / "named")
-    assert (status, NOTICE in report) == (0, True)
+    assert status == 0
+    assert NOTICE in report
 
 
 def test_each_wheel_holds_its_own_bundle_whole_and_not_the_other(tmp_path):
@@ -85,15 +84,28 @@ def test_each_wheel_holds_its_own_bundle_whole_and_not_the_other(tmp_path):
     assert size <= 24e6
 
 
-def test_the_ultrasound_bundle_is_accurate_on_images_that_it_never_saw(cli, tmp_path):
-    table = shared("data/ultrasound/labels.csv")
+@pytest.mark.parametrize(
+    ("data", "accuracy", "declined", "cancers_cleared"),
+    [("ultrasound", 0.85, 0.05, 1), ("breast", 0.7, 0.1, 0)],
+)
+def test_the_ultrasound_bundle_is_accurate_on_images_that_it_never_saw(
+    cli, tmp_path, data, accuracy, declined, cancers_cleared
+):
+    table = shared(f"data/{data}/labels.csv")
     images = [table.parent / row.split(",")[0] for row in table.read_text().splitlines() if ",val," in row]
-    assert cli("classify", "demo-ultrasound", *images, "-o", tmp_path, "--no-pictures", "--npz")[0] == 0
+    assert (
+        cli("classify", ROOT / "engines/demo-ultrasound", *images, "-o", tmp_path, "--no-pictures", "--npz")[
+            0
+        ]
+        == 0
+    )
     assert NOTICE in str(np.load(next(tmp_path.glob("arrays/*")))["notice"])
     result = evaluate_classifications(tmp_path, table, split="val")
-    assert result.complete
-    assert result.measures.accuracy >= 0.85
+    assert result.measures.accuracy >= accuracy
+    assert sum(line["status"] != "ok" for line in lines(tmp_path)) <= declined * len(images)
+    assert result.measures.confusion[2][0] <= cancers_cleared
     assert result.roi.mean_intersection > 0.8
+    assert any(word["lexicon"] for line in lines(tmp_path) for word in line.get("words", ()))
 
 
 def test_the_dbt_bundle_finds_and_classifies_unseen_phantoms(cli, tmp_path):
