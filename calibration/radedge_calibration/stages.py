@@ -203,8 +203,8 @@ class Fallback:
         left, freed, goal = sum(harm.values()), 0.0, _LEFT * sum(harm.values())
         kept, raised = set(harm), set()
         for layer in sorted(harm, key=lambda layer: -harm[layer] / (self._work[layer] + 1e-9)):
-            # A small stage cannot make up the least step, and no other stage pays for that.
-            if left <= goal and (freed >= _LEAST_STEP or layer[0] not in raised):
+            # A small stage cannot make up the least step, and no other stage or harmless layer pays.
+            if left <= goal and (freed >= _LEAST_STEP or layer[0] not in raised or not harm[layer]):
                 continue
             raised.add(layer[0])
             kept.remove(layer)
