@@ -206,7 +206,7 @@ def test_a_pass_counts_on_a_gpu_only_if_its_engine_gives_the_known_answers(demo,
             outputs["channel_sum"] = outputs["channel_sum"] * np.float32(0.7)
 
     simulator.tensorrt.tamper = wrong_in_int8
-    with radedge.load(demo, "cuda") as model:
+    with radedge.load(demo, "cuda", any_image=True) as model:
         assert model(scan()).to_dict()["precision"] == "fp32"
     assert "Using fp32, as int8 cannot be used here" in caplog.text
     exact.clear()

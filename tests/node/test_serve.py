@@ -118,4 +118,4 @@ def test_without_the_dicom_libraries_their_commands_say_what_to_install(tmp_path
     done = radedge(without, *classify, "--dicom")
     assert done.returncode == 2
     assert "pip install highdicom" in done.stderr
-    assert radedge(without, *classify).returncode == 0
+    assert radedge(without, *classify, "--any-image").returncode == 0

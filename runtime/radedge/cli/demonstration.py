@@ -51,7 +51,7 @@ class Demonstration:
             own = lines[number * _SWEEP : (number + 1) * _SWEEP]
             ((label, count),) = Counter(line["label"] for line in own).most_common(1)
             probability = np.mean([line["probabilities"][label] for line in own])
-            span = f"frames {own[0]['frame']} to {own[-1]['frame']}"
+            span = f"frames {own[0]['frame'] + 1} to {own[-1]['frame'] + 1}"
             verdict = f"{label:<10} {probability:.2f}  on {count} of {_SWEEP}"
             show(f"  {span:<16} {verdict}  (planted: {_LOOKS[truth]})")
         for text in ending:
@@ -71,12 +71,13 @@ class Demonstration:
             shared, truth, label = overlaps(np.array(finding["box"]), boxes), "nothing", finding["label"]
             if shared.max() > MIN_IOU:
                 lesion = planted[shared.argmax()]
-                truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice}{'; seen again' * (lesion in found)}"
+                truth = f"{_LOOKS[lesion.label]}, on slice {lesion.slice + 1}"
+                truth += "; seen again" * (lesion in found)
                 found.add(lesion)
             verdict = f"{label:<10} {finding['probabilities'][label]:.2f}  score {finding['score']:.2f}"
-            show(f"  slice {finding['slice']:<10} {verdict}  (planted: {truth})")
+            show(f"  slice {finding['slice'] + 1:<10} {verdict}  (planted: {truth})")
         for lesion in set(planted) - found:
-            show(f"  slice {lesion.slice:<10} missed  (planted: {_LOOKS[lesion.label]})")
+            show(f"  slice {lesion.slice + 1:<10} missed  (planted: {_LOOKS[lesion.label]})")
         for text in ending:
             show(f"  {text}")
         return True
