@@ -357,11 +357,14 @@ def test_a_large_study_opens_in_parts_with_what_was_searched_for_first(show):
 def test_the_lines_of_a_real_run(show, cli, tmp_path, tmp_path_factory, command, bundle):
     from numpy.random import default_rng
 
-    from radedge.phantoms.ultrasound import sweep
-    from support.detectors import phantom
+    from radedge.phantoms import breast, ultrasound
 
     source = tmp_path_factory.mktemp("inputs") / "in.png"
-    pixels = phantom(0, (307, 250), "L") if command == "screen" else sweep(default_rng(0), "benign")[0][0]
+    if command == "screen":
+        slices, (lesion,) = breast.volume(default_rng(0), ["cancer"], "L")
+        pixels = slices[lesion.slice]
+    else:
+        ((pixels, _),) = ultrasound.sweep(default_rng(0), "benign")
     Image.fromarray(pixels).save(source)
     assert cli(command, bundle, source, "-o", tmp_path, "--precision", "fp32")[0] == 0
     lines = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
