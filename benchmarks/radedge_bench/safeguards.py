@@ -22,7 +22,7 @@ from radedge.core.frames import Frame, Pixels
 from radedge.core.results import positive_class
 from radedge.errors import InputError
 from radedge.pipelines.loading import load
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
+from radedge.pipelines.radformer.clips import decide
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers.files import discover, read_frames
 from radedge.readers.labels import read_cases
@@ -42,7 +42,8 @@ def clip_verdicts(model: RadFormerModel, pictures: Sequence[Pixels]) -> tuple[st
     """Of the clip, and of each frame."""
     frames = [Frame("clip", n, each.view, time=n / _RATE) for n, each in enumerate(pictures)]
     lines = [result.to_dict() for result in model.stream(frames)]
-    label = NO_VERDICT if refusal_of(lines) else lines[deciding_frame(lines, model.settings.classes)]["label"]
+    decision = decide(lines, model.settings.classes)
+    label = NO_VERDICT if isinstance(decision, dict) else lines[decision]["label"]
     return label, [line.get("label", NO_VERDICT) for line in lines]
 
 

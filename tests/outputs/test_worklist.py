@@ -9,7 +9,6 @@ from PIL import Image
 
 from radedge.core.results import gravities
 from radedge.outputs.worklist import write_worklist
-from radedge.pipelines.base import pipeline_for
 from support.browser import Tab, chromium
 
 DBT, ULTRASOUND = ("benign", "cancer"), ("normal", "benign", "malignant")
@@ -68,7 +67,7 @@ def show(tab, tmp_path):
 
     def visit(run, lines):
         with (tmp_path / "report.html").open("wb") as file:
-            write_worklist(file, run, pipeline_for(run["command"]), iter(lines))
+            write_worklist(file, run, iter(lines))
         return tab.visit(tmp_path / "report.html")
 
     yield visit
@@ -404,7 +403,7 @@ def test_memory_is_flat(cine):
     for count in (20, 1000):
         file = Counting()
         tracemalloc.start()
-        write_worklist(file, run_of("classify"), pipeline_for("classify"), lines(count))
+        write_worklist(file, run_of("classify"), lines(count))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         sizes.append(file.size)

@@ -14,7 +14,7 @@ from radedge.core.geometry import Box, Orientation
 from radedge.errors import BlankFrameError, DeclinedError, UsageError
 from radedge.phantoms import ultrasound
 from radedge.pipelines.domain import Reference
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of
+from radedge.pipelines.radformer.clips import UNLIKE, decide
 from radedge.pipelines.radformer.layout import windows_over
 from support.models import assert_same, scan
 from support.places import CUDA_PLACES, options_for
@@ -183,11 +183,14 @@ def test_an_unjudged_pane_leaves_only_the_gravest_verdict_standing(squares):
 
 
 def clip(*stretches, rate=30):
-    """Each stretch is a number of frames and their logits."""
-    rows = [logits for count, logits in stretches for _ in range(count)]
+    """Each stretch is a number of frames, and their logits or the reason why they were declined."""
+    rows = [row for count, row in stretches for _ in range(count)]
     return [
-        {"source": "a", "status": "ok", "frame": n, "time": rate and n / rate, "logits": {"fusion": logits}}
-        for n, logits in enumerate(rows)
+        {"source": "a", "frame": n, "status": "declined", "reason": f"a: {row}"}
+        if isinstance(row, str)
+        else {"source": "a", "frame": n, "status": "ok", "logits": {"fusion": row}}
+        | ({"time": n / rate} if rate else {})
+        for n, row in enumerate(rows)
     ]
 
 
@@ -204,11 +207,12 @@ NORMAL, BENIGN, DOUBTFUL, MALIGNANT = [4, 0, 0], [0, 4, 0], [0, 3, 3.4], [0, 0, 
         (clip((300, NORMAL), (10, BENIGN), (2, MALIGNANT), (300, NORMAL)), "benign"),
         (clip((30, NORMAL), (1, MALIGNANT), rate=3), "malignant"),
         (clip((30, NORMAL), (1, DOUBTFUL), rate=None), "malignant"),
+        (clip((100, NORMAL), (90, [-5, 3, 3.4]), (20, NORMAL)), "malignant"),
         (clip((30, NORMAL)), "normal"),
     ],
 )
 def test_a_clip_is_judged_over_time(lines, label):
-    assert CLASSES[np.argmax(lines[deciding_frame(lines, CLASSES)]["logits"]["fusion"])] == label
+    assert CLASSES[np.argmax(lines[decide(lines, CLASSES)]["logits"]["fusion"])] == label
 
 
 def test_any_clip_has_a_deciding_frame_no_milder_than_most_of_it():
@@ -218,9 +222,7 @@ def test_any_clip_has_a_deciding_frame_no_milder_than_most_of_it():
             *((int(random.integers(1, 9)), random.normal(0, 2, 3)) for _ in range(random.integers(1, 6)))
         )
         levels = sorted(np.argmax(line["logits"]["fusion"]) for line in lines)
-        assert (
-            np.argmax(lines[deciding_frame(lines, CLASSES)]["logits"]["fusion"]) >= levels[len(levels) // 2]
-        )
+        assert np.argmax(lines[decide(lines, CLASSES)]["logits"]["fusion"]) >= levels[len(levels) // 2]
 
 
 def test_a_model_gives_a_clip_one_verdict(demo, squares):
@@ -230,10 +232,23 @@ def test_a_model_gives_a_clip_one_verdict(demo, squares):
     assert demo([replace(frame, time=frame.time / 5) for frame in frames]).label == "normal"
 
 
-def test_a_clip_that_is_mostly_declined_is_declined_whole():
-    declined = [{"source": "a", "status": "declined", "reason": "a: it is unlike."}] * 3
-    assert refusal_of([*declined, *clip((2, NORMAL))])["reason"] == "a: in 3 of 5 frames, it is unlike."
-    assert refusal_of([*declined, *clip((3, NORMAL))]) is None
+@pytest.mark.parametrize(
+    ("stretches", "stands"),
+    [
+        ([(30, UNLIKE), (20, MALIGNANT)], False),
+        ([(12, UNLIKE), (40, NORMAL)], False),
+        ([(12, UNLIKE), (40, MALIGNANT)], True),
+        ([(3, UNLIKE), (40, NORMAL)], True),
+        ([(60, "no tissue"), (12, MALIGNANT)], True),
+        ([(60, "no tissue"), (2, NORMAL)], False),
+    ],
+)
+def test_frames_that_could_hide_a_lesion_leave_a_clip_no_mild_verdict(stretches, stands):
+    assert isinstance(decide(clip(*stretches), CLASSES), int) == stands
+
+
+def test_a_declined_clip_says_how_many_frames_and_why():
+    assert decide(clip((3, "no tissue"), (1, NORMAL)), CLASSES)["reason"] == "a: in 3 of 4 frames, no tissue"
 
 
 def test_classify_counts_what_it_declines_and_evaluate_gives_coverage(cli, small_bundle, tmp_path):

@@ -171,7 +171,7 @@ class Records:
         named = starmap(self._pipeline.name_lines(), chain(self._results(), self._pending()))
         run = {**self._description, "complete": complete}
         with create(self._folder.path / REPORT) as file:
-            write_worklist(file, run, self._pipeline, chain.from_iterable(named))
+            write_worklist(file, run, chain.from_iterable(named))
 
 
 class UnfinishedPaths:

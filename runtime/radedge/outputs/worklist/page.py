@@ -25,14 +25,7 @@ _NO_ODDS = -1e300  # JSON has no infinity.
 Entry = dict[str, Any]
 
 
-def write_worklist(
-    file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]
-) -> None:
-    """Writes the whole page, which belongs in the run folder, beside ``pictures``.
-
-    ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one
-    source adjacent. They are read once and not kept: the browser groups and sorts them.
-    """
+def write_page(file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]) -> None:
     classes = Classes.of(run["settings"])
     about = {key: run[key] for key in _SHOWN if key in run}
     about["gravity"] = list(zip(classes, gravities(classes), strict=True))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,6 +16,11 @@ from numpy.typing import NDArray
 
 from radedge.core.geometry import Box
 from radedge.core.results import Classification, Line, Unanswered, gravities
+
+UNLIKE = (
+    "the scan is unlike the images that the model was made from, so it may be of another organ, scanner or "
+    "mode. If it is what the model is for, widen the bundle with `radedge reference`."
+)
 
 _GLIMPSE = 1 / 3  # Seconds.
 _CLEAR = 1.0  # The log odds that most frames of a glimpse must reach.
@@ -25,58 +31,77 @@ def shown_panes(result: Classification | Unanswered) -> tuple[Box, ...]:
     return (result.displayed or result).panes if isinstance(result, Classification) else ()
 
 
-def refusal_of(lines: Sequence[Line]) -> Line | None:
-    """The one line of a file that gets no verdict. A few frames that pass cannot speak for a whole clip."""
+def decide(lines: Sequence[Line], classes: Sequence[str]) -> int | Line:
+    """The place of the frame whose verdict is the file's, or else the one line of a file that gets none."""
+    places = [place for place, line in enumerate(lines) if line["status"] == "ok"]
+    if not places:
+        return _no_verdict(lines)
+    if len(lines) == 1:
+        return 0
+    answered = [lines[place] for place in places]
+    logits = np.array([line["logits"]["fusion"] for line in answered], np.float64)
+    gravity, glimpse = np.array(gravities(classes)), _frames_in_a_glimpse(answered)
+    if glimpse is None or answered[0].get("as_published"):
+        # Frames with no times may be unrelated pictures, so the gravest decides.
+        odds = _odds(logits, gravity == gravity.max())
+        frame = int(np.lexsort((-odds, -gravity[logits.argmax(axis=1)]))[0])
+    else:
+        frame = _over_time(logits, gravity, glimpse)
+
+    # Frames with no tissue hide nothing, but those that are unlike the bundle's own could hide a lesion.
+    unlike = [line.get("reason", "").endswith(UNLIKE) for line in lines]
+    longest = max((len(list(run)) for own, run in groupby(unlike) if own), default=0)
+    mild = gravity[logits[frame].argmax()] < gravity.max()
+    declined = sum(line["status"] == "declined" for line in lines)
+    too_few = declined > len(places) and len(places) < (glimpse or 2)
+    if too_few or sum(unlike) > len(places) or (mild and longest >= (glimpse or 1)):
+        return _no_verdict(lines)
+    return places[frame]
+
+
+def _no_verdict(lines: Sequence[Line]) -> Line:
     counts, source = Counter(line["status"] for line in lines), lines[0]["source"]
-    if counts["declined"] > counts["ok"] and not counts["failed"] and len(lines) > 1:
-        reasons = Counter(line["reason"] for line in lines if line["status"] == "declined")
-        cause = reasons.most_common(1)[0][0].removeprefix(f"{source}: ")
-        reason = f"{source}: in {counts['declined']} of {len(lines)} frames, {cause}"
-        return Unanswered(source, None, "declined", reason).to_dict()
-    if counts["ok"] >= max(counts["declined"], 1):
-        return None
     if len(lines) == 1:  # A blank frame among others is skipped, but a file with nothing else has failed.
         return lines[0] | ({"status": "failed"} if counts["skipped"] else {})
+    if counts["declined"] and not counts["failed"]:
+        reasons = Counter(line["reason"] for line in lines if line["status"] == "declined")
+        reason, count = reasons.most_common(1)[0]
+        reason = f"{source}: in {count} of {len(lines)} frames, {reason.removeprefix(f'{source}: ')}"
+        return Unanswered(source, None, "declined", reason).to_dict()
     blank = f"{source}: all {len(lines)} frames are blank, so it gets no verdict. Check the export."
     reason = next((line["reason"] for line in lines if line["status"] == "failed"), blank)
     return Unanswered.failure(source, reason).to_dict()
 
 
-def deciding_frame(lines: Sequence[Line], classes: Sequence[str]) -> int:
-    """Among the lines of a file that was not refused, the place of the frame whose verdict is the file's.
+def _frames_in_a_glimpse(lines: Sequence[Line]) -> int | None:
+    """None if the frames have no times."""
+    if len(lines) < 2 or not all("time" in line for line in lines):
+        return None
+    intervals = np.diff([line["time"] for line in lines]) / np.diff([line["frame"] for line in lines]).clip(1)
+    return max(int(_GLIMPSE / max(float(np.median(intervals)), 1e-3) + 0.01), 1)
 
-    Frames with no times may be unrelated pictures, so the gravest of them decides, as it does when
-    the input was prepared as published.
-    """
-    places = [place for place, line in enumerate(lines) if line["status"] == "ok"]
-    lines = [lines[place] for place in places]
-    logits = np.array([line["logits"]["fusion"] for line in lines], np.float64)
-    gravity, times = np.array(gravities(classes)), [line.get("time") for line in lines]
-    levels = gravity[logits.argmax(axis=1)]
-    timed = len(lines) > 1 and None not in times and not lines[0].get("as_published")
-    for level in sorted(set(levels.tolist()), reverse=True):
-        # The log odds of a class at least this grave. At the lowest level, of any graver one.
-        odds = _odds(logits, gravity >= max(level, np.unique(gravity)[1]))
-        if not timed:
-            return places[int(np.where(levels == level, odds, -np.inf).argmax())]
-        if level == levels.min() or np.mean(levels >= level) >= 0.5:
-            own = np.flatnonzero(levels == level)
-            return places[own[odds[own].argsort(kind="stable")[len(own) // 2]]]
-        frame = _clearest_glimpse(odds, np.array(times, np.float64))
-        if odds[frame] >= _CLEAR and levels[frame] == level:
-            return places[frame]
-    raise AssertionError("the lowest level always decides")
+
+def _over_time(logits: NDArray[np.float64], gravity: NDArray[np.int64], glimpse: int) -> int:
+    """A typical frame of the gravest class that lasts."""
+    levels, glimpse = gravity[logits.argmax(axis=1)], min(glimpse, len(logits))
+    mildest, *graver = np.unique(gravity).tolist()
+    for level in reversed(graver):
+        odds = _odds(logits, gravity >= level)
+        if np.mean(levels >= level) >= 0.5:
+            return _typical(np.flatnonzero(levels == level), odds)
+        reached = np.sort(sliding_window_view(odds, glimpse))[:, glimpse // 3]  # By two thirds of its frames.
+        frames = reached.argmax() + np.arange(glimpse)
+        if reached.max() >= _CLEAR and (levels[frames] >= level).any():
+            own = frames[levels[frames] == level]
+            return _typical(own if len(own) else frames[levels[frames] > level], odds)
+    return _typical(np.flatnonzero(levels == mildest), odds)
+
+
+def _typical(frames: NDArray[np.intp], odds: NDArray[np.float64]) -> int:
+    return int(frames[odds[frames].argsort(kind="stable")[len(frames) // 2]])
 
 
 def _odds(logits: NDArray[np.float64], counted: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """The log odds of some classes against the rest, for each frame."""
     own, others = (np.logaddexp.reduce(logits[:, part], axis=1) for part in (counted, ~counted))
     return np.asarray(own - others)
-
-
-def _clearest_glimpse(odds: NDArray[np.float64], times: NDArray[np.float64]) -> int:
-    """In the glimpse whose frames agree best, the frame that two thirds of them reach."""
-    interval = max(float(np.median(np.diff(times))), 1e-3)
-    count = min(max(int(_GLIMPSE / interval + 0.01), 1), len(odds))
-    glimpses = sliding_window_view(odds, count)
-    ranked = glimpses.argpartition(count // 3, axis=1)[:, count // 3] + np.arange(len(glimpses))
-    return int(ranked[odds[ranked].argmax()])

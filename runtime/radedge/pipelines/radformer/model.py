@@ -25,7 +25,7 @@ from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
 from radedge.pipelines.domain import NEAR_THE_LIMIT, Reference
 from radedge.pipelines.inputs import check_stream, is_frames, pixels_of, single
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of, shown_panes
+from radedge.pipelines.radformer.clips import decide, shown_panes
 from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence, ScoutSequence
@@ -147,10 +147,10 @@ class RadFormerModel(Model):
         for result in self.stream(frames):
             lines.append({**result.to_dict(), "words": None})
             panes.append(shown_panes(result))
-        if fault := refusal_of(lines) or next((line for line in lines if line["status"] == "failed"), None):
-            raise (DeclinedError if fault["status"] == "declined" else InputError)(fault["reason"])
-        index = deciding_frame(lines, self.settings.classes)
-        return self(replace(frames[index], panes=panes[index]))
+        failure = next((line for line in lines if line["status"] == "failed"), None)
+        if isinstance(decision := failure or decide(lines, self.settings.classes), dict):
+            raise (DeclinedError if decision["status"] == "declined" else InputError)(decision["reason"])
+        return self(replace(frames[decision], panes=panes[decision]))
 
     def _runner(self, batch: int, precision: str | None = None) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""

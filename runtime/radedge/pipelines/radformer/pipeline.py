@@ -27,7 +27,7 @@ from radedge.core.results import (
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
-from radedge.pipelines.radformer.clips import deciding_frame, refusal_of, shown_panes
+from radedge.pipelines.radformer.clips import decide, shown_panes
 from radedge.pipelines.radformer.pictures import draw
 from radedge.readers import Frames
 from radedge.readers.files import read_frames
@@ -92,16 +92,15 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                             result.source, result.frame, result.to_arrays()
                         )
                     progress(1)
-                if refusal := refusal_of(lines):
+                if isinstance(decision := decide(lines, model.settings.classes), dict):
                     writer.remove(lines)
-                    drawing.append(painter.submit(list, [refusal]))
+                    drawing.append(painter.submit(list, [decision]))
                 elif len(lines) == 1:
                     assert isinstance(result, Classification)
                     drawing.append(painter.submit(_draw, model, writer, lines, frames, frames[0], result))
                 else:
-                    index = deciding_frame(lines, model.settings.classes)
-                    lines[index]["decides"] = True
-                    frame = replace(frames[index], panes=panes[index])
+                    lines[decision]["decides"] = True
+                    frame = replace(frames[decision], panes=panes[decision])
                     drawing.append(painter.submit(_draw, model, writer, lines, frames, frame, None))
                 while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                     yield drawing.popleft().result()

@@ -30,6 +30,7 @@ from radedge.core.results import (
 from radedge.errors import BlankFrameError, DeclinedError
 from radedge.execution.sequence import Outputs
 from radedge.pipelines.domain import Reference
+from radedge.pipelines.radformer.clips import UNLIKE
 from radedge.pipelines.radformer.layout import BLANK, Layout, Pane
 from radedge.pipelines.radformer.settings import HEADS, MAP_SIDE, Settings, paper_cut, release_cut
 
@@ -39,10 +40,6 @@ GLOBAL, FUSION = HEADS.index("global"), HEADS.index("fusion")
 _WORTH_A_LOOK = 0.25
 # Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
 _TILES = (12.5, 12.5 + 8 * MAP_SIDE)
-_UNLIKE = (
-    "the scan is unlike the images that the model was made from, so it may be of another organ, scanner or "
-    "mode. If it is what the model is for, widen the bundle with `radedge reference`."
-)
 
 
 class Answer(NamedTuple):
@@ -88,7 +85,7 @@ class Judge:
             if len(judged) < len(verdicts):
                 # A pane that cannot be judged could hide a lesion, so only the gravest class stands.
                 if all(self._gravity_of(verdict.deciding) < max(self._gravity) for verdict, _ in judged):
-                    raise DeclinedError(_UNLIKE)
+                    raise DeclinedError(UNLIKE)
                 notes += ("A pane was unlike the model's own images, and had no verdict.",)
         best, distance = (
             judged[0] if len(judged) == 1 else max(judged, key=lambda j: self._order(j[0].deciding))
