@@ -7,6 +7,18 @@ product.py      a product's weights and kernel
 loops.py        the other kernels
 compiler.py     steps → a plan: machine code, launches and memory
 plan.py         a plan, as it is cached and queued
+
+- A tensor is a formula until something must store it, so element-wise work, slices and transposes fold into
+  the kernel that reads them. Casts and Q/DQ pairs only decide how a value is stored.
+- One convolution kernel serves all layers, with its bias, residual, activation and requantisation. INT8
+  sums in integers and 16 bits in FP32, both on tensor cores. FP32 uses no TF32. INT8 has no NaN, so an
+  overflow in an FP16 layer before it sets a flag, which makes that frame's outputs NaN.
+- A product's weights are stored once, in tiles that a gradient reads transposed. The steps between two
+  products, such as attention, run in one block for each frame.
+- From Hopper on, each kernel starts while the one before it runs, and fetches its weights meanwhile.
+- Tiles come from a model of the GPU and not from timing, so every build sums in the same order. The model
+  leaves room for two blocks on each processor. Its rates for INT8 and for warpgroup instructions are
+  estimates.
 """
 
 from __future__ import annotations
