@@ -23,7 +23,7 @@ UNLIKE = (
 )
 
 _GLIMPSE = 1 / 3  # Seconds.
-_CLEAR = 1.0  # The log odds that most frames of a glimpse must reach.
+_CLEAR = 0.5  # The log odds that most frames of a glimpse must reach.
 
 
 def shown_panes(result: Classification | Unanswered) -> tuple[Box, ...]:
