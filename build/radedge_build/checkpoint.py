@@ -289,6 +289,8 @@ def _content(path: Path, classes: Iterable[str], remedy: str | None) -> object:
 
 
 def _from_json(text: str) -> Any:
+    """Metadata is text, which scripts write with ``json.dumps`` or with ``str``."""
+    text = {"True": "true", "False": "false", "None": "null"}.get(text, text)
     try:
         return json.loads(text.replace("(", "[").replace(")", "]") if text[:1] == "(" else text)
     except (ValueError, RecursionError):

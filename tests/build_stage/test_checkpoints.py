@@ -12,6 +12,7 @@ from torch.utils.serialization import config
 
 import radedge
 from radedge.errors import CheckpointError, UsageError
+from radedge_build.checkpoint import read_checkpoint
 from radedge_build.radformer.build import load_radformer
 from support.models import save, scan, small_radformer
 
@@ -40,6 +41,15 @@ def test_every_way_of_saving_loads_the_same_weights(model, tmp_path, prefix, for
     assert (loaded.architecture, settings.crop) == (model.architecture, "release")
     for key, value in model.named_parameters():
         assert torch.equal(loaded.state_dict()[key], value)
+
+
+def test_metadata_may_be_written_as_python_prints_it(tmp_path):
+    from safetensors.torch import save_file
+
+    save_file({"w": torch.ones(9)}, path := tmp_path / "model", {"crop_clahe": "False", "classes": "None"})
+    checkpoint = read_checkpoint(path, "w")
+    assert checkpoint.recorded("crop_clahe", bool) is False
+    assert checkpoint.recorded("classes") is None
 
 
 def test_a_pickle_cannot_run_code(tmp_path):
