@@ -147,6 +147,17 @@ def test_pictures_that_were_copied_or_renamed_and_then_deleted_are_listed_once(r
     assert run.analysed == []
 
 
+def test_a_picture_that_is_moved_to_another_patient_takes_that_patients_ids(screen, tmp_path, empty_pictures):
+    table = tmp_path / "paths.csv"
+    table.write_text("PatientID,StudyUID,View,classic_path\nA,S1,lcc,a/1.png\nB,S2,rcc,b/1.png\n")
+    (folder := tmp_path / "in" / "a").mkdir(parents=True)
+    Image.fromarray(phantom(0, (150, 122))).save(folder / "1.png")
+    screen(folder.parent, "--paths", table, "--no-pictures")
+    folder.rename(folder.with_name("b"))
+    screen(folder.parent, "--paths", table, "--no-pictures")
+    assert [(line["study"], line["view"]) for line in screen.lines] == [("S2", "rcc")]
+
+
 def test_an_equal_picture_elsewhere_takes_nothing_from_one_that_is_still_there(classify, scans, tmp_path):
     classify(scans / "0.png")
     classify(shutil.copy(scans / "0.png", tmp_path))
@@ -234,6 +245,7 @@ def test_a_fault_of_the_machine_is_named_and_holds_up_only_its_input(
         assert run(folder) == 1
     assert f"pending: {folder / '1.png'}: {cause}" in run.messages
     assert run.statuses == [("0.png", "ok"), ("2.png", "ok")]
+    assert (run.out / "report.html").read_text().count('1.png","status":"pending"') == 1
     assert not run.complete
     assert run(folder) == 0
     assert run.analysed == ["1.png"]

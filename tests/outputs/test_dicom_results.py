@@ -13,11 +13,12 @@ from pydicom.sr.codedict import codes
 
 from radedge.core.findings import Finding, Prototype, Screening
 from radedge.core.geometry import Box
-from radedge.core.results import Provenance
+from radedge.core.results import Provenance, Unanswered
 from radedge.outputs.writer import Writer
 from radedge.phantoms import breast as phantom
 from radedge.pipelines.base import Job
 from radedge.pipelines.dbt import pipeline
+from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers.volumes import reopen
 from support.dicom import PATIENT_NAME, encode, picture, write_ultrasound
 from support.programs import dciodvfy_errors, run
@@ -332,6 +333,30 @@ def test_a_declined_input_gets_a_report_that_says_why(cli, tmp_path):
     assert f"NOT ANALYSED (declined): {line['reason'].partition('a.dcm: ')[2]}" in texts(report)
     assert "a.dcm" not in texts(report)
     assert not dciodvfy_errors(report)
+
+
+def test_a_short_file_name_is_not_taken_for_part_of_a_reason(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_ultrasound(tmp_path / "1", picture())
+    keys = Writer(tmp_path, {"1": 1}).add_no_result(
+        ["1"], ORIGIN, "declined", "1: in 12 frames, it is a menu."
+    )
+    assert "(declined): in 12 frames, it is a menu." in texts(tmp_path / keys["dicom"][0])
+
+
+def test_a_clip_with_a_declined_frame_is_not_reported_as_whole(cli, tmp_path, monkeypatch):
+    def declining(model, frames):
+        for result in stream(model, frames):
+            yield Unanswered(result.source, 1, "declined", "it is a menu.") if result.frame == 1 else result
+
+    stream, out = RadFormerModel.stream, tmp_path / "out"
+    monkeypatch.setattr(RadFormerModel, "stream", declining)
+    source = write_ultrasound(tmp_path / "a.dcm", [picture()] * 3)
+    cli("classify", ULTRASOUND, source, "-o", out, "--dicom", "--any-image", "--workers", 0)
+    (report,) = out.glob("dicom/*-sr.dcm")
+    assert dcmread(report).CompletionFlag == "PARTIAL"
+    assert "INCOMPLETE: 1 of 3 frames" in texts(report)
+    assert "it is a menu." in (out / "inputs.csv").read_text()
 
 
 def test_objects_follow_their_inputs_and_an_older_folder_resumes(cli, tmp_path):

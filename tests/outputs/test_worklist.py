@@ -242,6 +242,12 @@ def test_a_clip_with_declined_frames_says_how_many(show):
     assert texts(page, "summary > :last-child .chip") == ["1 of 2 frames declined"]
 
 
+def test_a_reason_does_not_give_its_frame_a_second_number():
+    lines = [frame("c", [9, 0, 0]), fault("c", "failed", "frame 1: it is cut", frame=1)]
+    write_worklist(file := io.BytesIO(), run_of("classify"), lines)
+    assert b'["failed",1,"it is cut"]' in file.getvalue()
+
+
 def test_a_study_says_that_a_file_beside_it_failed_before_its_study_was_known(show):
     studies = {"flat/a": "a", "flat/b": "b", "p/c/lcc/1": "c", "p/d/lcc/1": "d", "flat/e/1": "e"}
     damaged = "flat/x", "flat/y", "p/c/rcc/1", "p/other/lcc/1"

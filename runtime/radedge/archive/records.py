@@ -159,9 +159,12 @@ class Records:
 
     def _pending(self) -> Iterator[tuple[Identity, Sequence[Line]]]:
         """For the worklist alone, so that a study which waits for a file does not pass for whole."""
-        for facts in self.ledger.pending():
-            reason = self.postponed.get(source := facts["files"][0], "it has not been analysed yet.")
-            yield Identity(*facts["identity"]), [{"source": source, "status": "pending", "reason": reason}]
+        # One whose header could not be read is not in the ledger.
+        unread = {each: Identity() for each in self.postponed if not self.ledger.owner(Stamp.of(each).path)}
+        entered = {facts["files"][0]: Identity(*facts["identity"]) for facts in self.ledger.pending()}
+        for source, identity in (unread | entered).items():
+            reason = self.postponed.get(source, "it has not been analysed yet.")
+            yield identity, [{"source": source, "status": "pending", "reason": reason}]
 
     def _write_tables(self, *, complete: bool) -> Tables:
         run = {**self._description, "complete": complete}

@@ -216,6 +216,8 @@ class Resumer:
         return (
             (row.is_judged or row.original is not None)
             and likeness == content.likeness
+            # A picture has no likeness, and --paths may give its new path to another patient.
+            and tuple(self._ledger.facts(row.id)["identity"]) == item.identity
             and known is not None
             and self._stands(row, item.named)
             and known == content.digest

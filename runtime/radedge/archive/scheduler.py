@@ -87,7 +87,8 @@ class Scheduler:
         # While a suspect waits, workers run dry, so that one can take it alone.
         while self._asking and self._waiting and not self._suspects:
             name = self._asking.pop()
-            for job in _take(self._waiting, self._further[name].empty(), job_of):
+            room = 1 if self._further[name].empty() else 0
+            for job in _take(self._waiting, room, job_of):
                 self._busy[name][job.id] = job
                 self._further[name].put(job)
 

@@ -86,14 +86,15 @@ class Tables:
 
 
 def _inputs(reporter: Reporter, classes: Sequence[str]) -> Table:
-    """A row for each file or volume. A clip that failed in part has both a verdict and a reason."""
+    """A row for each input. A clip that failed or was declined in part has both a verdict and a reason."""
 
     def rows(identity: Identity, lines: Sequence[Line]) -> Iterator[Sequence[object]]:
         status, first = status_of(lines), lines[0]
         answered = [line for line in lines if line["status"] == "ok"]
         summary = reporter.summarise(answered, classes) if answered else None
         verdict = (summary.label, f"{summary.suspicion:.6g}") if summary else ("", "")
-        reason = next(line.get("reason", "") for line in lines if line["status"] == status)
+        explained = "declined" if status == "ok" else status
+        reason = next((line["reason"] for line in lines if line["status"] == explained), "")
         yield first["source"], status, *verdict, first.get("study", ""), first.get("view", ""), reason
 
     return Table(INPUTS, ("source", "status", "label", "suspicion", "study", "view", "reason"), rows)

@@ -100,7 +100,8 @@ def build_no_result(
     dataset, uids = source.dataset, [image.SOPInstanceUID for image in source.images]
     reason = reason.removeprefix(f"{files[0]}: ").removeprefix(f"{files[0]} ")
     for file, instance in zip(files, uids, strict=True):
-        reason = reason.replace(file, f"instance {instance}")
+        if "/" in file:  # A bare name, such as "1", would match any text.
+            reason = reason.replace(file, f"instance {instance}")
     reason = re.sub(r"(?<=\bframe )\d+", lambda index: str(int(index[0]) + 1), reason)  # As viewers count.
     identity, side = placement.identity(dataset), placement.laterality(dataset)
     content, series = (tuple(identity), uids, status, reason), (placement.series(dataset), identity.view)

@@ -90,7 +90,9 @@ def _entry(pipeline: Reporter, lines: Iterator[Line], classes: Sequence[str]) ->
 
 
 def _reason(line: Line) -> str:
-    return str(line["reason"]).removeprefix(f"{line['source']}: ")
+    """Without its file and frame. The page gives those, and counts frames from 1."""
+    reason = str(line["reason"]).removeprefix(f"{line['source']}: ")
+    return reason.removeprefix(f"frame {line.get('frame')}: ")
 
 
 def _asset(name: str) -> str:

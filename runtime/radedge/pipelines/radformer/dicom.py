@@ -41,8 +41,8 @@ def _report(context: ResultContext, result: Classification, lines: Sequence[Line
             f"{verdict(result)} on frame {result.frame + 1} of {len(lines)}, which decides the clip. "
             f"Frames: {', '.join(tally)}."
         )
-    if counts["failed"]:
-        summary = f"INCOMPLETE: {counts['failed']} of {len(lines)} frames could not be analysed. {summary}"
+    if unjudged := counts["failed"] + counts["declined"]:
+        summary = f"INCOMPLETE: {unjudged} of {len(lines)} frames could not be analysed. {summary}"
     words = "; ".join(
         f"{word.id}{f' ({word.lexicon})' if word.lexicon else ''} {word.weight:+.3g}" for word in result.words
     )
@@ -54,9 +54,7 @@ def _report(context: ResultContext, result: Classification, lines: Sequence[Line
     searched = " and ".join(map(_corners, result.covered))
     area = f"The area {searched} was analysed. The square {_corners(result.analysed_area)} decided."
     notes = [area, *result.notes, UNCALIBRATED]
-    return build_report(
-        context, summary, notes, [entry], breast=False, complete=not counts["failed"], number=number
-    )
+    return build_report(context, summary, notes, [entry], breast=False, complete=not unjudged, number=number)
 
 
 def _corners(box: Box) -> str:
