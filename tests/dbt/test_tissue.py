@@ -77,6 +77,30 @@ def test_no_fault_costs_any_of_a_lesion(seed):
             assert np.array_equal(cleaned(spoilt).values[cancer.box.slices], spoilt[cancer.box.slices]), name
 
 
+@pytest.mark.parametrize("lesion", ["mass", "calcifications"])
+@pytest.mark.parametrize("offset", [0, 2000])
+def test_a_lesion_that_outshines_a_fatty_breast_is_dimmed_and_not_erased(lesion, offset):
+    where = np.zeros(SLICE.shape, "u1")
+    if lesion == "mass":
+        cv2.circle(where, (60, 320), 7, 1, -1)
+    else:
+        where[300:340:16, 40:80:16] = 1
+    shape = cv2.GaussianBlur(where.astype(float), (0, 0), 1.2)
+    fatty = SLICE // 4
+    found = cleaned(raised(fatty + (400 * shape / shape.max()).astype("u2"), offset))
+    assert "the excess brightness of spots" in found.set_aside
+    assert found.survey.span[1] < offset + 2 * fatty.max()
+    assert (found.values[where > 0] == found.survey.span[1]).all()
+
+
+def test_a_saturated_mass_is_not_taken_for_the_text_that_has_its_value():
+    where = cv2.circle(np.zeros(SLICE.shape), (60, 200), 12, 1, -1)
+    values = np.minimum(SLICE + 900 * cv2.GaussianBlur(where, (0, 0), 4), 1023).astype("u2")
+    found = cleaned(text(values, 1023, (20, 330)))
+    assert found.set_aside
+    assert np.array_equal(found.values[where > 0], values[where > 0])
+
+
 def test_declared_padding_goes_at_any_level_unless_it_is_the_air():
     even = SLICE & ~np.uint16(1)
     assert np.array_equal(cleaned(np.where(even == 0, 101, even).astype("u2"), (101, 101)).values, even)

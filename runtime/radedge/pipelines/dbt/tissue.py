@@ -28,7 +28,7 @@ Repair = Callable[[Stored], Stored | None]  # A repaired copy, or None if the pi
 MAX_CELLS = 160  # Along a side. A cell is then about 1.5 mm wide.
 _MOST_REPAIRS = 8
 _TEXT, _BRIGHT = "padding, text or markers", "hot pixels or metal"
-_OFFSET = "an offset of the tissue's values"
+_OFFSET, _GLARE = "an offset of the tissue's values", "the excess brightness of spots"
 
 
 class Survey(NamedTuple):
@@ -107,14 +107,22 @@ def cleaned(values: Stored, padding: Span | None = None) -> Surveyed:
     """With all but its tissue removed. ``values`` is never changed, and a clean slice keeps it."""
     cells = Cells.of(values)
     removed: list[str] = []
+    excess: Stored | None = None  # What the rule for bright spots took from each pixel.
     for _ in range(_MOST_REPAIRS):  # One fault can hide another.
         for name, repair in _repairs(cells, None if removed else padding):
             if (repaired := repair(values)) is not None:
+                if name == _BRIGHT:
+                    taken = values - np.minimum(values, repaired)
+                    excess = taken if excess is None else np.maximum(excess, taken)
                 values, cells = repaired, Cells.of(repaired)
                 removed.append(name)
                 break
         else:
             break
+    if excess is not None and (kept := _possible_lesions(cells, values, excess)).any():
+        values[kept] += np.minimum(excess[kept], cells.span[1] - values[kept])
+        cells = Cells.of(values)
+        removed = [name for name in (*removed, _GLARE) if name != _BRIGHT or excess[~kept].any()]
     return Surveyed(values, _survey(values, cells), tuple(dict.fromkeys(removed)))
 
 
@@ -295,9 +303,14 @@ def _without_level(cells: Cells, level: int, least: int, values: Stored) -> Stor
     patches = np.append(False, stats[1:, cv2.CC_STAT_AREA] >= least)[labels]
     if np.count_nonzero(patches) < 6 * cells.side**2:  # Less than a letter.
         return None
-    around = values[_grown(patches, 1) & ~patches].astype(int)
-    sharp = np.median(np.abs(around - level)) >= (cells.span[1] - cells.span[0]) / 8
-    return _filled(values, patches) if sharp else None
+    rim = _grown(patches, 1) & ~patches
+    steep = np.abs(values[rim].astype(int) - level) >= (cells.span[1] - cells.span[0]) / 8
+    if 2 * np.count_nonzero(steep) < len(steep):
+        return None
+    # Each is also judged alone, as a mass may be saturated at the value of the text or the skin.
+    owners = cv2.dilate((labels * patches).astype(np.float32), np.ones((3, 3), np.uint8))[rim].astype(int)
+    sharp = 2 * np.bincount(owners, steep, len(stats)) >= np.bincount(owners, minlength=len(stats))
+    return _filled(values, patches & sharp[labels])
 
 
 def _bright(cells: Cells) -> Iterator[Repair]:
@@ -332,6 +345,27 @@ def _without_brighter(cells: Cells, limit: int, values: Stored) -> Stored | None
     top = max(_brightest_beside(cells, cells.highs > limit), min(cells.dense, limit))
     above = values > top
     return _filled(values, above | _grown(above & (values <= limit), cells.side // 2))
+
+
+def _possible_lesions(cells: Cells, values: Stored, excess: Stored) -> Mask:
+    """The bright spots that may be masses or calcifications. They are put back, no brighter than the rest."""
+    (low, high), mask = cells.span, excess > 0
+    count, numbered, stats, _ = cv2.connectedComponentsWithStats(_grown(mask, 1).view(np.uint8))
+    labels = np.asarray(numbered, np.int32)
+    spots = labels[mask]
+
+    def most(image: Stored | Mask) -> NDArray[np.int64]:
+        found = np.zeros(count, np.int64)
+        np.maximum.at(found, spots, image[mask].astype(np.int64))
+        return found
+
+    beside = np.asarray(cv2.erode(excess, cv2.getStructuringElement(cv2.MORPH_CROSS, (3, 3))), np.uint16)
+    peaks, steps = most(excess), excess - beside
+    # A hot pixel rises in one step, and metal far outshines calcium.
+    calcium = (5 * most(steps) < 4 * peaks) & (peaks < 4 * (high - low)) & (most(values) > cells.air)
+    thick = most(~_grown(excess <= high - values, cells.side)) > 0
+    mass = thick & (stats[:, cv2.CC_STAT_AREA] < mask.size // 50) & (low < high)
+    return np.asarray((calcium | mass)[labels] & mask)
 
 
 def _offset(cells: Cells) -> Iterator[Repair]:
