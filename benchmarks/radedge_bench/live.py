@@ -109,7 +109,6 @@ def main(
         model = stack.enter_context(
             load(bundle, device, precision, engine=engine, pipeline="radformer", any_image=True)
         )
-        model.prepare()
         say_running(model.provenance.to_dict())
         session = Session(model, video, region=Box(*parse_region(region)) if region else None)
         session.observe = record = Record(session, frames)

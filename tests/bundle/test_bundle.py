@@ -94,7 +94,7 @@ def test_a_receipt_spares_hashing_only_while_nothing_has_changed(tmp_path, monke
         (lambda m: m["variants"]["fp16"].update(gate="reference"), "gate of fp16"),
         (lambda m: m["variants"]["fp16"].update(second_look=-1.0), "not a positive number"),
         (lambda m: m["variants"]["fp16"].update(narrowed=["local"]), "cannot narrow"),
-        (lambda m: m["settings"].update(classes=["a", "b"]), "tensors are not those"),
+        (lambda m: m["settings"].update(classes=["a", "malignant"]), "tensors are not those"),
         (lambda m: m["settings"].update(std=[0.0, 0.2, 0.2]), "deviation"),
     ],
 )

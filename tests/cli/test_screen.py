@@ -89,6 +89,7 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, scr
 
     screen(tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
     assert {path.name for path in (tmp_path / "b").rglob("*.*")} == {
+        "inputs.csv",
         "ledger.sqlite",
         "predictions.csv",
         "report.html",

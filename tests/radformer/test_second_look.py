@@ -78,7 +78,6 @@ def test_an_overflow_gets_a_second_look_that_needs_no_preparing(small_bundle, si
 
     simulator.tensorrt.tamper = overflow
     with radedge.load(with_second_look(small_bundle, 1e-9), "cuda", "fp16", engine="tensorrt") as model:
-        model.prepare()
         monkeypatch.setattr(simulator, "begin_capture", None)
         overflows[:] = [np.float32("nan")]
         assert model(scan()).second_look == "overflow"

@@ -90,7 +90,6 @@ def live(
     ):
         if not any_image:
             require_reference(model.bundle)
-        model.prepare()
         say_running(model.provenance.to_dict())
         if model.provenance.notice:
             say(model.provenance.notice)

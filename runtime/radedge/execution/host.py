@@ -63,7 +63,8 @@ class HostRunner:
     def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:
         yield _HostSlot(self, keep_copies=streaming and self.batch > 1)
 
-    def run(self, pictures: list[Picture]) -> list[Outputs]:
+    def run(self, pictures: list[Picture], part: Callable[..., None] | None = None) -> list[Outputs]:
+        """``part`` runs in place of the whole sequence. Outputs that it does not write are stale."""
         returned = [name for name, spec in self.sequence.buffers.items() if spec.returned]
         # Engines have one batch size, so a short batch is filled with its first frame.
         padded = pictures + pictures[:1] * (self.batch - len(pictures))
@@ -73,8 +74,8 @@ class HostRunner:
             parts: tuple[Any, Any] = self._steps, self._engines
             if trace := TRACE.get():
                 parts = staged(self.sequence, *parts, self.batch, trace.timing)
-            self.sequence.run(*parts, padded, self._buffers)
-            if self._observer:
+            (part or self.sequence.run)(*parts, padded, self._buffers)
+            if self._observer and not part:
                 self._observer(self._buffers)
             return [
                 {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))

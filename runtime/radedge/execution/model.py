@@ -62,12 +62,10 @@ class Runners:
         make: Callable[[Graphs], StepSequence],
         *,
         keep: int | None = None,
-        observed: bool = True,
     ) -> Runner:
         """``shape`` tells apart the sequences that ``make`` can give for a variant's graphs.
 
         Of the runners that are asked for with ``keep``, only so many stay open: those used last.
-        Unless ``observed``, the observer is not shown its buffers.
         """
         check_not_forked()
         if not 1 <= batch <= MAX_BATCH:
@@ -87,7 +85,7 @@ class Runners:
                 self._runners[key] = (
                     CudaRunner(sequence, engine, batch, gpu)
                     if gpu
-                    else HostRunner(sequence, engine, batch, self._observer if observed else None)
+                    else HostRunner(sequence, engine, batch, self._observer)
                 )
             return self._runners[key]
 

@@ -19,7 +19,7 @@ from radedge.core.scan_area import PaneTracker, find_panes
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
-from radedge.execution.host import ON_A_GPU
+from radedge.execution.host import ON_A_GPU, HostRunner
 from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
@@ -28,7 +28,7 @@ from radedge.pipelines.inputs import check_stream, is_frames, pixels_of, single
 from radedge.pipelines.radformer.clips import decide, shown_panes
 from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
-from radedge.pipelines.radformer.sequence import RadFormerSequence, ScoutSequence
+from radedge.pipelines.radformer.sequence import RadFormerSequence
 from radedge.pipelines.radformer.settings import Settings
 from radedge.pipelines.radformer.verdict import FUSION, GLOBAL, Answer, Judge, Windows
 from radedge.readers.pixels import orientation_of
@@ -80,6 +80,8 @@ class RadFormerModel(Model):
         self._batch = 1 if setup.batch is None else setup.batch
         self._sequence = partial(RadFormerSequence, self.settings, words=words)
         self._runner(self._batch)
+        if self._batch == 1 and not as_published:  # Now, so that the first wide frame does not wait for it.
+            self._runner(self._rows(_WINDOWS_AT_ONCE))
         self._margin = bundle.manifest.variants[setup.precision].second_look
         if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
             self._runner(1, "fp32")
@@ -133,15 +135,6 @@ class RadFormerModel(Model):
             for rows, alike in groupby(jobs, lambda job: self._rows(job[0][0].size) if size == 1 else size):
                 yield from self._outcomes(self._runner(rows), alike)
 
-    def prepare(self) -> None:
-        """Make now what the first wide frame would wait for."""
-        if self.provenance.as_published:
-            return
-        if self.target.gpu:
-            self._runner(_WINDOWS_AT_ONCE)
-        else:
-            self._scout()
-
     def _clip(self, frames: Sequence[Frame]) -> Classification:
         lines, panes = [], []
         for result in self.stream(frames):
@@ -155,10 +148,6 @@ class RadFormerModel(Model):
     def _runner(self, batch: int, precision: str | None = None) -> Runner:
         """Engines and graphs have a fixed batch size, so each size gets its own, on first use."""
         return self._runners.get(precision or self.provenance.precision, "frames", batch, self._sequence)
-
-    def _scout(self) -> Runner:
-        make = partial(ScoutSequence, self.settings)
-        return self._runners.get(self.provenance.precision, "scout", 1, make, observed=False)
 
     def _batched(self, layout: Layout) -> list[tuple[Pane, Window]]:
         """A GPU runs all windows in one launch. The CPU runs the centres, and the others only if need be."""
@@ -247,7 +236,9 @@ class RadFormerModel(Model):
 
         def global_logits(pane: Pane, window: Window) -> Floats:
             if window not in known:
-                outputs = run_many(self._scout(), [pane.picture(window)])[0]
+                runner = self._runner(1)
+                assert isinstance(runner, HostRunner)  # A GPU has run every window.
+                (outputs,) = runner.run([pane.picture(window)], RadFormerSequence.scout)
             elif found := known[window]:
                 outputs = found.outputs
             else:  # It is blank.

@@ -77,6 +77,18 @@ class RadFormerSequence:
         engines["fusion"]()  # global_pooled, local_pooled → logits, word_scores, attention
         steps.top_words(b["word_scores"], b["features"], b["word_ids"], b["word_weights"], b["word_maps"])
 
+    @staticmethod
+    def scout(
+        steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, buffers: Mapping[str, B]
+    ) -> None:
+        """Only the global head's logits, to tell whether a window is worth the costly local branch.
+
+        That head is in the fusion's graph, where it does not depend on the local branch.
+        """
+        steps.prepare_input(frames, buffers["image"])
+        engines["global"]()
+        engines["fusion"]()
+
     def host_steps(self) -> Steps[HostFrames, Array]:
         from radedge.pipelines.radformer.host_steps import HostSteps
 
@@ -86,26 +98,3 @@ class RadFormerSequence:
         from radedge.pipelines.radformer.cuda_steps import CudaSteps
 
         return CudaSteps(self.settings, gpu, batch)
-
-
-class ScoutSequence(RadFormerSequence):
-    """The global branch alone, to tell whether a window is worth the local one, which costs far more.
-
-    Its head is in the fusion's graph, where it does not depend on the local branch's input.
-    """
-
-    def __init__(self, settings: Settings, graphs: Mapping[str, GraphFile]) -> None:
-        self.settings = settings
-        self.graphs = {name: graphs[name] for name in ("global", "fusion")}
-        self.buffers = graph_buffers(self.graphs, "logits")
-
-    def run(
-        self,
-        steps: Steps[F, B],
-        engines: Mapping[str, Callable[[], None]],
-        frames: F,
-        buffers: Mapping[str, B],
-    ) -> None:
-        steps.prepare_input(frames, buffers["image"])
-        engines["global"]()
-        engines["fusion"]()
