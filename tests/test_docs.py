@@ -109,7 +109,9 @@ def test_the_examples_run(folder, cli, monkeypatch):
     # In the order in which they need each other's results. A lexicon makes another bundle, so it is last.
     for name in ("classify", "screen", "evaluate", "python", "lexicon"):
         for call in (call for call in calls if call[0] == name):
-            status, _, messages = cli(*call, *["--workers", "0"] * (name in ("classify", "screen")))
+            # The demo that stands in for the reader's bundle already has a lexicon.
+            more = {"classify": ["--workers", "0"], "screen": ["--workers", "0"], "lexicon": ["--force"]}
+            status, _, messages = cli(*call, *more.get(name, ()))
             assert status == 0, f"radedge {shlex.join(call)}\n{messages}"
             ran += 1
         for code in (code for page in MANUAL for code in blocks(page, name)):
