@@ -20,13 +20,14 @@ from radedge.bundle.folder import DEMO_ULTRASOUND
 from radedge.cli.options import Device, Engine, Precision, ScanArea, parse_region
 from radedge.cli.terminal import say_running, show_logs
 from radedge.core.geometry import Box
-from radedge.live.server import Access, Server
+from radedge.live.server import Server
 from radedge.live.session import Analysis, Session
 from radedge.live.sources import open_source
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
 from radedge.pipelines.loading import load
 from radedge.system.cores import cpu_name
+from radedge.web import Access
 
 WARM_UP, SAMPLES, SWEEP = 60, 10, 50
 

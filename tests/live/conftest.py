@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import radedge
-from radedge.live.server import Access, Server
+from radedge.live.server import Server
 from radedge.live.session import Session
 from radedge.live.sources import Capture, Gap
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
 from radedge.pipelines.domain import Reference
+from radedge.web import Access
 from support.shared import ROOT
 
 PATIENCE = 30

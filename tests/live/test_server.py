@@ -14,8 +14,8 @@ import radedge
 from radedge.core.geometry import Box
 from radedge.errors import UsageError
 from radedge.live import server, viewers
-from radedge.live.server import Access
 from radedge.live.session import WITHHELD
+from radedge.web import Access
 from support.screens import NAME, write
 from support.shared import ROOT
 
@@ -69,8 +69,8 @@ def test_bad_requests_are_answered_quietly(start, capfd):
     rig, kind = start(), {"Content_Type": "application/json"}
     for body in ("", "[]", "{}", '{"tab": 1, "id": ""}', "[" * 1000, b"\xff"):
         assert rig.request("POST", "/next", body, **kind)[0].status == 400
-    for length in (str(server.BODY + 1), "-1", "9" * 5000):
-        assert rig.request("POST", "/next", Content_Length=length, **kind)[0].status == 413
+    for length, status in ((str(server.BODY + 1), 413), ("-1", 400), ("9" * 5000, 400)):
+        assert rig.request("POST", "/next", Content_Length=length, **kind)[0].status == status
     assert rig.request("GET", "/../live/server.py")[0].status == rig.post("/other")[0] == 404
     assert rig.post("/freeze", "unknown")[0] == rig.post("/save", "unknown")[0] == 410
     page, _ = rig.request("GET", "/")

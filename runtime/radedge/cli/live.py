@@ -60,12 +60,13 @@ def live(
 ) -> None:
     """Classify and explain ultrasound video as it comes. It serves a page for a browser."""
     from radedge.core.geometry import Box
-    from radedge.live.server import TOKEN, Access, Server
+    from radedge.live.server import Server
     from radedge.live.session import Session
     from radedge.live.sources import open_source, parse_size
     from radedge.live.viewers import Viewers, check_output
     from radedge.pipelines.domain import require_reference
     from radedge.pipelines.loading import load
+    from radedge.web import TOKEN, Access
 
     if re.search(r"rtsps?:/", str(bundle), re.IGNORECASE):  # The bundle's errors would quote its password.
         raise UsageError("BUNDLE comes first, and then SOURCE. Swap them.")
