@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import radedge
-from radedge.core import contrast, findings
+from radedge.core import contrast
 from radedge.core.geometry import Box
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.jpeg2000 import GpuDecoder, open_decoder
@@ -118,7 +118,7 @@ def test_a_reduced_slice_is_pillows_to_the_bit(gpu, factor):
 
 
 def test_crops_and_previews_come_from_the_gpu_and_are_the_hosts(dbt_bundle, simulator, volume, monkeypatch):
-    monkeypatch.setattr(findings, "_PREVIEW_SIDE", 40)
+    monkeypatch.setattr("radedge.pipelines.dbt.previews._SIDE", 40)
     counted, decoded = counting(volume)
     with with_decoder(dbt_bundle, simulator) as (model, _):
         result = model(counted, previews=True)
@@ -233,7 +233,7 @@ def test_results_depend_neither_on_batch_mates_nor_on_other_volumes(dbt_bundle, 
 def test_a_volume_keeps_to_its_budgets_of_waits_and_bytes(dbt_bundle, simulator, tmp_path, monkeypatch):
     """As docs/archives.md states them."""
     simulator.processors = 132
-    monkeypatch.setattr(findings, "_PREVIEW_SIDE", 150)
+    monkeypatch.setattr("radedge.pipelines.dbt.previews._SIDE", 150)
     volume = radedge.read(write_volume(tmp_path / "a.dcm", np.stack([phantom(0, (1200, 340))] * 5)))
     with with_decoder(dbt_bundle, simulator, region=True) as (model, _):
         model(volume)

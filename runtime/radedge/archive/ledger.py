@@ -244,11 +244,11 @@ class Ledger:
                 yield json.loads(tally)
 
     def results(self) -> Iterator[tuple[dict[str, Any], list[Line]]]:
-        """Each finished input's facts and lines, in the order of discovery."""
-        for facts, lines in self._stream(
-            "SELECT facts, lines FROM inputs JOIN results ON input = id ORDER BY id"
+        """Each finished input's facts, with its digest, and lines, in the order of discovery."""
+        for facts, digest, lines in self._stream(
+            "SELECT facts, digest, lines FROM inputs JOIN results ON input = id ORDER BY id"
         ):
-            yield json.loads(facts), json.loads(lines)
+            yield json.loads(facts) | {"digest": digest}, json.loads(lines)
 
     def pending(self) -> Iterator[dict[str, Any]]:
         """The facts of each input that has no outcome yet."""

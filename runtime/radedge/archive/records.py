@@ -166,12 +166,20 @@ class Records:
             reason = self.postponed.get(source, "it has not been analysed yet.")
             yield identity, [{"source": source, "status": "pending", "reason": reason}]
 
+    def _for_review(self) -> Iterator[list[Line]]:
+        """A reader's marks are tied to an input's digest. Only a ``--paths`` table's patients are shown."""
+        name, listed = self._pipeline.name_lines(), self.ledger.get("request").get("paths")
+        for facts, lines in self.ledger.results():
+            identity = Identity(*facts["identity"])
+            more = {"digest": facts["digest"], "patient": identity.patient if listed else ""}
+            yield [line | more for line in name(identity, lines)]
+
     def _write_tables(self, *, complete: bool) -> Tables:
         run = {**self._description, "complete": complete}
         return Tables(self._folder.path, run, self._pipeline, self._results())
 
     def _write_report(self, *, complete: bool) -> None:
-        named = starmap(self._pipeline.name_lines(), chain(self._results(), self._pending()))
+        named = chain(self._for_review(), starmap(self._pipeline.name_lines(), self._pending()))
         run = {**self._description, "complete": complete}
         with create(self._folder.path / REPORT) as file:
             write_worklist(file, run, chain.from_iterable(named))

@@ -109,7 +109,8 @@ class Resumer:
         facts = self._ledger.facts(number)
         now = list(map(Stamp.of, facts["files"]))
         if now == self._ledger.stamps(number):
-            return Job(number, facts["files"], facts["laterality"], facts["notes"])
+            _, _, view = facts["identity"]
+            return Job(number, facts["files"], facts["laterality"], facts["notes"], view)
         missing = any(stamp.is_missing for stamp in now)
         cause = VANISHED if missing else "it keeps changing. Wait until it has been written."
         self._records.postpone(facts["files"][0], f"{facts['files'][0]}: {cause}")

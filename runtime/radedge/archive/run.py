@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import time
+import uuid
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -108,9 +109,8 @@ class Run:
             folder.clear()
             with ledger.transaction():
                 ledger.set("request", _request_of(scheduler.config, self.table))
-                ledger.set(
-                    "description", {**loaded.description, "working_folder": self.config.working_folder}
-                )
+                own = {"working_folder": self.config.working_folder, "id": uuid.uuid4().hex}
+                ledger.set("description", loaded.description | own)
         watcher.started(ledger.get("description"), resumed=stored is not None)
         return ledger
 

@@ -81,6 +81,8 @@ class Volume(Sequence[Slice]):
     """As they were read, in order."""
     headers: tuple[Any, ...] = field(default=(), repr=False)
     """Of DICOM that was opened for its pixels: each file's ``readers.dicom.header.Header``."""
+    shades: Callable[[int, tuple[int, int]], Pixels] | None = field(default=None, repr=False)
+    """As in ``Codestreams``. Without it, a slice is shown from its least value to its largest."""
 
     def __len__(self) -> int:
         return len(self.depths)

@@ -85,6 +85,7 @@ class Job(NamedTuple):
     files: Sequence[str]
     laterality: str | None = None
     notes: Sequence[str] = ()
+    view: str = ""
 
     @property
     def source(self) -> str:

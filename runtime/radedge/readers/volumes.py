@@ -181,6 +181,7 @@ def _alone(volume: Volume, index: int) -> Volume:
         decode=lambda _: volume.decode(index),
         display=lambda _: volume.display(index),
         codestreams=None,
+        shades=(lambda _, span: shades(index, span)) if (shades := volume.shades) else None,
     )
 
 

@@ -20,6 +20,7 @@ from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFinite
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import run_stream
 from radedge.pipelines.dbt.lesions import CropCache, in_pixels, link_reach
+from radedge.pipelines.dbt.previews import Previews
 from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
@@ -60,9 +61,10 @@ class VolumeSearch:
         on_gpu: GpuSlices | None,
         cache: CropCache,
         advance: Callable[[int], None],
+        previews: Previews | None = None,
     ) -> None:
         self._volume, self._config, self._on_gpu = volume, config, on_gpu
-        self._cache, self._advance = cache, advance
+        self._cache, self._advance, self._previews = cache, advance, previews
         self._gate = None if config.any_image else config.reference
         self._done: set[int] = set()
         self._means: dict[int, Floats] = {}
@@ -186,7 +188,9 @@ class VolumeSearch:
                     raise self._declined(float(np.median(distances)))
 
     def _keep(self, index: int, item: Surveyed, boxes: NDArray[np.float64]) -> None:
-        """For cutting its crops later."""
+        """For cutting its crops later, and for pictures."""
+        if self._previews and not isinstance(item.pixels, GpuImage):
+            self._previews.offer(index, item)
         if isinstance(item.pixels, GpuImage):
             assert self._on_gpu is not None
             self._on_gpu.keep(index, item.pixels, item.survey.span, boxes[:, 4].max(initial=0))

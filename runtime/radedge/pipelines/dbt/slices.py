@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 
 from radedge.core.contrast import Span, is_blank
-from radedge.core.findings import reduction
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.volumes import DECODERS, Slice, Stored, Volume
@@ -24,6 +23,7 @@ from radedge.cuda.jpeg2000 import GpuDecoder
 from radedge.errors import BlankFrameError, DeclinedError, DeviceError, NonFiniteError
 from radedge.execution.stream import feed
 from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices
+from radedge.pipelines.dbt.previews import reduction
 from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice
 from radedge.system.cores import usable_cores
 
@@ -132,7 +132,7 @@ class GpuSlices:
     def keep(self, index: int, image: GpuImage, span: Span, score: float) -> None:
         """Once the detectors are done with it. ``score`` is its best box's, or 0. The best slices stay."""
         self._held[index] = _Held(score, image, span)
-        if not score or len(self._held) > self._room:
+        if len(self._held) > self._room:
             weakest = min(self._held, key=lambda each: self._held[each].score) if score else index
             self._free.append(self._held.pop(weakest).image.address)
 

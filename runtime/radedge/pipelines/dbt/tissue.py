@@ -59,6 +59,8 @@ class Surveyed:
     survey: Survey
     set_aside: tuple[str, ...] = ()
     """What was removed from it."""
+    excess: Stored | None = None
+    """How much brighter each pixel was, where metal or hot pixels were dimmed."""
 
     @property
     def shape(self) -> Size:
@@ -120,10 +122,12 @@ def cleaned(values: Stored, padding: Span | None = None) -> Surveyed:
         else:
             break
     if excess is not None and (kept := _possible_lesions(cells, values, excess)).any():
-        values[kept] += np.minimum(excess[kept], cells.span[1] - values[kept])
+        restored = np.minimum(excess[kept], cells.span[1] - values[kept])
+        values[kept] += restored
+        excess[kept] -= restored
         cells = Cells.of(values)
         removed = [name for name in (*removed, _GLARE) if name != _BRIGHT or excess[~kept].any()]
-    return Surveyed(values, _survey(values, cells), tuple(dict.fromkeys(removed)))
+    return Surveyed(values, _survey(values, cells), tuple(dict.fromkeys(removed)), excess)
 
 
 def may_need_cleaning(cells: Cells, padding: Span | None) -> bool:

@@ -115,6 +115,7 @@ class Stack:
             padding=self.padding,
             files=self.files,
             headers=self.headers,
+            shades=self._shades,
         )
 
     def _shades(self, index: int, span: Span) -> Pixels:
