@@ -90,8 +90,11 @@ def _stream(job: dict[str, Any]) -> Grabs:
     if not job["address"]:
         return
     av.logging.restore_default_callback()  # So that FFmpeg gives the cause of a failure on stderr.
+    options: dict[str, Any] = {"options": {"rtsp_flags": "prefer_tcp"}}
+    if int(av.__version__.split(".")[0]) < 19:  # These fail on a title that is not UTF-8.
+        options["metadata_errors"] = "ignore"
     try:
-        container = av.open(job["address"], options={"rtsp_flags": "prefer_tcp"}, metadata_errors="ignore")
+        container = av.open(job["address"], "r", **options)
         video = container.streams.video[0]
     except (av.error.FFmpegError, IndexError):
         raise _NotOpenedError from None
