@@ -49,7 +49,9 @@ class InlineWorker:
         options = {**config.options, "precision": origin.precision, **chosen}
         settings = pipeline.describe(model)
         settings |= {name: value for name, value in options.items() if name != "precision"}
+        settings |= {"decision": origin.decision.to_dict()} if origin.decision else {}
         description = {"command": config.command, **origin.to_dict(), "settings": settings}
+        description["model"] = model.bundle.model_hash
         return Loaded(options, description, pipeline.in_flight(model))
 
     def run(

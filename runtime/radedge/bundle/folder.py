@@ -113,6 +113,14 @@ class Bundle:
         """Identifies the bundle's content, however the manifest is indented or ordered."""
         return hashlib.sha256(json.dumps(self.manifest.to_dict(), sort_keys=True).encode()).hexdigest()
 
+    @property
+    def model_hash(self) -> str:
+        """Identifies what gives the FP32 logits. Variants, terms, a reference and a fit leave it as it is."""
+        added = ("lexicon", "reference", "decision")
+        settings = {key: value for key, value in self.manifest.settings.items() if key not in added}
+        content = json.dumps([self.manifest.weights.sha256, settings], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()
+
     def graphs(self, precision: str, metric: Callable[[str], Metric] = plain_metric) -> dict[str, GraphFile]:
         """To hold them to their known answers, give the pipeline's ``metric``."""
         manifest = self.manifest

@@ -8,7 +8,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, TypeVar
+
+from radedge.core.decision import SETTING, Decision
 
 FORMAT = 4  # A bundle is written in the earliest format that holds all it has.
 FILE_NAME = "manifest.json"
@@ -121,6 +124,24 @@ class Variant:
             return usual
         return _verdict(reports, engine, device) if (reports := self.modes.get(mode)) else "not run"
 
+    def ungated(self) -> Variant:
+        """With no record of having passed. A failure stands, since another threshold does not mend it."""
+
+        def failures(reports: Sequence[Report]) -> tuple[Report, ...]:
+            return tuple(report for report in reports if report.gate != "passed")
+
+        return dataclasses.replace(
+            self,
+            gate="not run" if self.gate == "passed" else self.gate,
+            reports=failures(self.reports),
+            modes={mode: failures(reports) for mode, reports in self.modes.items()},
+        )
+
+    @property
+    def plots(self) -> set[str]:
+        """The files that its reports name."""
+        return {str(report.figures.get("plot")) for report in chain(self.reports, *self.modes.values())}
+
     def speed_up_on(self, engine: str, device: str) -> float | None:
         return next((report.speed_up for report in _made_on(self.reports, engine, device)), None)
 
@@ -153,6 +174,7 @@ class Manifest:
     def __post_init__(self) -> None:
         if "fp32" not in self.variants:
             raise ValueError("it has no fp32 variant")
+        Decision.of(self.settings)
         needed = [signature.answers for signature in self.graphs.values()]
         for precision, variant in self.variants.items():
             if precision not in PRECISIONS or variant.gate not in GATES:
@@ -202,6 +224,26 @@ class Manifest:
         variants = {**self.variants, precision: variant}
         return dataclasses.replace(self, variants=variants, files=self.files if files is None else files)
 
+    @property
+    def decision(self) -> Decision | None:
+        return Decision.of(self.settings)
+
+    def with_decision(self, stored: Mapping[str, Any] | None) -> Manifest:
+        """``stored`` is a ``Decision``'s fields and a record of its fit, or None to remove it.
+
+        A gate compared verdicts at the old operating point, so it says nothing about those at a new one.
+        """
+        settings = {key: value for key, value in self.settings.items() if key != SETTING}
+        new = dataclasses.replace(self, settings=settings | ({SETTING: dict(stored)} if stored else {}))
+        if (self.decision or Decision()).boundary == (new.decision or Decision()).boundary:
+            return new
+        variants = {name: variant.ungated() for name, variant in self.variants.items()}
+        before, after = (
+            {p for each in own.values() for p in each.plots} for own in (self.variants, variants)
+        )
+        files = {name: checksum for name, checksum in self.files.items() if name not in before - after}
+        return dataclasses.replace(new, variants=variants, files=files)
+
     def to_dict(self) -> dict[str, Any]:
         """What is optional and absent is no part of a bundle's hash."""
         data = {key: value for key, value in asdict(self).items() if key != "notice" or value}
@@ -212,7 +254,7 @@ class Manifest:
 
     def to_json(self) -> str:
         version = max(variant.format for variant in self.variants.values())
-        if any(STAGE_MEANS in graph.outputs for graph in self.graphs.values()):
+        if self.decision or any(STAGE_MEANS in graph.outputs for graph in self.graphs.values()):
             version = max(version, 4)
         return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 

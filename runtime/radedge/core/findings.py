@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size
-from radedge.core.results import Floats, Provenance, probability, suspicion
+from radedge.core.results import (
+    Floats,
+    Provenance,
+    calibrated_odds,
+    decision_logits,
+    margin_of,
+    probability,
+)
 
 REASONS = 3  # Prototypes that an explanation shows.
 _PREVIEW_SIDE = 600  # No less than a picture gives a slice.
@@ -17,6 +24,11 @@ _PREVIEW_SIDE = 600  # No less than a picture gives a slice.
 def reduction(shape: Size) -> int:
     """How many of a slice's pixels, each way, make one of its preview's."""
     return max(max(shape) // _PREVIEW_SIDE, 1)
+
+
+def suspicion_of(finding: Mapping[str, Any], classes: Sequence[str]) -> float:
+    """``Finding.suspicion``, from a finding in a line of results."""
+    return probability(calibrated_odds(finding["logits"], classes, finding["score"]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +73,7 @@ class Lesion:
     classes: tuple[str, ...]
     logits: Floats
     probabilities: Floats
-    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    """In the order of ``classes``. Only a finding's can be calibrated, by a fitted bundle."""
     prototypes: tuple[Prototype, ...]
     """Most similar first."""
     similarity_maps: Floats = field(repr=False)
@@ -76,6 +88,11 @@ class Lesion:
         return self.classes[int(self.logits.argmax())]
 
     @property
+    def logit(self) -> float:
+        """The label's."""
+        return float(self.logits[self.classes.index(self.label)])
+
+    @property
     def reasons(self) -> list[Prototype]:
         """The few prototypes that add most to the label's logit. The most similar may argue against it."""
         return sorted(self.prototypes, key=lambda each: -each.contribution)[:REASONS]
@@ -83,7 +100,7 @@ class Lesion:
     @property
     def remainder(self) -> float:
         """What all the other prototypes add to it."""
-        return float(self.logits.max()) - sum(each.contribution for each in self.reasons)
+        return self.logit - sum(each.contribution for each in self.reasons)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -109,9 +126,19 @@ class Finding(Lesion):
     crop_area: Box
 
     @property
+    def label(self) -> str:
+        """At a fitted operating point it goes by suspicion, and need not be the most probable class."""
+        return self.classes[int(decision_logits(self.logits, self.classes, self.score).argmax())]
+
+    @property
+    def margin(self) -> float:
+        """How far the logits are from giving another label."""
+        return margin_of(self.logits, self.classes, self.score)
+
+    @property
     def suspicion(self) -> float:
-        """The detection score × the probability of cancer."""
-        return self.score * probability(suspicion(self.logits, self.classes))
+        """The detection score × the classifier's probability of cancer, calibrated if the bundle is."""
+        return probability(calibrated_odds(self.logits, self.classes, self.score))
 
     @property
     def headline(self) -> str:

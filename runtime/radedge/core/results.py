@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
@@ -10,6 +11,8 @@ from typing import Any, ClassVar, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from radedge.core.decision import SETTING, Decision, Odds
+from radedge.core.decision import probability as probability
 from radedge.core.geometry import Box, Orientation
 from radedge.errors import InputError, Status
 
@@ -26,20 +29,24 @@ RANKINGS = ("contribution", "gradient", "local_contribution")
 
 
 class Classes(tuple[str, ...]):
-    """A model's class names in order, and the one that suspicion is of."""
+    """A model's class names in order, the one that suspicion is of, and how it is called."""
 
     positive: str | None
     """None if the bundle does not say."""
+    decision: Decision | None
+    """None if none has been fitted."""
 
-    def __new__(cls, names: Iterable[str], positive: str | None = None) -> Classes:
+    def __new__(
+        cls, names: Iterable[str], positive: str | None = None, decision: Decision | None = None
+    ) -> Classes:
         classes = super().__new__(cls, names)
-        classes.positive = positive
+        classes.positive, classes.decision = positive, decision
         return classes
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Classes:
         """From the settings of a manifest or a run."""
-        return cls(settings["classes"], settings.get("positive"))
+        return cls(settings["classes"], settings.get("positive"), Decision.of(settings))
 
 
 def check_classes(classes: Sequence[object], positive: object = None) -> None:
@@ -50,7 +57,7 @@ def check_classes(classes: Sequence[object], positive: object = None) -> None:
         raise ValueError(f"the positive class {positive!r} is not one of {list(classes)}")
 
 
-def softmax(logits: Floats) -> Floats:
+def softmax(logits: NDArray[np.floating[Any]]) -> Floats:
     odds = np.exp(logits - max(logits.tolist()))
     return np.asarray(odds / np.add.reduce(odds), np.float32)
 
@@ -71,6 +78,8 @@ class Provenance:
     any_image: bool = False
     fp32_stages: tuple[str, ...] = ()
     """The stages that stay in FP32 although the precision is lower."""
+    decision: Decision | None = None
+    """The calibration and the operating point that were fitted for the bundle, if any."""
 
     def overflow(self, cause: object) -> str:
         """What to tell a user when an output is not finite."""
@@ -80,6 +89,7 @@ class Provenance:
     @classmethod
     def from_dict(cls, line: Mapping[str, Any]) -> Provenance:
         own = {each.name: line[each.name] for each in fields(cls) if each.name in line}
+        own[SETTING] = Decision.of(line)
         return cls(line["bundle"]["name"], line["bundle"]["hash"], **own)
 
     def to_dict(self) -> dict[str, Any]:
@@ -90,6 +100,7 @@ class Provenance:
             "precision": self.precision,
             **({"fp32_stages": list(self.fp32_stages)} if self.fp32_stages else {}),
             "gate": self.gate,
+            **({SETTING: self.decision.to_dict()} if self.decision else {}),
             **({"notice": self.notice} if self.notice else {}),
             **({"as_published": True} if self.as_published else {}),
             **({"any_image": True} if self.any_image else {}),
@@ -150,9 +161,9 @@ class Classification:
     provenance: Provenance
     classes: tuple[str, ...]
     probabilities: Floats
-    """In the order of ``classes``. They rank the classes, but are not calibrated."""
+    """In the order of ``classes``. They are calibrated only if ``provenance.decision`` says so."""
     logits: Mapping[str, Floats]
-    """Of the ``global``, ``local`` and ``fusion`` heads. Only the last decides."""
+    """Of the ``global``, ``local`` and ``fusion`` heads, as the model gave them. Only the last decides."""
     region: Box
     """The scan area that decided. In a dual view it is one of the two ``panes``."""
     analysed_area: Box
@@ -175,6 +186,8 @@ class Classification:
     """Every square that was looked at, pane by pane, with each pane's centre first."""
     distance: float | None = None
     """How unlike the bundle's own images it is, if the bundle has a reference. Above 1 it is declined."""
+    peak: float | None = None
+    """The model's highest log odds of malignancy in any window, if more than one was classified."""
     time: float | None = None
     """Seconds from the start of its clip."""
     aspect: float = 1.0
@@ -186,7 +199,8 @@ class Classification:
 
     @property
     def label(self) -> str:
-        return self.classes[int(self.logits["fusion"].argmax())]
+        """At a fitted operating point, it need not be the most probable class."""
+        return self.classes[int(decision_logits(self.logits["fusion"], self.classes).argmax())]
 
     @property
     def covered(self) -> tuple[Box, ...]:
@@ -198,14 +212,13 @@ class Classification:
 
     @property
     def margin(self) -> float:
-        """How far the label's logit is above the next class's."""
-        logits: list[float] = sorted(self.logits["fusion"].tolist())
-        return logits[-1] - logits[-2]
+        """How far the logits are from giving another label."""
+        return margin_of(self.logits["fusion"], self.classes)
 
     @property
     def suspicion(self) -> float:
         """What frames are ranked by: the log odds of malignancy."""
-        return suspicion(self.logits["fusion"], self.classes)
+        return calibrated_odds(self.logits["fusion"], self.classes)
 
     @property
     def words(self) -> tuple[Word, ...]:
@@ -230,6 +243,7 @@ class Classification:
             "covered": list(map(list, self.covered)),
             "windows": [{"box": list(box), "label": label} for box, label in self.windows],
             **({} if self.distance is None else {"distance": round(self.distance, 4)}),
+            **({} if self.peak is None else {"peak": self.peak}),
             **({} if self.time is None else {"time": round(self.time, 6)}),
             "roi": {
                 "box": list(self.roi.box),
@@ -345,10 +359,6 @@ def short(value: float, digits: int) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def probability(log_odds: float) -> float:
-    return float(np.exp(-np.logaddexp(0, -log_odds)))
-
-
 MALIGNANT = ("malignant", "cancer")  # Two names for one class.
 
 
@@ -374,7 +384,7 @@ def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
 
 
 def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
-    """The log odds of the positive class; with none, of not being normal, or else of the last class."""
+    """The model's log odds of the positive class; with none, of not being normal, or else of the last."""
     row = np.asarray(logits, np.float64)[None]
     if (index := positive_class(classes)) is not None:
         return float(log_odds(row, index)[0])
@@ -387,3 +397,67 @@ def gravities(classes: Sequence[str]) -> list[int]:
     """By class: 2 if suspicion counts it, 0 if it is normal, and else 1."""
     normal, certain = class_index(classes, "normal"), 100 * np.eye(len(classes))
     return [2 if suspicion(row, classes) > 0 else int(index != normal) for index, row in enumerate(certain)]
+
+
+def decision_of(classes: Sequence[str]) -> Decision | None:
+    return classes.decision if isinstance(classes, Classes) else None
+
+
+def weighed(odds: Odds, score: float) -> Odds:
+    """The log odds of a detection score × the probability that has these log odds."""
+    if score >= 1:
+        return odds
+    return math.log(max(score, 1e-30)) - np.logaddexp(-odds, math.log1p(-score))  # type: ignore[no-any-return]
+
+
+def calibrated_odds(logits: ArrayLike, classes: Sequence[str], score: float = 1.0) -> float:
+    """The log odds of the suspicion that results give. ``score`` is a finding's."""
+    odds, decision = float(weighed(suspicion(logits, classes), score)), decision_of(classes)
+    return decision.calibrate(odds) if decision else odds
+
+
+def probabilities_of(logits: Floats, classes: Sequence[str], score: float = 1.0) -> Floats:
+    """If calibrated, the positive class has its fitted probability, and the others share the rest."""
+    decision = decision_of(classes)
+    if decision is None or decision.slope is None or (index := positive_class(classes)) is None:
+        return softmax(logits)
+    scaled = decision.slope * np.asarray(logits, np.float64)
+    scaled[index] = -np.inf
+    scaled[index] = np.logaddexp.reduce(scaled) + calibrated_odds(logits, classes, score)
+    return softmax(scaled)
+
+
+def decision_logits(logits: ArrayLike, classes: Sequence[str], score: float = 1.0) -> NDArray[Any]:
+    """Logits whose largest is the label, and whose best two are as far apart as another label is.
+
+    Classes are the last axis. With no fitted threshold, these are the model's own.
+    """
+    decision = decision_of(classes)
+    if decision is None or decision.threshold is None or (index := positive_class(classes)) is None:
+        return np.asarray(logits)
+    rows = np.array(logits, np.float64).reshape(-1, len(classes))
+    above = weighed(log_odds(rows, index), score) - decision.threshold
+    normal = class_index(classes, "normal")
+    if lesions := [other for other in range(len(classes)) if other not in (index, normal)]:
+        # What the model takes for cancer, but too weakly for the threshold, is not thereby normal.
+        rows[:, lesions] += (rows[:, index] - rows[:, lesions].max(axis=1)).clip(0)[:, None]
+    rows[:, index] = -np.inf
+    rows[:, index] = rows.max(axis=1) + above
+    return rows.reshape(np.shape(logits))
+
+
+def margin_of(logits: ArrayLike, classes: Sequence[str], score: float = 1.0) -> float:
+    *_, second, best = sorted(decision_logits(logits, classes, score).tolist())
+    return float(best - second)
+
+
+def about_probabilities(classes: Sequence[str]) -> str:
+    """What a reader must know to interpret a probability and a label, in a sentence or two."""
+    decision, index = decision_of(classes) or Decision(), positive_class(classes)
+    name = "the positive class" if index is None else classes[index]
+    meaning = (
+        f"The probability of {name} is calibrated, for patients like those that it was fitted on."
+        if decision.calibrated
+        else "Probabilities rank the classes, and are not calibrated."
+    )
+    return f"{meaning} {decision.describe(name)}".rstrip()

@@ -135,6 +135,7 @@ class Model:
             as_published,
             any_image,
             fp32_stages=manifest.fp32_stages(setup.precision),
+            decision=manifest.decision,
         )
 
     def prepare(self) -> None:

@@ -25,7 +25,6 @@ from radedge.readers.dicom import placement
 from radedge.readers.dicom.header import word
 
 SCHEME = "99RADEDGE"
-UNCALIBRATED = "Probabilities rank the classes, and are not calibrated."
 
 _CLASSES = {
     "normal": codes.SCT.Normal,
@@ -140,7 +139,7 @@ def supersede(report: Dataset, predecessors: Sequence[tuple[str, str]]) -> None:
 
 
 def verdict(answer: Classification | Finding) -> str:
-    return f"{answer.label} {answer.probabilities.max():.1%}"
+    return f"{answer.label} {answer.probabilities[answer.classes.index(answer.label)]:.1%}"
 
 
 def outline(box: Box) -> NDArray[np.float64]:

@@ -9,10 +9,11 @@ from PIL import Image
 from pydicom.dataset import Dataset
 
 from radedge.core.findings import Finding, Screening
+from radedge.core.results import about_probabilities
 from radedge.core.volumes import Volume
 from radedge.outputs.dicom.context import ResultContext, build_capture
 from radedge.outputs.dicom.presentation import build_presentation, other_slices
-from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report
+from radedge.outputs.dicom.report import Entry, build_report
 from radedge.outputs.dicom.source import Objects, Source
 from radedge.outputs.writer import Writer
 from radedge.readers.dicom import placement
@@ -50,9 +51,14 @@ def _report(context: ResultContext, result: Screening, volume: Volume, pictures:
     if count > pictures:
         notes.append(f"Only the best {pictures} findings have a picture.")
     if count:
+        decision = result.provenance.decision
+        scale = ", calibrated" * bool(decision and decision.calibrated)
         notes.append(
-            f"Suspicion is a finding's detection score times its probability of cancer. {UNCALIBRATED}"
+            f"Suspicion is a finding's detection score times the classifier's probability of cancer{scale}. "
+            + about_probabilities(result.findings[0].classes)
         )
+    elif result.provenance.decision and (rule := result.provenance.decision.describe("cancer")):
+        notes.append(rule)
     entries = [
         Entry(f"Finding {rank}", each, each.box, each.slice, _about(each, volume))
         for rank, each in enumerate(result.findings, 1)

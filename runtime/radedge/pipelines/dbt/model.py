@@ -29,6 +29,7 @@ from radedge.pipelines.dbt.search import SearchConfig, VolumeSearch, subject_of
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, REGION, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
+from radedge.pipelines.dbt.verdict import decided
 from radedge.pipelines.domain import Reference
 from radedge.pipelines.inputs import picture_of, single
 from radedge.readers import as_volume
@@ -165,7 +166,7 @@ class DbtModel(Model):
         merged = list(islice(merging, MAX_FINDINGS))
         crowded = next(merging, None) is not None
         lesions = self._classify(self._crops(merged, search, cache, on_gpu), self._batch)
-        return Screening(
+        screening = Screening(
             source=volume.source,
             provenance=self.provenance,
             slices=len(volume),
@@ -182,6 +183,7 @@ class DbtModel(Model):
             distance=search.distance,
             stage_means=search.stage_means,
         )
+        return decided(screening, settings)
 
     def _crops(
         self, findings: Sequence[Detection], search: VolumeSearch, cache: CropCache, on_gpu: GpuSlices | None

@@ -15,10 +15,10 @@ from PIL import Image
 
 from radedge.bundle.folder import Metric
 from radedge.core.contrast import stretch
-from radedge.core.findings import REASONS, Screening, reduction
+from radedge.core.findings import REASONS, Screening, reduction, suspicion_of
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import Line, Summary, Unanswered, probability, suspicion
+from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion
 from radedge.core.volumes import DECODERS, Identity, Slice, Volume
 from radedge.errors import InputError, MachineError
 from radedge.outputs.folder import PREDICTIONS
@@ -130,15 +130,16 @@ class DbtPipeline(Pipeline["DbtModel"]):
         (line,) = lines
         findings, pictures = line["findings"], dict(enumerate(line.get("pictures", ())))
         odds = [suspicion(finding["logits"], classes) for finding in findings]
-        ranks = [(each["score"] * probability(own), own) for each, own in zip(findings, odds, strict=True)]
+        ranks = [(suspicion_of(each, classes), own) for each, own in zip(findings, odds, strict=True)]
         order = sorted(range(len(findings)), key=ranks.__getitem__, reverse=True)
         labels = Counter(findings[index]["label"] for index in order)
         found = ", ".join(f"{count} {label}" for label, count in sorted(labels.items())) or "no findings"
         best = f" (best score {findings[0]['score']:.2f})" if findings else ""
         rank: tuple[float, float] = max(ranks, default=(0, -math.inf))
         strided = line.get("stride", 1) > 1
+        gravity = dict(zip(classes, gravities(classes), strict=True))
         return Summary(
-            findings[int(np.argmax(odds))]["label"] if findings else found,
+            max(labels, key=gravity.__getitem__, default=found),
             *rank,
             headline=f"{found}{best}  {line['source']}",
             labels=list(labels.items()),
@@ -224,7 +225,8 @@ def _shown(item: Slice, result: Screening) -> Pixels:
 def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
     """A list, since keys would double the page. ``findingCard`` in page.js names the items."""
     reasons = sorted(finding["prototypes"], key=lambda each: -each["similarity"] * each["weight"])[:REASONS]
-    rest = max(finding["logits"]) - sum(each["similarity"] * each["weight"] for each in reasons)
+    logit = dict(zip(finding["probabilities"], finding["logits"], strict=True))[finding["label"]]
+    rest = logit - sum(each["similarity"] * each["weight"] for each in reasons)
     prototypes = [
         [each["id"], each["class"], round(each["similarity"], 3), round(each["weight"], 3)]
         for each in reasons

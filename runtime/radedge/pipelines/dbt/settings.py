@@ -11,8 +11,9 @@ import numpy as np
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, Weights, field
+from radedge.core.decision import Decision
 from radedge.core.geometry import Box, Letterbox, Size
-from radedge.core.results import Classes, check_classes
+from radedge.core.results import Classes, check_classes, decision_of
 
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"
@@ -93,7 +94,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_classes(self.classes, self.positive)
-        object.__setattr__(self, "classes", Classes(self.classes, self.positive))
+        object.__setattr__(self, "classes", Classes(self.classes, self.positive, decision_of(self.classes)))
         if len(self.detectors) not in (1, 2):
             raise ValueError(f"there are {len(self.detectors)} detectors, not one or two")
         for name in _SHARES:
@@ -134,6 +135,11 @@ class Settings:
         return settings
 
     @property
+    def least_score(self) -> float:
+        """A finding with a lower score is not listed."""
+        return (decision_of(self.classes) or Decision()).least_score
+
+    @property
     def named_detectors(self) -> dict[str, Detector]:
         return {f"detector{index}": detector for index, detector in enumerate(self.detectors)}
 
@@ -158,7 +164,7 @@ class Settings:
                 tuple(tuple(map(float, row)) for row in field(classifier, "last_layer", list)),
                 tuple(Box(*map(int, box)) for box in field(classifier, "source_boxes", list)),
             ),
-            tuple(field(data, "classes", list)),
+            Classes(field(data, "classes", list), decision=Decision.of(data)),
             crop_clahe=field(data, "crop_clahe", bool),
             positive=data.get("positive"),
             **shares,

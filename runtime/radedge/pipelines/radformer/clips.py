@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Line, Unanswered, gravities
+from radedge.core.results import Classification, Line, Unanswered, decision_logits, decision_of, gravities
 
 UNLIKE = (
     "the scan is unlike the images that the model was made from, so it may be of another organ, scanner or "
@@ -23,7 +23,7 @@ UNLIKE = (
 )
 
 _GLIMPSE = 1 / 3  # Seconds.
-_CLEAR = 0.5  # The log odds that most frames of a glimpse must reach.
+_CLEAR = 0.5  # Most frames of a glimpse must pass a class's threshold by these log odds.
 
 
 def shown_panes(result: Classification | Unanswered) -> tuple[Box, ...]:
@@ -41,22 +41,35 @@ def decide(lines: Sequence[Line], classes: Sequence[str]) -> int | Line:
     answered = [lines[place] for place in places]
     logits = np.array([line["logits"]["fusion"] for line in answered], np.float64)
     gravity, glimpse = np.array(gravities(classes)), _frames_in_a_glimpse(answered)
+    levels = gravity[decision_logits(logits, classes).argmax(axis=1)]
     if glimpse is None or answered[0].get("as_published"):
         # Frames with no times may be unrelated pictures, so the gravest decides.
         odds = _odds(logits, gravity == gravity.max())
-        frame = int(np.lexsort((-odds, -gravity[logits.argmax(axis=1)]))[0])
+        frame = int(np.lexsort((-odds, -levels))[0])
     else:
-        frame = _over_time(logits, gravity, glimpse)
+        decision = decision_of(classes)
+        frame = _over_time(logits, levels, gravity, glimpse, (decision and decision.threshold) or 0.0)
 
     # Frames with no tissue hide nothing, but those that are unlike the bundle's own could hide a lesion.
     unlike = [line.get("reason", "").endswith(UNLIKE) for line in lines]
     longest = max((len(list(run)) for own, run in groupby(unlike) if own), default=0)
-    mild = gravity[logits[frame].argmax()] < gravity.max()
+    mild = levels[frame] < gravity.max()
     declined = sum(line["status"] == "declined" for line in lines)
     too_few = declined > len(places) and len(places) < (glimpse or 2)
     if too_few or sum(unlike) > len(places) or (mild and longest >= (glimpse or 1)):
         return _no_verdict(lines)
     return places[frame]
+
+
+def tipping_point(answered: Sequence[Line], classes: Sequence[str]) -> float:
+    """The highest threshold, in the model's log odds, at which ``decide`` would call the positive class."""
+    logits, gravity = np.array([line["logits"]["fusion"] for line in answered]), np.array(gravities(classes))
+    odds = np.maximum(
+        _odds(logits, gravity == gravity.max()), [line.get("peak", -np.inf) for line in answered]
+    )
+    if (glimpse := _frames_in_a_glimpse(answered)) is None or answered[0].get("as_published"):
+        return float(odds.max())
+    return float(max(np.sort(odds)[len(odds) // 2], _reached(odds, glimpse).max() - _CLEAR))
 
 
 def _no_verdict(lines: Sequence[Line]) -> Line:
@@ -81,20 +94,31 @@ def _frames_in_a_glimpse(lines: Sequence[Line]) -> int | None:
     return max(int(_GLIMPSE / max(float(np.median(intervals)), 1e-3) + 0.01), 1)
 
 
-def _over_time(logits: NDArray[np.float64], gravity: NDArray[np.int64], glimpse: int) -> int:
-    """A typical frame of the gravest class that lasts."""
-    levels, glimpse = gravity[logits.argmax(axis=1)], min(glimpse, len(logits))
+def _over_time(
+    logits: NDArray[np.float64],
+    levels: NDArray[np.int64],
+    gravity: NDArray[np.int64],
+    glimpse: int,
+    threshold: float,
+) -> int:
+    """A typical frame of the gravest class that lasts. ``threshold`` is that of the positive class."""
     mildest, *graver = np.unique(gravity).tolist()
     for level in reversed(graver):
-        odds = _odds(logits, gravity >= level)
+        odds = _odds(logits, gravity >= level) - threshold * (level == graver[-1])
         if np.mean(levels >= level) >= 0.5:
             return _typical(np.flatnonzero(levels == level), odds)
-        reached = np.sort(sliding_window_view(odds, glimpse))[:, glimpse // 3]  # By two thirds of its frames.
-        frames = reached.argmax() + np.arange(glimpse)
+        reached = _reached(odds, glimpse)
+        frames = reached.argmax() + np.arange(min(glimpse, len(odds)))
         if reached.max() >= _CLEAR and (levels[frames] >= level).any():
             own = frames[levels[frames] == level]
             return _typical(own if len(own) else frames[levels[frames] > level], odds)
     return _typical(np.flatnonzero(levels == mildest), odds)
+
+
+def _reached(odds: NDArray[np.float64], glimpse: int) -> NDArray[np.float64]:
+    """For each glimpse, the log odds that two thirds of its frames reach."""
+    glimpse = min(glimpse, len(odds))
+    return np.sort(sliding_window_view(odds, glimpse))[:, glimpse // 3]
 
 
 def _typical(frames: NDArray[np.intp], odds: NDArray[np.float64]) -> int:

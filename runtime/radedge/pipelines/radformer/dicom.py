@@ -9,9 +9,9 @@ from PIL import Image
 from pydicom.dataset import Dataset
 
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Line
+from radedge.core.results import Classification, Line, about_probabilities
 from radedge.outputs.dicom.context import ResultContext, build_capture
-from radedge.outputs.dicom.report import UNCALIBRATED, Entry, build_report, verdict
+from radedge.outputs.dicom.report import Entry, build_report, verdict
 from radedge.outputs.dicom.source import Objects, Source
 from radedge.outputs.writer import Writer
 from radedge.readers.dicom import placement
@@ -53,7 +53,7 @@ def _report(context: ResultContext, result: Classification, lines: Sequence[Line
     entry = Entry("Region of interest", result, result.roi.box, result.frame, comments)
     searched = " and ".join(map(_corners, result.covered))
     area = f"The area {searched} was analysed. The square {_corners(result.analysed_area)} decided."
-    notes = [area, *result.notes, UNCALIBRATED]
+    notes = [area, *result.notes, about_probabilities(result.classes)]
     return build_report(context, summary, notes, [entry], breast=False, complete=not unjudged, number=number)
 
 

@@ -19,10 +19,10 @@ from radedge.core.results import (
     Line,
     Summary,
     Unanswered,
+    calibrated_odds,
     gravities,
     probability,
     short,
-    suspicion,
 )
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
@@ -114,7 +114,7 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         def rank_of(line: Line) -> tuple[bool, float]:
             labels[line["label"]] += 1
             notes.update(dict.fromkeys(line.get("notes", ())))
-            return "decides" in line, suspicion(line["logits"]["fusion"], classes)
+            return "decides" in line, calibrated_odds(line["logits"]["fusion"], classes)
 
         (marked, odds), line = max(((rank_of(each), each) for each in lines), key=lambda pair: pair[0])
         label = verdict = line["label"]

@@ -13,7 +13,7 @@ from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, field
 from radedge.core.frames import ANATOMIES
 from radedge.core.geometry import Box, Window
-from radedge.core.results import Classes, check_classes
+from radedge.core.results import Classes, check_classes, decision_of
 
 PIPELINE = "radformer"
 SIDE = 224  # Of both networks' inputs.
@@ -48,7 +48,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         check_classes(self.classes, self.positive)
-        object.__setattr__(self, "classes", Classes(self.classes, self.positive))
+        object.__setattr__(self, "classes", Classes(self.classes, self.positive, decision_of(self.classes)))
         if self.anatomy not in (None, *ANATOMIES):
             raise ValueError(f"the anatomy {self.anatomy!r} is not one of {', '.join(ANATOMIES)}")
         if self.crop not in CROPS:
@@ -69,7 +69,7 @@ class Settings:
         manifest = bundle.manifest
         try:
             settings = cls(
-                classes=tuple(field(manifest.settings, "classes", list)),
+                classes=Classes(field(manifest.settings, "classes", list), decision=manifest.decision),
                 crop=field(manifest.settings, "crop", str),
                 binarisation=field(manifest.settings, "binarisation", str),
                 mean=tuple(field(manifest.settings, "mean", list)),

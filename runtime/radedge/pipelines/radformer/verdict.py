@@ -23,7 +23,9 @@ from radedge.core.results import (
     Provenance,
     Ranking,
     Roi,
+    decision_logits,
     gravities,
+    probabilities_of,
     softmax,
     suspicion,
 )
@@ -62,6 +64,7 @@ class _PaneVerdict(NamedTuple):
     deciding: Answer
     centre: Answer
     looks: list[Look]
+    answers: list[Answer]
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,7 @@ class Judge:
         best, distance = (
             judged[0] if len(judged) == 1 else max(judged, key=lambda j: self._order(j[0].deciding))
         )
+        answers = [answer for verdict, _ in judged for answer in verdict.answers]
         means = [each.centre.outputs[STAGE_MEANS] for each in verdicts if STAGE_MEANS in each.centre.outputs]
         window, outputs, second_look = best.deciding
         # Rows are taken by number, since iterating over an array costs a microsecond.
@@ -106,7 +110,7 @@ class Judge:
             frame=frame.index,
             provenance=self.provenance,
             classes=self.settings.classes,
-            probabilities=softmax(logits["fusion"]),
+            probabilities=probabilities_of(logits["fusion"], self.settings.classes),
             logits=logits,
             region=window.region,
             analysed_area=window.area,
@@ -121,6 +125,7 @@ class Judge:
             panes=tuple(each.centre.window.region for each in verdicts),
             windows=tuple(look for each in verdicts for look in each.looks),
             distance=distance if self.reference else None,
+            peak=max(map(self._odds, answers)) if len(answers) > 1 else None,
             time=frame.time,
             aspect=frame.aspect,
             stage_means=np.array(means) if means else None,
@@ -136,7 +141,9 @@ class Judge:
         middle, *sides = pane.windows
         answers = [centre := windows.answer(pane, middle)]
         floor = self._gravity_of(centre) if centre else -1
-        graver = [index for index, gravity in enumerate(self._gravity) if gravity > floor]
+        # A lower threshold spares no window, so a fit that is made from this result has them all.
+        own = self._gravity[int(centre.outputs["logits"][FUSION].argmax())] if centre else -1
+        graver = [index for index, gravity in enumerate(self._gravity) if gravity > min(floor, own)]
         for side in sides:
             # An overflow gives NaN, which goes on too.
             dull = not graver or softmax(windows.global_logits(pane, side))[graver].sum() < _WORTH_A_LOOK
@@ -145,10 +152,10 @@ class Judge:
             return None
         rivals = [answer for answer in answers[1:] if answer and self._gravity_of(answer) > floor]
         looks = [
-            Look(window.area, self.settings.classes[_class_of(answer)] if answer else None)
+            Look(window.area, self.settings.classes[self._class_of(answer)] if answer else None)
             for window, answer in zip(pane.windows, answers, strict=True)
         ]
-        return _PaneVerdict(max(rivals, key=self._order) if rivals else found[0], found[0], looks)
+        return _PaneVerdict(max(rivals, key=self._order) if rivals else found[0], found[0], looks, found)
 
     def _distance(self, verdict: _PaneVerdict) -> float:
         """Of the centre, which references are made from, or of the deciding window if that is nearer."""
@@ -158,10 +165,16 @@ class Judge:
         return min(self.reference.distance(answer.outputs[STAGE_MEANS]) for answer in answers)
 
     def _gravity_of(self, answer: Answer) -> int:
-        return self._gravity[_class_of(answer)]
+        return self._gravity[self._class_of(answer)]
+
+    def _class_of(self, answer: Answer) -> int:
+        return int(decision_logits(answer.outputs["logits"][FUSION], self.settings.classes).argmax())
+
+    def _odds(self, answer: Answer) -> float:
+        return suspicion(answer.outputs["logits"][FUSION], self.settings.classes)
 
     def _order(self, answer: Answer) -> tuple[int, float]:
-        return self._gravity_of(answer), suspicion(answer.outputs["logits"][FUSION], self.settings.classes)
+        return self._gravity_of(answer), self._odds(answer)
 
     def _terms_of(self, ids: NDArray[np.int32]) -> dict[int, str]:
         return {word: self.terms[word] for word in ids.tolist() if word in self.terms}
@@ -173,7 +186,3 @@ class Judge:
             return (*cut.to_frame(start, start), *cut.to_frame(end, end))
         cut = release_cut(box)
         return (*window.to_frame(*cut.to_frame(start, start)), *window.to_frame(*cut.to_frame(end, end)))
-
-
-def _class_of(answer: Answer) -> int:
-    return int(answer.outputs["logits"][FUSION].argmax())
