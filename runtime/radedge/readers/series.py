@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from radedge.readers.dicom.header import Header
     from radedge.readers.dicom.tomosynthesis import Stack
 
+# How a note ends if nothing shows that a series is whole. Such a volume is never called clear.
+UNCOUNTED = "so slices missing from either end may go unnoticed."
+
 _AGAIN = "Copy or export the whole series again."
 # Two positions could be a mammogram and its retake.
 _FEWEST_UNMARKED = 3
@@ -43,6 +46,8 @@ class SliceFile(NamedTuple):
     depth: float | None
     expected: int | None
     """How many files the header says there are."""
+    thickness: float | None
+    """Of the compressed breast, in millimetres."""
     identity: Identity
     stack: Stack | InputError
     refusal: WrongKindError | None
@@ -148,7 +153,8 @@ class SeriesGrouper:
         except InputError as error:
             stack = error
         expected, identity = placement.expected(dataset), placement.identity(dataset)
-        member = SliceFile(found, series, number, depth, expected, identity, stack, refusal)
+        thickness = placement.thickness(dataset)
+        member = SliceFile(found, series, number, depth, expected, thickness, identity, stack, refusal)
         self._groups[placement.group(dataset)].append(member)
         return []
 
@@ -255,9 +261,10 @@ def _join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Vol
         stacks.append(member.stack)
     first = stacks[0]
     if len(members) == 1:
-        if not members[0].found.named:  # Whoever names one slice means just that.
-            _check_count(members, unread)
-        return first.volume()
+        if members[0].found.named:  # Whoever names one slice means just that.
+            return first.volume()
+        doubt = _check_count(members, unread)
+        return replace(first, notes=(*first.notes, doubt) if doubt else first.notes).volume()
     check_volume(len(members), *first.size)
     for index, stack in enumerate(stacks):
         if stack.size != first.size:
@@ -268,8 +275,8 @@ def _join(members: list[SliceFile], taken: set[int], unread: Path | None) -> Vol
     _check_distinct(members)
     _check_spacing(members)
     _check_numbers(members, taken)
-    note = _check_count(members, unread)
-    return stack_up(stacks, note)
+    note = f"The volume was joined from {len(members)} files, one for each slice."
+    return stack_up(stacks, f"{note} {_check_count(members, unread)}".rstrip())
 
 
 def _depths(members: list[SliceFile]) -> list[float]:
@@ -328,20 +335,26 @@ def _check_numbers(members: list[SliceFile], taken: set[int]) -> None:
 
 
 def _check_count(members: list[SliceFile], unread: Path | None) -> str:
-    """Returns a note on how far the count can be trusted."""
+    """Returns a note if the slices cannot be shown to be all."""
     count, expected = len(members), max(each.expected or 0 for each in members)
     if count < expected:
         raise InputError(
             f"the series has {count} of its {expected} slices, so frame {count} is missing. {_AGAIN}"
         )
-    note = f"The volume was joined from {count} files, one for each slice."
     if count == expected:
-        return note
+        return ""
     if unread:
         raise InputError(
             f"{unread} cannot be read, and may be a slice of this series. Copy it again, or move it away."
         )
-    return f"{note} Their headers give no total, so slices missing from either end may go unnoticed."
+    depths, thickness = _depths(members), max(each.thickness or 0 for each in members)
+    if not (depths and thickness):
+        return f"The headers give no total, {UNCOUNTED}"
+    # Scanners reconstruct the whole thickness or a little more, and round it to a millimetre.
+    span = (depths[-1] - depths[0]) * count / (count - 1)
+    if span > thickness - 1:
+        return ""
+    return f"They span {span:.3g} mm of a breast of {thickness:.3g} mm and give no total, {UNCOUNTED}"
 
 
 def _suspects(unread: list[Path]) -> dict[tuple[Path, str], Path]:

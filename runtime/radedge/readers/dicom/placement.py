@@ -96,6 +96,12 @@ def expected(dataset: Dataset) -> int | None:
     return int(number(dataset, "ImagesInAcquisition") or 0) or None
 
 
+def thickness(dataset: Dataset) -> float | None:
+    """Of the compressed breast, in millimetres."""
+    places = dataset, *items(dataset, "XRay3DAcquisitionSequence")
+    return next(filter(None, (number(place, "BodyPartThickness") for place in places)), None)
+
+
 def is_single(dataset: Dataset) -> bool:
     return (number(dataset, "NumberOfFrames") or 1) == 1
 
