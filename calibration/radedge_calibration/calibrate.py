@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -24,13 +24,25 @@ from radedge.pipelines.domain import SETTING
 from radedge_calibration.cases import Case, Data, read_cases, split, unseen
 from radedge_calibration.drafts import Drafts, store
 from radedge_calibration.gate import Gate, comparator_of
+from radedge_calibration.graphs import EMULATOR
 from radedge_calibration.int8 import METHODS
-from radedge_calibration.measures import COUNTS, RULES, Measure, check_limits, failures_of, judge, mode_of
+from radedge_calibration.measures import (
+    COUNTS,
+    RULES,
+    Margins,
+    check_limits,
+    failures_of,
+    judge,
+    mode_of,
+    with_slack,
+)
 from radedge_calibration.reference import TooFewError, with_reference
 from radedge_calibration.report import Sheet, plot
 from radedge_calibration.stages import Fallback, Plan, Sampler, Stage
 
 log = logging.getLogger(__name__)
+
+_MOST_LOOKS = 0.25  # Beyond this share of second looks, raising a few layers costs less than they do.
 
 
 @dataclass(frozen=True)
@@ -50,13 +62,9 @@ class Calibration:
 
 class _Attempt(NamedTuple):
     plan: Plan
-    margin: float | None
-    whole: list[Measure]
-    region: list[Measure] | None
-
-    @property
-    def failed(self) -> list[str]:
-        return failures_of(self.whole) or failures_of(self.region or ())
+    margins: Margins
+    failed: Sequence[str] = ()
+    """The measures that calibration's own cases found wanting."""
 
 
 class Calibrator:
@@ -87,7 +95,7 @@ class Calibrator:
         check_engine(self._target, precision)
 
     def calibrate(self, data: Data, *, method: str = "auto", fallback: bool = True) -> Calibration:
-        """Makes the variant, and raises layers' precision until it passes: with the region too, if asked."""
+        """Makes the variant from some of the inputs. The others then judge it, once."""
         if method != "auto" and self._precision != "int8":
             raise UsageError("--method is for int8. Leave it out.")
         if method not in ("auto", *METHODS):
@@ -119,14 +127,13 @@ class Calibrator:
             return refusal
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
             trial = self._asked.with_answers(bundle, precision, Path(scratch))
-            measures = self._judge(gate, trial, precision, region=self._region)
-            sheet = self._sheet(gate, trial, measures, region=self._region)
+            sheet = self._sheet(gate, trial, region=self._region)
             earlier = [
                 (r.engine, r.device, r.gate)
                 for r in (variant.modes.get(REGION, ()) if self._region else variant.reports)
             ]
             here = sheet.report.engine, sheet.report.device, "failed"
-            if not (force or failures_of(measures)) and here in earlier:
+            if not (force or sheet.report.gate == "failed") and here in earlier:
                 # A pass on other inputs does not undo a lost cancer.
                 log.warning(
                     "The variant failed here before, and that verdict stands. Replace it with --force."
@@ -167,13 +174,10 @@ class Calibrator:
             raiser = Fallback(
                 stages, runs, lambda plan: observed.compare(drafts.bundle(plan), precision).drift
             )
-            attempts = self._attempts(
-                gate, drafts, stages, raiser if fallback else None, self._margins(observed)
-            )
-            # With nothing left to gain, the fastest that passed on whole slices is kept, or else the fastest.
-            plan, margin, measures, in_region = min(
-                attempts, key=lambda a: (bool(failures_of(a.whole)), bool(a.failed))
-            )
+            own = self._gate(observed.cases, self._target) if self._target.gpu else observed
+            attempts = self._attempts(own, drafts, stages, raiser if fallback else None)
+            # If none was good enough, the fastest is kept.
+            plan, margins, _ = min(attempts, key=lambda attempt: bool(attempt.failed))
             calibration = {
                 "radedge": __version__,
                 "inputs": " ".join(case.digest for case in observed.cases),
@@ -182,15 +186,17 @@ class Calibrator:
                 "stages": {name: stage.describe(plan[name]) for name, stage in stages.items()},
                 "attempts": [{"share": raiser.share(each.plan), "failed": each.failed} for each in attempts],
             }
-            draft = drafts.bundle(plan, calibration, margin)
-            sheet = self._sheet(gate, draft, measures)
-            if fallback and failures_of(measures) and self._has_passed():
+            draft = drafts.bundle(plan, calibration, margins)
+            draft = comparator.with_answers(draft, precision, Path(scratch, "with-answers"))
+            log.info("Judging the variant on the gate's %d inputs", len(gate.cases))
+            sheet = self._sheet(gate, draft)
+            if fallback and sheet.report.gate == "failed" and self._has_passed():
                 log.warning("The bundle keeps the %s variant that passed before.", precision)
                 return Calibration([sheet], self._failures)
-            if in_region is None:
+            if not self._region:
                 return self._store(draft, sheet)
             draft = self._asked.with_answers(draft, precision, Path(scratch, "with-windows"))
-            return self._store(draft, sheet, self._sheet(gate, draft, in_region, region=True))
+            return self._store(draft, sheet, self._sheet(gate, draft, region=True))
 
     def _observe(
         self, cases: Sequence[Case], method: str, data: Data
@@ -206,7 +212,8 @@ class Calibrator:
         )
         stages = {}
         for name, graph in graphs_of(self._bundle, "fp32").items():
-            if not sampler.runs[name]:
+            lower = name not in self._comparator.kept_in_fp32
+            if lower and not sampler.runs[name]:
                 log.warning("No input reached %s, so it stays in FP32. Give inputs with findings.", name)
             stages[name] = Stage(
                 graph,
@@ -214,51 +221,38 @@ class Calibrator:
                 sampler.of(name),
                 observed.peaks[name] if narrow else None,
                 partial(self._comparator.output_error, name),
+                lower=lower,
             )
             stages[name].calibrate(method)
         return observed, stages, sampler.runs
 
-    def _margins(self, observed: Gate) -> Callable[[Bundle], float | None]:
-        """Chooses a draft's margin for the second look: on the calibration cases, where the gate runs."""
-        if not self._comparator.second_look:
-            return lambda draft: None
-        gate = self._gate(observed.cases, self._target) if self._target.gpu else observed
-        return lambda draft: gate.compare(draft, self._precision).margin
-
-    def _judge(self, gate: Gate, trial: Bundle, precision: str, *, region: bool = False) -> list[Measure]:
-        values = gate.compare(trial, precision, region=region).values
-        return judge(values | gate.headroom(trial, precision), self._limits)
-
     def _attempts(
-        self,
-        gate: Gate,
-        drafts: Drafts,
-        stages: Mapping[str, Stage],
-        raiser: Fallback | None,
-        margin_of: Callable[[Bundle], float | None],
+        self, own: Gate, drafts: Drafts, stages: Mapping[str, Stage], raiser: Fallback | None
     ) -> list[_Attempt]:
-        attempts: list[_Attempt] = []
-        mendable = self._region and raiser is not None
-        if mendable and failures_of(self._judge(gate, self._bundle, "fp32", region=True)):
-            log.warning("Even fp32 fails with the region, so no layer is raised for its sake.")
-            mendable = False
-        careful = raiser is not None and self._precision == "fp16"
+        """Raises layers until calibration's ``own`` cases keep within the gate's limits, with some slack."""
+        precision, attempts = self._precision, list[_Attempt]()
+        careful = raiser is not None and precision == "fp16"
         plan: Plan | None = {
             name: [layer for layer in stage.layers if not (careful and layer in stage.near_overflow)]
             for name, stage in stages.items()
         }
         while plan is not None:
-            margin = margin_of(drafts.bundle(plan))
-            trial, in_region = drafts.bundle(plan, second_look=margin), None
-            measures = self._judge(gate, trial, self._precision)
-            if self._region and not (raiser and failures_of(measures)):
-                in_region = self._judge(gate, trial, self._precision, region=True)
-            attempts.append(_Attempt(plan, margin, measures, in_region))
-            failed, lowered = attempts[-1].failed, sum(map(len, plan.values()))
-            verdict = f"failed on {', '.join(failed)}" if failed else "passed"
-            log.info("Attempt %d, with %d layers in %s: %s", len(attempts), lowered, self._precision, verdict)
-            symptoms = {RULES[name].drift for name in (failed if mendable else failures_of(measures))} - {""}
-            plan = raiser.after(plan, symptoms) if raiser and symptoms else None
+            lowered = sum(map(len, plan.values()))
+            log.info("Choosing the second look's margins, with %d layers in %s", lowered, precision)
+            margins = own.margins(drafts.bundle(plan), precision)
+            if raiser is None or not self._comparator.raises_layers:
+                return [_Attempt(plan, margins)]
+            values = own.compare(drafts.bundle(plan, margins=margins), precision).values
+            measures = judge(
+                {name: value for name, value in values.items() if name not in COUNTS}, self._limits
+            )
+            failed = failures_of(list(map(with_slack, measures)))
+            costly = (values.get("second_looks") or 0) > _MOST_LOOKS
+            attempts.append(_Attempt(plan, margins, failed + ["second_looks"] * costly))
+            verdict = f"wanting in {', '.join(names)}" if (names := attempts[-1].failed) else "good"
+            log.info("Attempt %d, on calibration's own inputs: %s", len(attempts), verdict)
+            symptoms = {RULES[name].drift for name in names} - {""}
+            plan = raiser.after(plan, symptoms) if symptoms else None
         return attempts
 
     def _read(self, data: Data) -> list[Case]:
@@ -293,12 +287,17 @@ class Calibrator:
         variant = self._bundle.manifest.variants.get(self._precision)
         return variant is not None and "passed" in (variant.gate, *(each.gate for each in variant.reports))
 
-    def _sheet(self, gate: Gate, trial: Bundle, measures: list[Measure], *, region: bool = False) -> Sheet:
+    def _sheet(self, gate: Gate, trial: Bundle, *, region: bool = False) -> Sheet:
+        """Runs the gate."""
         precision, target, variants = self._precision, self._target, trial.manifest.variants
-        times, engine = gate.milliseconds(trial, precision, region=region), gate.engine_for(precision)
-        if times:  # On average, with the frames that then run in FP32 too.
-            looks = next((each.value for each in measures if each.name == "second_looks"), None)
-            times[mode_of(precision, region)] += (looks or 0) * times["fp32"]
+        comparison, engine = gate.compare(trial, precision, region=region), gate.engine_for(precision)
+        measures = judge(comparison.values | gate.headroom(trial, precision), self._limits)
+        mode = mode_of(precision, region)
+        if comparison.milliseconds and engine is not EMULATOR:
+            times = dict(zip(("fp32", mode), comparison.milliseconds, strict=True))
+        elif times := gate.milliseconds(trial, precision, region=region):
+            # On average, with the frames that then run in FP32 too.
+            times[mode] += (comparison.values.get("second_looks") or 0) * times["fp32"]
         figures = {
             "radedge": __version__,
             "library": engine.describe(target.gpu),
@@ -310,11 +309,13 @@ class Calibrator:
             "unit": self._comparator.unit,
             "milliseconds": times,
         }
-        speed_up = times["fp32"] / times[mode_of(precision, region)] if times else None
+        speed_up = times["fp32"] / times[mode] if times else None
         report = Report(
             str(engine), target.hardware, "failed" if failures_of(measures) else "passed", speed_up, figures
         )
-        return Sheet(trial.manifest, precision, variants[precision].calibration, report, region)
+        variant = variants[precision]
+        text = self._comparator.second_look_text(variant.margins) if variant.margins else ""
+        return Sheet(trial.manifest, precision, variant.calibration, report, region, text)
 
     def _store(self, source: Bundle, *sheets: Sheet) -> Calibration:
         try:

@@ -24,6 +24,7 @@ from radedge.errors import RadedgeError
 from radedge.pipelines.dbt.settings import REGION
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.lint import lint
+from radedge_calibration.measures import Margins
 from radedge_calibration.report import Sheet
 from radedge_calibration.stages import Plan, Stage
 
@@ -40,7 +41,7 @@ class Drafts:
         link_files(bundle, folder)
 
     def bundle(
-        self, plan: Plan, calibration: Mapping[str, Any] | None = None, second_look: float | None = None
+        self, plan: Plan, calibration: Mapping[str, Any] | None = None, margins: Margins | None = None
     ) -> Bundle:
         manifest = self._bundle.manifest
         reference = manifest.variants["fp32"].graphs
@@ -59,7 +60,7 @@ class Drafts:
         # Even a draft must say where a GPU may not use FP16.
         stages = {name: {"near_overflow": bool(each.near_overflow)} for name, each in self._stages.items()}
         record = calibration or {"stages": stages}
-        variant = Variant("passed", graphs, answers, record, narrowed=narrowed, second_look=second_look)
+        variant = Variant("passed", graphs, answers, record, narrowed=narrowed, margins=margins or {})
         return Bundle(self._folder, manifest.with_variant(self._precision, variant, dict(self._files)))
 
     def _write(self, name: str, model: onnx.ModelProto) -> tuple[str, dict[str, str]]:

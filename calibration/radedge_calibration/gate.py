@@ -24,12 +24,20 @@ from radedge.engines.base import Engine, Target
 from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
 from radedge.execution.model import Observer
 from radedge.pipelines.dbt.settings import REGION
-from radedge.pipelines.domain import NEAR_THE_LIMIT, SETTING, Reference
+from radedge.pipelines.domain import DISTANCE, NEAR_THE_LIMIT, SETTING, Reference
 from radedge.pipelines.loading import load
 from radedge_calibration.cases import Case, Data
 from radedge_calibration.graphs import EMULATOR
 from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16
-from radedge_calibration.measures import Comparison, Values, compare_distances, mean, mode_of, relative_error
+from radedge_calibration.measures import (
+    Comparison,
+    Margins,
+    Values,
+    compare_distances,
+    mean,
+    mode_of,
+    relative_error,
+)
 from radedge_calibration.timing import interleave
 
 log = logging.getLogger(__name__)
@@ -38,6 +46,9 @@ _COMPARATORS = {
     "radformer": "radedge_calibration.ultrasound:UltrasoundComparator",
     "dbt": "radedge_calibration.tomosynthesis:TomosynthesisComparator",
 }
+
+
+Loader = Callable[[Bundle, str], Any]  # Gives the model of a precision, where the gate runs.
 
 
 class Backbone(NamedTuple):
@@ -61,8 +72,12 @@ class Comparator(ABC):
     timed_runs: int
     most_cases: int
     """How many are worth calibrating on."""
-    second_look = False
-    """Whether its variants run doubtful inputs again in FP32."""
+    kept_in_fp32: tuple[str, ...] = ()
+    """The stages that no variant lowers."""
+    raises_layers = True
+    """Whether a draft that calibration's own cases find wanting is tried again with fewer layers lowered."""
+    peak_cases: int | None = None
+    """How many cases' activations are measured for FP16's headroom, if not all."""
     options: Mapping[str, Any]
     """For ``load``."""
     quick_options: Mapping[str, Any]
@@ -93,6 +108,20 @@ class Comparator(ABC):
         features: Sequence[NDArray[np.float32]] = self.run(model, case).features
         return features
 
+    def margins(
+        self, draft: Bundle, precision: str, cases: Sequence[Case], expected: Sequence[Any], load: Loader
+    ) -> Margins:
+        """For the second look of a draft that has none yet, from calibration's own cases."""
+        return {}
+
+    def second_look_text(self, margins: Margins) -> str:
+        """For the report: what these margins do."""
+        return ""
+
+    def milliseconds(self, expected: Sequence[Any], found: Sequence[Any]) -> tuple[float, float] | None:
+        """For a unit in FP32 and in the variant, with its second looks. None has ``workload`` timed."""
+        return None
+
     def sample_weight(self, stage: str, buffers: Tensors) -> float:
         """How much more than usual this run's input is wanted for calibrating the stage."""
         return 1.0
@@ -104,6 +133,21 @@ class Comparator(ABC):
     def with_answers(self, bundle: Bundle, precision: str, folder: Path) -> Bundle:
         """The bundle with any further known answers that ``options`` need. ``folder`` is for their files."""
         return bundle
+
+
+def outcomes_of(
+    comparator: Comparator, model: Any, cases: Sequence[Case], expected: Sequence[Any], purpose: str
+) -> list[Any]:
+    """A variant's, with None for a case that it cannot answer."""
+    found = []
+    with counter(f"of {len(cases)} {purpose}") as advance:
+        for case, old in zip(cases, expected, strict=True):
+            try:
+                found.append(comparator.run(model, case, old))
+            except InputError:
+                found.append(None)
+            advance(1)
+    return found
 
 
 def comparator_of(bundle: Bundle, *, region: bool = False) -> Comparator:
@@ -164,28 +208,29 @@ class Gate:
         comparator = self._comparator_for(bundle, region)
         if _overflows(bundle, precision):
             return self._compare(comparator, [None] * len(self.cases))
-        found = []
-        with (
-            self._load(bundle, precision, region) as model,
-            counter(f"of {len(self.cases)} in {mode_of(precision, region)}") as advance,
-        ):
-            for case, expected in zip(self.cases, self._expected, strict=True):
-                try:
-                    found.append(comparator.run(model, case, expected))
-                except InputError:
-                    found.append(None)
-                advance(1)
-        return self._compare(comparator, found, bool(bundle.manifest.variants[precision].second_look))
+        with self._load(bundle, precision, region) as model:
+            purpose = f"in {mode_of(precision, region)}"
+            found = outcomes_of(comparator, model, self.cases, self._expected, purpose)
+        variant = bundle.manifest.variants[precision]
+        margin = NEAR_THE_LIMIT if variant.second_look else variant.margins.get(DISTANCE)
+        comparison = self._compare(comparator, found, margin)
+        return comparison._replace(milliseconds=comparator.milliseconds(self._expected, found))
+
+    def margins(self, draft: Bundle, precision: str) -> Margins:
+        if _overflows(draft, precision):
+            return {}
+        return self._comparator.margins(draft, precision, self.cases, self._expected, self._load)
 
     @cached_property
     def peaks(self) -> Mapping[str, Peaks]:
         """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
         meter, comparator = PeakMeter(), self._comparator
+        cases = self.cases[: comparator.peak_cases]
         with (
             load(without_reference(self._bundle), "cpu", "fp32", engine=meter, **comparator.options) as model,
-            counter(f"of {len(self.cases)} for their largest activations") as advance,
+            counter(f"of {len(cases)} for their largest activations") as advance,
         ):
-            for case, expected in zip(self.cases, self._expected, strict=True):
+            for case, expected in zip(cases, self._expected, strict=False):
                 with suppress(BlankFrameError, DeclinedError):
                     comparator.workload(case, expected)[0](model)
                 advance(1)
@@ -201,7 +246,7 @@ class Gate:
         if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
         run, units = self._comparator.workload(self.cases[0], self._expected[0])
-        variant = replace(bundle.manifest.variants[precision], second_look=None)
+        variant = replace(bundle.manifest.variants[precision], second_look=None, margins={})
         bundle = replace(bundle, manifest=bundle.manifest.with_variant(precision, variant))
         with self._load(bundle, "fp32") as first, self._load(bundle, precision, region) as second:
             contenders = {"fp32": lambda _: run(first), mode_of(precision, region): lambda _: run(second)}
@@ -221,8 +266,13 @@ class Gate:
         )
         return EMULATOR if lacking else target.engine
 
-    def _compare(self, comparator: Comparator, found: Sequence[Any], second_look: bool = False) -> Comparison:
-        """A case that FP32 declines has no verdict to keep, so only its distances are compared."""
+    def _compare(
+        self, comparator: Comparator, found: Sequence[Any], margin: float | None = None
+    ) -> Comparison:
+        """A case that FP32 declines has no verdict to keep, so only its distances are compared.
+
+        ``margin`` is how near the reference's limit the variant takes a second look, if it does.
+        """
         if not (reference := self._reference):
             return comparator.compare(self.cases, self._expected, found)
         kept: list[int] = []
@@ -237,13 +287,14 @@ class Gate:
                 after += map(reference.distance, new.features)
         cases = [self.cases[place] for place in kept]
         expected, answers = ([each[place] for place in kept] for each in (self._expected, found))
-        verdicts, moves = comparator.compare(cases, expected, answers), compare_distances(before, after)
+        verdicts = comparator.compare(cases, expected, answers)
+        moves = compare_distances(before, after, margin)
         values = verdicts.values | moves.values | {"declined": len(found) - len(kept)}
-        if second_look:  # With its reference, the variant also takes one near the limit.
+        if margin is not None:  # With its reference, the variant also takes one near the limit.
             values["second_looks"] = mean(
                 [
                     new.second_look
-                    or any(abs(reference.distance(each) - 1) < NEAR_THE_LIMIT for each in new.features)
+                    or any(abs(reference.distance(each) - 1) <= margin for each in new.features)
                     for new in filter(None, answers)
                 ]
             )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ RULES = {
     "cancers_missed": Rule("Cancer findings missed", "<=", 0, "scores"),
     "findings_added": Rule("Findings added", "<=", 0.05, "scores"),
     "score_shift": Rule("Score shift, 95th percentile"),
-    "same_class": Rule("Same class", ">=", 0.99, "decision"),
+    "same_class": Rule("Same class", ">=", 1, "decision"),
     "probability_shift": Rule("Probability shift, 95th percentile", "<=", 0.05, "decision"),
     "malignant_lost": Rule("Malignant verdicts lost", "<=", 0, "decision"),
     "same_window": Rule("Same deciding window", ">=", 0.95, "decision"),
@@ -50,7 +50,7 @@ RULES = {
     "word_map_correlation": Rule("Word map correlation, mean"),
     "same_prototype": Rule("Same top prototypes", ">=", 0.95, "prototypes"),
     "prototype_iou": Rule("Their boxes' IoU, mean", ">=", 0.8, "prototypes"),
-    "second_looks": Rule("Second looks, share"),
+    "second_looks": Rule("Second looks, share", drift="decision"),
     "labelled": Rule("Labelled inputs"),
     "accuracy_fp32": Rule("Accuracy in FP32"),
     "accuracy": Rule("Accuracy"),
@@ -58,7 +58,9 @@ RULES = {
     "sensitivity": Rule("Sensitivity"),
 }
 COUNTS = ("cases", "findings", "in_region", "malignant")  # No fallback can mend these.
+_SLACK = 0.1
 
+Margins = Mapping[str, float]
 Values = dict[str, float | None]  # None where there was nothing to measure.
 
 
@@ -66,8 +68,8 @@ class Comparison(NamedTuple):
     values: Values
     drift: dict[str, float]
     """Mean squared differences from FP32. The stages' separate drifts roughly add up to the whole."""
-    margin: float | None = None
-    """For a second look, if the pipeline has one: what these cases show that it needs."""
+    milliseconds: tuple[float, float] | None = None
+    """For a unit in FP32 and in the variant, if the outcomes were timed."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,14 @@ def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
         for name, rule in RULES.items()
         if name in values
     ]
+
+
+def with_slack(measure: Measure) -> Measure:
+    """With part of its allowance held back, for inputs that other inputs must then bear out."""
+    if measure.limit is None or measure.limit > 1:
+        return measure
+    best = float(measure.sign == ">=")
+    return replace(measure, limit=best + (1 - _SLACK) * (measure.limit - best))
 
 
 def check_limits(limits: Mapping[str, float], measured: Values) -> None:
@@ -141,10 +151,14 @@ def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[s
     return Comparison(values, {"decision": mean_square(np.log(new + 0.01) - np.log(old + 0.01))})
 
 
-def compare_distances(expected: ArrayLike, found: ArrayLike) -> Comparison:
-    """From the reference. Only an input that FP32 puts near the limit may cross it."""
+def compare_distances(expected: ArrayLike, found: ArrayLike, margin: float | None = None) -> Comparison:
+    """From the reference. The limit may be crossed only where a second look, within ``margin``, undoes it.
+
+    A variant with no such margin may take across it what FP32 puts near the limit.
+    """
     old, new = np.asarray(expected, float), np.asarray(found, float)
-    crossed = ((old > 1) != (new > 1)) & (np.abs(old - 1) > NEAR_THE_LIMIT)
+    excused = np.abs(old - 1) <= NEAR_THE_LIMIT if margin is None else np.abs(new - 1) <= margin
+    crossed = ((old > 1) != (new > 1)) & ~excused
     shift = np.nan_to_num(np.abs(new / old - 1), nan=1.0)
     values: Values = {"declines_changed": int((crossed | np.isnan(new)).sum()), "distance_shift": high(shift)}
     return Comparison(values, {"distance": mean_square(shift)})

@@ -29,6 +29,8 @@ class Sheet:
     calibration: Mapping[str, Any]
     report: Report
     region: bool = False
+    second_look: str = ""
+    """What the variant's margins do."""
 
     @property
     def mode(self) -> str:
@@ -56,8 +58,7 @@ class Sheet:
             yield row.rstrip()
         if self.calibration:
             yield from ("", *self._layers())
-        if (variant := self.manifest.variants.get(precision)) and variant.second_look and "bytes" in figures:
-            yield f"A frame whose two best logits are within {variant.second_look:g} runs again in fp32."
+        yield from textwrap.wrap(self.second_look, 100)
         if sizes := figures.get("bytes"):
             yield ""
             if precision != "fp32":

@@ -35,7 +35,7 @@ Plan = Mapping[str, Collection[str]]  # By stage, the layers that have the lower
 Layer = tuple[str, str]  # Its stage, and its name.
 
 # Each step leaves this share of the squared error, and raises at least this share of the work. The steps
-# are large, because each runs the gate again, and with enough attempts a variant would pass by luck.
+# are large, because each runs calibration's cases again.
 _LEFT, _LEAST_STEP = 0.4, 0.05
 _WORTHWHILE = 0.1  # The least share of the work in the lower precision that is still a gain.
 _BLAMELESS = 0.01  # A stage with less of the blame is not examined layer by layer.
@@ -73,6 +73,8 @@ class Stage:
         samples: Sequence[Tensors],
         peaks: Peaks | None = None,
         output_error: Callable[[Tensors, Tensors], float] = relative_error,
+        *,
+        lower: bool = True,
     ) -> None:
         self._output_error = output_error
         self.name, self._precision, self._samples = graph.name, precision, samples
@@ -82,7 +84,7 @@ class Stage:
         self._model = widened(model)
         self._index = index = Index(self._model)
         lowerable = quantisable(index) if precision == "int8" else halvable(index, precision)
-        self.layers = list(dict.fromkeys(map(layer_of, lowerable))) if samples else []
+        self.layers = list(dict.fromkeys(map(layer_of, lowerable))) if samples and lower else []
         """Those that may have the lower precision, in order."""
         self.near_overflow = near_overflow(index, peaks or {})
         """Those whose activations come too near FP16's limit."""
@@ -173,7 +175,7 @@ class Stage:
 
 
 class Fallback:
-    """Chooses the layers to raise to FP32 when the gate fails.
+    """Chooses the layers to raise to FP32 when a draft strays too far.
 
     ``runs`` counts each stage's runs on the calibration cases. ``drift`` measures a plan on those.
     """

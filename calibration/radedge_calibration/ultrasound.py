@@ -14,14 +14,16 @@ from radedge.bundle import Bundle
 from radedge.core.geometry import Box
 from radedge.core.results import RANKINGS, Classification, Unanswered
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
+from radedge.pipelines.domain import DISTANCE, NEAR_THE_LIMIT
 from radedge.pipelines.radformer.lexicon import word_count
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.pipelines.radformer.settings import Settings
 from radedge.readers import discover, empty_folders, labels
 from radedge_calibration.cases import Case, Data, digest_of
-from radedge_calibration.gate import Backbone, Comparator
+from radedge_calibration.gate import Backbone, Comparator, Loader, outcomes_of
 from radedge_calibration.measures import (
     Comparison,
+    Margins,
     Values,
     against_truth,
     compare_decisions,
@@ -62,7 +64,7 @@ class Outcome(NamedTuple):
 
 
 class UltrasoundComparator(Comparator):
-    unit, timed_runs, most_cases, second_look = "frame", 30, 128, True
+    unit, timed_runs, most_cases = "frame", 30, 128
     backbone = Backbone("global", kept=0.95)
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
@@ -140,9 +142,15 @@ class UltrasoundComparator(Comparator):
             "words": mean_square(1 - words[:, 0]),
             "overflow": len(cases) - len(answered),
         }
-        return Comparison(
-            values, decisions.drift | drift, margin_for([(old.logits, new.logits) for old, new in pairs])
-        )
+        return Comparison(values, decisions.drift | drift)
+
+    def margins(
+        self, draft: Bundle, precision: str, cases: Sequence[Case], expected: Sequence[Outcome], load: Loader
+    ) -> Margins:
+        with load(draft, precision) as model:
+            found = outcomes_of(self, model, cases, expected, "for their margins")
+        pairs = [(a, b) for a, b in zip(expected, found, strict=True) if b and a.window == b.window]
+        return {"class": margin_for([(a.logits, b.logits) for a, b in pairs]), DISTANCE: NEAR_THE_LIMIT}
 
     def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
         lazy = case.item[expected.place]

@@ -46,7 +46,7 @@ def test_too_few_cases_fail_and_only_no_fallback_keeps_the_variant(cli, small, f
     assert done.returncode == 1, done.stderr
     manifest = manifest_of(small)
     (report,) = manifest["variants"]["int8"]["reports"]
-    assert (manifest["format"], manifest["variants"]["int8"]["gate"]) == (3, "failed")
+    assert (manifest["format"], manifest["variants"]["int8"]["gate"]) == (4, "failed")
     assert (report["engine"], report["device"]) == ("openvino", hardware_of(None))
     assert report["speed_up"] > 0
     assert Image.open(small / report["figures"]["plot"]).width > 500

@@ -18,7 +18,7 @@ from radedge_calibration.measures import compare_decisions, failures_of, judge, 
 from radedge_calibration.stages import MAX_SAMPLES, Fallback, Sampler, Stage
 from radedge_calibration.tomosynthesis import Found, match
 from radedge_calibration.ultrasound import margin_for
-from support.variants import contents, manifest_of, measures_of
+from support.variants import contents, failures_in, manifest_of, measures_of
 
 FAST = "--method", "minmax", "--device", "cpu"
 
@@ -54,7 +54,7 @@ def after(model, ending, kind, *constants, **attributes):
 
 
 def failed(folder):
-    return manifest_of(folder)["variants"]["int8"]["calibration"]["attempts"][0]["failed"]
+    return failures_in(folder)
 
 
 def test_a_variant_that_keeps_the_class_but_moves_the_words_is_refused(cli, demo, scans, tamper):

@@ -3,7 +3,7 @@
 from radedge.bundle import Bundle
 from radedge_build.radformer.build import build_radformer
 from support.models import save, small_radformer
-from support.variants import manifest_of, measures_of
+from support.variants import failures_in, manifest_of, measures_of
 
 
 def swollen(folder, factor):
@@ -27,7 +27,7 @@ def test_a_variant_that_nearly_overflows_fails_and_int8_keeps_that_stage_in_fp32
 
     cli("calibrate", bundle, *few, "--precision", "fp16", "--no-fallback", "--device", "cpu")
     assert measures_of(bundle, "fp16")["unanswered"] == 0
-    assert "headroom" in manifest_of(bundle)["variants"]["fp16"]["calibration"]["attempts"][0]["failed"]
+    assert "headroom" in failures_in(bundle, "fp16")
 
 
 def test_layers_that_would_overflow_stay_in_fp32(cli, scans, tmp_path):

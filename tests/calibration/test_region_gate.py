@@ -15,7 +15,6 @@ from radedge.engines.base import Target, hardware_of
 from radedge.errors import DeviceError
 from radedge.execution.model import Runners
 from radedge.pipelines.dbt.region import Regions
-from radedge_calibration.calibrate import Calibrator
 from radedge_calibration.measures import Measure
 from support.detectors import phantom
 from support.variants import manifest_of
@@ -87,28 +86,6 @@ def test_no_variant_runs_by_default_in_a_mode_that_it_did_not_pass(
     model = radedge.load(bundle, "cpu", batch=1, region=asked)
     assert (model.provenance.precision, model.region, model.provenance.gate) == expected
     assert ("calibrate --region" in caplog.text) == (expected[2] == "not run")
-
-
-@pytest.mark.parametrize(("fp32", "attempts"), [(1.0, 3), (0.5, 2)])
-def test_layers_are_raised_for_the_region_unless_fp32_fails_with_it_too(dbt_bundle, fp32, attempts):
-    class Trials:
-        """Stands in for the gate, the drafts and the fallback. Whole slices need one step, the region two."""
-
-        def bundle(self, plan, second_look=None):
-            return len(plan)
-
-        def headroom(self, steps, precision):
-            return {}
-
-        def after(self, plan, symptoms):
-            return {**plan, len(plan): []}
-
-        def compare(self, steps, precision, *, region):
-            self.values = {"findings_kept": fp32 if precision == "fp32" else float(steps > region)}
-            return self
-
-    calibrator, trials = Calibrator(Bundle.open(dbt_bundle), "int8", device="cpu", region=True), Trials()
-    assert len(calibrator._attempts(trials, trials, {}, trials, lambda draft: None)) == attempts
 
 
 def test_ultrasound_has_no_region(cli, small, tmp_path):

@@ -7,6 +7,7 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers
 from radedge.pipelines.base import graphs_of
 from radedge_calibration.drafts import Drafts
+from radedge_calibration.measures import Measure, failures_of
 from radedge_calibration.stages import Stage
 
 
@@ -48,6 +49,11 @@ def manifest_of(folder):
 def measures_of(folder, precision="int8"):
     figures = manifest_of(folder)["variants"][precision]["reports"][-1]["figures"]
     return {each["name"]: each["value"] for each in figures["measures"]}
+
+
+def failures_in(folder, precision="int8"):
+    figures = manifest_of(folder)["variants"][precision]["reports"][-1]["figures"]
+    return failures_of([Measure(**each) for each in figures["measures"]])
 
 
 def contents(folder):

@@ -81,13 +81,15 @@ class Variant:
     narrowed: tuple[str, ...] = ()
     """The stages of an FP16 variant that have no file of their own: FP32's is converted on loading."""
     second_look: float | None = None
-    """An input whose two best logits are no further apart than this runs again in FP32."""
+    """Format 3's one margin: an input whose two best logits are no further apart runs again in FP32."""
+    margins: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """How near a decision must be for FP32 to take a second look at it. Its pipeline names them."""
 
     @classmethod
     def from_json(cls, data: object) -> Variant:
         gate = field(data, "gate", str)
         assert isinstance(data, dict)
-        data = {"answers": {}, "calibration": {}, "reports": [], "narrowed": [], **data}
+        data = {"answers": {}, "calibration": {}, "reports": [], "narrowed": [], "margins": {}, **data}
         reports = tuple(map(Report.from_json, field(data, "reports", list)))
         own = {each.name for each in dataclasses.fields(cls)}
         modes = {
@@ -100,12 +102,17 @@ class Variant:
         margin = None if data.get("second_look") is None else field(data, "second_look", float)
         if margin is not None and not 0 < margin < math.inf:
             raise ValueError(f"'second_look' is {margin}, not a positive number")
+        margins = {name: field(data["margins"], name, float) for name in field(data, "margins", dict)}
+        if not all(0 <= each < math.inf for each in margins.values()):
+            raise ValueError(f"'margins' is {margins}, and one of them is negative or not finite")
         calibration = field(data, "calibration", dict)
-        return cls(gate, graphs, answers, calibration, reports, modes, narrowed, margin)
+        return cls(gate, graphs, answers, calibration, reports, modes, narrowed, margin, margins)
 
     @property
     def format(self) -> int:
         """The earliest that describes it. A release that reads only earlier ones would run it wrongly."""
+        if self.margins:
+            return 4
         if self.narrowed or self.second_look:
             return 3
         return 2 if self.answers or self.reports or any(self.modes.values()) else 1

@@ -22,6 +22,7 @@ from radedge.errors import UsageError
 SETTING = "reference"  # In the manifest's settings: a list with a record of each set.
 # A lower precision may take a distance across 1 only from this near, or it fails its gate.
 NEAR_THE_LIMIT = 0.1
+DISTANCE = "distance"  # Names a variant's margin for a second look near the limit, in place of that.
 
 Floats = NDArray[np.float32]
 

@@ -82,7 +82,8 @@ class RadFormerModel(Model):
         self._runner(self._batch)
         if self._batch == 1 and not as_published:  # Now, so that the first wide frame does not wait for it.
             self._runner(self._rows(_WINDOWS_AT_ONCE))
-        self._margin = bundle.manifest.variants[setup.precision].second_look
+        variant = bundle.manifest.variants[setup.precision]
+        self._margin = variant.margins.get("class", variant.second_look)
         if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
             self._runner(1, "fp32")
         anatomy, terms = self.settings.anatomy, self.lexicon.names() if self.lexicon else {}
