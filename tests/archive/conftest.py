@@ -79,7 +79,7 @@ class Runs:
         return '"complete":true' in (self.out / "report.html").read_text()
 
     def table(self, name):
-        return list(csv.DictReader((self.out / name).read_text().splitlines()))
+        return list(csv.DictReader((self.out / name).read_text("utf-8-sig").splitlines()))
 
     def pictures_are_whole(self):
         named = {n for line in self.lines for n in [line.get("picture"), *line.get("pictures", ())] if n}

@@ -147,11 +147,12 @@ def test_pictures_that_were_copied_or_renamed_and_then_deleted_are_listed_once(r
     assert run.analysed == []
 
 
-def test_a_picture_that_is_moved_to_another_patient_takes_that_patients_ids(screen, tmp_path, empty_pictures):
+@pytest.mark.parametrize("run", ["screen"], indirect=True)
+@pytest.mark.parametrize("name", ["1.png", "1.dcm"])
+def test_a_file_that_is_moved_to_another_patient_is_that_patients_alone(run, screen, tmp_path, name):
     table = tmp_path / "paths.csv"
-    table.write_text("PatientID,StudyUID,View,classic_path\nA,S1,lcc,a/1.png\nB,S2,rcc,b/1.png\n")
-    (folder := tmp_path / "in" / "a").mkdir(parents=True)
-    Image.fromarray(phantom(0, (150, 122))).save(folder / "1.png")
+    table.write_text(f"PatientID,StudyUID,View,classic_path\nA,S1,lcc,a/{name}\nB,S2,rcc,b/{name}\n")
+    folder = run.write(tmp_path / "in" / "a" / name, 0).parent
     screen(folder.parent, "--paths", table, "--no-pictures")
     folder.rename(folder.with_name("b"))
     screen(folder.parent, "--paths", table, "--no-pictures")

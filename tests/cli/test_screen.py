@@ -89,12 +89,14 @@ def test_evaluate_finds_a_turned_volumes_boxes_where_the_table_has_them(cli, scr
 
     screen(tmp_path / "upright.dcm", "-o", tmp_path / "b", "--force", "--no-pictures")
     assert {path.name for path in (tmp_path / "b").rglob("*.*")} == {
+        "findings.csv",
         "inputs.csv",
         "ledger.sqlite",
         "predictions.csv",
         "report.html",
         "results.jsonl",
         "run.json",
+        "studies.csv",
     }
 
 

@@ -50,6 +50,12 @@ def test_a_series_is_one_volume(tmp_path, positions):
     assert "single slice" in read(paths[3]).notes[0]
 
 
+@pytest.mark.parametrize(("kept", "doubted"), [(6, False), (4, True), (1, True)])
+def test_a_series_with_no_total_is_whole_only_if_it_spans_the_breast(tmp_path, kept, doubted):
+    write_series(tmp_path, SLICES[:kept], BodyPartThickness=6)
+    assert read(tmp_path).notes[-1].endswith(series.UNCOUNTED) == doubted
+
+
 def test_position_comes_before_instance_number(tmp_path):
     for index, number in enumerate([30, 10, 20]):
         write_volume(

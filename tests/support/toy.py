@@ -48,7 +48,7 @@ class Counter(Model):
         return text.count(self.word)
 
 
-def _counts(identity, lines):
+def _counts(identity, lines, classes):
     return [(line["source"], line["count"]) for line in lines if line["status"] == "ok"]
 
 

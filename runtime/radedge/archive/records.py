@@ -17,7 +17,7 @@ from radedge.archive.ledger import VERSION, Ledger, Stamp
 from radedge.core.results import Line, status_of
 from radedge.core.volumes import Identity
 from radedge.outputs.folder import REPORT, RunFolder
-from radedge.outputs.tables import Tables
+from radedge.outputs.tables import Results, Tables
 from radedge.outputs.worklist import write_worklist
 from radedge.outputs.writer import Writer
 from radedge.pipelines.base import Input
@@ -50,6 +50,8 @@ class Records:
         self._tables: Tables | None = None
         self._entered: list[tuple[Identity, Sequence[Line]]] = []
         self._has_begun = self._outdated = False
+        self.listed = False
+        """Whether every input has been found, so that a study with none missing is whole."""
         self._due = time.monotonic() + _REFRESH_SECONDS
 
     def begin(self) -> None:
@@ -59,7 +61,7 @@ class Records:
             self.ledger.set("published", False)
             if (self._folder.path / REPORT).exists():
                 self._write_report(complete=False)
-            self._folder.describe({**self._description, "complete": False})
+            self._folder.describe(self._run(complete=False))
             self._tables, self._has_begun = self._write_tables(complete=False), True
 
     @contextmanager
@@ -133,6 +135,8 @@ class Records:
     def refresh(self) -> None:
         """So that a long run can be looked at, and leaves a worklist even after ``kill -9``."""
         if self._outdated and (start := time.monotonic()) > self._due:
+            if self._tables:
+                self._tables.write_studies()
             self._tables = self._tables or self._write_tables(complete=False)
             self._write_report(complete=False)
             now = time.monotonic()
@@ -144,9 +148,9 @@ class Records:
         if self._has_begun or (complete and not (self.ledger.get("published") and self._folder.is_whole())):
             if complete:
                 self.writer.remove_others(line for _, lines in self._results() for line in lines)
-            self._write_tables(complete=complete).close()
+            self._write_tables(self._pending(), complete=complete).close()
             self._write_report(complete=complete)
-            self._folder.describe({**self._description, "complete": complete})
+            self._folder.describe(self._run(complete=complete))
             self.ledger.set("published", complete)
 
     def _stop_appending(self) -> None:
@@ -158,7 +162,7 @@ class Records:
         return ((Identity(*facts["identity"]), lines) for facts, lines in self.ledger.results())
 
     def _pending(self) -> Iterator[tuple[Identity, Sequence[Line]]]:
-        """For the worklist alone, so that a study which waits for a file does not pass for whole."""
+        """For the tables and the worklist, so that a study which waits for a file does not pass for whole."""
         # One whose header could not be read is not in the ledger.
         unread = {each: Identity() for each in self.postponed if not self.ledger.owner(Stamp.of(each).path)}
         entered = {facts["files"][0]: Identity(*facts["identity"]) for facts in self.ledger.pending()}
@@ -174,13 +178,16 @@ class Records:
             more = {"digest": facts["digest"], "patient": identity.patient if listed else ""}
             yield [line | more for line in name(identity, lines)]
 
-    def _write_tables(self, *, complete: bool) -> Tables:
-        run = {**self._description, "complete": complete}
-        return Tables(self._folder.path, run, self._pipeline, self._results())
+    def _run(self, *, complete: bool) -> dict[str, Any]:
+        return {**self._description, "complete": complete, "listed": complete or self.listed}
+
+    def _write_tables(self, pending: Results = (), *, complete: bool) -> Tables:
+        run = self._run(complete=complete)
+        return Tables(self._folder.path, run, self._pipeline, self._results(), pending)
 
     def _write_report(self, *, complete: bool) -> None:
         named = chain(self._for_review(), starmap(self._pipeline.name_lines(), self._pending()))
-        run = {**self._description, "complete": complete}
+        run = self._run(complete=complete)
         with create(self._folder.path / REPORT) as file:
             write_worklist(file, run, chain.from_iterable(named))
 

@@ -278,16 +278,17 @@ class _Departed:
                 continue
             likeness, known = self._ledger.content(row.id)
             if known:
-                self._marks.add(mark := likeness or first.size)
-                self._numbers[mark, known, first.name].append(row.id)
-                self._numbers[mark, known].append(row.id)
+                # The likeness has the patient in it, and --paths may give the new path to another.
+                self._marks |= {likeness or first.size, first.size}
+                self._numbers[known, first.name].append(row.id)
+                self._numbers[known].append(row.id)
             elif row.status != "ok":
                 self._numbers[first.name, first.size, tuple(facts["identity"])].append(row.id)
 
     def take(self, item: Input, first: Stamp, content: _Content) -> Row | None:
-        mark, keys = content.likeness or first.size, list[object]()
-        if mark in self._marks:
-            keys += (mark, content.digest, first.name), (mark, content.digest)
+        keys = list[object]()
+        if content.likeness in self._marks or first.size in self._marks:
+            keys += (content.digest, first.name), content.digest
         for key in (*keys, (first.name, first.size, item.identity)):
             while numbers := self._numbers.get(key):
                 if (number := numbers.popleft()) not in self._seen and (row := self._ledger.row(number)):

@@ -189,6 +189,7 @@ def carry_out(run: Run, output: Path) -> NoReturn:
 
 def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence[str]) -> None:
     from radedge.core.results import status_of
+    from radedge.outputs.studies import Outcome
 
     answered = [line for line in lines if line["status"] == "ok"]
     if faults := [line for line in lines if line["status"] != "ok"]:
@@ -198,7 +199,9 @@ def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence
         say(f"{status}{some}: {printable(faults[0]['reason'])}")
     if answered:
         summary, source = pipeline.summarise(answered, classes), lines[0]["source"]
-        show(summary.headline)
+        outcome = Outcome.of(answered[0], summary, faults[:1], classes)
+        doubtful = len(lines) == 1 and outcome.verdict != outcome.label
+        show(f"incomplete: {summary.headline}" if doubtful else summary.headline)
         for note in summary.notes:
             say(printable(f"note: {source}: {note}"))
         if cause := answered[0].get("no_dicom"):

@@ -19,7 +19,7 @@ from radedge.evaluation.measures import Measures, measure
 from radedge.evaluation.results import Curve, DetectionEvaluation
 from radedge.evaluation.run import DAMAGE, checked_logits
 from radedge.outputs.folder import RESULTS
-from radedge.pipelines.dbt.pipeline import box_of
+from radedge.pipelines.dbt.tables import box_of
 
 
 def evaluate_detections(

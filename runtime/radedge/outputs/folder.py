@@ -17,7 +17,8 @@ from radedge.system.files import create
 
 FORMAT = 1
 RESULTS, RUN, LEDGER = "results.jsonl", "run.json", "ledger.sqlite"
-INPUTS, PREDICTIONS, REPORT = "inputs.csv", "predictions.csv", "report.html"
+INPUTS, STUDIES, FINDINGS = "inputs.csv", "studies.csv", "findings.csv"
+PREDICTIONS, REPORT = "predictions.csv", "report.html"
 FIGURES, FROC, ROC, CONFUSION = "evaluation.json", "froc.png", "roc.png", "confusion.png"
 EVALUATION = (FIGURES, FROC, ROC, CONFUSION)  # From `radedge evaluate`.
 
@@ -37,7 +38,7 @@ class RunFolder:
             )
         # These names are common ones, so such a file is a run's own only if run.json accounts for it.
         own = {*_tables_of(run), *[REPORT] * ("ledger" in run)}
-        self._tables = [INPUTS, *tables]
+        self._tables = [INPUTS, STUDIES, *tables]
         for name in sorted({REPORT, *self._tables} - own):
             if (path / name).exists():
                 raise UsageError(f"{path / name}: radedge did not write it. Move it, or change -o.")

@@ -124,6 +124,8 @@ class Pipeline(ABC, Generic[M]):
     """Options whose default lets the model choose. It has each as an attribute, and a run keeps to that."""
     tables: Sequence[Table] = ()
     """Besides those that every run has."""
+    by_breast = False
+    """Whether each side of a study gets a verdict of its own."""
 
     @abstractmethod
     def load(self, setup: Setup, **options: Any) -> M:

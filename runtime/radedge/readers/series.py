@@ -349,7 +349,7 @@ def _check_count(members: list[SliceFile], unread: Path | None) -> str:
         )
     depths, thickness = _depths(members), max(each.thickness or 0 for each in members)
     if not (depths and thickness):
-        return f"The headers give no total, {UNCOUNTED}"
+        return f"{'Their headers give' if count > 1 else 'Its header gives'} no total, {UNCOUNTED}"
     # Scanners reconstruct the whole thickness or a little more, and round it to a millimetre.
     span = (depths[-1] - depths[0]) * count / (count - 1)
     if span > thickness - 1:

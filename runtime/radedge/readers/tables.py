@@ -28,6 +28,8 @@ _MISSING = frozenset(["NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", "\\N"])
 # Apostrophes count as a lead-in, so that text which already looks escaped comes back unchanged.
 # Some spreadsheets take the full-width signs for formulas too.
 _FORMULA = re.compile(r"[\s']*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+# What a spreadsheet or pandas would take for a number and give back otherwise: 007, 1.10, 1E5, or 16 digits.
+_SPOILT = re.compile(r"'*(0\d+|\d{16,}|\d*\.\d*0|\d+(\.\d+)?[eE][+-]?\d+|\d{1,2}[-/]\d{1,2})\Z")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 
@@ -125,11 +127,19 @@ def read_table(
 
 def as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a cell as a formula. ``read_table`` undoes it."""
-    return f"'{cell}" if _FORMULA.match(cell) else cell
+    is_escaped = cell.startswith("'") and _SPOILT.match(cell)
+    return f"'{cell}" if is_escaped or _FORMULA.match(cell) else cell
+
+
+def as_name(cell: str) -> str:
+    """As ``as_text``, and keeps an ID such as 007 from becoming a number."""
+    return f"'{cell}" if _SPOILT.match(cell) else as_text(cell)
 
 
 def _from_text(cell: str) -> str:
-    return cell[1:].strip() if cell.startswith("'") and _FORMULA.match(cell) else cell
+    return (
+        cell[1:].strip() if cell.startswith("'") and (_FORMULA.match(cell) or _SPOILT.match(cell)) else cell
+    )
 
 
 def _plain(name: str) -> str:

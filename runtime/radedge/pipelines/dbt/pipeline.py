@@ -17,16 +17,14 @@ from radedge.bundle.folder import Metric
 from radedge.core.contrast import stretch
 from radedge.core.findings import REASONS, Screening, reduction, suspicion_of
 from radedge.core.frames import Pixels
-from radedge.core.geometry import Box
 from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion
 from radedge.core.volumes import DECODERS, Identity, Slice, Volume
 from radedge.errors import InputError, MachineError
-from radedge.outputs.folder import PREDICTIONS
-from radedge.outputs.tables import Table
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall, Role
 from radedge.pipelines.dbt.pictures import draw_finding
 from radedge.pipelines.dbt.settings import CONFIDENCE, REGION
+from radedge.pipelines.dbt.tables import TABLES
 from radedge.readers import FilePaths, InputFile
 from radedge.readers.series import Candidate, SeriesGrouper
 from radedge.readers.volumes import group_series, reopen
@@ -38,20 +36,6 @@ if TYPE_CHECKING:
 
 CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
 _FINDINGS_LISTED = 10
-_DBTEX = ("PatientID", "StudyUID", "View", "X", "Width", "Y", "Height", "Z", "Depth", "Score")
-
-
-def box_of(finding: Line, line: Line) -> Box:
-    """In the turned image, as BCS-DBT's boxes are."""
-    return Box(*finding["box"]).turned(line["shape"]) if line["turned"] else Box(*finding["box"])
-
-
-def _predictions(identity: Identity, lines: Sequence[Line]) -> Iterator[Sequence[object]]:
-    """Rows in the format of the DBTex challenge, whose metric takes only the middle of Z and Depth."""
-    (line,) = lines
-    for finding in line.get("findings", ()):
-        box, names = box_of(finding, line), (identity.patient, line["study"], line["view"])
-        yield *names, box.x0, box.width, box.y0, box.height, finding["slice"], 1, finding["score"]
 
 
 class DbtPipeline(Pipeline["DbtModel"]):
@@ -60,7 +44,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
     suspicion = "a finding's probability of {} × its detection score."
     options = {"region": None, "stride": 1, **SWITCHES}  # noqa: RUF012 (never changed)
     left_to_model = ("region",)
-    tables = (Table(PREDICTIONS, _DBTEX, _predictions, "Notice"),)
+    tables, by_breast = TABLES, True
 
     def load(self, setup: Setup, **options: Any) -> DbtModel:
         from radedge.pipelines.dbt.model import DbtModel
