@@ -7,8 +7,8 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,9 +25,13 @@ C = TypeVar("C", bound="Case")
 PATH = "path|file|filename|image|name"
 LABEL = "label|class"
 PATIENT = "patient|patient_id"
+STUDY = "study|study_uid|study_instance_uid"
+VIEW = "view|side|laterality"
+MARK = "mark"  # What a reader made of a result, in the table that the worklist exports.
 BOX = ("x", "y", "width", "height")
 
 GBCU_CLASSES = ("normal", "benign", "malignant")
+MARKS = ("right", "wrong", "unsure")
 SPLITS = ("train", "val", "test")
 
 _SPLIT_NAMES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -46,6 +50,10 @@ class Case:
     """One of ``SPLITS``, or empty."""
     box: Box | None = None
     """In stored pixels."""
+    study: str = field(default="", kw_only=True)
+    view: str = field(default="", kw_only=True)
+    finding: str = field(default="", kw_only=True)
+    """If the row is a reader's mark on one finding of a volume, that finding's number."""
 
     def read(self) -> Frames:
         """Raises ``InputError``."""
@@ -62,13 +70,20 @@ class Case:
         return row | cells_of(self.box)
 
 
-def read_cases(source: Path, images: Path | None = None) -> list[Case]:
-    """The labels are as written: pass the cases to ``with_classes``. Paths start from ``images``."""
+def read_cases(
+    source: Path, images: Path | None = None, gone: Mapping[str, Path] | None = None
+) -> list[Case]:
+    """The labels are as written: pass the cases to ``with_classes``. Paths start from ``images``.
+
+    ``gone`` has the paths that need not exist, by how a table may write them.
+    """
     if source.is_dir():
         cases = _from_folders(source)
     else:
-        rows = read_table(source, (PATH, LABEL), (PATIENT, "split", *BOX), bare=_GBCU_LINE)
-        cases = [case_of(row, images) for row in rows]
+        optional = (PATIENT, "split", *BOX, STUDY, VIEW, MARK, "finding")
+        rows = decided_rows(read_table(source, (PATH, LABEL), optional, bare=_GBCU_LINE))
+        # A mark with no class confirms a lesion that no classifier has seen.
+        cases = [_case_of(row, images, gone or {}) for row in rows if row[LABEL] or not row[MARK]]
     if not cases:
         raise UsageError(f"{source}: it has no labelled images. Give a table, or a folder per class.")
     if {case.label for case in cases} == {"imgs"}:
@@ -82,10 +97,31 @@ def read_cases(source: Path, images: Path | None = None) -> list[Case]:
     return cases
 
 
-def case_of(row: Row, images: Path | None) -> Case:
+def decided_rows(rows: Sequence[Row]) -> list[Row]:
+    """Without a reader's marks that name no truth. The rows have the columns ``LABEL`` and ``MARK``."""
+    kept = [row for row in rows if mark_of(row) != "unsure" and (row[LABEL] or mark_of(row) != "wrong")]
+    if left := len(rows) - len(kept):
+        log.info("%s: %d marks that are unsure, or wrong with no class, are left out.", rows[0].table, left)
+    return kept
+
+
+def mark_of(row: Row) -> str:
+    if (mark := row[MARK].casefold()) not in ("", *MARKS):
+        raise row.error(MARK, f"it is none of {', '.join(MARKS)}. Write one of those, or rename the column.")
+    return mark
+
+
+def _case_of(row: Row, images: Path | None, gone: Mapping[str, Path]) -> Case:
     if not row[LABEL]:
         raise row.error(LABEL, "every image needs one. Fill it in, or remove the row.")
-    return Case(image_of(row, images), row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row))
+    try:
+        path = image_of(row, images)
+    except UsageError:
+        if row[PATH] not in gone:
+            raise
+        path = gone[row[PATH]]
+    names = {"study": row[STUDY], "view": row[VIEW], "finding": row["finding"] if row[MARK] else ""}
+    return Case(path, row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row), **names)
 
 
 def image_of(row: Row, images: Path | None) -> Path:

@@ -125,6 +125,16 @@ def read_table(
     return [Row(line, cells, layout) for line, cells in records]
 
 
+def has_columns(path: Path, columns: Sequence[str]) -> bool:
+    """Whether ``read_table`` would find them all."""
+    lines = _read_lines(path)
+    try:
+        _find_header(path, lines, columns)
+    except UsageError:
+        return False
+    return True
+
+
 def as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a cell as a formula. ``read_table`` undoes it."""
     is_escaped = cell.startswith("'") and _SPOILT.match(cell)
