@@ -80,7 +80,7 @@ def test_bench_reports_the_notice(cli, bundle, tmp_path, quick_bench):
         "--runs",
         1,
         "--only",
-        "openvino",
+        "radedge-openvino",
         "--device",
         "cpu",
         "--json",

@@ -23,16 +23,8 @@ from radedge.errors import DeviceError, UsageError
 from radedge.execution.model import MAX_BATCH, Model
 from radedge.pipelines.base import pipeline_of
 from radedge.system.cores import cpu_name, usable_cores
-from radedge_bench.contender import (
-    EAGER,
-    OURS,
-    TUNED,
-    Contender,
-    Job,
-    Json,
-    Workload,
-)
-from radedge_bench.report import WORKLOADS, figures
+from radedge_bench.contender import EAGER, OURS, TUNED, Contender, Job, Json, Workload
+from radedge_bench.figures import WORKLOADS, figures
 from radedge_bench.trials import Trials
 from radedge_bench.tuned import TYPES
 
@@ -44,6 +36,7 @@ _LIBRARIES = (
     "triton",
     "onnx",
     "openvino",
+    "nncf",
     "ultralytics",
     "tensorrt",
     "nvidia-cudnn",
@@ -134,7 +127,7 @@ class Benchmark:
             done()
             terms = f"{OURS}-{self._chosen.engine}" if options.start_up is None else options.start_up
             for each in trials.all:
-                if each.runs and each.contender.matches(terms):
+                if each.runs and each.contender.matches(terms) and not each.contender.defaults:
                     trials.time_start_up(each, options.patience)
                     done()
         ours = {each.contender.precision for each in trials.all if each.contender.kind == OURS and each.runs}
@@ -187,7 +180,7 @@ def _contenders(model: Model, workload: Workload, engine: str, precision: str) -
     ]
     # By default PyTorch runs a GPU's convolutions in TF32.
     baseline = Contender(EAGER, "tf32" if gpu and gpu.capability >= (8, 0) else "fp32")
-    return list(dict.fromkeys([baseline, *others, _chosen(model)]))
+    return list(dict.fromkeys([baseline, *others, _chosen(model), _chosen(model)._replace(defaults=True)]))
 
 
 def _check_terms(contenders: Sequence[Contender], option: str, terms: str) -> None:
@@ -221,9 +214,14 @@ def _peers(model: Model, workload: Workload) -> Iterator[Contender]:
     for precision in ("fp32", "fp16" if gpu else "int8"):
         if precision in manifest.variants:
             yield Contender("onnxruntime", precision, missing=missing)
+    if not gpu:
+        yield from (Contender("plain", precision, "openvino") for precision in floats)
+        yield Contender("nncf", "int8", "openvino", _absent("nncf"))
     if workload.ultralytics:
         missing = _absent("ultralytics") or _absent("tensorrt" if gpu else "openvino")
         yield from (Contender("ultralytics", precision, missing=missing) for precision in floats[:2])
+        if not gpu:
+            yield Contender("ultralytics", "int8", missing=missing or _absent("nncf"))
 
 
 def _absent(module: str) -> str:
@@ -244,7 +242,6 @@ def _machine(model: Model, threads: int) -> dict[str, Any]:
         "cpu": cpu_name(),
         "cpu_threads": os.cpu_count(),
         "threads": threads,
-        "load_before": os.getloadavg()[0],  # On a busy machine, threads that spin suffer most.
         "gpu": gpu.name if gpu else None,
         "radedge": __version__,
         "engine": engine.describe(gpu),

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from radedge.core.frames import PICTURE_MARK
 from radedge.errors import UsageError
 from radedge_bench.contender import Json
-from radedge_bench.report import agreement_of, is_ungated, number, workload_of
+from radedge_bench.report import is_ungated, number, workload_of
 
 _OURS, _PEER, _INK = "#0072b2", "0.72", "0.25"
 _STYLE = {"text.parse_math": False, "font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "radedge"}
@@ -24,6 +24,8 @@ _LABELS = {
     "graphs": "PyTorch, CUDA graphs",
     "compiled": "torch.compile",
     "onnxruntime": "ONNX Runtime",
+    "plain": "OpenVINO",
+    "nncf": "OpenVINO with NNCF",
     "ultralytics": "Ultralytics export",
     "openvino": "OpenVINO",
     "tensorrt": "TensorRT",
@@ -41,13 +43,13 @@ def draw(reports: Sequence[Json], path: Path) -> None:
     heights = [0.24 * len(_timed(report)) + 0.75 for report in reports]
     with style.context(["default", _STYLE]):
         figure = Figure(figsize=(9, sum(heights) + 0.3), dpi=110, layout="constrained")
-        ratios = {"height_ratios": [height - 0.5 for height in heights], "width_ratios": [5, 3.4]}
+        ratios = {"height_ratios": [height - 0.5 for height in heights], "width_ratios": [5, 2.2]}
         for panel, report in zip(
             figure.subplots(len(reports), 2, squeeze=False, gridspec_kw=ratios), reports, strict=True
         ):
             _panel(report, *panel)
         notices = dict.fromkeys(report["notice"] for report in reports if "notice" in report)
-        legend = "Bars are medians, and lines reach p99. Ratios are to eager PyTorch in the same run."
+        legend = "Bars are medians, and dots are means. Ratios are to eager PyTorch in the same run."
         if any(is_ungated(row) for report in reports for _, row in _timed(report)):
             legend += " † Has not passed its gate here."
         figure.supxlabel("\n".join([legend, *textwrap.wrap(" ".join(notices), 140)]), size=8, color=_INK)
@@ -62,27 +64,23 @@ def _timed(report: Json) -> list[tuple[str, Json]]:
 
 def _panel(report: Json, axes: Axes, beside: Axes) -> None:
     rows, machine, workload = _timed(report), report["machine"], workload_of(report)
-    (unit, scale), (heading, shown) = workload.time_unit, workload.charted
-    longest = scale * max((row["milliseconds"]["p50"] for _, row in rows), default=1)
+    unit, scale = workload.time_unit
+    longest = scale * max((row["milliseconds"][key] for _, row in rows for key in ("p50", "mean")), default=1)
     for y, (_, row) in enumerate(rows):
         median, ours = scale * row["milliseconds"]["p50"], row["kind"] == "radedge"
-        tail = scale * row["milliseconds"]["p99"]
         axes.barh(y, median, 0.7, color=_OURS if ours else _PEER)
-        axes.plot([median, tail], [y, y], color=_INK, linewidth=0.7)
-        if tail > 1.15 * longest:
-            axes.plot(1.15 * longest, y, ">", color=_INK, markersize=3, clip_on=False)
-        agreed = list(agreement_of(row, workload).items())[:shown]
+        axes.plot(scale * row["milliseconds"]["mean"], y, "o", color=_INK, markersize=3)
         cells = (
-            (0.2, "right", f"{number(median)} {unit}"),
-            (0.39, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
-            (0.46, "left", " · ".join(value for _, value in agreed)),
+            (0.3, "right", f"{number(median)} {unit}"),
+            (0.58, "right", f"{row['speed_up']:.1f}×" if "speed_up" in row else ""),
+            (0.68, "left", {True: "yes", False: "no", None: ""}[row.get("agrees")]),
         )
         for x, side, text in cells:
             look = {"ha": side, "va": "center", "weight": "bold" if ours and side == "right" else "normal"}
             beside.text(x, y, text, look)
-    beside.text(0.46, -0.6, heading, size=8, color=_INK, va="bottom")
+    beside.text(0.68, -0.6, "Agrees\nwith FP32", size=8, color=_INK, va="bottom")
     axes.set_yticks(range(len(rows)), [_label(name, row) for name, row in rows])
-    axes.set(xlim=(0, 1.15 * longest), ylim=(len(rows) - 0.4, -0.6), xticks=[])
+    axes.set(xlim=(0, 1.03 * longest), ylim=(len(rows) - 0.4, -0.6), xticks=[])
     beside.set_ylim(axes.get_ylim())
     beside.set_axis_off()
     axes.tick_params(length=0)
@@ -93,7 +91,8 @@ def _panel(report: Json, axes: Axes, beside: Axes) -> None:
 
 def _label(name: str, row: Json) -> str:
     who = _LABELS.get(row["kind"]) or f"radedge on {_LABELS[name.split('-')[1]]}"
-    return f"{who}, {row['precision'].upper()}" + "†" * is_ungated(row)
+    safeguards = ", all safeguards" * name.endswith("-defaults")
+    return f"{who}, {row['precision'].upper()}{safeguards}" + "†" * is_ungated(row)
 
 
 def main(chart: Path, reports: list[typer.FileText]) -> None:

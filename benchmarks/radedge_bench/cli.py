@@ -55,7 +55,8 @@ def bench(
     """Time a bundle beside PyTorch and other runtimes doing the same work, explanations included."""
     from radedge.pipelines.loading import load
     from radedge_bench.benchmark import Benchmark, Options  # Before loading: a missing extra is told at once.
-    from radedge_bench.report import chrome_trace, save, text_of
+    from radedge_bench.figures import chrome_trace, save
+    from radedge_bench.report import text_of
 
     if chart:
         from radedge_bench.chart import check_format, draw

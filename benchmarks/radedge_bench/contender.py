@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import multiprocessing
+import os
 import re
 import signal
 import time
@@ -14,21 +15,23 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from radedge.bundle import Bundle, GraphFile
-from radedge.engines.base import Engine, Executable, HostBuffers
-from radedge.engines.selection import ordinal_of
+from radedge.bundle import Bundle
+from radedge.core.results import Provenance
+from radedge.engines.base import Engine
+from radedge.errors import DeclinedError
 from radedge.execution.tracing import Span, Trace
 from radedge.pipelines.loading import load
+from radedge_bench.runtimes import OnnxRuntime, PlainOpenVino, Samples
 
 OURS, EAGER = "radedge", "eager"
 TUNED = "graphs", "compiled"
+RUNTIMES = "onnxruntime", "plain", "nncf"  # They run the bundle's graphs, with no PyTorch.
 
 Json = dict[str, Any]
 
@@ -39,10 +42,12 @@ class Contender(NamedTuple):
     engine: str = ""
     missing: str = ""
     """Why it cannot run here."""
+    defaults: bool = False
+    """Whether it is radedge with its safeguards on, which does more than the research code."""
 
     @property
     def name(self) -> str:
-        return "-".join(filter(None, (self.kind, self.engine, self.precision)))
+        return "-".join(filter(None, (self.kind, self.engine, self.precision, "defaults" * self.defaults)))
 
     def matches(self, terms: str) -> bool:
         """``compiled-fp16,radedge`` is the compiled peer in FP16, and every radedge."""
@@ -78,6 +83,7 @@ class Program(ABC):
     """What a contender's process runs.
 
     A pipeline's subclass sets ``inputs``, and ``answer``, which returns once its result is on the host.
+    Every contender's result is of the type that radedge's model gives.
     """
 
     inputs: Sequence[Any]
@@ -86,7 +92,7 @@ class Program(ABC):
     def __init__(self, job: Job, contender: Contender) -> None:
         self.job, self.contender, self.resources = job, contender, ExitStack()
         self._mark: Callable[[str], AbstractContextManager[object]] = nullcontext
-        if contender.kind not in (OURS, "onnxruntime") or contender.engine == "torch" or job.nvtx:
+        if contender.kind not in (OURS, *RUNTIMES) or contender.engine == "torch" or job.nvtx:
             import torch
 
             torch.set_num_threads(job.threads)
@@ -94,20 +100,35 @@ class Program(ABC):
                 self._mark = torch.cuda.nvtx.range
 
     def load(self, bundle: Bundle) -> Any:
-        """radedge's model, with its own engine or a peer's. It does what the research code does, no more."""
-        (kind, precision, own, _), device = self.contender, self.job.device
-        engine: str | Engine = own
-        if kind in TUNED:
+        """radedge's model, with its own engine or a peer's."""
+        job, contender = self.job, self.contender
+        published = {"as_published": not contender.defaults, "any_image": not contender.defaults}
+        start = partial(load, device=job.device, **job.options, **published)
+        engine: str | Engine = contender.engine
+        precision = contender.precision if contender.kind in (OURS, "onnxruntime") else "fp32"
+        if contender.kind in TUNED:
             from radedge_bench.tuned import tuned_engine
 
-            engine = tuned_engine(
-                bundle, device, precision, bundle.manifest.graphs if kind == "compiled" else ()
-            )
-            precision = "fp32"
-        elif kind != OURS:
-            engine = OnnxRuntime(device, self.job.threads)
-        options = {**self.job.options, "as_published": True, "any_image": True}
-        return self.resources.enter_context(load(bundle, device, precision, engine=engine, **options))
+            compiled = bundle.manifest.graphs if contender.kind == "compiled" else ()
+            engine = tuned_engine(bundle, job.device, contender.precision, compiled)
+        elif contender.kind == "onnxruntime":
+            engine, bundle = OnnxRuntime(job.device, job.threads), _without_second_look(bundle, precision)
+        elif contender.kind == "plain":
+            engine = PlainOpenVino(job.threads, contender.precision)
+        elif contender.kind == "nncf":
+            samples = Samples()
+            with start(
+                bundle, precision=precision, engine=PlainOpenVino(job.threads, "fp32", samples)
+            ) as model:
+                samples.clear()  # Loading may have run made-up inputs.
+                for item in self.calibration_inputs():
+                    model(item)
+            engine = PlainOpenVino(job.threads, "int8", samples)
+        return self.resources.enter_context(start(bundle, precision=precision, engine=engine))
+
+    def calibration_inputs(self) -> Sequence[Any]:
+        """For a peer's INT8. They are taken from the timed inputs, which favours the peer."""
+        return self.inputs
 
     @abstractmethod
     def first_result(self) -> None: ...
@@ -120,15 +141,22 @@ class Program(ABC):
         with suppress(OSError):  # Rebuilding a peer's model from the bundle is no part of its footprint.
             Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
 
+    def attempt(self, item: object) -> Any:
+        """None if it is declined, as only radedge at its defaults can do."""
+        try:
+            return self.answer(item)
+        except DeclinedError:
+            return None
+
     def turn(self, numbers: Iterable[int], lead_in: int, traced: bool) -> list[Run]:
         for _ in range(lead_in):
-            self.answer(self.inputs[0])
+            self.attempt(self.inputs[0])
         runs = []
         for number in numbers:
             trace, item = Trace(self._mark), self.inputs[number % len(self.inputs)]
             with trace.on() if traced else nullcontext(), self._mark(self.contender.name):
                 start = time.perf_counter()
-                answer = self.answer(item)
+                answer = self.attempt(item)
                 runs.append(Run(start, time.perf_counter() - start, answer, trace.spans))
         return runs
 
@@ -169,8 +197,8 @@ class Workload(ABC):
     title: str
     time_unit: tuple[str, float]
     """For a chart, with how many of it make a millisecond."""
-    charted: tuple[str, int]
-    """A chart's heading for agreement, and how many of the cells it shows."""
+    agreement_columns: Mapping[str, str]
+    """The gate's measures that the table shows, with what each means."""
 
     @abstractmethod
     def inputs(self, model: Any, paths: Sequence[Path], count: int) -> tuple[Sequence[Any], int]:
@@ -184,59 +212,31 @@ class Workload(ABC):
         """For the top of the report."""
         return {}
 
-    def rates(self, seconds: Sequence[float]) -> Json:
-        """For a contender's row in the report, from its runs."""
-        return {}
+    @abstractmethod
+    def figures(self, runs: Sequence[Run]) -> Json:
+        """For a contender's row. radedge's has ``second_looks``: the share of its work that ran again."""
 
     @abstractmethod
-    def agreement(self, found: Sequence[Any], expected: Sequence[Any]) -> dict[str, float]:
-        """Of two programs' answers. It includes ``largest_logit_difference``."""
-
-    @abstractmethod
-    def agreement_cells(self, agreed: Json) -> dict[str, str]:
-        """Those figures for a table, by heading."""
+    def agreement(
+        self, bundle: Bundle, found: Sequence[Any], expected: Sequence[Any]
+    ) -> Mapping[str, float | None]:
+        """The gate's measures, of two programs' results for the same inputs."""
 
     def notes(self, report: Json, ours: Json) -> Iterator[str]:
         """Lines under the table. ``ours`` is the chosen radedge's row."""
         return iter(())
 
 
-class OnnxRuntime(Engine):
-    """A peer inside radedge's host pipeline, for the same image steps. On a GPU it copies buffers."""
+def baseline_provenance(bundle: Bundle, device: str) -> Provenance:
+    """For the results of a peer that runs outside radedge's pipeline."""
+    return Provenance(bundle.path.name, "", device, "PyTorch", "fp32", "not run", as_published=True)
 
-    name, on_cpu, int8, verified = "onnxruntime", True, True, False
 
-    def __init__(self, device: str, threads: int) -> None:
-        self._device, self._threads = device, threads
-
-    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
-        from radedge_calibration.graphs import import_onnxruntime
-        from radedge_calibration.lint import FREE_AXES
-
-        onnxruntime, on_gpu = import_onnxruntime(), self._device != "cpu"
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, self._threads
-        # Its threads spin within a run, but not while the next session works.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        shape = buffers[next(iter(graph.signature.inputs))].shape
-        for axis, size in zip(("batch", *FREE_AXES), (shape[0], *shape[2:]), strict=False):
-            options.add_free_dimension_override_by_name(axis, size)  # Fixed shapes let it fold more.
-        cuda = "CUDAExecutionProvider", {"device_id": ordinal_of(self._device), "use_tf32": 0}
-        session = onnxruntime.InferenceSession(
-            graph.path, options, [cuda if on_gpu else "CPUExecutionProvider"]
-        )
-        if on_gpu and cuda[0] not in session.get_providers():
-            raise RuntimeError("its CUDA provider did not start")
-        binding = session.io_binding()
-        for name in graph.signature.outputs:
-            binding.bind_output(name, "cpu", 0, np.float32, buffers[name].shape, buffers[name].ctypes.data)
-
-        def run() -> None:
-            for name in graph.signature.inputs:  # Binding is what sends an input to a GPU.
-                binding.bind_cpu_input(name, buffers[name])
-            session.run_with_iobinding(binding)
-
-        return Executable(run)
+def _without_second_look(bundle: Bundle, precision: str) -> Bundle:
+    """A peer runs the variant's graphs alone."""
+    variant = replace(bundle.manifest.variants[precision], second_look=None)
+    variants = {**bundle.manifest.variants, precision: variant}
+    return replace(bundle, manifest=replace(bundle.manifest, variants=variants))
 
 
 class FailedError(Exception):
@@ -281,6 +281,7 @@ def _main(pipe: Connection, *arguments: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The command ends its workers.
     logging.disable(logging.WARNING)  # The command has said it once, and the report has each gate.
     warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Peers print progress bars where the report goes.
     serve(pipe, *arguments)
 
 

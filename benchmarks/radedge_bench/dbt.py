@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -13,32 +13,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from radedge.bundle import Bundle
-from radedge.core.geometry import Box
-from radedge.core.results import Floats
+from radedge.core.findings import Screening
 from radedge.core.volumes import Volume
 from radedge.errors import BlankFrameError, InputError
 from radedge.pipelines.dbt import slices as decoding
 from radedge.readers import discover_volumes
-from radedge_bench.contender import (
-    EAGER,
-    Contender,
-    Job,
-    Json,
-    Program,
-    Workload,
-)
+from radedge_bench.contender import EAGER, OURS, Contender, Job, Json, Program, Run, Workload
 
 log = logging.getLogger(__name__)
 
-
-class Answer(NamedTuple):
-    """What two contenders are compared on."""
-
-    box: Box
-    slice: int
-    score: float
-    logits: Floats
-    top_prototype: int
+_CALIBRATION_SLICES = 12
 
 
 class VolumeRef(NamedTuple):
@@ -47,8 +31,12 @@ class VolumeRef(NamedTuple):
     inputs: Sequence[Path]
     position: int
     slices: int
-    shown: int
-    """The slice nearest the middle that is not blank."""
+    shown: Sequence[int]
+    """The slices that are not blank."""
+
+    @property
+    def middle(self) -> int:
+        return self.shown[len(self.shown) // 2]
 
     def open(self) -> Volume:
         found = next(islice(discover_volumes(self.inputs), self.position, None))
@@ -61,32 +49,40 @@ class DbtProgram(Program):
         super().__init__(job, contender)
         self.inputs, bundle = [reference.open() for reference in job.inputs], Bundle.open(job.bundle)
         self._baseline: Any = None
+        self._screens = contender.kind == OURS and contender.precision != "fp32"
         if contender.kind in (EAGER, "ultralytics"):
             from radedge_bench.researcher import Exported, Researcher
 
-            self._baseline = (
+            self.answer = self._baseline = (
                 Researcher(bundle, job.device)
                 if contender.kind == EAGER
-                else Exported(bundle, job.device, contender.precision)
+                else Exported(bundle, job.device, contender.precision, self.calibration_inputs())
             )
-            self.answer = lambda volume: [Answer(*each) for each in self._baseline(volume)]
-            return
-        model = self.load(bundle)
-        self.answer = lambda volume: [
-            Answer(f.box, f.slice, f.score, f.logits, f.prototypes[0].id) for f in model(volume).findings
+        else:
+            self.answer = self.load(bundle)
+
+    def calibration_inputs(self) -> list[Volume]:
+        """Single slices, spread through every volume."""
+        count = -(-_CALIBRATION_SLICES // len(self.inputs))
+        return [
+            _one_slice(volume, index)
+            for volume, reference in zip(self.inputs, self.job.inputs, strict=True)
+            for index in dict.fromkeys(
+                reference.shown[(len(reference.shown) * n) // (count + 1)] for n in range(1, count + 1)
+            )
         ]
 
     def first_result(self) -> None:
-        self.answer(_one_slice(self.inputs[0], self.job.inputs[0].shown))
+        self.attempt(_one_slice(self.inputs[0], self.job.inputs[0].middle))
 
     def warm_up(self) -> None:
-        """One slice prepares for a volume's shape. Its windows, and a GPU's decoder, need every slice."""
+        """One slice prepares for a volume's shape. radedge's windows, and a GPU's decoder, need all."""
         for volume, reference in zip(self.inputs, self.job.inputs, strict=True):
             if self._baseline:
                 self._baseline.warm_up(volume)
             else:
-                whole = self.job.options.get("region") or self.job.on_gpu
-                self.answer(volume if whole else _one_slice(volume, reference.shown))
+                whole = self.job.options.get("region") or self.job.on_gpu or self._screens
+                self.attempt(volume if whole else _one_slice(volume, reference.middle))
 
     def reference(self, count: int) -> list[Any]:
         from radedge_bench.researcher import read_in_parallel
@@ -112,7 +108,12 @@ class Tomosynthesis(Workload):
     program, unit, wanted = DbtProgram, "volume", "tomosynthesis DICOM files"
     runs, further, ultralytics = (3, 3), ("seconds_alone",), True
     title, time_unit = "Tomosynthesis, file to findings", ("s", 1e-3)
-    charted = "Same findings\nas FP32", 1
+    agreement_columns: Mapping[str, str] = {
+        "findings_kept": "the share of FP32's findings that it has too",
+        "findings_added": "its other findings, as a share of FP32's",
+        "same_class": "the share of the kept findings with the same class",
+        "same_prototype": "the share of them with the same top prototypes",
+    }
 
     def inputs(self, model: object, paths: Sequence[Path], count: int) -> tuple[list[VolumeRef], int]:
         """The first volumes that can be read and show something, and how many inputs failed on the way."""
@@ -125,7 +126,7 @@ class Tomosynthesis(Workload):
                     shown = [index for index, item in slices if not item.blank]
                     if not shown:
                         raise BlankFrameError(f"{found.source}: it is blank. Check the export.")
-                    volumes.append(VolumeRef(paths, position, len(found), shown[len(shown) // 2]))
+                    volumes.append(VolumeRef(paths, position, len(found), shown))
                 elif found.status == "failed":
                     raise InputError(found.reason)
             except InputError as error:
@@ -141,42 +142,21 @@ class Tomosynthesis(Workload):
     def facts(self, job: Job) -> Json:
         return {**job.options, "slices": sum(volume.slices for volume in job.inputs)}
 
-    def rates(self, seconds: Sequence[float]) -> Json:
-        return {"volumes_an_hour": 3600 / float(np.mean(seconds))}
+    def figures(self, runs: Sequence[Run]) -> Json:
+        return {"volumes_an_hour": 3600 / float(np.mean([run.seconds for run in runs]))}
 
     def agreement(
-        self, found: Sequence[Sequence[Answer]], expected: Sequence[Sequence[Answer]]
-    ) -> dict[str, float]:
-        """Two findings are the same if they are on one slice, with every side within a pixel."""
-        found, expected = found[: len(expected)], expected[: len(found)]
-        pairs = [
-            (a, b)
-            for ours, theirs in zip(found, expected, strict=True)
-            for b in theirs
-            for a in [a for a in ours if a.slice == b.slice and np.abs(np.subtract(a.box, b.box)).max() <= 1][
-                :1
-            ]
-        ]
-        # A box that rounds the other way gives another crop.
-        same_crop = [(a, b) for a, b in pairs if a.box == b.box]
-        return {
-            "findings": sum(map(len, found)),
-            "baseline_findings": sum(map(len, expected)),
-            "same_findings": len(pairs),
-            "same_class": sum(bool(a.logits.argmax() == b.logits.argmax()) for a, b in pairs),
-            "same_top_prototype": sum(a.top_prototype == b.top_prototype for a, b in pairs),
-            "largest_score_difference": max((abs(a.score - b.score) for a, b in pairs), default=0.0),
-            "largest_logit_difference": max(
-                (float(np.abs(a.logits - b.logits).max()) for a, b in same_crop), default=0.0
-            ),
-        }
+        self, bundle: Bundle, found: Sequence[Screening], expected: Sequence[Screening]
+    ) -> Mapping[str, float | None]:
+        from radedge_calibration.cases import Case
+        from radedge_calibration.tomosynthesis import Found, Outcome, TomosynthesisComparator
 
-    def agreement_cells(self, agreed: Json) -> dict[str, str]:
-        return {
-            "same findings": f"{agreed['same_findings']}/{agreed['baseline_findings']}",
-            "others": str(agreed["findings"] - agreed["same_findings"]),
-            "same class": str(agreed["same_class"]),
-        }
+        cases = [Case(range(result.slices), "") for result in expected]
+        old, new = (
+            [Outcome(list(map(Found.of, result.findings)), []) for result in side]
+            for side in (expected, found)
+        )
+        return TomosynthesisComparator(bundle).compare(cases, old, new).values
 
     def notes(self, report: Json, ours: Json) -> Iterator[str]:
         yield f"Searched: {'the breast' if report['region'] else 'whole slices'}, stride {report['stride']}"

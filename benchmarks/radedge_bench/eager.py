@@ -12,12 +12,14 @@ from torch import Tensor
 
 from radedge.bundle import Bundle
 from radedge.core.frames import Frame
-from radedge.core.geometry import Box
+from radedge.core.geometry import Box, Window
+from radedge.core.results import RANKINGS, Classification, Ranking, Roi, softmax
 from radedge.execution.tracing import TRACE, Stage
 from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer.host_steps import Array, HostSteps
-from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
+from radedge.pipelines.radformer.settings import HEADS, HEAT_SIDE, SIDE, Settings
 from radedge.system.cores import usable_cores
+from radedge_bench.contender import baseline_provenance
 from radedge_build.radformer.build import restore_radformer
 
 
@@ -31,11 +33,10 @@ class EagerRadFormer:
     def __init__(self, bundle: Bundle, device: str, words: int = 10) -> None:
         self._words = words
         self._model, self._device = restore_radformer(bundle).to(device), device
-        self._settings = Settings.of(bundle)
+        self._settings, self._provenance = Settings.of(bundle), baseline_provenance(bundle, device)
         self._steps, self._pool = HostSteps(self._settings), ThreadPoolExecutor(usable_cores())
 
-    def batch(self, frames: Sequence[Frame]) -> list[tuple[Array, Box, list[int]]]:
-        """Each frame's fused logits, its ROI in the input, and its top words by contribution."""
+    def batch(self, frames: Sequence[Frame]) -> list[Classification]:
         steps, count, trace = self._steps, len(frames), TRACE.get()
         timing = trace.timing if trace else nullcontext
         pictures = [(np.asarray(frame), picture_of(frame, SIDE).window) for frame in frames]
@@ -56,8 +57,29 @@ class EagerRadFormer:
         with timing(Stage("find_roi and crop")):
             self._each_row(count, cut)
         with timing(Stage("local, fusion and top_words", ())):
-            logits, ids, *_ = self._run(self._rest, crop, pooled)
-        return [(logits[n, -1].copy(), Box(*roi[n, :4].tolist()), ids[n, 0].tolist()) for n in range(count)]
+            outputs = self._run(self._rest, crop, pooled)
+        rows = zip(pictures, heat_map, roi, *outputs, strict=True)
+        return [self._result(window, *row) for (_, window), *row in rows]
+
+    def _result(self, window: Window, *outputs: Array) -> Classification:
+        heat_map, roi, logits, ids, weights, maps, attention = outputs
+        box = Box(*roi[:4].tolist())
+        return Classification(
+            source=None,
+            frame=0,
+            provenance=self._provenance,
+            classes=self._settings.classes,
+            probabilities=softmax(logits[-1]),
+            logits=dict(zip(HEADS, logits, strict=True)),
+            region=window.region,
+            analysed_area=window.area,
+            heat_map=heat_map,
+            roi=Roi(window.box_to_frame(box), box, int(roi[4])),
+            rank=RANKINGS[0],
+            rankings=dict(zip(RANKINGS, map(Ranking, ids, weights, maps), strict=True)),
+            word_area=window.area,
+            attention=attention,
+        )
 
     def _each_row(self, count: int, step: Callable[[slice], None]) -> None:
         spread = map if count == 1 else self._pool.map

@@ -4,41 +4,24 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, cycle, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from radedge.bundle import Bundle
 from radedge.core.frames import Frame
-from radedge.core.geometry import Box
-from radedge.core.results import Floats
+from radedge.core.results import Classification
 from radedge.errors import BlankFrameError, InputError
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.readers import discover
-from radedge_bench.contender import (
-    EAGER,
-    Contender,
-    Job,
-    Json,
-    Program,
-    Workload,
-)
+from radedge_bench.contender import EAGER, Contender, Job, Json, Program, Run, Workload
 
 log = logging.getLogger(__name__)
 
 WORDS = 10
 MAX_FRAMES = 64  # Held in memory, decoded.
-
-
-class Answer(NamedTuple):
-    """What two contenders are compared on."""
-
-    logits: Floats
-    input_box: Box
-    word_ids: list[int]
 
 
 class RadFormerProgram(Program):
@@ -50,15 +33,14 @@ class RadFormerProgram(Program):
             from radedge_bench.eager import EagerRadFormer
 
             eager = EagerRadFormer(bundle, job.device, WORDS)
-            self.answer = lambda frame: Answer(*eager.batch([frame])[0])
+            self.answer = lambda frame: eager.batch([frame])[0]
             self._stream = lambda batches, _: chain.from_iterable(map(eager.batch, batches))
         else:
-            model = self.load(bundle)
-            self.answer = lambda frame: _answer(model, frame)
+            self.answer = model = self.load(bundle)
             self._stream = lambda batches, size: model.stream(chain.from_iterable(batches), size)
 
     def first_result(self) -> None:
-        self.answer(self.inputs[0])
+        self.attempt(self.inputs[0])
 
     def warm_up(self) -> None:
         self.turn(range(10 if self.job.on_gpu else 3), 0, traced=False)
@@ -81,7 +63,12 @@ class Ultrasound(Workload):
     runs, streams = (50, 500), True
     gpu_turn = 25  # Changing process costs a GPU about as much as one frame.
     title, time_unit = "Ultrasound, frame to explanation", ("ms", 1.0)
-    charted = "Same as FP32:\nclass · box · words", 3
+    agreement_columns: Mapping[str, str] = {
+        "same_class": "the share of frames with the same class",
+        "probability_shift": "the 95th percentile of the largest change in a frame's probabilities",
+        "roi_iou": "the mean overlap (IoU) of the regions of interest",
+        "word_overlap": "the mean share of the top ten words that both have",
+    }
 
     def inputs(self, model: RadFormerModel, paths: Sequence[Path], count: int) -> tuple[list[Frame], int]:
         """The first frames that get a verdict, and how many inputs failed on the way."""
@@ -111,21 +98,20 @@ class Ultrasound(Workload):
     def options(self, model: RadFormerModel) -> Json:
         return {"words": WORDS}
 
-    def agreement(self, found: Sequence[Answer], expected: Sequence[Answer]) -> dict[str, float]:
-        pairs = list(zip(found, expected, strict=False))
-        shared = [len(set(a.word_ids) & set(b.word_ids)) / len(b.word_ids) for a, b in pairs]
+    def figures(self, runs: Sequence[Run]) -> Json:
+        results: list[Classification] = [run.answer for run in runs if run.answer]
+        if not results:
+            return {}
         return {
-            "same_class": float(np.mean([a.logits.argmax() == b.logits.argmax() for a, b in pairs])),
-            "same_box": float(np.mean([a.input_box == b.input_box for a, b in pairs])),
-            "shared_words": float(np.mean(shared)),
-            "largest_logit_difference": float(np.max([np.abs(a.logits - b.logits) for a, b in pairs])),
+            "second_looks": float(np.mean([bool(result.second_look) for result in results])),
+            "windows_a_frame": float(np.mean([max(len(result.windows), 1) for result in results])),
         }
 
-    def agreement_cells(self, agreed: Json) -> dict[str, str]:
-        keys = {"same class": "same_class", "box": "same_box", "words": "shared_words"}
-        return {heading: f"{agreed[key]:.0%}" for heading, key in keys.items()}
+    def agreement(
+        self, bundle: Bundle, found: Sequence[Classification], expected: Sequence[Classification]
+    ) -> Mapping[str, float | None]:
+        from radedge_calibration.cases import Case
+        from radedge_calibration.ultrasound import Outcome, UltrasoundComparator
 
-
-def _answer(model: RadFormerModel, frame: Frame) -> Answer:
-    result = model(frame)
-    return Answer(result.logits["fusion"], result.roi.input_box, result.rankings["contribution"].ids.tolist())
+        old, new = ([Outcome.of(result, 0) for result in side] for side in (expected, found))
+        return UltrasoundComparator(bundle).compare([Case(None, "")] * len(old), old, new).values

@@ -1,118 +1,32 @@
-"""From the trials, however far they have come, to the figures, their table and the trace."""
+"""A benchmark's figures as text, with the ratios that matter most first."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
-from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-import onnx
-
-from radedge.bundle import Bundle
 from radedge.cli.terminal import printable
-from radedge.engines.graphs import StaticGraph
-from radedge.execution.tracing import Span, Stage
-from radedge.system.files import create
-from radedge_bench.contender import (
-    EAGER,
-    OURS,
-    TUNED,
-    Contender,
-    Json,
-    Workload,
-)
-from radedge_bench.dbt import Tomosynthesis
-from radedge_bench.radformer import Ultrasound
-from radedge_bench.trials import Trial, Trials
+from radedge_bench.contender import OURS, Json, Workload
+from radedge_bench.figures import WORKLOADS
+from radedge_bench.trials import BUSY
+from radedge_calibration.measures import RULES
 
-WORKLOADS: dict[str, Workload] = {"radformer": Ultrasound(), "dbt": Tomosynthesis()}  # By pipeline.
-
-_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int8": 1}
-
-
-class Cost(NamedTuple):
-    operations: int
-    """Multiplications and additions in convolutions and matrix products, as the graph is written."""
-    weights: int
-    ends: int
-    """The elements of its inputs and outputs, which are always FP32."""
-
-    def bytes_in(self, precision: str) -> int:
-        """The least that must cross memory, if every value in between stayed in a cache."""
-        return self.weights * _BYTES[precision] + 4 * self.ends
-
-
-@cache
-def cost_of(path: Path, stage: Stage) -> Cost:
-    graph, operations, weights = StaticGraph(onnx.load(path), dict(stage.inputs or ())), 0, set()
-    for node in graph.nodes:
-        if node.kind in ("Conv", "Gemm", "MatMul"):
-            first, second = (graph.shapes[name] for name in node.inputs[:2])
-            terms = math.prod(second[1:]) if node.kind == "Conv" else first[-1]
-            operations += 2 * terms * math.prod(graph.shapes[node.outputs[0]])
-            weights |= graph.constants.keys() & node.inputs
-    sizes = (
-        sum(math.prod(graph.shapes[n]) for n in names) for names in (weights, graph.inputs + graph.outputs)
-    )
-    return Cost(operations, *sizes)
-
-
-def figures(trials: Trials, bundle: Bundle, peaks: Mapping[str, float]) -> Json:
-    workload = WORKLOADS[bundle.manifest.pipeline]
-    rows = {each.contender: _row(each, bundle, peaks) for each in trials.all}
-    timed = {each.contender: each for each in trials.all if each.runs}
-    baseline = next((contender for contender in timed if contender.kind == EAGER), None)
-    for contender, each in timed.items():
-        row = rows[contender]
-        if trials.reference:
-            agreed = workload.agreement([run.answer for run in each.runs], trials.reference[1])
-            row["agreement"] = {key: value if math.isfinite(value) else None for key, value in agreed.items()}
-        row |= workload.rates([run.seconds for run in each.runs])
-        if baseline:
-            row["speed_up"] = trials.speed_up(each, timed[baseline])
-        if contender.kind == OURS:
-            peers = [other for other in timed if other.kind != OURS]
-            leads = {peer: trials.speed_up(each, timed[peer]) for peer in peers}
-            row |= _least("best_peer", {p: leads[p] for p in peers if p.precision == contender.precision})
-            row |= _least("fastest_peer", leads)
-            pytorch = [peer for peer in peers if peer.kind in (EAGER, *TUNED) and "engines_ms" in rows[peer]]
-            if ours := row.get("engines_ms"):
-                row |= _least("networks_alone", {peer: rows[peer]["engines_ms"] / ours for peer in pytorch})
-    return {
-        "reference": trials.reference and trials.reference[0],
-        "peak_rates": dict(peaks),
-        "contenders": {contender.name: row for contender, row in rows.items()},
-    }
-
-
-def chrome_trace(trials: Trials) -> Json:
-    """A row for each contender. Their processes share a clock."""
-    events: list[Json] = []
-    for row, each in enumerate(trials.all, 1):
-        events.append({"ph": "M", "pid": row, "name": "process_name", "args": {"name": each.contender.name}})
-        for run in {id(run): run for run in (*each.runs, *each.traced)}.values():
-            spans = [Span(Stage(each.contender.name), run.start, run.seconds), *run.spans]
-            events += [
-                {"ph": "X", "pid": row, "tid": 0, "name": stage.name, "ts": 1e6 * start, "dur": 1e6 * seconds}
-                for stage, start, seconds in spans
-            ]
-    return {"traceEvents": events}
-
-
-def save(content: Json, path: Path) -> None:
-    """Whole or not at all, so that a time-out leaves the last figures."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with create(path) as file:
-        file.write(json.dumps(content, indent=2).encode() + b"\n")
+_FEWEST_RUNS = {
+    "p50": 1,
+    "mean": 1,
+    "p90": 20,
+    "p99": 100,
+    "max": 1,
+}  # With fewer, it is only the slowest run.
+_LEADS = {
+    "fastest_peer": "the fastest peer",
+    "fastest_agreeing_peer": "the fastest that agrees with FP32",
+    "eager": "eager PyTorch",
+    "fp32": "radedge in FP32",
+}
 
 
 def text_of(report: Json) -> str:
-    machine, unit, workload = report["machine"], report["unit"], workload_of(report)
+    machine, unit = report["machine"], report["unit"]
     timed = {name: row for name, row in report["contenders"].items() if "milliseconds" in row}
     ours = f"radedge-{report['engine']}-{report['precision']}"
     parts = [
@@ -120,11 +34,11 @@ def text_of(report: Json) -> str:
             *([report["notice"]] if "notice" in report else []),
             f"{machine['gpu'] or machine['cpu']}; {machine['engine']}; {machine['baseline']}",
             f"{report['runs']} interleaved runs on {report[f'{unit}s']} {unit}(s)",
+            *_warning(report),
         ],
-        _grid(
-            f"ms a {unit}",
-            {name: _timing(row, report["runs"]) | agreement_of(row, workload) for name, row in timed.items()},
-        ),
+        *(_leads(name, timed.get(name, {})) for name in (ours, f"{ours}-defaults")),
+        _grid(f"ms a {unit}", {name: _timing(row, report["runs"]) for name, row in timed.items()}),
+        list(_agreement(report, timed)),
         _grid("", {name: _footprint(row) for name, row in timed.items()}),
         _grid(ours, {name: _stage(row) for name, row in timed.get(ours, {}).get("stages", {}).items()}),
         list(_notes(report, ours)),
@@ -144,71 +58,58 @@ def is_ungated(row: Json) -> bool:
     return row.get("gate", "passed") not in ("passed", "reference")
 
 
-def agreement_of(row: Json, workload: Workload) -> dict[str, str]:
-    if not (agreed := row.get("agreement")):
-        return {}
-    apart = agreed["largest_logit_difference"]
-    return workload.agreement_cells(agreed) | {"logits": "overflow" if apart is None else f"{apart:.0e}"}
+def _warning(report: Json) -> Iterator[str]:
+    if report["other_load"] > BUSY:
+        yield (
+            f"Warning: other programs used {report['other_load']:.0%} of the CPU, so these times cannot be "
+            "trusted. Run it again on an idle machine."
+        )
 
 
-def _least(key: str, leads: Mapping[Contender, float]) -> Json:
-    """The peer over which radedge has the least lead, if there is any."""
-    peer = min(leads, key=leads.__getitem__, default=None)
-    return {key: {"name": peer.name, "speed_up": leads[peer]}} if peer else {}
-
-
-def _row(each: Trial, bundle: Bundle, peaks: Mapping[str, float]) -> Json:
-    contender = each.contender
-    status = "missing" if contender.missing else "failed" if each.failure else "ok"
-    row: Json = {"kind": contender.kind, "precision": contender.precision, "status": status}
-    if status != "ok":
-        row["reason"] = contender.missing or each.failure
-    if each.runs:
-        values = np.percentile([1e3 * run.seconds for run in each.runs], [50, 90, 99, 100])
-        times = dict(zip(("p50", "p90", "p99", "max"), values.tolist(), strict=True))
-        row |= {"runs": len(each.runs), "milliseconds": times}
-    if any(run.spans for run in each.traced):
-        stages = dict.fromkeys(span.stage for run in each.traced for span in run.spans)
-        row["stages"] = {
-            name: {"ms": float(np.median(_spent(each, {stage for stage in stages if stage.name == name})))}
-            for name in dict.fromkeys(stage.name for stage in stages)
+def _leads(name: str, row: Json) -> Sequence[str]:
+    rows = {
+        f"against {title}": {
+            "which is": row[key]["name"],
+            "at p50": _ratio(row[key]),
+            "on average": _ratio(row[key], "mean_"),
+            "at worst": f"{row[key]['least']:.2f}x",
         }
-        inside = _spent(each, {stage for stage in stages if stage.inputs is not None})
-        row["engines_ms"] = float(np.median(inside))
-        # Run by run where the timed runs were traced, so that drift cancels.
-        same_runs = each.traced[0] is each.runs[0]
-        whole = [1e3 * run.seconds for run in each.runs] if same_runs else row["milliseconds"]["p50"]
-        row["outside_engines"] = 1 - float(np.median(np.divide(inside, whole)))
-        if contender.kind == OURS and contender.precision in peaks:
-            _add_floors(row["stages"], each, bundle, peaks)
-    return row | each.figures
+        for key, title in _LEADS.items()
+        if key in row
+    }
+    return _grid(name, rows)
 
 
-def _spent(each: Trial, stages: set[Stage]) -> list[float]:
-    """Milliseconds in each traced run."""
-    return [1e3 * sum(span.seconds for span in run.spans if span.stage in stages) for run in each.traced]
-
-
-def _add_floors(stages: Json, each: Trial, bundle: Bundle, peaks: Mapping[str, float]) -> None:
-    """For a whole run, in which an engine may be called many times and at several shapes."""
-    precision, files = each.contender.precision, bundle.manifest.variants["fp32"].graphs
-    engines = Counter(span.stage for run in each.traced for span in run.spans if span.stage.inputs)
-    for stage, calls in engines.items():
-        try:
-            cost, row = cost_of(bundle.path / files[stage.name], stage), stages[stage.name]
-        except ValueError:  # An imported detector whose shapes cannot be followed has no floor.
-            continue
-        parts: dict[str, float] = {"operations": cost.operations, "bytes": cost.bytes_in(precision)}
-        parts["floor_ms"] = 1e3 * max(cost.operations / peaks[precision], parts["bytes"] / peaks["bytes"])
-        row |= {key: row.get(key, 0) + value * calls / len(each.traced) for key, value in parts.items()}
+def _ratio(lead: Json, prefix: str = "") -> str:
+    interval = lead.get(f"{prefix}interval")
+    return f"{lead[f'{prefix}speed_up']:.2f}x" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
 
 
 def _timing(row: Json, runs: int) -> dict[str, str]:
-    cells = {key: number(value) for key, value in row["milliseconds"].items()}
+    times = row["milliseconds"]
+    cells = {key: number(times[key]) if row["runs"] >= least else "" for key, least in _FEWEST_RUNS.items()}
     cells["runs"] = str(row["runs"]) if row["runs"] < runs else ""
-    cells["vs eager"] = f"{row['speed_up']:.2f}x" if "speed_up" in row else ""
-    cells["vs peer"], cells["vs any"] = _lead(row, "best_peer"), _lead(row, "fastest_peer")
-    return cells
+    cells["vs eager"] = _ratio(row["eager"]) if "eager" in row else ""
+    looks = row["kind"] == OURS and row["precision"] != "fp32" and "second_looks" in row
+    return cells | {"second looks": f"{row['second_looks']:.0%}" if looks else ""}
+
+
+def _agreement(report: Json, timed: Mapping[str, Json]) -> Iterator[str]:
+    columns = workload_of(report).agreement_columns
+    rows = {
+        name: {key: "" if (value := row["agreement"].get(key)) is None else f"{value:.3f}" for key in columns}
+        | {"agrees": "yes" if row["agrees"] else "no"}
+        for name, row in timed.items()
+        if "agreement" in row
+    }
+    if rows:
+        yield from _grid(f"against {report['reference'].replace('tf32', 'fp32')}", rows)
+        for key, meaning in columns.items():
+            yield f"{key}: {meaning}. The gate's limit is {RULES[key].sign} {RULES[key].limit:g}."
+        yield "agrees: it is within all of the gate's limits, apart from those on the number of cases."
+        for name in rows:
+            if failed := timed[name]["limits_failed"]:
+                yield f"{name} fails {', '.join(failed)}."
 
 
 def _lead(row: Json, key: str) -> str:
@@ -241,8 +142,7 @@ def _notes(report: Json, ours: str) -> Iterator[str]:
             [*(f"{k} {number(v / 1e9)} Gop/s" for k, v in rates.items()), memory]
         )
     yield from workload_of(report).notes(report, report["contenders"].get(ours, {}))
-    if report["reference"]:
-        yield f"Agreement is with {report['reference'].replace('tf32', 'fp32')}."
+    yield from _cost_of_defaults(report["contenders"].get(f"{ours}-defaults", {}))
     for name, row in report["contenders"].items():
         if row["status"] != "ok":
             yield f"{row['status'].capitalize()}: {name}: {row['reason']}"
@@ -251,10 +151,19 @@ def _notes(report: Json, ours: str) -> Iterator[str]:
     row = report["contenders"].get(ours, {})
     if peer := row.get("networks_alone"):
         yield f"The networks alone, against PyTorch's best: {peer['speed_up']:.2f}x {peer['name']}"
+    yield "Brackets hold 95% intervals, which need at least five runs."
     if "speed_up" in row:
-        peer = row.get("best_peer") or row.get("fastest_peer")
+        peer = row.get("fastest_peer")
         against = f", {peer['speed_up']:.2f}x {peer['name']}" if peer else ""
         yield f"Speed-up of {ours} at p50: {row['speed_up']:.2f}x eager PyTorch{against}"
+
+
+def _cost_of_defaults(row: Json) -> Iterator[str]:
+    if cost := row.get("as_published_lead"):
+        windows = f", with {row['windows_a_frame']:.2f} windows a frame" if "windows_a_frame" in row else ""
+        yield f"On average the defaults take {_ratio(cost, 'mean_')} the time of --as-published{windows}."
+    if row.get("declined"):
+        yield f"The defaults declined {row['declined']} of {row['runs']} runs, which may have ended early."
 
 
 def _grid(corner: str, rows: Mapping[str, Mapping[str, str]]) -> Sequence[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cache
 from importlib import import_module
@@ -22,8 +22,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
+from radedge.core.findings import REASONS, Finding, Lesion, Prototype, Screening
 from radedge.core.geometry import Box, Letterbox, Size
-from radedge.core.results import Floats
+from radedge.core.results import Floats, softmax
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.host_steps import HostDetection
@@ -31,6 +32,8 @@ from radedge.pipelines.dbt.lesions import in_pixels, nms_3d, square_around
 from radedge.pipelines.dbt.model import MAX_FINDINGS
 from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
 from radedge.pipelines.dbt.tissue import surveyed
+from radedge_bench.contender import baseline_provenance
+from radedge_bench.runtimes import import_nncf
 from radedge_build.dbt.build import restore_protopnet, restore_yolo
 from radedge_build.dbt.yolo import import_ultralytics
 from radedge_calibration.graphs import OrtRunner
@@ -48,11 +51,12 @@ class Researcher:
             self._detector(graphs[name], each) for name, each in self._settings.named_detectors.items()
         ]
         self._classifier = restore_protopnet(graphs[CLASSIFIER]).to(device)
+        self._weights = self._classifier.last_layer.weight.detach().cpu().numpy()
+        self._provenance = baseline_provenance(bundle, device)
         self._clahe = cv2.createCLAHE(2.0, (8, 8))
         self.read: Callable[[Volume], Array] = read_pixels
 
-    def __call__(self, volume: Volume) -> list[tuple[Box, int, float, Floats, int]]:
-        """Each finding's box, slice, score, logits and most similar prototype."""
+    def __call__(self, volume: Volume) -> Screening:
         settings, stored = self._settings, self.read(volume)
         shape, turned = stored.shape[1:], surveyed(stored[0]).survey.needs_turning(volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
@@ -65,12 +69,12 @@ class Researcher:
         findings = []
         for start in range(0, len(merged), 32):
             batch = merged[start : start + 32]
-            crops = [images[each.slice][square_around(each.box, shape).slices] for each in batch]
-            for each, answer in zip(batch, self._classify(crops), strict=True):
-                findings.append(
-                    (each.box.turned(shape) if turned else each.box, each.slice, each.score, *answer)
-                )
-        return findings
+            squares = [square_around(each.box, shape) for each in batch]
+            crops = [images[each.slice][square.slices] for each, square in zip(batch, squares, strict=True)]
+            for each, square, lesion in zip(batch, squares, self._classify(crops), strict=True):
+                box, area = (part.turned(shape) if turned else part for part in (each.box, square))
+                findings.append(Finding(**vars(lesion), **each._replace(box=box)._asdict(), crop_area=area))
+        return Screening(volume.source, self._provenance, len(volume), shape, turned, tuple(findings))
 
     def warm_up(self, volume: Volume) -> None:
         """Lets the libraries prepare for this volume's shape."""
@@ -95,20 +99,28 @@ class Researcher:
         return np.asarray(found[0])
 
     @torch.no_grad()
-    def _classify(self, crops: list[Array]) -> list[tuple[Floats, int]]:
+    def _classify(self, crops: list[Array]) -> list[Lesion]:
         resized = [
             Image.fromarray(_stretch(crop)).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for crop in crops
         ]
         images = torch.from_numpy(np.array(resized)).to(self._device)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1
         outputs = {name: value.cpu().numpy() for name, value in self._classifier(images).items()}
-        answers = []
-        for logits, maps in zip(outputs["logits"], outputs["similarity_maps"], strict=True):
-            ranked = np.argsort(-maps.max(axis=(1, 2)), kind="stable")
-            for number in ranked[:3]:
-                large = cv2.resize(maps[number], (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
-                cv2.boundingRect((large >= np.percentile(large, 95)).astype(np.uint8))
-            answers.append((logits, int(ranked[0])))
-        return answers
+        return list(
+            map(self._explain, outputs["logits"], outputs["similarity_maps"], map(np.asarray, resized))
+        )
+
+    def _explain(self, logits: Floats, maps: Floats, crop: Array) -> Lesion:
+        """Only the prototypes that a picture would show get a box: the most similar, and the weightiest."""
+        classes, similarity = self._settings.classes, maps.max(axis=(1, 2))
+        weights, prototypes = self._weights[logits.argmax()], []
+        ranked = np.argsort(-similarity, kind="stable").tolist()
+        shown = {*ranked[:REASONS], *np.argsort(-similarity * weights, kind="stable")[:REASONS].tolist()}
+        for number in filter(shown.__contains__, ranked):
+            large = cv2.resize(maps[number], (SIDE, SIDE), interpolation=cv2.INTER_CUBIC)
+            x, y, width, height = cv2.boundingRect((large >= np.percentile(large, 95)).astype(np.uint8))
+            own, box = classes[self._weights[:, number].argmax()], Box(x, y, x + width, y + height)
+            prototypes.append(Prototype(number, own, float(similarity[number]), float(weights[number]), box))
+        return Lesion(classes, logits, softmax(logits), tuple(prototypes), maps, crop)
 
     def _detector(self, graph: GraphFile, detector: Detector) -> Callable[[Array], Array]:
         """From an image to rows of x0, y0, x1, y1, as fractions, and confidence."""
@@ -131,11 +143,11 @@ class Researcher:
 class Exported(Researcher):
     """The same, with Ultralytics' OpenVINO or TensorRT export as its detectors, and radedge's decoders.
 
-    Each shape of slice gets its own export, with the least padding.
+    Each shape of slice gets its own export, with the least padding. INT8 is calibrated on ``samples``.
     """
 
-    def __init__(self, bundle: Bundle, device: str, precision: str) -> None:
-        self._precision = precision
+    def __init__(self, bundle: Bundle, device: str, precision: str, samples: Sequence[Volume]) -> None:
+        self._precision, self._samples = precision, samples
         super().__init__(bundle, device)
         self.read = read_in_parallel
 
@@ -149,6 +161,9 @@ class Exported(Researcher):
                 options: dict[str, Any] = {"format": "openvino"}
                 if self._device == "cpu":
                     stack.enter_context(_openvino_in(self._precision))
+                    if self._precision == "int8":
+                        stack.enter_context(self._calibrating(canvas))
+                        options["quantize"] = 8
                 else:
                     options = {"format": "engine", "simplify": False, "quantize": int(self._precision[2:])}
                 path = open_yolo(model, Path(folder)).export(imgsz=canvas, device=self._device, **options)
@@ -157,6 +172,15 @@ class Exported(Researcher):
             return detect
 
         return lambda image: for_canvas(detector.canvas(image.shape[:2]))(image)
+
+    def _calibrating(self, canvas: Size) -> Any:
+        """Hands the export its images, since its own loader would fetch a font."""
+        import_nncf()
+        fit = import_module("ultralytics.data.augment").LetterBox(canvas)
+        slices = (cv2.cvtColor(self._equalise(each.decode(0)), cv2.COLOR_GRAY2BGR) for each in self._samples)
+        images = [torch.from_numpy(fit(image=image)).permute(2, 0, 1) for image in slices]
+        exporter = import_module("ultralytics.engine.exporter").Exporter
+        return patch.object(exporter, "get_int8_calibration_dataloader", return_value=images)
 
 
 def open_yolo(model: Any, folder: Path) -> Any:
@@ -213,6 +237,7 @@ def _openvino_in(precision: str) -> Any:
     openvino = import_openvino()
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     core = openvino.Core()
-    core.set_property("CPU", {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f")})
+    if precision != "int8":
+        core.set_property("CPU", {"INFERENCE_PRECISION_HINT": precision.replace("fp", "f")})
     convert = import_module("openvino.tools.ovc").convert_model
     return patch.multiple(openvino, create=True, convert_model=convert, Core=lambda: core)

@@ -6,30 +6,46 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from operator import methodcaller
 from typing import Any
 
 import numpy as np
+import psutil
+from numpy.typing import NDArray
 
 from radedge.cuda.driver import Device
 from radedge.system.cores import usable_cores
-from radedge_bench.contender import (
-    EAGER,
-    OURS,
-    TUNED,
-    Contender,
-    FailedError,
-    Job,
-    Program,
-    Run,
-    Worker,
-)
+from radedge_bench.contender import EAGER, OURS, TUNED, Contender, FailedError, Job, Program, Run, Worker
 
 log = logging.getLogger(__name__)
 
 _PAUSE = 0.02  # Lets the last contender's threads stop spinning.
 _GRACE = 5.0
+BUSY = 0.1  # Above this share for other programs, times cannot be trusted.
+
+
+class LoadMeter:
+    """The load average cannot tell the contenders' own work from that of other programs."""
+
+    def __init__(self) -> None:
+        self._start = self._read()
+
+    def share(self) -> float:
+        """Since it was made. It is 0 for the first second, as the kernel counts in ticks."""
+        others, total = self._read() - self._start
+        return max(float(others / total), 0.0) if total >= (psutil.cpu_count() or 1) else 0.0
+
+    @staticmethod
+    def _read() -> NDArray[np.float64]:
+        machine, own = psutil.cpu_times(), 0.0
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                own += sum(process.cpu_times()[:4])  # With its children that have ended.
+        # Time that a hypervisor gave to a neighbour counts as another program's.
+        busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0)
+        return np.array([busy - own, busy + machine.idle + getattr(machine, "iowait", 0)])
 
 
 @dataclass
@@ -68,6 +84,8 @@ class Trials:
         self.all = [Trial(contender) for contender in contenders]
         self.reference: tuple[str, list[Any]] | None = None
         """The contender whose answers stand for FP32's, and its answers."""
+        self.other_load = 0.0
+        """The share of the machine's CPU time that other programs took during the timed runs."""
 
     @property
     def active(self) -> list[Trial]:
@@ -86,6 +104,7 @@ class Trials:
 
     def time_runs(self, count: int, block: int, budget: float | None, done: Callable[[], None]) -> None:
         """Turns of ``block`` runs. A longer turn starts with two more, which wake the GPU and the core."""
+        meter = LoadMeter()
         for number, first in enumerate(range(0, count, block)):
             order = self.active
             shift = number % max(len(order), 1)  # Nobody always goes first.
@@ -96,6 +115,9 @@ class Trials:
                     runs = each.ask("turn", range(first, min(first + block, count)), 2 * (block > 1), traced)
                     each.runs += runs or []
                     each.traced += runs if runs and traced else []
+            was_quiet, self.other_load = self.other_load <= BUSY, meter.share()
+            if was_quiet and self.other_load > BUSY:
+                log.warning("Other programs are using %.0f%% of the CPU.", 100 * self.other_load)
             done()
         for each in self.active:
             each.figures["peak_host_mib"] = each.ask("peak_mib")
@@ -103,23 +125,14 @@ class Trials:
                 # The first run records the graph that has events in it.
                 each.traced = (each.ask("turn", range(-1, min(count, block)), 0, True) or [])[1:]
 
-    def speed_up(self, each: Trial, other: Trial) -> float:
-        """At the median. Inputs differ in size, so those that a budget kept from either are left out."""
-        inputs, shared = len(self._job.inputs), min(len(each.runs), len(other.runs))
-
-        def median(runs: list[Run]) -> float:
-            seconds = [run.seconds for number, run in enumerate(runs) if number % inputs < shared]
-            return float(np.median(seconds))
-
-        return median(other.runs) / median(each.runs)
-
     def choose_reference(self, count: int) -> None:
         """The baseline's answers, or failing that those of the first contender in FP32."""
         for each in self.all:
             if each.contender.precision == "tf32" and each.contender.kind == EAGER:
                 answers = each.ask("reference", count)
             else:
-                answers = [run.answer for run in each.runs[:count] if each.contender.precision == "fp32"]
+                exact = each.contender.precision == "fp32" and not each.contender.defaults
+                answers = [run.answer for run in each.runs[:count] if exact]
             if answers:
                 self.reference = each.contender.name, answers
                 return

@@ -1,10 +1,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 
+import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_DBT
 from radedge.engines.torch import Torch
@@ -15,8 +19,9 @@ from radedge_bench.contender import (
     Program,
     Run,
 )
-from radedge_bench.report import figures
-from radedge_bench.trials import Trials
+from radedge_bench.figures import figures, lead
+from radedge_bench.report import text_of
+from radedge_bench.trials import LoadMeter, Trial, Trials
 from support.models import scan
 
 
@@ -40,9 +45,12 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
 
     monkeypatch.setattr(tuned, "tuned_engine", broken)
     files = "--chart", tmp_path / "a.png", "--trace", tmp_path / "trace.json"
-    status, text, report = bench("--device", "cpu", "--batch", 2, "--skip", "torch", *files)
+    status, text, report = bench(
+        "--device", "cpu", "--batch", 2, "--precision", "fp32", "--skip", "torch", *files
+    )
     rows = report["contenders"]
     ours, peers = rows["radedge-openvino-fp32"], [rows["eager-fp32"], rows["onnxruntime-fp32"]]
+    peers.append(rows["plain-openvino-fp32"])
     assert (status, report["frames"]) == (0, 2)
     assert report["complete"]
     assert report["as_published"]
@@ -61,7 +69,8 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
         "speed_up": rows["eager-fp32"]["engines_ms"] / ours["engines_ms"],
     }
     for row in (ours, *peers):
-        assert [row["agreement"][key] for key in ("same_class", "same_box", "shared_words")] == [1, 1, 1]
+        assert [row["agreement"][key] for key in ("same_class", "roi_iou", "word_overlap")] == [1, 1, 1]
+        assert row["agrees"]
         assert list(row["frames_per_second"]) == ["1", "2"]
         assert 0 < row["outside_engines"] < 1
     assert [name for name, row in rows.items() if "start_up_seconds" in row] == ["radedge-openvino-fp32"]
@@ -72,8 +81,16 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
     ]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     turns = [e["name"] for e in sorted(events, key=lambda e: e.get("ts", 0)) if e["name"] in rows]
-    assert sorted(turns[:3]) == sorted(turns[3:])
-    assert turns[0] != turns[3]
+    assert sorted(turns[:5]) == sorted(turns[5:])
+    assert turns[0] != turns[5]
+    defaults = rows["radedge-openvino-fp32-defaults"]
+    assert defaults["as_published_lead"]["mean_speed_up"] == pytest.approx(
+        defaults["milliseconds"]["mean"] / ours["milliseconds"]["mean"]
+    )
+    assert "p99" not in text
+    assert text.index("the fastest that agrees with FP32") < text.index("ms a frame")
+    assert "other programs used 50% of the CPU" in text_of(report | {"other_load": 0.5})
+    assert "other programs" not in text_of(report | {"other_load": 0.01})
     chart.draw([report], tmp_path / "b.png")
     assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
 
@@ -81,7 +98,7 @@ def test_every_timing_has_its_agreement_and_a_failed_peer_stops_nobody(bench, tm
 def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(bench, simulator, monkeypatch):
     monkeypatch.setattr(Torch, "describe", lambda *_: "")
     monkeypatch.setattr(benchmark, "_without_cuda_provider", lambda: "No provider.")
-    options = "--only", "tensorrt-fp32,onnxruntime", "--batch", 1, "--start-up", "none"
+    options = "--only", "tensorrt-fp32,onnxruntime", "--skip", "defaults", "--batch", 1, "--start-up", "none"
     status, text, report = bench("--device", "cuda", *options)
     ours = report["contenders"]["radedge-tensorrt-fp32"]
     assert (status, ours["runs"], report["reference"]) == (0, 2, "radedge-tensorrt-fp32")
@@ -90,27 +107,53 @@ def test_on_a_gpu_stages_come_from_further_runs_and_absent_peers_are_listed(benc
     assert "peak_gpu_mib" in ours
 
 
-def test_a_speed_up_is_over_the_inputs_that_both_reached():
-    trials = Trials(
-        Program, Job(None, "cpu", 1, ["large", "small", "small"]), [Contender("a", "fp32")] * 2, None
-    )
-    ours, stopped = trials.all
-    ours.runs, stopped.runs = ([Run(0, s, None, []) for s in times] for times in ([10, 1, 1, 10], [20]))
-    assert trials.speed_up(ours, stopped) == 2
+def timed(name, times, answer=None):
+    return Trial(Contender(*name.split("-")), runs=[Run(0, seconds, answer, []) for seconds in times])
 
 
-def test_a_precision_that_no_peer_has_is_compared_with_the_fastest(small_bundle):
-    contenders = [
-        Contender("graphs", "fp32"),
-        Contender("compiled", "fp16"),
-        Contender("radedge", "int8", "native"),
+def test_a_speed_up_is_over_the_rounds_that_both_ran():
+    found = lead(timed("a-fp32", [10, 1, 1, 10]), timed("b-fp32", [20]))
+    assert found["speed_up"] == 2
+    assert "interval" not in found
+
+
+def test_an_interval_is_of_paired_rounds_so_that_inputs_of_any_size_leave_it_narrow():
+    sizes = [1, 30, 2, 50, 4, 9, 70, 3]
+    steady = lead(timed("a-fp32", sizes), timed("b-fp32", [3 * size for size in sizes]))
+    assert steady["interval"] == steady["mean_interval"] == pytest.approx([3, 3])
+    uneven = lead(timed("a-fp32", [1] * 7 + [9]), timed("b-fp32", [4] * 8))
+    assert (uneven["speed_up"], uneven["mean_speed_up"], uneven["least"]) == (4, 2, 4 / 9)
+    assert uneven["mean_interval"][0] < 2 < uneven["mean_interval"][1]
+
+
+def test_the_fastest_peer_is_told_from_the_fastest_that_agrees(small_bundle):
+    with radedge.load(small_bundle, "cpu", as_published=True) as model:
+        right = model(scan())
+    wrong = replace(right, probabilities=np.roll(right.probabilities, 1))
+    trials = Trials(Program, Job(None, "cpu", 1, ["frame"]), [], None)
+    trials.all = [
+        timed("eager-fp32", [8], right),
+        timed("nncf-fp16", [6], wrong),
+        timed("radedge-int8", [2], right),
     ]
-    trials = Trials(Program, Job(None, "cpu", 1, ["frame"]), contenders, None)
-    for each, seconds in zip(trials.all, (8, 6, 2), strict=True):
-        each.runs = [Run(0, seconds, None, [])]
-    ours = figures(trials, Bundle.open(small_bundle), {})["contenders"]["radedge-native-int8"]
-    assert ours["fastest_peer"] == {"name": "compiled-fp16", "speed_up": 3}
-    assert "best_peer" not in ours
+    trials.choose_reference(1)
+    rows = figures(trials, Bundle.open(small_bundle), {})["contenders"]
+    assert "probability_shift" in rows["nncf-fp16"]["limits_failed"]
+    leads = [rows["radedge-int8"][key] for key in ("fastest_peer", "fastest_agreeing_peer")]
+    assert [(each["name"], each["speed_up"]) for each in leads] == [("nncf-fp16", 3), ("eager-fp32", 4)]
+    assert "best_peer" not in rows["radedge-int8"]
+
+
+def test_the_load_of_other_programs_leaves_out_the_benchmarks_own(monkeypatch):
+    now = {"own": 5, "all": 100, "idle": 900}
+    process = SimpleNamespace(cpu_times=lambda: (now["own"], 0, 0, 0), children=lambda recursive: [])
+    monkeypatch.setattr("psutil.Process", lambda: process)
+    monkeypatch.setattr(
+        "psutil.cpu_times", lambda: SimpleNamespace(user=now["all"], nice=0, system=0, idle=now["idle"])
+    )
+    meter = LoadMeter()
+    now |= {"own": 605, "all": 1000, "idle": 1000}
+    assert meter.share() == pytest.approx(0.3)
 
 
 def test_the_whole_screen_command_is_timed_on_volumes_that_are_no_duplicates(tmp_path):

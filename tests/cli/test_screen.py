@@ -178,7 +178,8 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
     assert status == 0
     assert "AGPL-3.0" in stderr
     volume = write_volume(tmp_path / "a.dcm", SLICES, laterality="R")
-    options = "--runs", 1, "--only", "eager,radedge-openvino", "--start-up", "none", "--device", "cpu"
+    options = "--runs", 1, "--only", "eager,radedge-openvino", "--skip", "defaults", "--start-up", "none"
+    options += "--device", "cpu"
     status, stdout, _ = cli("bench", tmp_path / "b", volume, "--json", tmp_path / "a.json", *options)
     report = json.loads((tmp_path / "a.json").read_text())
     ours = report["contenders"]["radedge-openvino-fp32"]
@@ -187,11 +188,7 @@ def test_build_then_bench_agrees_with_the_researchers_code(cli, dbt_parts, tmp_p
     assert f"{ours['speed_up']:.2f}x" in stdout
     assert list(ours["seconds_alone"]) == ["reading", "decoding", "inferring"]
     assert f"{ours['volumes_an_hour']:,.1f}" in stdout
-    assert (
-        agreed["findings"]
-        == agreed["baseline_findings"]
-        == agreed["same_findings"]
-        == agreed["same_top_prototype"]
-        > 3
-    )
-    assert max(agreed["largest_score_difference"], agreed["largest_logit_difference"]) < 1e-3
+    assert agreed["findings"] > 3
+    assert (agreed["findings_kept"], agreed["findings_added"], agreed["same_prototype"]) == (1, 0, 1)
+    assert ours["agrees"]
+    assert max(agreed["score_shift"], agreed["probability_shift"]) < 1e-3

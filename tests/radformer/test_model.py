@@ -34,16 +34,15 @@ def model(request, small_bundle):
 @pytest.mark.parametrize("bundle", ["small_bundle", "paper_bundle"])
 def test_every_place_agrees_with_eager_pytorch(request, bundle, place):
     from radedge_bench.eager import EagerRadFormer
-    from radedge_bench.radformer import Answer
 
     path = request.getfixturevalue(bundle)
     with options_for(place) as options, radedge.load(path, as_published=True, **options) as model:
         eager = EagerRadFormer(model.bundle, "cpu")
         for pixels in FRAMES:
-            result, expected = model(pixels), Answer(*eager.batch([Frame("a", 0, pixels.view)])[0])
-            assert result.roi.input_box == expected.input_box
-            assert [word.id for word in result.words] == expected.word_ids
-            np.testing.assert_allclose(result.logits["fusion"], expected.logits, atol=1e-4)
+            result, expected = model(pixels), eager.batch([Frame("a", 0, pixels.view)])[0]
+            assert result.roi.input_box == expected.roi.input_box
+            assert [word.id for word in result.words] == [word.id for word in expected.words]
+            np.testing.assert_allclose(result.logits["fusion"], expected.logits["fusion"], atol=1e-4)
 
 
 def test_a_result_has_the_documented_parts(model):
