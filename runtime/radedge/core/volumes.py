@@ -45,6 +45,9 @@ class Codestreams(NamedTuple):
     shape: Size
     shades: Callable[[int, tuple[int, int]], Pixels]
     """From a slice's index and its least and largest value, what ``display`` shows for each value."""
+    halved: Callable[[int], Stored | None]
+    """A slice at half its size, for under a third of the work. None if only ``decode`` can read it, or
+    can tell whether it is sound."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,9 @@ _FILLER = bytes(range(1, 255))
 _PROGRESSIVE = 0xC2
 
 _COD, _SOT, _SOP, _EPH, _SOD, _EOC = 0xFF52, 0xFF90, 0xFF91, 0xFF92, 0xFF93, 0xFFD9
+_SIZ, _QCD = 0xFF51, 0xFF5C
+_ANY_SIZE = {0xFF50, 0xFF55, 0xFF57, 0xFF59, 0xFF64}  # CAP, TLM, PLM, CPF and COM hold at any resolution.
+_PLT = 0xFF58
 _RAW_BITS = 0x41  # code-block styles: high throughput, and arithmetic bypass
 # An arithmetic coder adapts, so it writes no long run of zeros. Raw bits can: 4,096 equal signs in a block.
 _ZEROS, _RAW_ZEROS = bytes(64), bytes(1024)
@@ -127,15 +130,54 @@ def check_jpeg_2000(data: bytes) -> None:
             raise damaged("the JPEG 2000 data is corrupt: part of it is zeroed")
 
 
-def _segments(data: bytes, position: int, until: int) -> tuple[int, int]:
-    """The offset of the marker that ends a header, and the code-block style that the header gives."""
-    style = 0
+def halved_jpeg_2000(data: bytes) -> bytes | None:
+    """A lossless, grey codestream with a header for its picture at half the size.
+
+    A decoder then stops before the finest detail, which is most of the work. That needs one tile whose
+    packets come coarsest first, as is usual; any other gives None. Pillow's ``reduce`` would hold the
+    interpreter's lock throughout, so that no other slice could be decoded or searched meanwhile.
+    """
+    first, _ = _segments(data, 2, _SOT)
+    segments = list(_header(data, 2, _SOT))
+    size, coding = (dict(segments).get(marker, b"") for marker in (_SIZ, _COD))
+    if len(coding) < 14 or {marker for marker, _ in segments} - _ANY_SIZE != {_SIZ, _COD, _QCD}:
+        return None
+    width, height, left, top, *tile, tile_left, tile_top = struct.unpack_from(">8I", size, 6)
+    precincts, order, layers, levels, reversible = struct.unpack_from(">BBHxB3xB", coding, 4)
+    one_tile = tile[0] >= width and tile[1] >= height and not any((left, top, tile_left, tile_top))
+    # The orders are LRCP, RLCP, RPCL, PCRL and CPRL. With one precinct a level, the last two are RPCL.
+    coarsest_first = order in (1, 2) or (layers == 1 if order == 0 else not precincts & 1)
+    own_coding = any(marker != _PLT for marker, _ in _header(data, first + 12, _SOD))
+    if not (one_tile and coarsest_first and reversible and levels) or own_coding:
+        return None
+    sides = struct.pack(">2I", *(-(-side // 2) for side in (width, height)))
+    changed = {
+        _SIZ: size[4:6] + sides + bytes(8) + sides + size[30:],
+        _COD: coding[4:9] + bytes([levels - 1]) + coding[10 : len(coding) - (precincts & 1)],
+    }
+    header = (
+        struct.pack(">2H", marker, len(changed[marker]) + 2) + changed[marker] if marker in changed else whole
+        for marker, whole in segments
+    )
+    return b"".join([data[:2], *header, memoryview(data)[first:]])
+
+
+def _header(data: bytes, position: int, until: int) -> Iterator[tuple[int, bytes]]:
+    """Each marker, with its whole segment."""
     while (marker := _word(data, position)) != until:
         if marker >> 8 != 0xFF:
             raise damaged("the JPEG 2000 data is truncated or corrupt")
-        if marker == _COD:
-            style = data[position + 12]
-        position += 2 + _word(data, position + 2)
+        end = position + 2 + _word(data, position + 2)
+        yield marker, data[position:end]
+        position = end
+
+
+def _segments(data: bytes, position: int, until: int) -> tuple[int, int]:
+    """The offset of the marker that ends a header, and the code-block style that the header gives."""
+    style = 0
+    for marker, segment in _header(data, position, until):
+        style = segment[12] if marker == _COD else style
+        position += len(segment)
     return position, style
 
 

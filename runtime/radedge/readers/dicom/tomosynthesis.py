@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import partial
 from typing import TypeVar
@@ -22,7 +22,7 @@ from radedge.readers.dicom.frame_index import FrameIndex
 from radedge.readers.dicom.header import SECONDARY_CAPTURE, Header, describe, is_own, number, remedy_for, word
 from radedge.readers.dicom.stored import JPEG_XL, VIDEO, Encoding, Values, codestream, decode_samples
 from radedge.readers.faults import VOLUME_REMEDY, check_volume, damaged, reading_frame
-from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg
+from radedge.readers.jpeg import check_jpeg_2000, check_lossless_jpeg, halved_jpeg_2000
 from radedge.system.cores import usable_cores
 
 T = TypeVar("T")
@@ -102,6 +102,7 @@ class Stack:
             largest,
             self.size[::-1],
             self._shades,
+            partial(self._on_slice, partial(StoredSlice.halved, threads=threads)),
         )
         return Volume(
             self.source,
@@ -171,6 +172,17 @@ class StoredSlice:
         if self.inverted:
             values ^= self.largest
         return values
+
+    def halved(self, threads: int) -> Stored | None:
+        """Of a ``direct`` slice. All its bytes are checked, though most are not decoded."""
+        if (data := halved_jpeg_2000(self.data())) is None:
+            return None
+        rows, columns = (-(-side // 2) for side in (self.encoding.rows, self.encoding.columns))
+        samples = decode_samples(data, replace(self.encoding, rows=rows, columns=columns), threads)
+        # The wavelet overshoots a little beside a saturated spot. More than that may be damage.
+        if samples.dtype != np.uint16 or samples.max() > self.largest + self.largest // 4:
+            return None
+        return np.minimum(samples, self.largest).astype(np.uint16, copy=False)
 
     def display(self, threads: int) -> Pixels:
         values = self.decode(threads)
