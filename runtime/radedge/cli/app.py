@@ -38,8 +38,7 @@ def new_app() -> typer.Typer:
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    """Exits 0 if all went well, 1 if some input failed, and 2 if the command could not run."""
+def program() -> typer.Typer:
     app = new_app()
     app.callback()(_root)
     for command in (demo, classify, screen, live, serve, evaluate, lexicon):
@@ -51,12 +50,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app.command(
             entry.name, help=_SUMMARIES.get(entry.name), add_help_option=False, context_settings=passing
         )(_delegate(entry))
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits 0 if all went well, 1 if some input failed, and 2 if the command could not run."""
     show_logs()
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:  # As under nohup.
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))  # So that clean-up runs.
     try:
-        app(args=arguments, prog_name="radedge")
+        program()(args=arguments, prog_name="radedge")
     except RadedgeError as error:
         say(f"error: {error}")
         sys.exit(2)
