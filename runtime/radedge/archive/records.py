@@ -14,9 +14,10 @@ from typing import Any
 
 from radedge.archive.jobs import RunConfig
 from radedge.archive.ledger import VERSION, Ledger, Stamp
-from radedge.core.results import Line, status_of
+from radedge.core.results import Classes, Line, status_of
 from radedge.core.volumes import Identity
 from radedge.outputs.folder import REPORT, RunFolder
+from radedge.outputs.studies import PARTIAL, outcome_of
 from radedge.outputs.tables import Results, Tables
 from radedge.outputs.worklist import write_worklist
 from radedge.outputs.writer import Writer
@@ -100,6 +101,10 @@ class Records:
     def enter(self, number: int, lines: Sequence[Line], *, original: int | None = None) -> None:
         """An input's outcome. Call it inside ``changing``."""
         tally = Counter((line["status"], cause_of(line)) for line in lines)
+        if status_of(lines) == "ok" and len(tally) == 1:
+            outcome = outcome_of(lines, self._pipeline, Classes.of(self._description["settings"]))
+            if outcome.partial:
+                tally[PARTIAL, cause_of({"source": outcome.source, "reason": outcome.reason})] = 1
         self.ledger.finish(number, status_of(lines), lines, list(tally.items()), original)
         self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines))
 

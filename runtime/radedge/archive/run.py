@@ -25,6 +25,7 @@ from radedge.archive.scheduler import Scheduler
 from radedge.core.results import Line
 from radedge.errors import RadedgeError, UsageError
 from radedge.outputs.folder import LEDGER, RunFolder
+from radedge.outputs.studies import counted_as
 from radedge.outputs.writer import FOLDERS
 from radedge.pipelines.base import SWITCHES, Input
 from radedge.readers import FilePaths, InputFile, discover, empty_folders
@@ -52,11 +53,13 @@ class Watcher(Protocol):
 @dataclass(frozen=True)
 class Totals:
     tally: Counter[tuple[str, str]]
-    """Lines by status and cause, over all of this command's inputs. One that was postponed is ``pending``."""
+    """This command's inputs by status and cause, as the worklist counts them."""
     earlier: int
     """Inputs that an earlier run had done."""
     postponed: Collection[str]
     """Why, for each input that the machine kept from being done."""
+    failed: bool
+    """Whether any input failed, or any frame of one."""
 
 
 @dataclass(frozen=True)
@@ -147,10 +150,12 @@ class Run:
         tally = Counter(
             ("pending", cause_of({"source": s, "reason": r})) for s, r in records.postponed.items()
         )
+        failed = False
         for entries in ledger.tallies(resumer.seen):
-            tally.update({(status, cause): count for (status, cause), count in entries})
+            tally[counted_as(key for key, _ in entries)] += 1
+            failed |= any(status == "failed" for (status, _), _ in entries)
         earlier = sum(ledger.row(number) is not None for number in resumer.seen - resumer.fresh)
-        return Totals(tally, earlier, records.postponed.values())
+        return Totals(tally, earlier, records.postponed.values(), failed)
 
     def _discover(
         self, inputs: Sequence[Path], present: Collection[Path], folder: RunFolder, resumer: Resumer

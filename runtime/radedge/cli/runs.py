@@ -46,7 +46,8 @@ if TYPE_CHECKING:
     from radedge.pipelines.base import Pipeline
 
 _CAUSES = 10  # Shown for each status.
-_COUNTED = {"ok": True, "declined": False, "skipped": True, "failed": True, "pending": False}  # Even if 0?
+_COUNTED = ("ok", "partial", "declined", "skipped", "failed", "pending")
+_EVEN_IF_NONE = ("ok", "skipped", "failed")
 
 
 def classify(
@@ -171,20 +172,19 @@ def carry_out(run: Run, output: Path) -> NoReturn:
     for reason in islice(totals.postponed, _CAUSES):
         say(printable(f"pending: {reason}"))
     counts = _say_causes(totals)
+    answered = counts["ok"] + counts["partial"]
     if pace := progress.pace():
         say(pace)
     if totals.earlier:
-        again = (
-            " To try its failures again, add --retry-failed." if counts["failed"] and not run.retry else ""
-        )
+        again = " To try its failures again, add --retry-failed." if totals.failed and not run.retry else ""
         say(f"An earlier run had done {totals.earlier:,} of the inputs.{again}")
     if counts["pending"]:
         say(f"The run is incomplete, through no fault of the inputs that are pending. {resume}")
-    elif not counts["ok"]:
+    elif not answered:
         say("No input got a verdict.")
-    tally = ", ".join(f"{counts[each]} {each}" for each, always in _COUNTED.items() if always or counts[each])
+    tally = ", ".join(f"{counts[each]} {each}" for each in _COUNTED if counts[each] or each in _EVEN_IF_NONE)
     say(f"{tally}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
-    raise typer.Exit(1 if counts["failed"] or counts["pending"] or not counts["ok"] else 0)
+    raise typer.Exit(1 if totals.failed or counts["pending"] or not answered else 0)
 
 
 def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence[str]) -> None:

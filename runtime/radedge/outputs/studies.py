@@ -14,6 +14,7 @@ from radedge.core.results import Classes, Line, Summary, gravities
 from radedge.readers.series import UNCOUNTED
 
 GRAVE, NOTHING_FOUND = 2, -1  # Between them is the gravity of each other class.
+PARTIAL = "partial"  # How an input is counted if it has a verdict, but not from all of its frames or slices.
 
 _MISSING = ("failed", "declined", "pending")  # Nothing is lost with a file that is skipped.
 _UNANSWERED = (*_MISSING, "skipped")
@@ -163,6 +164,13 @@ def by_input(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
         return line["source"], own
 
     return (own for _, own in groupby(lines, key))
+
+
+def counted_as(tally: Iterable[tuple[str, str]]) -> tuple[str, str]:
+    """From the statuses and causes of an input's lines, the one under which the input is counted."""
+    causes = dict(tally)
+    status = next((each for each in (*_UNANSWERED, PARTIAL) if each in causes), "ok")
+    return PARTIAL if status != "ok" and "ok" in causes else status, causes[status]
 
 
 def studies_of(outcomes: Iterable[Outcome], *, by_breast: bool = False, listed: bool = True) -> list[Study]:
