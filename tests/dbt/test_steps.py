@@ -14,7 +14,7 @@ from radedge.cuda.gpu import Gpu
 from radedge.cuda.staging import VIEW, Staging
 from radedge.pipelines.dbt.cuda_steps import CudaClassification, CudaDetection
 from radedge.pipelines.dbt.host_steps import HostClassification, HostDetection
-from radedge.pipelines.dbt.settings import FULL, MAX_BOXES, NOT_FINITE
+from radedge.pipelines.dbt.settings import FULL, MAX_BOXES, NMS, NOT_FINITE
 from radedge.pipelines.dbt.tissue import surveyed
 from support.places import on_gpu, real_gpu, simulated
 from support.shared import shared, shared_json
@@ -135,6 +135,27 @@ def test_suppression_is_greedy_and_the_same_everywhere(steps, seed):
     np.testing.assert_allclose(found, np.column_stack([corners, confidence])[expected], atol=1e-3)
     assert flags == 0
     assert np.array_equal(found, select(partial(run, None), boxes, confidence)[0])
+
+
+@pytest.mark.parametrize("nms", NMS)
+def test_classes_are_suppressed_as_torchvision_does(steps, nms):
+    import torch
+    from torchvision.ops import batched_nms, box_convert
+
+    random = np.random.default_rng(0)
+    boxes = random.uniform((200, 200, 20, 20), (800, 800, 200, 200), (400, 4)).astype("f4")
+    by_class = (random.random((1, 3, 400)) ** 9).astype("f4")
+    kept, classes, best = np.ones((1, MAX_BOXES, 5)), np.ones((1, MAX_BOXES), "i4"), by_class.max(axis=1)
+    raw = boxes.T[None].copy(), best, kept, np.zeros((1, 1), "i4")
+    steps(("select_boxes", [np.zeros((4, 4), np.uint16)], (1024, 1024), *raw, nms, by_class, classes))
+    kinds = by_class[0].argmax(axis=0)
+    groups = torch.tensor({"by class": kinds, "agnostic": 0 * kinds, "none": np.arange(400)}[nms])
+    cells = batched_nms(
+        box_convert(torch.tensor(boxes), "cxcywh", "xyxy"), torch.tensor(best[0]), groups, 0.1
+    )
+    cells = [cell for cell in cells.tolist() if best[0, cell] > 0.1]
+    assert kept[0, :, 4].tolist() == [*best[0, cells], *[0] * (MAX_BOXES - len(cells))]
+    assert classes[0, : len(cells)].tolist() == kinds[cells].tolist()
 
 
 @pytest.mark.parametrize(("count", "flag"), [(0, 0), (MAX_BOXES, 0), (MAX_BOXES + 1, FULL), (900, FULL)])

@@ -263,6 +263,7 @@ class Manifest:
         version = max(variant.format for variant in self.variants.values())
         if self.decision or any(STAGE_MEANS in graph.outputs for graph in self.graphs.values()):
             version = max(version, 4)
+        version = max(version, self.settings.get("format", 1))  # Settings may need a later reader too.
         return json.dumps({"format": version, **self.to_dict()}, indent=2) + "\n"
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -18,6 +19,7 @@ from radedge.core.results import (
 )
 
 REASONS = 3  # Prototypes that an explanation shows.
+UNCLASSIFIED = "unclassified"  # The label of every finding of a bundle that has no classifier.
 _PREVIEW_SIDE = 600  # No less than a picture gives a slice.
 
 
@@ -68,7 +70,7 @@ class Prototype:
 
 @dataclass(frozen=True, eq=False)
 class Lesion:
-    """ProtoPNet's answer for one crop, and its explanation."""
+    """ProtoPNet's answer for one crop, and its explanation. With no classifier, only the crop is filled."""
 
     classes: tuple[str, ...]
     logits: Floats
@@ -84,13 +86,17 @@ class Lesion:
     """The bundle's, for a lone crop. A finding's is in its screening's provenance."""
 
     @property
+    def classified(self) -> bool:
+        return bool(self.classes)
+
+    @property
     def label(self) -> str:
-        return self.classes[int(self.logits.argmax())]
+        return self.classes[int(self.logits.argmax())] if self.classified else UNCLASSIFIED
 
     @property
     def logit(self) -> float:
         """The label's."""
-        return float(self.logits[self.classes.index(self.label)])
+        return float(self.logits[self.classes.index(self.label)]) if self.classified else 0.0
 
     @property
     def reasons(self) -> list[Prototype]:
@@ -124,26 +130,35 @@ class Finding(Lesion):
     score: float
     """The detectors' confidence that there is a lesion, of any class."""
     crop_area: Box
+    detector_class: str | None = None
+    """Which of its classes a detector saw, if it has several."""
 
     @property
     def label(self) -> str:
         """At a fitted operating point it goes by suspicion, and need not be the most probable class."""
+        if not self.classified:
+            return UNCLASSIFIED
         return self.classes[int(decision_logits(self.logits, self.classes, self.score).argmax())]
 
     @property
     def margin(self) -> float:
         """How far the logits are from giving another label."""
-        return margin_of(self.logits, self.classes, self.score)
+        return margin_of(self.logits, self.classes, self.score) if self.classified else math.inf
 
     @property
     def suspicion(self) -> float:
-        """The detection score × the classifier's probability of cancer, calibrated if the bundle is."""
+        """The detection score × the classifier's probability of cancer, calibrated if the bundle is.
+
+        With no classifier, it is the score alone.
+        """
         return probability(calibrated_odds(self.logits, self.classes, self.score))
 
     @property
     def headline(self) -> str:
         """Every box is given a class, however doubtful it is, so the class's probability would mislead."""
-        return f"{self.label}, suspicion {self.suspicion:.0%}"
+        seen = f" (detected as {self.detector_class})" if self.detector_class else ""
+        measure = "suspicion" if self.classified else "detection score"
+        return f"{self.label}{seen}, {measure} {self.suspicion:.0%}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -152,6 +167,7 @@ class Finding(Lesion):
             "slice_range": list(self.slice_range),
             "score": self.score,
             "crop_area": list(self.crop_area),
+            **({"detector_class": self.detector_class} if self.detector_class else {}),
             **super().to_dict(),
         }
 

@@ -25,6 +25,8 @@ Doubt = Literal["margin", "distance", "overflow"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 
+_CERTAIN = 1e3  # Log odds whose probability is 1, and which JSON can hold.
+
 RANKINGS = ("contribution", "gradient", "local_contribution")
 
 
@@ -384,8 +386,13 @@ def log_odds(logits: NDArray[np.float64], index: int) -> NDArray[np.float64]:
 
 
 def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
-    """The model's log odds of the positive class; with none, of not being normal, or else of the last."""
+    """The model's log odds of the positive class; with none, of not being normal, or else of the last.
+
+    With no logits, nothing has classified the finding and so nothing has cleared it.
+    """
     row = np.asarray(logits, np.float64)[None]
+    if not row.size:
+        return _CERTAIN
     if (index := positive_class(classes)) is not None:
         return float(log_odds(row, index)[0])
     if (index := class_index(classes, "normal")) is not None:

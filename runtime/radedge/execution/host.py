@@ -69,7 +69,7 @@ class HostRunner:
         # Engines have one batch size, so a short batch is filled with its first frame.
         padded = pictures + pictures[:1] * (self.batch - len(pictures))
         with self._lock:
-            if not self._engines:
+            if not self._buffers:
                 raise UsageError("The model is closed. Load it again.")
             parts: tuple[Any, Any] = self._steps, self._engines
             if trace := TRACE.get():

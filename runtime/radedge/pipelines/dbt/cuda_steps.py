@@ -17,7 +17,7 @@ from radedge.core.volumes import Stored
 from radedge.cuda.arrays import DeviceArray, GpuImage
 from radedge.cuda.gpu import THREADS, Gpu
 from radedge.cuda.staging import VIEW, Resampler
-from radedge.pipelines.dbt.settings import LEVELS, Settings
+from radedge.pipelines.dbt.settings import LEVELS, NMS, Settings
 from radedge.pipelines.dbt.tissue import MAX_CELLS, Cells, Survey, cell_side
 
 SOURCE = Path(__file__).parent / "kernels" / "dbt.cu"
@@ -69,9 +69,13 @@ class CudaDetection:
         confidence: DeviceArray,
         kept: DeviceArray,
         flags: DeviceArray,
+        nms: str = NMS[0],
+        by_class: DeviceArray | None = None,
+        kept_classes: DeviceArray | None = None,
     ) -> None:
         given = slices, *(canvas or _BY_VIEW), self._thresholds, boxes, confidence, confidence.shape[1]
-        self._launch("select_boxes", (1, 1, self._batch), *given, self._candidates, kept, flags)
+        classes = NMS.index(nms), by_class.shape[1] if by_class else 0, by_class or 0, kept_classes or 0
+        self._launch("select_boxes", (1, 1, self._batch), *given, self._candidates, kept, flags, *classes)
 
     def ensemble(self, first: DeviceArray, second: DeviceArray, found: DeviceArray) -> None:
         self._launch("ensemble", (1, 1, self._batch), self._thresholds, first, second, found)

@@ -50,7 +50,9 @@ def _report(context: ResultContext, result: Screening, volume: Volume, pictures:
     notes = list(result.notes)
     if count > pictures:
         notes.append(f"Only the best {pictures} findings have a picture.")
-    if count:
+    if count and not result.findings[0].classified:
+        notes.append("The bundle has no classifier, so no finding was judged benign or malignant.")
+    elif count:
         decision = result.provenance.decision
         scale = ", calibrated" * bool(decision and decision.calibrated)
         notes.append(
@@ -76,6 +78,8 @@ def _about(finding: Finding, volume: Volume) -> list[str]:
         f"{each.contribution:+.2f}"
         for each in finding.reasons
     )
+    if not finding.classified:
+        return [f"{finding.headline}, on slice {finding.slice + 1}{extent}."]
     return [
         f"{finding.headline}, on slice {finding.slice + 1}{extent}. Detection score {finding.score:.2f}.",
         f"Prototypes that add most to {finding.label}: {reasons}. The rest add {finding.remainder:+.2f}.",

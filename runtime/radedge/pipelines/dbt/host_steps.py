@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from radedge.core import contrast
 from radedge.core.geometry import Letterbox, Size, Window, overlaps
 from radedge.execution.host import resample
-from radedge.pipelines.dbt.settings import FULL, LEVELS, MAP_SIDE, MAX_BOXES, NOT_FINITE, SIDE, Settings
+from radedge.pipelines.dbt.settings import FULL, LEVELS, MAP_SIDE, MAX_BOXES, NMS, NOT_FINITE, SIDE, Settings
 from radedge.pipelines.dbt.tissue import SliceWindow
 
 Array = NDArray[Any]
@@ -63,23 +63,31 @@ class HostDetection:
         confidence: Array,
         kept: Array,
         flags: Array,
+        nms: str = NMS[0],
+        by_class: Array | None = None,
+        kept_classes: Array | None = None,
     ) -> None:
         kept[...] = 0
         cells = np.flatnonzero(confidence[0] > np.float32(self._settings.confidence))
         cells = cells[np.argsort(-confidence[0, cells], kind="stable")]
         centres, halves = boxes[0, :2, cells], boxes[0, 2:, cells] / np.float32(2)
-        if not all(np.isfinite(values).all() for values in (confidence, centres, halves)):
+        scores = confidence[:, cells].T if by_class is None else by_class[0, :, cells]
+        if not all(np.isfinite(values).all() for values in (confidence, centres, halves, scores)):
             flags[...] = NOT_FINITE
             return
         rest = np.column_stack([centres - halves, centres + halves, confidence[0, cells]])
-        place = _place_of(slices, canvas, canvas or (0, 0))
+        rest = np.column_stack([rest, scores.argmax(axis=1).astype(np.float32)])
+        place, classes = _place_of(slices, canvas, canvas or (0, 0)), np.zeros(MAX_BOXES, np.int32)
         for row in range(MAX_BOXES):
             if not len(rest):
                 break
             best, rest = rest[0], rest[1:]
-            kept[0, row] = (*place.to_fractions(best[:4]), best[4])
-            rest = rest[~(overlaps(best, rest) > np.float32(self._settings.nms_iou))]
+            kept[0, row], classes[row] = (*place.to_fractions(best[:4]), best[4]), best[5]
+            rivals = rest[:, 5] == best[5] if nms == "by class" else nms == "agnostic"
+            rest = rest[~(rivals & (overlaps(best, rest) > np.float32(self._settings.nms_iou)))]
         flags[...] = FULL if len(rest) else 0
+        if kept_classes is not None:
+            kept_classes[0] = classes
 
     def ensemble(self, first: Array, second: Array, found: Array) -> None:
         found[0] = np.concatenate([second[0], first[0]])

@@ -19,7 +19,7 @@ from radedge.core.results import softmax
 from radedge.core.volumes import Stored, Volume
 from radedge.errors import NonFiniteError
 from radedge.execution.sequence import Outputs
-from radedge.pipelines.dbt.settings import Settings, picture_file
+from radedge.pipelines.dbt.settings import MAP_SIDE, Settings, picture_file
 from radedge.pipelines.dbt.slices import on_cpu
 
 HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
@@ -34,6 +34,23 @@ class Detection(NamedTuple):
     slice: int
     slice_range: tuple[int, int]
     score: float
+
+
+class NamedBox(NamedTuple):
+    row: NDArray[np.float64]
+    """x0, y0, x1, y1 in the turned slice, and confidence."""
+    name: str
+    """The class that its detector gave it."""
+
+
+def detector_class(box: Box, named: Sequence[NamedBox]) -> str | None:
+    """That of the box, among those of a finding's slice, which counts most by overlap × confidence.
+
+    None if none overlaps it, as when only a one-class detector saw it.
+    """
+    rows = np.reshape([each.row for each in named], (-1, 5))
+    weights = overlaps(np.array(box), rows) * rows[:, 4]
+    return named[int(weights.argmax())].name if weights.any() else None
 
 
 def in_pixels(found: NDArray[np.float64], shape: Size) -> NDArray[np.float64]:
@@ -182,15 +199,19 @@ class Explainer:
     def __init__(self, bundle: Bundle, settings: Settings) -> None:
         self._settings = settings
         self._examples: dict[int, Example] = {}
-        for number, box in enumerate(settings.classifier.source_boxes):
+        for number, box in enumerate(settings.classifier.source_boxes if settings.classifier else ()):
             with Image.open(bundle.file(picture_file(number))) as picture:
                 self._examples[number] = Example(np.asarray(picture), box)
 
     def __call__(self, outputs: Outputs) -> Lesion:
+        classes, classifier = self._settings.classes, self._settings.classifier
+        crop = np.rint((outputs["crop"][0] + 1) * 127.5).astype(np.uint8)
+        if classifier is None:
+            nothing = np.zeros(0, np.float32)
+            return Lesion(classes, nothing, nothing, (), nothing.reshape(0, MAP_SIDE, MAP_SIDE), crop)
         logits, maps = outputs["logits"], outputs["similarity_maps"]
         if not (np.isfinite(logits).all() and np.isfinite(maps).all()):
             raise NonFiniteError("the classifier's output is not finite")
-        classes, classifier = self._settings.classes, self._settings.classifier
         weights = classifier.last_layer[int(logits.argmax())]
         prototypes = tuple(
             Prototype(
@@ -205,7 +226,6 @@ class Explainer:
                 outputs["prototype_ids"].tolist(), outputs["prototype_boxes"].tolist(), strict=True
             )
         )
-        crop = np.rint((outputs["crop"][0] + 1) * 127.5).astype(np.uint8)
         return Lesion(classes, logits, softmax(logits), prototypes, maps, crop)
 
 

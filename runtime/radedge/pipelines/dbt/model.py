@@ -23,7 +23,15 @@ from radedge.errors import BlankFrameError, InputError, NonFiniteError, UsageErr
 from radedge.execution.model import Graphs, Model, Setup
 from radedge.execution.sequence import Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt.lesions import CropCache, Detection, Explainer, link_3d, nms_3d, square_around
+from radedge.pipelines.dbt.lesions import (
+    CropCache,
+    Detection,
+    Explainer,
+    detector_class,
+    link_3d,
+    nms_3d,
+    square_around,
+)
 from radedge.pipelines.dbt.region import Regions, regions_of
 from radedge.pipelines.dbt.search import SearchConfig, VolumeSearch, subject_of
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
@@ -109,6 +117,8 @@ class DbtModel(Model):
 
     def classify_crop(self, crop: object) -> Lesion:
         """Classify and explain one crop: uint8, grey, and already stretched. It is resized to 224×224."""
+        if self.settings.classifier is None:
+            raise UsageError(f"{self.bundle.path}: the bundle has no classifier. Build it with --classifier.")
         if isinstance(crop, np.ndarray) and crop.dtype != np.uint8:
             raise InputError(f"The crop is {crop.dtype}, not uint8. Stretch it to 0 to 255.")
         pixels = picture_of(single(crop), SIDE).pixels
@@ -272,6 +282,7 @@ def _finding(found: Detection, lesion: Lesion, search: VolumeSearch) -> Finding:
         slice_range=found.slice_range,
         score=found.score,
         crop_area=_stored(square_around(found.box, search.shape), search),
+        detector_class=detector_class(found.box, search.named[found.slice]),
     )
 
 

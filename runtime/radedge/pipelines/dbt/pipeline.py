@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -59,7 +59,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
         return Metric(faintest=1e-3 if output.endswith(CONFIDENCE) else None)
 
     def describe(self, model: DbtModel) -> dict[str, Any]:
-        return asdict(model.settings)
+        return model.settings.to_dict()
 
     def in_flight(self, model: DbtModel) -> int:
         """On a GPU, as many volumes again are being hashed or drawn as are in the model."""
@@ -123,7 +123,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
         strided = line.get("stride", 1) > 1
         gravity = dict(zip(classes, gravities(classes), strict=True))
         return Summary(
-            max(labels, key=gravity.__getitem__, default=found),
+            max(labels, key=lambda label: gravity.get(label, 2), default=found),
             *rank,
             headline=f"{found}{best}  {line['source']}",
             labels=list(labels.items()),
@@ -209,14 +209,16 @@ def _shown(item: Slice, result: Screening) -> Pixels:
 def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
     """A list, since keys would double the page. ``findingCard`` in page.js names the items."""
     reasons = sorted(finding["prototypes"], key=lambda each: -each["similarity"] * each["weight"])[:REASONS]
-    logit = dict(zip(finding["probabilities"], finding["logits"], strict=True))[finding["label"]]
+    logit = dict(zip(finding["probabilities"], finding["logits"], strict=True)).get(finding["label"], 0)
     rest = logit - sum(each["similarity"] * each["weight"] for each in reasons)
     prototypes = [
         [each["id"], each["class"], round(each["similarity"], 3), round(each["weight"], 3)]
         for each in reasons
     ]
     label, place = finding["label"], (finding["slice"], finding["slice_range"], finding["box"])
-    numbers = (round(value, 4) for value in (finding["probabilities"][label], finding["score"], suspicious))
+    numbers = (
+        round(value, 4) for value in (finding["probabilities"].get(label, 0), finding["score"], suspicious)
+    )
     return [label, *numbers, *place, prototypes, url_of(picture), round(rest, 3)]
 
 

@@ -19,7 +19,7 @@ from radedge.cuda.arrays import GpuImage
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import run_stream
-from radedge.pipelines.dbt.lesions import CropCache, in_pixels, link_reach
+from radedge.pipelines.dbt.lesions import CropCache, NamedBox, in_pixels, link_reach
 from radedge.pipelines.dbt.previews import Previews
 from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
@@ -73,6 +73,8 @@ class VolumeSearch:
         self.turned = False
         self.boxes: list[NDArray[np.float64]] = [np.empty((0, 5))] * len(volume)
         """By slice: rows of x0, y0, x1, y1 in the turned slice, and confidence."""
+        self.named: dict[int, list[NamedBox]] = {}
+        """By slice, the boxes that a detector gave one of several classes."""
         self.blank: list[int] = []
         self.full: list[int] = []
         """The slices on which a detector had more boxes than it keeps."""
@@ -176,6 +178,7 @@ class VolumeSearch:
         if FULL in flags:
             self.full.append(index)
         self.boxes[index] = in_pixels(outputs[sequence.found], self.shape)
+        self.named[index] = sequence.named(outputs, self.shape)
         area = job.region.area if job.region else Box.whole(self.shape)
         self._area = area.joined(self._area or area)
         self._keep(index, job.slice, self.boxes[index])

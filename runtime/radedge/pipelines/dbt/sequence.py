@@ -8,20 +8,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+import numpy as np
+
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.folder import Sparse
 from radedge.bundle.manifest import STAGE_MEANS, Signature
 from radedge.core.geometry import Size
-from radedge.execution.sequence import BufferSpec, graph_buffers
+from radedge.execution.sequence import BufferSpec, Outputs, graph_buffers
+from radedge.pipelines.dbt.lesions import NamedBox
 from radedge.pipelines.dbt.settings import (
+    CLASS_CONFIDENCE,
     CLASSIFIER,
     CONFIDENCE,
     MAX_BOXES,
     MAX_RANKED,
+    NMS,
+    SIDE,
     USUAL_SLICE,
     Settings,
     answers_file,
-    detector_tensors,
 )
 
 if TYPE_CHECKING:
@@ -49,11 +54,21 @@ class DetectionSteps(Protocol[F, B]):
         """Resize as OpenCV does, pad with 114, and divide by 255. With no limit, by the slice's window."""
 
     def select_boxes(
-        self, slices: F, canvas: Size | None, boxes: B, confidence: B, kept: B, flags: B
+        self,
+        slices: F,
+        canvas: Size | None,
+        boxes: B,
+        confidence: B,
+        kept: B,
+        flags: B,
+        nms: str = NMS[0],
+        by_class: B | None = None,
+        kept_classes: B | None = None,
     ) -> None:
         """Threshold, decode and suppress. Best first, with the lowest cell on a tie.
 
-        With no canvas, the cells are those of the slice's window.
+        With no canvas, the cells are those of the slice's window. Given the confidences ``by_class``,
+        a cell's class is the first of its best.
         """
 
     def ensemble(self, first: B, second: B, found: B) -> None:
@@ -90,9 +105,11 @@ class DetectionSequence:
         for name, detector in settings.named_detectors.items():
             self.buffers[f"{name}_kept"] = BufferSpec((MAX_BOXES, 5), "float64", returned=True)
             self.buffers[f"{name}_flags"] = BufferSpec((1,), "int32", returned=True)
+            if detector.classes:
+                self.buffers[f"{name}_kept_classes"] = BufferSpec((MAX_BOXES,), "int32", returned=True)
             if not detector.fixed:
                 canvas, least = self.canvases[name], detector.step
-                inputs, outputs = detector_tensors(name, canvas, detector.cells(canvas))
+                inputs, outputs = detector.tensors(name, canvas)
                 self.buffers |= {key: BufferSpec(value) for key, value in (inputs | outputs).items()}
                 outputs = {**graphs[name].signature.outputs, **outputs}
                 # One TensorRT plan serves every canvas, so a new size of slice starts no build.
@@ -127,9 +144,24 @@ class DetectionSequence:
             steps.letterbox(frames, limit, b[f"{name}_image"])
             engines[name]()  # image → boxes, confidence
             raw = b[f"{name}_boxes"], b[name + CONFIDENCE]
-            steps.select_boxes(frames, canvas, *raw, b[f"{name}_kept"], b[f"{name}_flags"])
+            kept, classes = (
+                (b[f"{name}_kept"], b[f"{name}_flags"]),
+                (b.get(name + CLASS_CONFIDENCE), b.get(f"{name}_kept_classes")),
+            )
+            steps.select_boxes(frames, canvas, *raw, *kept, detector.nms, *classes)
         if len(self.graphs) == 2:
             steps.ensemble(b["detector0_kept"], b["detector1_kept"], b["found"])
+
+    def named(self, outputs: Outputs, shape: Size) -> list[NamedBox]:
+        """The boxes of those detectors that have several classes."""
+        scale = np.array([*shape[::-1] * 2, 1])
+        return [
+            NamedBox(row * scale, detector.classes[number])
+            for name, detector in self.settings.named_detectors.items()
+            if detector.classes
+            for row, number in zip(outputs[f"{name}_kept"], outputs[f"{name}_kept_classes"], strict=True)
+            if row[4]
+        ]
 
     def host_steps(self) -> DetectionSteps[HostSlices, Array]:
         from radedge.pipelines.dbt.host_steps import HostDetection
@@ -155,13 +187,16 @@ class ClassificationSteps(Protocol[F, B]):
 
 
 class ClassificationSequence:
+    """With no classifier among the graphs, it only prepares the crops, for their pictures."""
+
     def __init__(self, graphs: Mapping[str, GraphFile]) -> None:
-        self.graphs = {CLASSIFIER: graphs[CLASSIFIER]}
-        ranked = min(graphs[CLASSIFIER].signature.outputs["similarity_maps"][0], MAX_RANKED)
-        self.buffers = graph_buffers(self.graphs, "crop", "similarity_maps", "logits") | {
-            "prototype_ids": BufferSpec((ranked,), "int32", returned=True),
-            "prototype_boxes": BufferSpec((ranked, 4), "int32", returned=True),
-        }
+        self.graphs = {name: graph for name, graph in graphs.items() if name == CLASSIFIER}
+        self.buffers = graph_buffers(self.graphs, "similarity_maps", "logits")
+        self.buffers["crop"] = BufferSpec((1, SIDE, SIDE), returned=True)
+        if self.graphs:
+            ranked = min(self.buffers["similarity_maps"].shape[0], MAX_RANKED)
+            self.buffers["prototype_ids"] = BufferSpec((ranked,), "int32", returned=True)
+            self.buffers["prototype_boxes"] = BufferSpec((ranked, 4), "int32", returned=True)
 
     def run(
         self,
@@ -172,6 +207,8 @@ class ClassificationSequence:
     ) -> None:
         b = buffers
         steps.prepare_crops(frames, b["crop"])
+        if not self.graphs:
+            return
         engines[CLASSIFIER]()  # crop → similarity_maps, logits
         steps.rank_prototypes(b["similarity_maps"], b["prototype_ids"])
         steps.box_prototypes(b["similarity_maps"], b["prototype_ids"], b["prototype_boxes"])

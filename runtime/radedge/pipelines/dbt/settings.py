@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,16 @@ from radedge.core.results import Classes, check_classes, decision_of
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"
 CONFIDENCE = "_confidence"  # Ends the name of a detector's scores.
+CLASS_CONFIDENCE = "_class" + CONFIDENCE  # Of each class's, if it has several.
 REGION = "region"  # The mode that searches only around the breast, as a manifest names it.
 SIDE = 224  # Of a crop.
 MAP_SIDE = 7
 MAX_INPUT_SIDE = 4096
 MAX_BOXES = 300  # From one detector on one slice, as in Ultralytics. boxes.cuh has the same number.
 MAX_RANKED = 100  # Prototypes that are listed for a crop.
-FAMILIES = ("yolov5", "yolov5u", "yolov8")
+FAMILIES = ("yolov5", "yolov5u", "yolov8", "yolov9", "yolov10", "yolo11", "yolo12", "yolo26")
+# Which boxes a better one suppresses: its own class's, any, or none. boxes.cuh has the same order.
+NMS = ("by class", "agnostic", "none")
 USUAL_SLICE, NARROW_SLICE = (2457, 1996), (2457, 1890)  # Those of BCS-DBT. Each has known answers.
 FULL, NOT_FINITE = 1, 2  # A detector's flags. boxes.cuh has the same numbers.
 # The classifier's input for each grey level.
@@ -43,10 +46,17 @@ class Detector:
     """Whether the graph takes only an input of ``limit``."""
     strides: tuple[int, ...]
     """Of each grid of boxes. An anchor-based detector has several grids at each stride."""
+    classes: tuple[str, ...] = ()
+    """Empty if it has only one."""
+    nms: str = NMS[0]
 
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
             raise ValueError(f"the detector family {self.family!r} is not one of {', '.join(FAMILIES)}")
+        if self.nms not in NMS:
+            raise ValueError(f"the suppression {self.nms!r} is not one of {', '.join(NMS)}")
+        if self.classes:
+            check_classes(self.classes)
         sizes = (*self.limit, *self.strides)
         if len(self.limit) != 2 or not all(type(n) is int and 0 < n <= MAX_INPUT_SIDE for n in sizes):
             raise ValueError(f"a detector's sizes {list(sizes)} are not all from 1 to {MAX_INPUT_SIDE}")
@@ -64,6 +74,9 @@ class Detector:
     def cells(self, canvas: Size) -> int:
         return sum((canvas[0] // stride) * (canvas[1] // stride) for stride in self.strides)
 
+    def tensors(self, name: str, canvas: Size) -> Tensors:
+        return detector_tensors(name, canvas, self.cells(canvas), len(self.classes))
+
 
 @dataclass(frozen=True)
 class Classifier:
@@ -74,13 +87,23 @@ class Classifier:
     source_boxes: tuple[Box, ...] = ()
     """Where each prototype lies in its picture, if the bundle has the pictures."""
 
+    @classmethod
+    def from_json(cls, data: object) -> Classifier:
+        return cls(
+            Weights.from_json(field(data, "weights", dict)),
+            tuple(map(int, field(data, "prototype_classes", list))),
+            tuple(tuple(map(float, row)) for row in field(data, "last_layer", list)),
+            tuple(Box(*map(int, box)) for box in field(data, "source_boxes", list)),
+        )
+
 
 @dataclass(frozen=True)
 class Settings:
     detectors: tuple[Detector, ...]
     """Of two, the second's boxes seek partners among the first's."""
-    classifier: Classifier
+    classifier: Classifier | None
     classes: tuple[str, ...] = ("benign", "cancer")
+    """The classifier's. Empty if there is none."""
     confidence: float = 0.1
     nms_iou: float = 0.1
     ensemble_iou: float = 0.3
@@ -93,14 +116,18 @@ class Settings:
     """The class that suspicion is of."""
 
     def __post_init__(self) -> None:
-        check_classes(self.classes, self.positive)
         object.__setattr__(self, "classes", Classes(self.classes, self.positive, decision_of(self.classes)))
         if len(self.detectors) not in (1, 2):
             raise ValueError(f"there are {len(self.detectors)} detectors, not one or two")
         for name in _SHARES:
             if not 0 <= getattr(self, name) <= 1:
                 raise ValueError(f"{name} is {getattr(self, name)}, not from 0 to 1")
-        classifier, count = self.classifier, len(self.classifier.prototype_classes)
+        if (classifier := self.classifier) is None:
+            if self.classes or self.positive:
+                raise ValueError("there are classes, but no classifier")
+            return
+        check_classes(self.classes, self.positive)
+        count = len(classifier.prototype_classes)
         if [len(row) for row in classifier.last_layer] != [count] * len(self.classes):
             raise ValueError(
                 f"the classifier has {len(classifier.last_layer)} classes, not {len(self.classes)}"
@@ -120,13 +147,12 @@ class Settings:
             found = {name: (each.inputs, dict(each.outputs)) for name, each in bundle.manifest.graphs.items()}
             found["detector0"][1].pop(STAGE_MEANS, None)
             wanted = {
-                CLASSIFIER: classifier_tensors(
-                    len(settings.classifier.prototype_classes), len(settings.classes)
-                )
+                name: detector.tensors(name, detector.canvas(USUAL_SLICE))
+                for name, detector in settings.named_detectors.items()
             }
-            for name, detector in settings.named_detectors.items():
-                canvas = detector.canvas(USUAL_SLICE)
-                wanted[name] = detector_tensors(name, canvas, detector.cells(canvas))
+            if settings.classifier:
+                prototypes = len(settings.classifier.prototype_classes)
+                wanted[CLASSIFIER] = classifier_tensors(prototypes, len(settings.classes))
             if found != wanted:
                 raise ValueError("its tensors are not those of these detectors and this classifier")
         except (LookupError, OverflowError, TypeError, ValueError) as error:
@@ -143,9 +169,26 @@ class Settings:
     def named_detectors(self) -> dict[str, Detector]:
         return {f"detector{index}": detector for index, detector in enumerate(self.detectors)}
 
+    @property
+    def format(self) -> int:
+        """The earliest bundle format that can hold these settings."""
+        plain = (
+            each.family in FAMILIES[:3] and not each.classes and each.nms != "none" for each in self.detectors
+        )
+        return 1 if self.classifier and all(plain) else 4
+
+    def to_dict(self) -> dict[str, Any]:
+        """A detector's later keys are left out where they say nothing, so that earlier runs still resume."""
+        data = asdict(self)
+        for detector in data["detectors"]:
+            for key in ("classes", "nms"):
+                if detector[key] == getattr(Detector, key):
+                    del detector[key]
+        return data
+
     @classmethod
     def _from_json(cls, data: Any) -> Settings:
-        classifier = field(data, "classifier", dict)
+        classifier = None if data["classifier"] is None else field(data, "classifier", dict)
         shares: dict[str, Any] = {name: field(data, name, float) for name in _SHARES}
         return cls(
             tuple(
@@ -155,15 +198,12 @@ class Settings:
                     tuple(field(item, "limit", list)),
                     field(item, "fixed", bool),
                     tuple(field(item, "strides", list)),
+                    tuple(field({"classes": [], **item}, "classes", list)),
+                    item.get("nms", Detector.nms),
                 )
                 for item in field(data, "detectors", list)
             ),
-            Classifier(
-                Weights.from_json(field(classifier, "weights", dict)),
-                tuple(map(int, field(classifier, "prototype_classes", list))),
-                tuple(tuple(map(float, row)) for row in field(classifier, "last_layer", list)),
-                tuple(Box(*map(int, box)) for box in field(classifier, "source_boxes", list)),
-            ),
+            None if classifier is None else Classifier.from_json(classifier),
             Classes(field(data, "classes", list), decision=Decision.of(data)),
             crop_clahe=field(data, "crop_clahe", bool),
             positive=data.get("positive"),
@@ -174,9 +214,15 @@ class Settings:
 _SHARES = ("confidence", "nms_iou", "ensemble_iou", "ensemble_confidence", "merge_iou", "merge_reach")
 
 
-def detector_tensors(name: str, canvas: Size, cells: int) -> Tensors:
-    """Grey from 0 to 1 in. Out come each cell's centre x, centre y, width and height, and its confidence."""
-    return {f"{name}_image": (1, *canvas)}, {f"{name}_boxes": (4, cells), name + CONFIDENCE: (cells,)}
+def detector_tensors(name: str, canvas: Size, cells: int, classes: int = 0) -> Tensors:
+    """Grey from 0 to 1 in. Out come each cell's centre x, centre y, width and height, and its confidence.
+
+    With several ``classes``, that is the best of theirs, which follow.
+    """
+    outputs: dict[str, Shape] = {f"{name}_boxes": (4, cells), name + CONFIDENCE: (cells,)}
+    if classes:
+        outputs[name + CLASS_CONFIDENCE] = (classes, cells)
+    return {f"{name}_image": (1, *canvas)}, outputs
 
 
 def classifier_tensors(prototypes: int, classes: int) -> Tensors:

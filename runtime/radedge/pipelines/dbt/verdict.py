@@ -18,7 +18,7 @@ def decided(screening: Screening, settings: Settings) -> Screening:
 
 
 def _decided(finding: Finding, settings: Settings) -> Finding:
-    if not finding.prototypes:
+    if settings.classifier is None:
         return finding
     classes = settings.classes
     # The explanation must be of the class that is called, which may no longer be the largest logit's.

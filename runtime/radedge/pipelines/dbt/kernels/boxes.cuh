@@ -7,6 +7,7 @@ typedef unsigned long long u64;
 
 constexpr int MAX_BOXES = 300;
 constexpr int FULL = 1, NOT_FINITE = 2;
+constexpr int BY_CLASS = 0, AGNOSTIC = 1;  // With any other value of `nms`, no box is suppressed.
 
 struct Thresholds {
     double confidence, nms_iou, ensemble_iou, ensemble_confidence;
@@ -24,9 +25,11 @@ template <class T> __device__ inline T overlap(const Scored<T>& a, const Scored<
 
 // Greedy suppression with no sort: each round finds the best box that is left, and the next round
 // strikes out what it overlaps. Few boxes survive, so that is less work than sorting.
+// A detector with one class gives 0 for `classes`, and neither `by_class` nor `kept_classes`.
 extern "C" __global__ void select_boxes(const View* views, int rows, int columns, const Thresholds* thresholds,
                                         const float* boxes, const float* confidence, int cells, int* candidates,
-                                        Row* kept, int* flags) {
+                                        Row* kept, int* flags, int nms, int classes, const float* by_class,
+                                        int* kept_classes) {
     __shared__ u64 best[MAX_BOXES + 1];  // The confidence's bits, then the cell's, inverted. 0 is none.
     __shared__ int count, broken;
     const int thread = threadIdx.x, slice = blockIdx.z;
@@ -37,6 +40,14 @@ extern "C" __global__ void select_boxes(const View* views, int rows, int columns
         const float across = boxes[2 * cells + cell] / 2, down = boxes[3 * cells + cell] / 2;
         return Scored<float>{x - across, y - down, x + across, y + down, confidence[cell]};
     };
+    auto score = [&](int kind, int cell) { return by_class[(i64(slice) * classes + kind) * cells + cell]; };
+    auto class_of = [&](int cell) {
+        int first = 0;
+        for (int kind = 1; kind < classes; ++kind)
+            if (score(kind, cell) > score(first, cell)) first = kind;
+        return first;
+    };
+    auto rivals = [&](int a, int b) { return nms == AGNOSTIC || (nms == BY_CLASS && class_of(a) == class_of(b)); };
     for (int round = thread; round <= MAX_BOXES; round += THREADS) best[round] = 0;
     if (thread == 0) count = broken = 0;
     __syncthreads();
@@ -45,6 +56,7 @@ extern "C" __global__ void select_boxes(const View* views, int rows, int columns
         if (confidence[cell] > least) {
             candidates[atomicAdd(&count, 1)] = cell;
             for (int part = 0; part < 4; ++part) sound &= bool(isfinite(boxes[part * cells + cell]));
+            for (int kind = 0; kind < classes; ++kind) sound &= bool(isfinite(score(kind, cell)));
         }
         if (!sound) atomicMax(&broken, 1);
     }
@@ -56,7 +68,8 @@ extern "C" __global__ void select_boxes(const View* views, int rows, int columns
         for (int i = thread; i < count; i += THREADS) {
             const int cell = candidates[i];
             if (cell < 0) continue;
-            if (round && (cell == winner || overlap(box, decode(cell)) > most_overlap)) candidates[i] = -1;
+            if (round && (cell == winner || (overlap(box, decode(cell)) > most_overlap && rivals(winner, cell))))
+                candidates[i] = -1;
             else own = max(own, u64(__float_as_uint(confidence[cell])) << 32 | ~unsigned(cell));
         }
         if (own) atomicMax(&best[round], own);
@@ -68,6 +81,7 @@ extern "C" __global__ void select_boxes(const View* views, int rows, int columns
     auto down = [&](double y) { return fmin(fmax((y - place.top) / place.height, 0.0), 1.0); };
     for (int row = thread; row < MAX_BOXES; row += THREADS) {
         kept[row] = {};
+        if (classes) kept_classes[slice * MAX_BOXES + row] = best[row] ? class_of(int(~unsigned(best[row]))) : 0;
         if (!best[row]) continue;
         const Scored<float> box = decode(int(~unsigned(best[row])));
         kept[row] = {across(box.x0), down(box.y0), across(box.x1), down(box.y1), box.confidence};
