@@ -1,8 +1,10 @@
-"""Residual networks, sized by their weights. Attribute names are the keys of torchvision's checkpoints."""
+"""ResNet, VGG and DenseNet, sized by their weights. Attributes are named as in torchvision's checkpoints."""
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -139,6 +141,7 @@ class ResNet(Branch):
     def __init__(self, shape: Backbone, classes: int) -> None:
         super().__init__(shape, classes)
         self.conv1 = nn.Conv2d(3, shape.stem, 7, 2, 3, bias=False)
+        self.width, self.name = shape.width, f"ResNet of {shape}"
 
     def block(self, shape: Backbone, stage: Stage, channels: int, stride: int, *, first: bool) -> Block:
         basic = [(stage.inner, 3, stride), (stage.outer, 3, 1)]
@@ -147,3 +150,82 @@ class ResNet(Branch):
 
     def stem(self, x: Tensor) -> Tensor:
         return functional.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, 2, 1)
+
+
+class Vgg(nn.Module):
+    """With or without batch norm. A layer with no weights shows only as a gap in the numbers."""
+
+    def __init__(self, shapes: Shapes, prefix: str) -> None:
+        super().__init__()
+        numbered = (re.fullmatch(rf"{prefix}\.(\d+)\.weight", k) for k in shapes if len(shapes[k]) == 4)
+        self.features, self.width = nn.Sequential(), 3
+        for number in sorted(int(match[1]) for match in numbered if match):
+            if (gap := number - len(self.features)) not in ((0, 1) if self.features else (0,)):
+                raise ValueError(f"the layers before {prefix}.{number} are not VGG's ReLU and max pooling")
+            self.features.extend([nn.MaxPool2d(2, 2)] * gap)
+            channels, self.width = self.width, shapes[f"{prefix}.{number}.weight"][0]
+            self.features.append(nn.Conv2d(channels, self.width, 3, padding=1))
+            if f"{prefix}.{number + 1}.running_mean" in shapes:
+                self.features.append(nn.BatchNorm2d(self.width))
+            self.features.append(nn.ReLU())
+        self.features.append(nn.MaxPool2d(2, 2))
+        kinds = Counter(map(type, self.features))
+        if kinds[nn.MaxPool2d] != 5:
+            raise ValueError(f"its VGG has {kinds[nn.MaxPool2d]} stages, not 5")
+        # Its name counts three linear layers too.
+        self.name = f"VGG-{kinds[nn.Conv2d] + 3}{' with batch norm' * (nn.BatchNorm2d in kinds)}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.features(x)
+        return features
+
+
+class DenseLayer(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return torch.cat([input, super().forward(input)], 1)  # type: ignore[no-untyped-call]
+
+
+class DenseNet(nn.Module):
+    """DenseNet-BC, ending in a ReLU as in Chen's code."""
+
+    def __init__(self, shapes: Shapes, prefix: str) -> None:
+        super().__init__()
+
+        def unit(name: str, suffix: str, channels: int, side: int) -> dict[str, nn.Module]:
+            width = shapes[f"{prefix}.{name}.conv{suffix}.weight"][0]
+            conv = nn.Conv2d(channels, width, side, padding=side // 2, bias=False)
+            return {
+                f"norm{suffix}": nn.BatchNorm2d(channels),
+                f"relu{suffix}": nn.ReLU(),
+                f"conv{suffix}": conv,
+            }
+
+        width, depth = shapes[f"{prefix}.conv0.weight"][0], 5
+        stem = (
+            nn.Conv2d(3, width, 7, 2, 3, bias=False),
+            nn.BatchNorm2d(width),
+            nn.ReLU(),
+            nn.MaxPool2d(3, 2, 1),
+        )
+        layers: OrderedDict[str, nn.Module] = OrderedDict(
+            zip(("conv0", "norm0", "relu0", "pool0"), stem, strict=True)
+        )
+        for stage in (1, 2, 3, 4):
+            block = layers[f"denseblock{stage}"] = nn.Sequential()
+            while (
+                f"{prefix}.{(name := f'denseblock{stage}.denselayer{len(block) + 1}')}.conv1.weight" in shapes
+            ):
+                inner, growth = (shapes[f"{prefix}.{name}.conv{n}.weight"][0] for n in (1, 2))
+                units = OrderedDict(unit(name, "1", width, 1) | unit(name, "2", inner, 3))
+                block.add_module(name.partition(".")[2], DenseLayer(units))
+                width, depth = width + growth, depth + 2
+            if stage < 4:
+                name = f"transition{stage}"
+                layers[name] = nn.Sequential(OrderedDict(unit(name, "", width, 1), pool=nn.AvgPool2d(2, 2)))
+                width = shapes[f"{prefix}.{name}.conv.weight"][0]
+        layers.update(norm5=nn.BatchNorm2d(width), final_relu=nn.ReLU())
+        self.features, self.width, self.name = nn.Sequential(layers), width, f"DenseNet-{depth}"
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.features(x)
+        return features

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from radedge.cli.app import new_app
 from radedge.cli.terminal import precision_text, say
+from radedge.errors import UsageError
 
 if TYPE_CHECKING:
     from radedge.bundle import Manifest
@@ -92,15 +94,25 @@ def radformer(
 @app.command()
 def dbt(
     detector: Annotated[
-        list[Path], typer.Option(help="YOLOv8 or YOLOv5u as .pt, or either or YOLOv5 as ONNX. One or two.")
+        list[Path],
+        typer.Option(
+            help="Once or twice. YOLOv5u, YOLOv8, YOLO11 or YOLO26 as .pt; or "
+            "these or a classic YOLOv5 as ONNX, with or without NMS. Any number of classes."
+        ),
     ],
-    classifier: Annotated[Path, typer.Option(help="A ProtoPNet: the authors' .pth, or safetensors.")],
     output: Output,
+    classifier: Annotated[
+        Path | None,
+        typer.Option(
+            help="A ProtoPNet on a ResNet, VGG or DenseNet: the authors' .pth, or safetensors. "
+            "Without one, findings are unclassified."
+        ),
+    ] = None,
     prototypes: Annotated[
         Path | None, typer.Option(help="The prototypes' pictures: a folder such as img/epoch-10.")
     ] = None,
     classes: Annotated[
-        str | None, typer.Option(help="Names in order, with commas. The default is benign,cancer.")
+        str | None, typer.Option(help="The classifier's, in order, with commas. Default: benign,cancer.")
     ] = None,
     positive: Positive = None,
     weights: Weights = None,
@@ -108,8 +120,31 @@ def dbt(
         int | None,
         typer.Option(help="A slice's long side for the detectors. Default: as they were trained, or 1280."),
     ] = None,
-    confidence: Annotated[float, typer.Option(help="Each detector keeps the boxes above it.")] = 0.1,
-    nms_iou: Annotated[float, typer.Option(help="A box that overlaps a better one more is dropped.")] = 0.1,
+    confidence: Annotated[
+        float | None,
+        typer.Option(help="Each detector keeps the boxes above it. Default: an export's own, or 0.1."),
+    ] = None,
+    nms_iou: Annotated[
+        float | None,
+        typer.Option(
+            help="A box that overlaps a better one of its class more is dropped. "
+            "Default: an export's own, or 0.1."
+        ),
+    ] = None,
+    nms_free: Annotated[
+        bool,
+        typer.Option(
+            "--nms-free", help="Take a YOLO26 .pt file's one-to-one head, as Ultralytics does with nms=False."
+        ),
+    ] = False,
+    mean: Annotated[
+        str | None,
+        typer.Option(
+            help="What the classifier's crops had subtracted: one number, or three with commas. "
+            "Default: as recorded, as --prototypes shows, or 0.5."
+        ),
+    ] = None,
+    std: Annotated[str | None, typer.Option(help="What they were then divided by, as for --mean.")] = None,
     crop_clahe: Annotated[
         bool, typer.Option("--crop-clahe", help="The classifier was trained on crops cut after CLAHE.")
     ] = False,
@@ -121,7 +156,7 @@ def dbt(
     half: Half = False,
     force: Force = False,
 ) -> None:
-    """Export detectors and a ProtoPNet in FP32 and FP16, and check each against its original."""
+    """Export detectors and any ProtoPNet in FP32 and FP16, and check each against its original."""
     from radedge_build.checkpoint import Notes
     from radedge_build.dbt.build import build_dbt
 
@@ -137,6 +172,9 @@ def dbt(
         size=size,
         confidence=confidence,
         nms_iou=nms_iou,
+        nms_free=nms_free,
+        mean=_channels("--mean", mean),
+        std=_channels("--std", std),
         crop_clahe=crop_clahe,
         detector_licence=detector_licence,
         classifier_licence=classifier_licence,
@@ -147,11 +185,10 @@ def dbt(
     ).manifest
     settings = manifest.settings
     families = " and ".join(each["family"] for each in settings["detectors"])
-    say(
-        f"Built {output}: {_variants(manifest)}; {families}; "
-        f"{len(settings['classifier']['prototype_classes'])} prototypes; "
-        f"classes {', '.join(settings['classes'])}."
-    )
+    judged = "no classifier, so findings are unclassified"
+    if own := settings["classifier"]:
+        judged = f"{len(own['prototype_classes'])} prototypes; classes {', '.join(settings['classes'])}"
+    say(f"Built {output}: {_variants(manifest)}; {families}; {judged}.")
     say(f"Licences: {manifest.weights.licence}")
     for line in notes.lines():
         say(line)
@@ -159,6 +196,15 @@ def dbt(
 
 def class_names(classes: str | None) -> list[str] | None:
     return [name.strip() for name in classes.split(",")] if classes else None
+
+
+def _channels(option: str, text: str | None) -> list[float] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if len(values := [float(part) for part in text.split(",")]) in (1, 3):
+            return values
+    raise UsageError(f"{option} {text} cannot be used. Give one number, or three such as 0.485,0.456,0.406.")
 
 
 def _variants(manifest: Manifest) -> str:

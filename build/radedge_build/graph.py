@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from radedge._version import __version__
 from radedge.engines.graphs import KEEP_FP32
-from radedge_build.backbones import Block, ResNet
+from radedge_build.backbones import Block, DenseLayer, ResNet
 from radedge_calibration.lint import OPSET
 
 Axes = Sequence[int | str]  # A name is a free axis.
@@ -107,6 +107,41 @@ def write_resnet(graph: Graph, x: str, net: ResNet, *, grey: bool = False) -> st
     return x
 
 
+def write_layers(graph: Graph, x: str, layers: nn.Sequential, *, grey: bool = False) -> str:
+    """A VGG's or a DenseNet's. A batch norm or an average pooling joins the convolution before it."""
+    pending = list(layers)
+    while pending:
+        match layer := pending.pop(0):
+            case nn.Conv2d() if pending and isinstance(pending[0], nn.AvgPool2d):
+                spread = layer.weight.double().repeat(1, 1, 2, 2) / 4
+                x, _ = write_conv(graph, x, layer, None, weight=spread, stride=2), pending.pop(0)
+            case nn.Conv2d():
+                norm = pending.pop(0) if pending and isinstance(pending[0], nn.BatchNorm2d) else None
+                x, grey = write_conv(graph, x, layer, norm, weight=for_grey(layer) if grey else None), False
+            case nn.BatchNorm2d():
+                scale, shift = (each.view(1, -1, 1, 1) for each in _affine(layer))
+                x = graph.op("Mul", x, graph.weight(layer.weight, scale))
+                x = graph.op("Add", x, graph.weight(layer.bias, shift))
+            case nn.ReLU():
+                x = graph.op("Relu", x)
+            case nn.MaxPool2d(kernel_size=side, stride=step, padding=pad):
+                x = graph.op("MaxPool", x, kernel_shape=[side] * 2, strides=[step] * 2, pads=[pad] * 4)
+            case _:
+                assert isinstance(layer, nn.Sequential)
+                y = write_layers(graph, x, layer)
+                x = graph.op("Concat", x, y, axis=1) if isinstance(layer, DenseLayer) else y
+    return x
+
+
+def _affine(norm: nn.Module) -> tuple[Tensor, Tensor]:
+    """What a batch norm multiplies by, and then adds."""
+    assert isinstance(norm, nn.BatchNorm2d)
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    scale = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
+    return scale, norm.bias.double() - norm.running_mean.double() * scale
+
+
 def for_grey(conv: nn.Conv2d) -> Tensor:
     """The weight that gives from one channel what ``conv`` gives from copies of it, padding included."""
     return conv.weight.double().sum(dim=1, keepdim=True)
@@ -134,20 +169,21 @@ def write_conv(
     bias = torch.zeros(len(weight)) if conv.bias is None else conv.bias.double()
     owner = conv.bias
     if norm is not None:
-        assert isinstance(norm, nn.BatchNorm2d)
-        assert norm.running_mean is not None
-        assert norm.running_var is not None
-        scale = norm.weight.double() / (norm.running_var.double() + norm.eps).sqrt()
-        weight = weight * scale[:, None, None, None]
-        owner, bias = norm.bias, norm.bias.double() + (bias - norm.running_mean.double()) * scale
-    assert owner is not None
+        scale, shift = _affine(norm)
+        weight, owner, bias = (
+            weight * scale[:, None, None, None],
+            norm.get_parameter("bias"),
+            shift + bias * scale,
+        )
     (index, parts), suffix = part or (0, 1), f"#{part[0]}" if part else ""
     return graph.op(
         "Conv",
         x,
         graph.weight(conv.weight, weight.chunk(parts)[index], suffix=suffix),
-        graph.weight(owner, bias.chunk(parts)[index], suffix=suffix),
-        kernel_shape=conv.kernel_size,
+        graph.floats(bias.numpy())
+        if owner is None
+        else graph.weight(owner, bias.chunk(parts)[index], suffix=suffix),
+        kernel_shape=weight.shape[2:],
         strides=[stride] * 2 if stride else conv.stride,
         pads=[*conv.padding] * 2,
         **({"dilations": conv.dilation} if max(conv.dilation) > 1 else {}),

@@ -26,6 +26,7 @@ from radedge_build.dbt.yolo import import_ultralytics, load_yolo
 from support.detectors import (
     ClassicYolo,
     as_detected,
+    assert_rtx_builds,
     assert_same_findings,
     export_onnx,
     phantom,
@@ -298,8 +299,7 @@ def test_other_yolos_are_refused_by_name(build, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "models.yolo", classic := types.ModuleType("models.yolo"))
     classic.Model = type("Model", (nn.Module,), {"__module__": "models.yolo"})
     for model, message in [
-        (tasks.DetectionModel("yolov8n.yaml", verbose=False), "80 classes"),
-        (tasks.DetectionModel("yolo11n.yaml", nc=1, verbose=False), "C3k2"),
+        (tasks.DetectionModel("yolo12n.yaml", nc=1, verbose=False), "A2C2f"),
         (classic.Model(), r"classic YOLOv5.*export\.py"),
     ]:
         torch.save({"model": model}, tmp_path / "a.pt")
@@ -369,15 +369,6 @@ def test_ultralytics_own_export_gives_the_checkpoints_findings(
             assert_same_findings(model(phantom()), expected)
 
 
-def assert_rtx_builds(bundle):
-    from radedge.engines.tensorrt import build_plan
-    from radedge.pipelines.dbt.sequence import DetectionSequence
-    from radedge.system import cache
-
-    graph = DetectionSequence(bundle, Settings.of(bundle), bundle.graphs("fp16"), (9, 9)).graphs["detector0"]
-    assert build_plan(pytest.importorskip("tensorrt_rtx"), graph, 1, cache.Entry("rtx", "t"), target="SM86")
-
-
 @pytest.mark.parametrize(("shape", "focus"), [(None, False), ((256, 256), True)])
 def test_classic_yolov5_comes_in_as_onnx(build, tmp_path, caplog, shape, focus):
     import cv2
@@ -410,7 +401,7 @@ def test_an_export_with_nms_is_not_taken_for_a_classic_one(build, tmp_path):
             rows = super().forward(x)
             return rows[:, rows[0, :, 4].topk(300).indices]
 
-    with pytest.raises(CheckpointError, match=r"picks its own boxes.*no NMS"):
+    with pytest.raises(CheckpointError, match=r"picks its own boxes, and not from a head"):
         build([export_onnx(Suppressed(), tmp_path / "a.onnx", (320, 320))])
 
 

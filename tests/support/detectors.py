@@ -2,16 +2,19 @@
 
 import sys
 import warnings
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 import cv2
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from radedge.core import contrast
+from radedge.pipelines.dbt.settings import Settings
 from radedge_build.dbt.yolo import import_ultralytics
 
 
@@ -31,7 +34,7 @@ def as_detected(values):
     return np.dstack([contrast.equalise(contrast.stretch(values))] * 3)
 
 
-def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
+def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0, classes=("lesion",)):
     """Saved as Ultralytics saves. At least ``share`` of the cells of each slice pass a confidence of 0.1."""
     # Given a file with a name like yolov5n.pt, Ultralytics would try to download its own.
     assert not path.name.startswith("yolo")
@@ -40,7 +43,8 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
     if width:
         layout["scales"][layout["scale"]][1] = width
     torch.manual_seed(seed)
-    model = library.nn.tasks.DetectionModel(layout, nc=1, verbose=False).requires_grad_(False)
+    model = library.nn.tasks.DetectionModel(layout, nc=len(classes), verbose=False).requires_grad_(False)
+    model.names = dict(enumerate(classes))
     fitted = import_module("ultralytics.data.augment").LetterBox((size, -(-size * 1996 // 2457 // 32) * 32))
     images = torch.from_numpy(np.stack([fitted(image=as_detected(values)) for values in slices]))
     images = images.permute(0, 3, 1, 2) / 255
@@ -50,17 +54,21 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
             module.weight.uniform_(0.2, 0.4)
             module.bias.normal_(0, 0.2)
             module.momentum = 1.0
+    for module in (each for each in model.modules() if type(each).__name__ == "Attention"):
+        module.qkv.bn.weight *= 4  # Or every cell would attend to all alike.
+        if module.num_heads == 1:  # With one, their order could not be wrong.
+            module.num_heads, module.head_dim, module.key_dim = 2, module.head_dim // 2, module.key_dim // 2
     model.train()(images)
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):  # Or a quiet channel would explode on another image.
             module.running_var += module.running_var.mean() / 2
     head = model.eval().model[-1]
     for branch in head.cv2:
-        branch[-1].weight *= 8
-        branch[-1].bias.copy_((-0.5 * torch.arange(16)).repeat(4))
+        branch[-1].weight *= 8 if head.reg_max > 1 else 2
+        branch[-1].bias.copy_((-0.5 * torch.arange(16)).repeat(4) if head.reg_max > 1 else 1.5)
     # Fitted to brightness. A random head fires along the empty background, in ties that rounding decides.
     hooks = [branch[-1].register_forward_pre_hook(partial(_fit_to_brightness, images)) for branch in head.cv3]
-    logits = model(images)[0][:, 4].logit()
+    logits = model(images)[0][:, 4:].amax(1).logit()
     for hook in hooks:
         hook.remove()
     threshold = logits.quantile(1 - share, dim=1).min()
@@ -68,6 +76,11 @@ def make_yolo(name, path, slices, size, *, width=None, share=0.003, seed=0):
     for branch in head.cv3:
         branch[-1].weight *= gain
         branch[-1].bias.copy_(np.log(0.1 / 0.9) + gain * (branch[-1].bias - threshold))
+    if hasattr(head, "one2one_cv2"):
+        head.one2one_cv2, head.one2one_cv3 = deepcopy(head.cv2), deepcopy(head.cv3)
+        for boxes, scores in zip(head.one2one_cv2, head.one2one_cv3, strict=True):
+            boxes[-1].bias -= 0.3
+            scores[-1].bias += 0.2
     licence = "AGPL-3.0 (https://ultralytics.com/license)"
     torch.save({"model": model.half(), "train_args": {"imgsz": size}, "license": licence}, path)
     return path
@@ -81,23 +94,26 @@ def _fit_to_brightness(images, conv, inputs):
     weight = torch.linalg.solve(
         covariance + torch.eye(len(covariance)) * covariance.trace() / 1000, centred.T @ target
     )
-    conv.weight.copy_(weight.view_as(conv.weight))
-    conv.bias.fill_(target.mean() - features.mean(0) @ weight)
+    weights = weight.repeat(len(conv.weight), 1)
+    if len(weights) > 1:  # Each class is the likeliest somewhere.
+        weights *= 1 + 0.1 * torch.randn(weights.shape)
+    conv.weight.copy_(weights.view_as(conv.weight))
+    conv.bias.copy_(target.mean() - weights @ features.mean(0))
 
 
 class ClassicYolo(nn.Module):
     """An anchor-based head, written from YOLOv5's formulas, on three plain convolutions."""
 
-    def __init__(self, focus=False):
+    def __init__(self, focus=False, classes=1):
         super().__init__()
         torch.manual_seed(3)
-        self.focus = focus
+        self.focus, self.row = focus, 5 + classes
         first = nn.Conv2d(12, 8, 4, 4) if focus else nn.Conv2d(3, 8, 8, 8)
         self.stages = nn.ModuleList([first, nn.Conv2d(8, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1)])
-        self.heads = nn.ModuleList(nn.Conv2d(8, 18, 1) for _ in range(3))
+        self.heads = nn.ModuleList(nn.Conv2d(8, 3 * self.row, 1) for _ in range(3))
         for head in self.heads:
             head.weight.data *= 12
-            head.bias.data[4::6] = -1.8
+            head.bias.data[4 :: self.row] = -1.8
 
     def forward(self, x):
         if self.focus:
@@ -106,12 +122,12 @@ class ClassicYolo(nn.Module):
         for stride, stage, head in zip((8, 16, 32), self.stages, self.heads, strict=True):
             x = nn.functional.silu(stage(x))
             batch, _, rows, columns = x.shape
-            raw = head(x).view(batch, 3, 6, rows, columns).permute(0, 1, 3, 4, 2).sigmoid()
-            centre, size, confidences = raw.split((2, 2, 2), 4)
+            raw = head(x).view(batch, 3, self.row, rows, columns).permute(0, 1, 3, 4, 2).sigmoid()
+            centre, size, confidences = raw.split((2, 2, self.row - 4), 4)
             down, across = torch.meshgrid(torch.arange(rows), torch.arange(columns), indexing="ij")
             centre = (centre * 2 + (torch.stack([across, down], 2) - 0.5)) * stride
             size = (size * 2) ** 2 * (torch.tensor([[1, 2], [2, 1], [3, 3]]) * float(stride)).view(3, 1, 1, 2)
-            levels.append(torch.cat([centre, size, confidences], 4).view(batch, -1, 6))
+            levels.append(torch.cat([centre, size, confidences], 4).view(batch, -1, self.row))
         return torch.cat(levels, 1)
 
 
@@ -165,6 +181,16 @@ def assert_same_findings(found, expected):
         )
         np.testing.assert_allclose([a.score, *a.logits], [b.score, *b.logits], atol=1e-3)
         np.testing.assert_allclose(a.similarity_maps, b.similarity_maps, atol=1e-3)
+
+
+def assert_rtx_builds(bundle, stage="detector0"):
+    from radedge.engines.tensorrt import build_plan
+    from radedge.pipelines.dbt.sequence import DetectionSequence
+    from radedge.system import cache
+
+    graphs = bundle.graphs("fp16")
+    graph = {**graphs, **DetectionSequence(bundle, Settings.of(bundle), graphs, (9, 9)).graphs}[stage]
+    assert build_plan(pytest.importorskip("tensorrt_rtx"), graph, 1, cache.Entry("rtx", "t"), target="SM86")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +35,16 @@ from radedge.pipelines.dbt.settings import (
     SIDE,
     USUAL_SLICE,
     Classifier,
+    Detector,
     Settings,
     answers_file,
-    detector_tensors,
     picture_file,
 )
 from radedge_build.checkpoint import Notes
-from radedge_build.dbt.classifier import load_protopnet, read_examples, unpruned_classes
+from radedge_build.dbt.classifier import load_protopnet, unpruned_classes
 from radedge_build.dbt.detector import Imported, from_ultralytics
 from radedge_build.dbt.onnx_detector import from_onnx
-from radedge_build.dbt.protopnet import ProtoPNet, export_protopnet
+from radedge_build.dbt.protopnet import BERTI, Normalisation, ProtoPNet, export_protopnet
 from radedge_build.dbt.yolo import Tree, revive
 from radedge_build.graph import unfolded
 from radedge_build.writer import BundleWriter, arrays, staged, weights_of
@@ -52,10 +52,12 @@ from radedge_calibration.reference import carry_reference
 
 log = logging.getLogger(__name__)
 
+_STEMS = ("features.conv1", "features.features.0", "features.features.conv0")
+
 
 def build_dbt(
     detectors: Sequence[Path],
-    classifier: Path,
+    classifier: Path | None,
     output: Path,
     *,
     prototypes: Path | None = None,
@@ -63,9 +65,12 @@ def build_dbt(
     classes: Sequence[str] | None = None,
     positive: str | None = None,
     size: int | None = None,
-    confidence: float = Settings.confidence,
-    nms_iou: float = Settings.nms_iou,
+    confidence: float | None = None,
+    nms_iou: float | None = None,
+    nms_free: bool = False,
     crop_clahe: bool = False,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
     detector_licence: str | None = None,
     classifier_licence: str = "not stated",
     notice: str = "",
@@ -79,33 +84,56 @@ def build_dbt(
     if size is not None and (size % 32 or not 32 <= size <= MAX_INPUT_SIDE):
         raise UsageError(f"A size of {size} cannot be used. Give a multiple of 32, up to {MAX_INPUT_SIDE}.")
     notes = notes or Notes()
-    model, owners, checkpoint = load_protopnet(
-        classifier, weights=weights, crop_clahe=crop_clahe, notes=notes
-    )
-    names, positive = checkpoint.classes(model.last_layer.out_features, classes, positive, Settings.classes)
-    examples, owners = read_examples(prototypes, model, owners) if prototypes else ([], owners)
+    model, described, examples, names = None, None, [], ()
+    if classifier:
+        model, owners, checkpoint, examples = load_protopnet(
+            classifier,
+            weights=weights,
+            crop_clahe=crop_clahe,
+            pictures=prototypes,
+            mean=mean,
+            std=std,
+            notes=notes,
+        )
+        names, positive = checkpoint.classes(
+            model.last_layer.out_features, classes, positive, Settings.classes
+        )
+        described = Classifier(
+            weights_of(classifier, classifier_licence),
+            owners or unpruned_classes(model, classifier),
+            tuple(map(tuple, model.last_layer.weight.tolist())),
+            tuple(example.box for example in examples),
+        )
+        if not owners:
+            notes.assumed.append(f"{classifier.name}: each class has an equal run of the prototypes")
+        if not examples:
+            log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
+    elif any((prototypes, weights, classes, positive, crop_clahe, mean, std)):
+        raise UsageError(
+            "--prototypes, --weights, --classes, --positive, --crop-clahe, --mean and --std are about the "
+            "classifier. Give one with --classifier, or leave them out."
+        )
     try:
         # The ensemble is not symmetric, and the order on the command line must not change it.
         imported = sorted(
             (
-                (from_onnx if path.suffix.lower() == ".onnx" else from_ultralytics)(
-                    path, size, detector_licence, notes
-                )
+                from_onnx(path, size, detector_licence, notes)
+                if path.suffix.lower() == ".onnx"
+                else from_ultralytics(path, size, detector_licence, notes, nms_free)
                 for path in detectors
             ),
             key=lambda each: (FAMILIES.index(each.settings.family), each.settings.weights.sha256),
         )
+        suppressing = [each for each in imported if each.settings.nms != "none"]
+        if nms_free and len(suppressing) == len(imported):
+            raise ValueError("no detector has a one-to-one head for --nms-free")
+        confidence = _threshold("confidence", confidence, imported, notes)
         settings = Settings(
             tuple(each.settings for each in imported),
-            Classifier(
-                weights_of(classifier, classifier_licence),
-                owners or unpruned_classes(model, classifier),
-                tuple(map(tuple, model.last_layer.weight.tolist())),
-                tuple(example.box for example in examples),
-            ),
+            described,
             names,
-            confidence=float(confidence),
-            nms_iou=float(nms_iou),
+            confidence=confidence,
+            nms_iou=_threshold("nms_iou", nms_iou, suppressing, notes),
             # Or halving would drop boxes that a detector was asked to keep.
             ensemble_confidence=min(Settings.ensemble_confidence, confidence / 2),
             crop_clahe=crop_clahe,
@@ -113,25 +141,23 @@ def build_dbt(
         )
     except ValueError as error:
         raise UsageError(f"{output}: not built: {error}. See `radedge build dbt --help`.") from None
-    if not owners:
-        notes.assumed.append(f"{classifier.name}: each class has an equal run of the prototypes")
     for each in imported:
-        notes.read.append(f"{each.path.name}: a {each.settings.family} with one class")
+        notes.read.append(f"{each.path.name}: {_described(each.settings)}")
         notes.assumed.append(f"{each.path.name}: slices are stretched and equalised as in the paper")
-    if not examples:
-        log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
 
     with staged(output, replace=force) as folder:
         writer = BundleWriter(folder, PIPELINE, half=half)
         for name, detector in zip(settings.named_detectors, imported, strict=True):
             _add_detector(writer, folder, name, detector)
-        crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
-        outputs = arrays(model(crops.expand(-1, 3, -1, -1)))
-        writer.add(CLASSIFIER, export_protopnet(model), {"crop": crops.numpy()}, outputs, classifier)
+        if classifier and model:
+            crops = torch.from_numpy(LEVELS[0, _probes((SIDE, SIDE), 2)])
+            outputs = arrays(model(crops.expand(-1, 3, -1, -1)))
+            writer.add(CLASSIFIER, export_protopnet(model), {"crop": crops.numpy()}, outputs, classifier)
         for number, example in enumerate(examples):
             (path := folder / picture_file(number)).parent.mkdir(exist_ok=True)
             Image.fromarray(example.pixels).save(path)
-        writer.finish(output.resolve().name, asdict(settings), _together(settings), notice)
+        stored = settings.to_dict() | ({"format": settings.format} if settings.format > 1 else {})
+        writer.finish(output.resolve().name, stored, _together(settings), notice)
         carry_reference(folder, imported[0].path)
     return Bundle.open(output)
 
@@ -149,31 +175,72 @@ def restore_yolo(graph: GraphFile) -> Any | None:
     index, head = list(tree["children"]["model"]["children"].items())[-1]
     state[f"model.{index}.dfl.conv.weight"] = torch.arange(head["attributes"]["reg_max"]).view(1, -1, 1, 1)
     yolo = revive(tree, state)
-    yolo.names, yolo.yaml, yolo.task = {0: "lesion"}, {"channels": channels}, "detect"
+    yolo.names = {number: str(number) for number in range(head["attributes"]["nc"])}
+    yolo.yaml, yolo.task = {"channels": channels}, "detect"
     return yolo
 
 
 def restore_protopnet(graph: GraphFile) -> ProtoPNet:
     model, recorded = _load(graph)
     state = unfolded(model)
-    state["features.conv1.weight"] = _spread(state["features.conv1.weight"], 3)
     for key, value in list(state.items()):
-        if key.startswith("add_on_layers.") and value.ndim == 4:  # Its bias may have gone to a batch norm.
-            state.setdefault(key.replace("weight", "bias"), torch.zeros(len(value)))
+        layer = key.rpartition(".")[0]
+        if value.ndim != 4:
+            continue
+        if ".norm" in layer:  # One that follows no convolution.
+            state[key] = value = value.flatten()
+            state[f"{layer}.running_mean"], state[f"{layer}.running_var"] = (
+                0 * value,
+                torch.full_like(value, 1 - 1e-5),
+            )
+        elif ".transition" in layer:  # Its pooling was folded in.
+            state[key] = value.sum(dim=(2, 3), keepdim=True)
+        elif re.fullmatch(
+            r"(add_on_layers|features\.features)\.\d+", layer
+        ):  # Its bias may have gone to a batch norm.
+            state.setdefault(f"{layer}.bias", torch.zeros(len(value)))
+        if layer in _STEMS and value.shape[1] == 1:
+            state[key] = _spread(value, 3)
     stored = {tensor.name: tensor for tensor in model.graph.initializer}
     centre, offsets = (
         numpy_helper.to_array(stored[f"prototype_vectors.{part}"]) for part in ("centre", "offsets")
     )
     state["prototype_vectors"] = torch.tensor(centre - offsets / 2)
-    return ProtoPNet.from_tensors(state, recorded["activation"], float(recorded["epsilon"]))
+    net = ProtoPNet.from_tensors(state, recorded["activation"], float(recorded["epsilon"]))
+    net.normalisation = Normalisation(*map(tuple, json.loads(recorded.get("normalisation", "[]")) or BERTI))
+    return net
+
+
+def _threshold(name: str, given: float | None, detectors: Sequence[Imported], notes: Notes) -> float:
+    """What is given, or else what the files have built in, or else the paper's."""
+    default, option = getattr(Settings, name), name.replace("_", "-")
+    built_in = {each.path.name: value for each in detectors if (value := getattr(each, name)) is not None}
+    for file, value in built_in.items():
+        replaced = "" if given is None else f", which --{option} replaces with {given}"
+        notes.read.append(f"{file}: {option} {value}{replaced}")
+    values = {built_in.get(each.path.name, default) for each in detectors} or {default}
+    if given is None and len(values) > 1:
+        raise ValueError(
+            f"the detectors' {option} differs, {min(values)} and {max(values)}; give --{option} for both"
+        )
+    return float(values.pop() if given is None else given)
+
+
+def _described(detector: Detector) -> str:
+    count, listed = len(detector.classes), ", ".join(detector.classes[:8])
+    classes = f"{count} classes ({listed}{', …' * (count > 8)})" if count else "one class"
+    nms = {"none": ", and a one-to-one head that needs no NMS", "agnostic": ", and NMS across classes"}
+    return f"a {detector.family} with {classes}{nms.get(detector.nms, '')}"
 
 
 def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Imported) -> None:
     def known(canvas: Size) -> tuple[Tensors, Tensors]:
-        (image,), (boxes, confidence) = detector_tensors(name, canvas, 0)
+        (image,), names = detector.settings.tensors(name, canvas)
         probe = _probes(canvas, 1) / np.float32(255)  # One, as every load runs it.
         found = detector.original(probe)
-        return {image: probe}, {boxes: found[:, :4], confidence: found[:, 4]}
+        return {image: probe}, dict(
+            zip(names, (found[:, :4], found[:, 4:].max(axis=1), found[:, 4:]), strict=False)
+        )
 
     graph, usual = detector.export(name), detector.settings.canvas(USUAL_SLICE)
     inputs, outputs = known(usual)
@@ -189,7 +256,7 @@ def _add_detector(writer: BundleWriter, folder: Path, name: str, detector: Impor
     except ValueError as error:
         log.warning(
             "%s will run on OpenVINO and TensorRT, but not on the torch or native engine: %s. "
-            "Export it without --inplace.",
+            "Give its .pt file instead, or export a classic YOLOv5 without --inplace.",
             detector.path,
             error,
         )
@@ -210,7 +277,7 @@ def _probes(shape: Size, count: int) -> NDArray[Any]:
 
 
 def _together(settings: Settings) -> Weights:
-    parts = [*(detector.weights for detector in settings.detectors), settings.classifier.weights]
+    parts = [each.weights for each in (*settings.detectors, settings.classifier) if each]
     return Weights(
         ", ".join(part.origin for part in parts),
         hashlib.sha256("".join(part.sha256 for part in parts).encode()).hexdigest(),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,12 +20,20 @@ from radedge.core.findings import Example
 from radedge.core.geometry import Box
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.dbt.settings import LEVELS, MAP_SIDE, SIDE
-from radedge_build.checkpoint import Checkpoint, Notes, as_channels, as_size, read_checkpoint
-from radedge_build.dbt.protopnet import ProtoPNet
+from radedge_build.backbones import ResNet
+from radedge_build.checkpoint import Checkpoint, Notes, as_channels, as_size, read_checkpoint, white_of
+from radedge_build.dbt.protopnet import BERTI, CHEN, Normalisation, ProtoPNet
 from radedge_build.pickles import Record, torch_layers
+
+log = logging.getLogger(__name__)
 
 _CLASSES = (
     "model.PPNet",
+    "vgg_features.VGG_features",
+    *(
+        f"densenet_features.{name}"
+        for name in ("DenseNet_features", "_DenseBlock", "_DenseLayer", "_Transition")
+    ),
     *(f"resnet_features.{name}" for name in ("ResNet_features", "BasicBlock", "Bottleneck")),
     *torch_layers(
         activation="ReLU Sigmoid",
@@ -32,11 +42,11 @@ _CLASSES = (
         conv="Conv2d",
         dropout="Dropout Dropout2d",
         linear="Linear",
-        pooling="MaxPool2d",
+        pooling="AvgPool2d MaxPool2d",
     ),
     *("torch.nn.parallel.data_parallel.DataParallel", "torch.device"),
 )
-_REMEDY = "Give a ProtoPNet on a ResNet, as the authors' code saves it or as safetensors."
+_REMEDY = "Give a ProtoPNet on a ResNet, VGG or DenseNet, as the authors' code saves it or as safetensors."
 _IDENTITY = "prototype_class_identity"
 # All that a pickled PPNet may hold besides its layers. Each is used, checked, or follows from the tensors.
 _ATTRIBUTES = {
@@ -52,6 +62,7 @@ _LAYER_ATTRIBUTES = (
     "dilation",
     "groups",
     "ceil_mode",
+    "divisor_override",
     "eps",
 )
 _ADD_ON_LAYERS = r"(Conv2d (BatchNorm2d )?ReLU )*Conv2d (BatchNorm2d )?Sigmoid"
@@ -66,11 +77,20 @@ class Loaded(NamedTuple):
     prototype_classes: tuple[int, ...] | None
     """None if the file does not record them."""
     checkpoint: Checkpoint
+    examples: list[Example]
 
 
 def load_protopnet(
-    path: Path, *, weights: str | None = None, crop_clahe: bool = False, notes: Notes | None = None
+    path: Path,
+    *,
+    weights: str | None = None,
+    crop_clahe: bool = False,
+    pictures: Path | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    notes: Notes | None = None,
 ) -> Loaded:
+    """``pictures`` is the folder of its prototypes'. They also show how its crops were normalised."""
     checkpoint = read_checkpoint(
         path, "prototype_vectors", weights=weights, classes=_CLASSES, remedy=_REMEDY, notes=notes
     )
@@ -82,8 +102,7 @@ def load_protopnet(
     facts = notes.read if recorded_clahe is not None else notes.given if crop_clahe else notes.assumed
     facts.append(f"{path.name}: crops are cut {'after' if crop_clahe else 'without'} CLAHE")
     checkpoint.require("size", SIDE, as_size)
-    for name in ("mean", "std"):
-        checkpoint.require(name, (0.5,) * 3, as_channels)
+    normalisation = _normalisation(checkpoint, mean, std)
     checkpoint.require_plain_resnet()
     activation = checkpoint.settle("prototype_activation_function", None, "log")
     # Among a script's options, an epsilon may be the optimiser's.
@@ -103,14 +122,30 @@ def load_protopnet(
             owners = tuple(identity.argmax(1).tolist())
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
+    model.normalisation, examples = normalisation or BERTI, []
+    if pictures:
+        examples, owners = _read_examples(
+            pictures, model, owners, [normalisation] if normalisation else [BERTI, CHEN]
+        )
+    if not normalisation:
+        how = "by ImageNet's mean and std" if model.normalisation == CHEN else "from −1 to 1"
+        (notes.read if pictures else notes.assumed).append(
+            f"{(pictures or path).name}: crops are scaled {how}"
+        )
+    if not (normalisation or pictures or any(norm for _, norm in model.units)):
+        log.warning(
+            "%s has Chen's add-on layers. Crops will be scaled from −1 to 1, but Chen's own code uses "
+            "ImageNet's statistics. Give --prototypes, which shows which it had, or --mean and --std.",
+            path,
+        )
     notes.read.append(
-        f"{path.name}: a ResNet of {model.backbone}; {len(model.units)} add-on layers; "
+        f"{path.name}: a {model.features.name}; {len(model.units)} add-on layers; "
         f"{model.last_layer.in_features} prototypes"
     )
     (notes.read if module else notes.assumed).append(
         f"{path.name}: torchvision's strides, for a {MAP_SIDE}×{MAP_SIDE} grid; ReLUs, and a last sigmoid"
     )
-    return Loaded(model, owners, checkpoint)
+    return Loaded(model, owners, checkpoint, examples)
 
 
 def unpruned_classes(model: ProtoPNet, path: Path) -> tuple[int, ...]:
@@ -125,10 +160,35 @@ def unpruned_classes(model: ProtoPNet, path: Path) -> tuple[int, ...]:
     return owners
 
 
-def read_examples(
-    folder: Path, model: ProtoPNet, known: tuple[int, ...] | None
+def _normalisation(
+    checkpoint: Checkpoint, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Normalisation | None:
+    """As recorded or given."""
+    white = checkpoint.recorded("mean", white_of) or (white_of(mean) if mean else None)
+    parse = partial(as_channels, white=white)
+    means, stds = (
+        checkpoint.settle(name, given and parse(given), None, parse)
+        for name, given in (("mean", mean), ("std", std))
+    )
+    if means is None and stds is None:
+        return None
+    if (means or BERTI.mean, stds or BERTI.std) == BERTI:
+        return BERTI
+    if not (means and stds and np.isfinite([means, stds]).all() and min(stds) > 0):
+        raise CheckpointError(
+            f"{checkpoint.path}: mean {np.ravel(means)[0]} and std {np.ravel(stds)[0]} cannot scale a crop. "
+            "Give --mean and --std as in its training."
+        )
+    return Normalisation(means, stds)
+
+
+def _read_examples(
+    folder: Path, model: ProtoPNet, known: tuple[int, ...] | None, candidates: Sequence[Normalisation]
 ) -> tuple[list[Example], tuple[int, ...]]:
-    """Each prototype's picture and class. ``known`` is the classes, if the checkpoint has them."""
+    """Each prototype's picture and class. ``known`` is the classes, if the checkpoint has them.
+
+    The model is left with the normalisation that fits the pictures best.
+    """
     count = model.last_layer.in_features
     try:
         tables = [path for path in folder.iterdir() if re.fullmatch(r"bb\d*\.npy", path.name)]
@@ -146,7 +206,12 @@ def read_examples(
             _example(folder / f"prototype-img-original{number}.png", Box(x0, y0, x1, y1))
             for number, (_, y0, y1, x0, x1, _) in enumerate(rows.astype(int).tolist())
         ]
-        _check_origin(model, examples)
+        misfits = {each: _misfit(model, each, examples) for each in candidates}
+        model.normalisation = min(misfits, key=misfits.__getitem__)
+        if not misfits[model.normalisation] <= 0.1:  # Far from strict, since saving a picture rounds it.
+            raise ValueError(
+                "the model does not find its prototypes in these pictures, as happens with a nopush file"
+            )
     except (OSError, EOFError, ValueError) as error:
         raise CheckpointError(f"{folder}: not this model's prototypes: {error}. {_PICTURES_REMEDY}") from None
     return examples, classes
@@ -192,9 +257,20 @@ def _check_module(module: Record, model: ProtoPNet) -> None:
     stem = module.children.get("features", Record()).children
     if "relu" in stem and "maxpool" not in stem:
         raise ValueError(f"its ResNet has no max pooling, so its grid is not {MAP_SIDE}×{MAP_SIDE}")
-    ours = dict(model.named_modules()) | {"features.maxpool": nn.MaxPool2d(3, 2, 1)}
+    ours = dict(model.named_modules(remove_duplicate=False)) | {"features.maxpool": nn.MaxPool2d(3, 2, 1)}
+    if not isinstance(model.features, ResNet):
+        wanted = [
+            name for name, own in ours.items() if name.startswith("features.features.") and not own._modules
+        ]
+        found = [
+            name for name, layer in _layers(module) if name.startswith("features.") and not layer.children
+        ]
+        for theirs, own in zip_longest(found, wanted, fillvalue="nothing"):
+            if theirs != own:
+                raise ValueError(f"it has {theirs} where a {model.features.name} has {own}")
     for name, layer in _layers(module):
-        if layer.kind == "Sequential" and list(layer.children) != list(map(str, range(len(layer.children)))):
+        numbers = list(map(str, range(len(layer.children))))
+        if layer.kind == "Sequential" and name != "features.features" and list(layer.children) != numbers:
             raise ValueError(f"the layers of {name} are not in the order of their numbers")
         own = ours.get(name, nn.ReLU() if name.endswith(".relu") else None)
         if layer.children or layer.kind.startswith("Dropout") or (own is None and "add_on" in name):
@@ -221,13 +297,12 @@ def _example(path: Path, box: Box) -> Example:
         return Example(np.asarray(picture.convert("L")), box)
 
 
-def _check_origin(model: ProtoPNet, examples: list[Example]) -> None:
-    """A prototype is a patch of its picture. Pictures from another epoch would explain nothing."""
-    sample = range(0, len(examples), -(-len(examples) // _SAMPLE))
+def _misfit(model: ProtoPNet, normalisation: Normalisation, examples: list[Example]) -> float:
+    """A typical prototype's least distance in its own picture, as a share of its mean distance there.
+
+    A prototype is a patch of its picture. Pictures from another epoch would explain nothing.
+    """
+    model.normalisation, sample = normalisation, range(0, len(examples), -(-len(examples) // _SAMPLE))
     crops = torch.from_numpy(LEVELS[0, np.stack([examples[number].pixels for number in sample])])
     distances = model.distances(crops[:, None].expand(-1, 3, -1, -1))[range(len(sample)), sample].flatten(1)
-    # Far from strict, since saving a picture rounds it.
-    if (distances.amin(1) > distances.mean(1) / 10).float().mean() > 0.5:
-        raise ValueError(
-            "the model does not find its prototypes in these pictures, as happens with a nopush file"
-        )
+    return float((distances.amin(1) / distances.mean(1)).nan_to_num().median())

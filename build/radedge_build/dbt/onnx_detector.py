@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, product
@@ -15,21 +17,30 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper, version_converter
 
 from radedge.core.geometry import Size
-from radedge.engines.graphs import KEEP_FP32
+from radedge.engines.graphs import KEEP_FP32, Index
 from radedge.errors import CheckpointError
-from radedge.pipelines.dbt.settings import USUAL_SLICE, Detector, detector_tensors
+from radedge.pipelines.dbt.settings import MAX_BOXES, USUAL_SLICE, Detector
 from radedge_build.checkpoint import Notes
-from radedge_build.dbt.detector import ASSUMED_LICENCE, PAPER_SIZE, Imported, free_tensors, input_size
+from radedge_build.dbt.detector import (
+    ASSUMED_LICENCE,
+    PAPER_SIZE,
+    Imported,
+    class_names,
+    free_tensors,
+    input_size,
+)
+from radedge_build.dbt.end_to_end import before, cells_of, needed, rule_of
 from radedge_build.graph import declare
 from radedge_build.pickles import unreadable
 from radedge_build.writer import weights_of
-from radedge_calibration.graphs import OrtRunner
+from radedge_calibration.graphs import OrtRunner, attribute
 from radedge_calibration.lint import OPSET, lint
 
 log = logging.getLogger(__name__)
 
-_REMEDY = "Export a one-class YOLOv5, YOLOv5u or YOLOv8 detector in FP32, with dynamic shapes and no NMS."
+_REMEDY = "Export a YOLO that detects boxes, in FP32 and with dynamic shapes."
 _STRIDES = (4, 8, 16, 32, 64)
+_CENTRE_AND_SIZE = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], [0, -1, 0, 1]], np.float32)
 
 
 def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -> Imported:
@@ -38,10 +49,15 @@ def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -
         runner = OrtRunner(model.SerializeToString())
     except Exception as error:  # Neither library's errors have a common base.
         raise unreadable(path, error) from None
+    recorded, rule = {entry.key: entry.value for entry in model.metadata_props}, None
     try:
-        if any(node.op_type in ("NonMaxSuppression", "TopK") for node in model.graph.node):
-            raise ValueError("it picks its own boxes")  # Its rows have six columns too, but other ones.
+        if (task := recorded.get("task", "detect")) != "detect":
+            raise ValueError(f"its task is {task}")
         image, channels, fixed = _input(model)
+        whole = model
+        if cells := cells_of(whole):
+            model = before(whole, cells)
+            runner = OrtRunner(model.SerializeToString())
 
         def run(grey: NDArray[Any]) -> NDArray[Any]:
             try:
@@ -50,26 +66,28 @@ def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -
                 raise ValueError(f"it does not run on an input of {grey.shape[2:]} ({error})") from None
 
         # A shape that every stride divides, and that is not square, so that a fixed grid shows.
-        trial = fixed or (192, 320)
-        classic, strides = _layout(run(np.zeros((1, 1, *trial), np.float32)).shape, trial)
+        trial = np.zeros((1, 1, *(fixed or (192, 320))), np.float32)
+        classic, strides, count = _layout(found := run(trial), trial.shape[2:])
+        classes = class_names(_literal(recorded.get("names", "{}")), count)
+        if cells:
+            rule = rule_of(whole, cells, {image: trial.repeat(channels, axis=1)}, found)
     except ValueError as error:
         raise CheckpointError(f"{path}: not a usable detector: {error}. {_REMEDY}") from None
+    corners = bool(rule and rule.corners)
 
     def original(grey: NDArray[Any]) -> NDArray[Any]:
         found = run(grey).swapaxes(1, 2) if classic else run(grey)
-        return np.concatenate([found[:, :4], found[:, 4:].prod(axis=1, keepdims=True)], axis=1)
+        boxes = _CENTRE_AND_SIZE @ found[:, :4] if corners else found[:, :4]
+        return np.concatenate([boxes, found[:, 4:5] * found[:, 5:] if classic else found[:, 4:]], axis=1)
 
-    recorded = {entry.key: entry.value for entry in model.metadata_props}
     if fixed:
         notes.read.append(f"{path.name}: a fixed size of {fixed[0]}×{fixed[1]}")
         size = size or PAPER_SIZE
     else:
         size = input_size(path, recorded.get("imgsz"), size, notes)
-    stated = recorded.get("license")
-    family = "yolov5" if classic else "yolov8" if _has_c2f(model) else "yolov5u"
-    settings = Detector(
-        family, weights_of(path, licence or stated or ASSUMED_LICENCE), (size, size), False, strides
-    )
+    weights = weights_of(path, licence or recorded.get("license") or ASSUMED_LICENCE)
+    family, nms = "yolov5" if classic else _family(model), rule.nms if rule else Detector.nms
+    settings = Detector(family, weights, (size, size), False, strides, classes, nms)
     if fixed:
         if fixed != (usual := settings.canvas(USUAL_SLICE)):
             log.warning(
@@ -80,19 +98,27 @@ def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -
                 *usual,
             )
         settings = replace(settings, limit=fixed, fixed=True)
-    return Imported(path, settings, original, partial(adapt, path, model, settings))
+    imported = Imported(path, settings, original, partial(adapt, path, model, settings, corners))
+    if rule is None:
+        return imported
+    if rule.most != MAX_BOXES:
+        notes.read.append(f"{path.name}: at most {rule.most} boxes, where radedge keeps up to {MAX_BOXES}")
+    return replace(imported, confidence=rule.confidence, nms_iou=rule.nms_iou)
 
 
-def adapt(path: Path, original: onnx.ModelProto, detector: Detector, name: str) -> onnx.ModelProto:
+def adapt(
+    path: Path, original: onnx.ModelProto, detector: Detector, corners: bool, name: str
+) -> onnx.ModelProto:
+    """``corners`` says that its boxes are x0, y0, x1, y1."""
     try:
         source = version_converter.convert_version(original, OPSET).graph
     except (RuntimeError, version_converter.ConvertError):
         raise CheckpointError(
             f"{path}: it cannot be converted to opset {OPSET}. Export it with opset 17."
         ) from None
-    limit = detector.limit
+    classes = len(detector.classes)
     inputs, outputs = (
-        detector_tensors(name, limit, detector.cells(limit)) if detector.fixed else free_tensors(name)
+        detector.tensors(name, detector.limit) if detector.fixed else free_tensors(name, classes)
     )
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in source.initializer}
     nodes = []
@@ -113,10 +139,10 @@ def adapt(path: Path, original: onnx.ModelProto, detector: Detector, name: str) 
         nodes.append(helper.make_node(kind, values, [output], output, **attributes))  # type: ignore[arg-type]
         return output
 
-    def rows(x: str, start: int, stop: int, output: str | None = None) -> str:
-        return op("Slice", x, *(constant(np.array([n], np.int64)) for n in (start, stop, 1)), output=output)
+    def rows(x: str, start: int, count: int) -> str:
+        return op("Slice", x, *(constant(np.array([n], np.int64)) for n in (start, start + count, 1)))
 
-    (grey,), (boxes, confidence) = inputs, outputs
+    (grey,), (boxes, confidence, *by_class) = inputs, outputs
     image = next(value for value in source.input if value.name not in stored)
     readers = [node for node in nodes if image.name in node.input]
     if all(_is_plain_conv(node) and node.input[1] in stored for node in readers):
@@ -129,11 +155,18 @@ def adapt(path: Path, original: onnx.ModelProto, detector: Detector, name: str) 
 
     found, classic = source.output[0].name, detector.family == "yolov5"
     found = op("Transpose", found, perm=[0, 2, 1]) if classic else found
-    rows(found, 0, 4, boxes)
-    scores = op("Mul", rows(found, 4, 5), rows(found, 5, 6)) if classic else rows(found, 4, 5)
-    op("Reshape", scores, constant(np.array([0, -1], np.int64)), output=confidence)
+    places, scores = rows(found, 0, 4), rows(found, 4 + classic, classes or 1)
+    op(
+        "Identity",
+        op("MatMul", constant(_CENTRE_AND_SIZE[None]), places) if corners else places,
+        output=boxes,
+    )
+    scores = op("Mul", rows(found, 4, 1), scores) if classic else scores
+    op("ReduceMax", scores, constant(np.array([1], np.int64)), output=confidence, keepdims=0)
+    for output in by_class:
+        op("Identity", scores, output=output)
 
-    nodes, used = _needed(nodes, set(outputs))
+    nodes, used = needed(nodes, set(outputs))  # Old exports have further outputs.
     _keep_decoding_in_fp32(nodes)
     tensors = [numpy_helper.from_array(value, key) for key, value in stored.items() if key in used]
     ends = ([declare(*item) for item in side.items()] for side in (inputs, outputs))
@@ -145,9 +178,7 @@ def adapt(path: Path, original: onnx.ModelProto, detector: Detector, name: str) 
     if faults := lint(model) + [
         f"{node.op_type} is not a standard operator" for node in nodes if node.domain
     ]:
-        raise CheckpointError(
-            f"{path}: not a usable detector: {faults[0]}. Export it with no NMS or plugins."
-        )
+        raise CheckpointError(f"{path}: not a usable detector: {faults[0]}. Export it with no plugins.")
     return model
 
 
@@ -164,45 +195,74 @@ def _input(model: onnx.ModelProto) -> tuple[str, int, Size | None]:
     return inputs[0].name, channels, (rows, columns) if rows > 0 and columns > 0 else None
 
 
-def _layout(shape: tuple[int, ...], canvas: Size) -> tuple[bool, tuple[int, ...]]:
-    """Whether the output is anchor-based, and its grids."""
-    classic = len(shape) == 3 and shape[2] == 6
-    if classic or (len(shape) == 3 and shape[1] == 5):
-        for (first, last), anchors in product(
-            combinations(range(len(_STRIDES) + 1), 2), (3, 1, 2, 4) if classic else (1,)
+def _literal(text: str) -> object:
+    """Exporters write their metadata with ``str``."""
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise ValueError(f"its class names, {text!r:.60}, cannot be read") from None
+
+
+def _layout(found: NDArray[Any], canvas: Sequence[int]) -> tuple[bool, tuple[int, ...], int]:
+    """Whether the output is anchor-based, its grids, and how many classes it has."""
+    spans = combinations(range(len(_STRIDES) + 1), 2) if found.ndim == 3 else ()
+    for (first, last), (classic, anchors) in product(spans, [(False, 1), *product([True], (3, 1, 2, 4))]):
+        strides = tuple(stride for stride in _STRIDES[first:last] for _ in range(anchors))
+        scores = (found.swapaxes(1, 2) if classic else found)[0, 4:]
+        if (
+            sum((canvas[0] // s) * (canvas[1] // s) for s in strides)
+            == scores.shape[1]
+            > len(scores)
+            > classic
         ):
-            strides = tuple(stride for stride in _STRIDES[first:last] for _ in range(anchors))
-            if sum((canvas[0] // s) * (canvas[1] // s) for s in strides) == shape[1 if classic else 2]:
-                return classic, strides
-    raise ValueError(f"its output is {'×'.join(map(str, shape))}, not 1×5×cells or 1×(3·cells)×6")
+            if not (np.abs(scores - 0.5) <= 0.5 + 1e-6).all():  # As of masks, key points or angles.
+                raise ValueError("its rows after the box are not all confidences")
+            return classic, strides, len(scores) - classic
+    shape = "×".join(map(str, found.shape))
+    raise ValueError(f"its output is {shape}, not 1×(4+classes)×cells or 1×(3·cells)×(5+classes)")
 
 
-def _has_c2f(model: onnx.ModelProto) -> bool:
-    """Only YOLOv8 cuts an activation's channels in two."""
-    makers = {name: node.op_type for node in model.graph.node for name in node.output}
-    return any(
-        node.op_type in ("Slice", "Split") and makers.get(node.input[0]) == "Mul" for node in model.graph.node
-    )
+def _family(model: onnx.ModelProto) -> str:
+    """Of an anchor-free YOLO, by the layers that set each apart. Files and nodes get renamed."""
+    index = Index(model)
+    kinds = {node.op_type for node in index.nodes}
+    if "MatMul" in kinds:  # Attention.
+        if any(attribute(n, "group", 1) > 1 and 2 in attribute(n, "strides", ()) for n in index.nodes):
+            return "yolov10"
+        if "MaxPool" not in kinds:
+            return "yolo12"
+        # YOLO26 has no softmax over a box's distances, which a convolution would then sum.
+        readers = (each for n in index.nodes if n.op_type == "Softmax" for each in _readers(index, n))
+        return "yolo11" if "Conv" in readers else "yolo26"
+    if "AveragePool" in kinds:
+        return "yolov9"
+    # YOLOv8 cuts an activation's channels in two.
+    halves = any(n.op_type in ("Slice", "Split") and index.made_by(n.input[0], "Mul") for n in index.nodes)
+    return "yolov8" if halves else "yolov5u"
+
+
+def _readers(index: Index, node: onnx.NodeProto) -> Iterator[str]:
+    """Their kinds, looking through transposes."""
+    for reader in index.readers[node.output[0]]:
+        yield from _readers(index, reader) if reader.op_type == "Transpose" else [reader.op_type]
 
 
 def _is_plain_conv(node: onnx.NodeProto) -> bool:
     return node.op_type == "Conv" and all(a.i == 1 for a in node.attribute if a.name == "group")
 
 
-def _needed(nodes: list[onnx.NodeProto], used: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    """Old exports have further outputs, which would still be computed."""
-    needed = []
-    for node in reversed(nodes):
-        if used.intersection(node.output):
-            used.update(filter(None, node.input))
-            needed.append(node)
-    return needed[::-1], used
-
-
 def _keep_decoding_in_fp32(nodes: list[onnx.NodeProto]) -> None:
-    """A box's distances come from a convolution after a softmax."""
+    """A box's distances come from a convolution after the last softmax. Earlier ones are attention's."""
+    last = next(
+        (
+            node
+            for node in reversed(nodes)
+            if node.op_type in ("Softmax", "MatMul") and not node.name.startswith("radedge/")
+        ),
+        None,
+    )
     decoded: set[str] = set()
     for node in nodes:
-        if node.op_type == "Softmax" or decoded.intersection(node.input):
+        if (node is last and node.op_type == "Softmax") or decoded.intersection(node.input):
             node.doc_string = KEEP_FP32
             decoded.update(node.output)

@@ -24,7 +24,11 @@ from radedge_build.pickles import Record, RefusedClassError, read_pickle, torch_
 
 Tree = dict[str, Any]
 
-_OWN = {"conv": "Conv Concat", "block": "Bottleneck C2f C3 DFL SPPF", "head": "Detect"}
+_OWN = {
+    "conv": "Conv Concat DWConv",
+    "block": "Attention Bottleneck C2f C2PSA C3 C3k C3k2 DFL PSABlock SPPF",
+    "head": "Detect",
+}
 _TORCH = torch_layers(
     activation="ReLU SiLU",
     batchnorm="BatchNorm2d",
@@ -51,13 +55,14 @@ _CLASSES = (
             "IterableSimpleNamespace",
             "tal.TaskAlignedAssigner",
             "loss.v8DetectionLoss",
+            "loss.E2ELoss",
             "loss.BboxLoss",
             "loss.DFLoss",
         )
     ),
     *("torch.nn.modules.loss.BCEWithLogitsLoss", "builtins.getattr", "getattr"),
 )
-_REMEDY = "Give a YOLOv8 or YOLOv5u detector that Ultralytics saved, or export the model to ONNX."
+_REMEDY = "Give a YOLOv5u, YOLOv8, YOLO11 or YOLO26 detector as Ultralytics saved it, or export it to ONNX."
 _CLASSIC = "This is a classic YOLOv5. Export it with its own export.py --include onnx --dynamic."
 # Caches and modes that the model had when it was saved.
 _STALE = {"anchors", "dynamic", "export", "format", "pt_path", "shape", "strides", "training", "xyxy"}
@@ -71,6 +76,10 @@ class Yolo(NamedTuple):
     """The image size in its training options."""
     averaged: bool
     """Whether these are the EMA weights, which Ultralytics takes if a file has them."""
+    names: object
+    """Of its classes, as recorded."""
+    nms_free: bool
+    """Whether the head is a one-to-one head, whose boxes need no suppression."""
 
 
 def read_yolo(path: Path) -> tuple[Record, dict[str, Any]]:
@@ -90,18 +99,17 @@ def read_yolo(path: Path) -> tuple[Record, dict[str, Any]]:
     return record, saved
 
 
-def load_yolo(path: Path) -> Yolo:
+def load_yolo(path: Path, nms_free: bool = False) -> Yolo:
+    """Of two heads, Ultralytics takes the one-to-many one unless it is asked to run ``nms_free``."""
     record, saved = read_yolo(path)
     try:
+        nms_free = _keep_one_head(record, nms_free)
         tree = _tree(record)
         model = revive(tree, record.tensors())
-        classes = model.model[-1].nc
+        if type(model.model[-1]).__name__ != "Detect":
+            raise LookupError("Detect")
     except (AttributeError, LookupError, TypeError, RecursionError) as error:
         raise CheckpointError(f"{path}: its model is not whole ({error!r}). {_REMEDY}") from None
-    if classes != 1:
-        raise CheckpointError(
-            f"{path}: the detector has {classes} classes, not one. Train it on one class of lesion."
-        )
     licence, options = saved.get("license"), saved.get("train_args") or record.state.get("args")
     options = options.state if isinstance(options, Record) else options
     return Yolo(
@@ -110,6 +118,8 @@ def load_yolo(path: Path) -> Yolo:
         licence if isinstance(licence, str) else None,
         options.get("imgsz") if isinstance(options, dict) else None,
         record is saved.get("ema"),
+        record.state.get("names"),
+        nms_free,
     )
 
 
@@ -117,8 +127,8 @@ def revive(tree: Tree, tensors: Mapping[str, Tensor], prefix: str = "") -> Any:
     kind, library = tree["kind"], import_ultralytics().nn
     if not any(name.endswith(f".{kind}") for name in _CLASSES):
         raise LookupError(kind)
-    home = library.tasks if kind == "DetectionModel" else nn if hasattr(nn, kind) else library.modules
-    cls = getattr(home, kind)
+    own = (getattr(library.modules, module) for module, names in _OWN.items() if kind in names.split())
+    cls = getattr(next(own, library.tasks if kind == "DetectionModel" else nn), kind)
     module = cls.__new__(cls)
     nn.Module.__init__(module)
     for name, value in tree["attributes"].items():
@@ -135,7 +145,7 @@ def revive(tree: Tree, tensors: Mapping[str, Tensor], prefix: str = "") -> Any:
         module.add_module(name, revive(child, tensors, f"{prefix}{name}."))
     if kind in ("Detect", "DetectionModel"):
         module.stride = torch.tensor(module.stride)
-    if kind == "Conv" and "bn" not in tree["children"]:
+    if kind in ("Conv", "DWConv") and "bn" not in tree["children"]:
         module.forward = module.forward_fuse
     return module.eval()
 
@@ -155,6 +165,16 @@ def import_ultralytics() -> Any:
     if not limited:
         os.environ.pop("OMP_NUM_THREADS", None)
     return import_module("ultralytics")
+
+
+def _keep_one_head(model: Record, nms_free: bool) -> bool:
+    """It takes the usual head's names. Gives whether it is the one-to-one head, all that fusing may leave."""
+    *_, head = model.children["model"].children.values()
+    branches = head.state["_modules"]
+    one_to_one = {name: branches.pop(f"one2one_{name}", None) for name in ("cv2", "cv3")}
+    if chosen := all(one_to_one.values()) and (nms_free or branches.get("cv2") is None):
+        branches.update(one_to_one)
+    return chosen
 
 
 def _tree(record: Record) -> Tree:
