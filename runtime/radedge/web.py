@@ -17,7 +17,7 @@ import ssl
 import sys
 import threading
 import traceback
-from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -48,6 +48,7 @@ _STALLED = 30  # Seconds after which a client that has stopped sending or readin
 # aiohttp's own messages quote a malformed request, which may hold a name or the token.
 _SILENT = logging.Logger("aiohttp", logging.CRITICAL + 1)
 
+T = TypeVar("T")
 S = TypeVar("S", bound="HttpServer")
 
 
@@ -134,28 +135,30 @@ def guard(access: Access, public: Collection[str], token_remedy: str) -> Middlew
     return guarded
 
 
-async def pieces(request: web.Request, limit: int, remedy: str = "") -> AsyncIterator[bytes]:
-    """A request's body as it comes. The limit holds for a chunked or compressed one too."""
-    loop, size = asyncio.get_running_loop(), 0
-    while max(size, request.content_length or 0) <= limit:
-        if request.content.at_eof():
-            return
+async def watched(request: web.Request, read: Callable[[], Awaitable[T]], limit: int, remedy: str = "") -> T:
+    """One read from a request's body. The limit holds for a chunked or compressed one too."""
+    if (request.content_length or 0) <= limit:
         if request.transport is None:
             raise ConnectionResetError
-        watchdog = loop.call_later(_STALLED, request.transport.abort)
+        watchdog = asyncio.get_running_loop().call_later(_STALLED, request.transport.abort)
         try:
-            piece = await request.content.readany()
+            found = await read()
         finally:
             watchdog.cancel()
-        if (size := size + len(piece)) <= limit:
-            yield piece
-    raise HttpError(
-        HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The body is over {limit:,} bytes. {remedy}".strip()
-    )
+        if request.content.total_bytes <= limit:
+            return found
+    reason = f"The body is over {limit:,} bytes. {remedy}"
+    raise HttpError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason.strip())
 
 
-async def read(request: web.Request, limit: int, remedy: str = "") -> bytes:
-    return b"".join([piece async for piece in pieces(request, limit, remedy)])
+async def pieces(request: web.Request, limit: int, remedy: str = "") -> AsyncIterator[bytes]:
+    """A request's body as it comes."""
+    while not request.content.at_eof():
+        yield await watched(request, request.content.readany, limit, remedy)
+
+
+async def read(request: web.Request, limit: int) -> bytes:
+    return b"".join([piece async for piece in pieces(request, limit)])
 
 
 class _Listener(socket.socket):

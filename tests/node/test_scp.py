@@ -13,7 +13,7 @@ from pynetdicom.sop_class import Verification
 from radedge.core.frames import PICTURE_MARK
 from radedge.node.scp import Transfer
 from radedge.node.scu import UnreachableError
-from radedge.node.service import Tls
+from radedge.system.tls import Tls
 from support.dicom import PATIENT_NAME, picture, write_ultrasound
 from support.nodes import Archive, associate, spooled, store, until
 from support.programs import run

@@ -30,6 +30,8 @@ class RunConfig:
     timeout: float | None = None
     """Seconds without a finished frame, slice or picture, after which a worker is taken to hang."""
     dicom: bool = False
+    review: bool = True
+    """Whether ``pictures`` includes the slices and frames for the worklist."""
 
     @property
     def pipeline(self) -> Pipeline[Any]:

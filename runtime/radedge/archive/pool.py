@@ -16,7 +16,7 @@ from itertools import count
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from radedge.archive.jobs import (
     Done,
@@ -36,6 +36,8 @@ from radedge.pipelines.base import Job
 from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # With this process's search path, and not the working folder, which may be the archive.
 _START = "import sys; sys.path[:] = sys.argv[2:]; from radedge.archive.pool import serve; serve()"
@@ -59,6 +61,8 @@ class ProcessWorker:
         self._lock, self._closed = threading.Lock(), False
 
     def load(self, config: RunConfig) -> Loaded:
+        if self._child and self._child.poll() is not None:  # It ended while idle, which is no input's fault.
+            self._stop()
         if self._loaded is None:
             self._start(config)
             try:  # Building engines can take any time.
@@ -74,10 +78,14 @@ class ProcessWorker:
     def run(
         self, config: RunConfig, jobs: Sequence[Job], beat: Callable[[int], None], more: More | None = None
     ) -> Iterator[Done]:
-        if self._child and self._child.poll() is not None:  # It ended while idle, which is no input's fault.
-            self._stop()
         self.load(config)
         yield from self._ask(list(jobs), config.timeout, beat, more)
+
+    def call(self, config: RunConfig, task: Callable[[Worker, RunConfig, Callable[[int], None]], T]) -> T:
+        """Runs a task in the process. It is given the worker there, the config and the ``beat``."""
+        self.load(config)
+        (answer,) = self._ask(task, config.timeout, None)
+        return cast(T, answer)
 
     def close(self) -> None:
         with self._lock:
@@ -171,7 +179,7 @@ def _loss(code: int | None) -> WorkerLostError:
 
 
 def serve() -> None:
-    """The other end: a config comes first, and then lists of jobs."""
+    """The other end: a config comes first, and then lists of jobs or tasks."""
     pipe, lock, worker = Connection(int(sys.argv[1])), threading.Lock(), InlineWorker()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     unsent, due = 0, 0.0
@@ -203,10 +211,13 @@ def serve() -> None:
         request = config = pipe.recv()
         while True:
             try:
-                for answer in (
-                    [worker.load(config)] if request is config else worker.run(config, request, beat, more)
-                ):
-                    send("answer", answer)
+                if isinstance(request, list):
+                    for done in worker.run(config, request, beat, more):
+                        send("answer", done)
+                else:
+                    send(
+                        "answer", worker.load(config) if request is config else request(worker, config, beat)
+                    )
             except (RadedgeError, OSError) as error:  # An input's own faults are answers.
                 send("end", error)
             else:

@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from radedge._version import __version__
+from radedge.cli.api import api
 from radedge.cli.compile import compile_bundle
 from radedge.cli.demo import demo
 from radedge.cli.doctor import doctor
@@ -41,7 +42,7 @@ def new_app() -> typer.Typer:
 def program() -> typer.Typer:
     app = new_app()
     app.callback()(_root)
-    for command in (demo, classify, screen, live, serve, evaluate, lexicon):
+    for command in (demo, classify, screen, live, serve, api, evaluate, lexicon):
         app.command()(command)
     app.command("compile")(compile_bundle)
     app.command()(doctor)

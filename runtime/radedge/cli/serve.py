@@ -65,8 +65,9 @@ def serve(
     from radedge.bundle import Bundle
     from radedge.node.scp import Caller, check_title
     from radedge.node.scu import CLASSES, Destination
-    from radedge.node.service import Service, Tls
+    from radedge.node.service import Service
     from radedge.pipelines.domain import require_reference
+    from radedge.system.tls import Tls
 
     kinds = {kind.strip().lower() for kind in send.split(",")}
     if not kinds <= CLASSES.keys():

@@ -26,6 +26,7 @@ from radedge.readers import FilePaths, InputFile
 
 if TYPE_CHECKING:
     from radedge.execution.model import Model, Setup
+    from radedge.pipelines.tensors import TensorModel
     from radedge.readers.dicom.header import Header
 
 M = TypeVar("M", bound="Model")
@@ -124,6 +125,8 @@ class Pipeline(ABC, Generic[M]):
     """Options whose default lets the model choose. It has each as an attribute, and a run keeps to that."""
     tables: Sequence[Table] = ()
     """Besides those that every run has."""
+    plain_pictures = False
+    """Whether its images often come as PNG or video, with no header. The API offers it such files first."""
     by_breast = False
     """Whether each side of a study gets a verdict of its own."""
 
@@ -138,6 +141,10 @@ class Pipeline(ABC, Generic[M]):
     def metric(self, output: str) -> Metric:
         """How an output of one of its graphs is compared with the known answers."""
         return Metric()
+
+    def tensor_model(self) -> type[TensorModel] | None:
+        """What serves its model over the Open Inference Protocol. With None, the API takes only files."""
+        return None
 
     def takes(self, header: Header) -> Role | None:
         """What an instance that was sent to the node is to this pipeline. None if it is not its own.

@@ -32,6 +32,7 @@ from radedge.readers.volumes import group_series, reopen
 if TYPE_CHECKING:
     from radedge.execution.model import Setup
     from radedge.pipelines.dbt.model import DbtModel
+    from radedge.pipelines.tensors import TensorModel
     from radedge.readers.dicom.header import Header
 
 CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
@@ -64,6 +65,11 @@ class DbtPipeline(Pipeline["DbtModel"]):
     def in_flight(self, model: DbtModel) -> int:
         """On a GPU, as many volumes again are being hashed or drawn as are in the model."""
         return 2 * model.concurrency if model.target.gpu else 1
+
+    def tensor_model(self) -> type[TensorModel]:
+        from radedge.pipelines.dbt.tensors import DbtTensors
+
+        return DbtTensors
 
     def takes(self, header: Header) -> Role | None:
         """Hologic's private format cannot be read, but it is taken so that a report can say so."""

@@ -35,6 +35,7 @@ from radedge.readers.files import read_frames
 if TYPE_CHECKING:
     from radedge.execution.model import Setup
     from radedge.pipelines.radformer.model import RadFormerModel
+    from radedge.pipelines.tensors import TensorModel
     from radedge.readers.dicom.header import Header
 
 Result = Classification | Unanswered
@@ -49,6 +50,7 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
     name, command, images = "radformer", "classify", "ultrasound"
     suspicion = "the probability of {} in an image, or in the frame that decides a clip."
     options = {"rank": "contribution", "words": 10, "region": None, **SWITCHES}  # noqa: RUF012 (never changed)
+    plain_pictures = True
 
     def load(self, setup: Setup, **options: Any) -> RadFormerModel:
         from radedge.pipelines.radformer.model import RadFormerModel
@@ -64,6 +66,11 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
 
     def describe(self, model: RadFormerModel) -> dict[str, Any]:
         return asdict(model.settings) | ({"lexicon": asdict(model.lexicon)} if model.lexicon else {})
+
+    def tensor_model(self) -> type[TensorModel]:
+        from radedge.pipelines.radformer.tensors import RadFormerTensors
+
+        return RadFormerTensors
 
     def takes(self, header: Header) -> Role | None:
         from radedge.readers.dicom.ultrasound import is_ultrasound
