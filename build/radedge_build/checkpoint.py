@@ -40,6 +40,7 @@ _BOOKKEEPING = re.compile(
     r"(\w*(criterion|loss|metric)\w*|(class|pos)_weights?|n_averaged|(train|val|test)_\w+)(\.|$)"
 )
 _OTHER_WEIGHTS = "Use weights trained with that; or, if the entry means something else, save them without it."
+STARTED_FROM = "started_from"  # In the metadata of a checkpoint that `radedge train` fine-tuned.
 _DEPTH = 4  # Of nested dicts. A pickle can also hold itself.
 
 
@@ -133,6 +134,11 @@ class Checkpoint:
                     f"{values[0]}. {_OTHER_WEIGHTS}"
                 )
 
+    def own_classes(self, count: int, default: tuple[str, ...]) -> tuple[str, ...]:
+        """Their names, or none if neither the file nor ``default`` has ``count``."""
+        names = self.settle("classes", None, default if len(default) == count else None, _as_names) or ()
+        return names if len(names) == count else ()
+
     def classes(
         self, count: int, given: Sequence[str] | None, positive: str | None, default: tuple[str, ...]
     ) -> tuple[tuple[str, ...], str]:
@@ -205,6 +211,15 @@ def read_checkpoint(
             notes.assumed.append(f"{path.name}: {key} served only in training")
             del kept[key]
     return Checkpoint(path, kept, options, module, notes)
+
+
+def started_from(path: Path) -> str | None:
+    """The checkpoints that this one was fine-tuned from, if it says."""
+    try:
+        with safetensors.safe_open(path, "pt") as stored:
+            return as_text((stored.metadata() or {}).get(STARTED_FROM))
+    except safetensors.SafetensorError:  # Training writes no other kind.
+        return None
 
 
 def filled(make: Callable[[Shapes], M], tensors: Mapping[str, Tensor], name: str) -> M:
@@ -322,7 +337,8 @@ def _chosen(path: Path, models: Mapping[str, Mapping[str, Tensor]], wanted: str 
     if wanted is None or wanted not in models:
         cause = "it holds more than one model" if wanted is None else f"it has no weights under {wanted}"
         raise CheckpointError(
-            f"{path}: {cause}. Choose with {' or '.join(f'--weights {n}' for n in models)}."
+            f"{path}: {cause}. Choose with {' or '.join(f'--weights {n}' for n in models)} "
+            "(to `radedge train`, give that as --model)."
         )
     return wanted
 

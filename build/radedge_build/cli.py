@@ -173,8 +173,8 @@ def dbt(
         confidence=confidence,
         nms_iou=nms_iou,
         nms_free=nms_free,
-        mean=_channels("--mean", mean),
-        std=_channels("--std", std),
+        mean=channels("--mean", mean),
+        std=channels("--std", std),
         crop_clahe=crop_clahe,
         detector_licence=detector_licence,
         classifier_licence=classifier_licence,
@@ -198,7 +198,7 @@ def class_names(classes: str | None) -> list[str] | None:
     return [name.strip() for name in classes.split(",")] if classes else None
 
 
-def _channels(option: str, text: str | None) -> list[float] | None:
+def channels(option: str, text: str | None) -> list[float] | None:
     if text is None:
         return None
     with suppress(ValueError):

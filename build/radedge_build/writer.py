@@ -21,6 +21,7 @@ from radedge.bundle.manifest import FILE_NAME, Signature, Variant, Weights
 from radedge.engines.graphs import to_half
 from radedge.errors import BundleError, CheckpointError, UsageError
 from radedge.pipelines.base import Pipeline
+from radedge_build.checkpoint import started_from
 from radedge_calibration.graphs import OrtRunner, stored_in_half
 from radedge_calibration.lint import lint
 
@@ -109,7 +110,10 @@ class BundleWriter:
 
 
 def weights_of(checkpoint: Path, licence: str) -> Weights:
-    return Weights(checkpoint.name, sha256_of(checkpoint), licence)
+    start = started_from(checkpoint)
+    return Weights(
+        checkpoint.name + (f", fine-tuned from {start}" if start else ""), sha256_of(checkpoint), licence
+    )
 
 
 def arrays(values: Mapping[str, Tensor]) -> Tensors:

@@ -61,15 +61,13 @@ def test_tensorrt_builds_a_densenet(built):
     assert_rtx_builds(built("densenet")[1], "classifier")
 
 
-def test_a_state_dicts_normalisation_is_recorded_given_or_announced(tmp_path, caplog):
+def test_a_state_dicts_normalisation_is_recorded_or_given(tmp_path):
     (chen := Chen("vgg")).save(tmp_path / "whole.pth")
     torch.save({"state_dict": chen.state, "mean": IMAGENET[0], "std": IMAGENET[1]}, tmp_path / "recorded.pth")
     torch.save(chen.state, bare := tmp_path / "bare.pth")
     assert load_protopnet(tmp_path / "recorded.pth").model.normalisation == CHEN
     assert load_protopnet(bare, mean=IMAGENET[0], std=IMAGENET[1]).model.normalisation == CHEN
-    assert not caplog.text
     assert load_protopnet(bare).model.normalisation == BERTI
-    assert "ImageNet" in caplog.text
     with pytest.raises(CheckpointError, match="Give --mean and --std"):
         load_protopnet(bare, mean=[0.3], std=[0])
 

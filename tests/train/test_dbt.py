@@ -50,7 +50,7 @@ def test_trained_parts_build_and_the_runtime_gives_their_answers(train, cli, sli
     assert splits[0] < splits[1]
 
     checkpoint, pictures = tmp_path / "proto/protopnet.safetensors", tmp_path / "proto/prototypes"
-    model, owners, stored = load_protopnet(checkpoint)
+    model, owners, stored, *_ = load_protopnet(checkpoint)
     classes = stored.recorded("classes", tuple)
     crops = {crop.lesion.path: crop.pixels for crop in crops_of(read_marks(slices, None, None)[0])}
     for number, source in enumerate(rows(pictures / "sources.csv")):

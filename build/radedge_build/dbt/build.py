@@ -41,7 +41,7 @@ from radedge.pipelines.dbt.settings import (
     picture_file,
 )
 from radedge_build.checkpoint import Notes
-from radedge_build.dbt.classifier import load_protopnet, unpruned_classes
+from radedge_build.dbt.classifier import check_clahe, load_protopnet, unpruned_classes
 from radedge_build.dbt.detector import Imported, from_ultralytics
 from radedge_build.dbt.onnx_detector import from_onnx
 from radedge_build.dbt.protopnet import BERTI, Normalisation, ProtoPNet, export_protopnet
@@ -86,15 +86,10 @@ def build_dbt(
     notes = notes or Notes()
     model, described, examples, names = None, None, [], ()
     if classifier:
-        model, owners, checkpoint, examples = load_protopnet(
-            classifier,
-            weights=weights,
-            crop_clahe=crop_clahe,
-            pictures=prototypes,
-            mean=mean,
-            std=std,
-            notes=notes,
+        model, owners, checkpoint, examples, normalised = load_protopnet(
+            classifier, weights=weights, pictures=prototypes, mean=mean, std=std, notes=notes
         )
+        check_clahe(checkpoint, crop_clahe)
         names, positive = checkpoint.classes(
             model.last_layer.out_features, classes, positive, Settings.classes
         )
@@ -106,6 +101,12 @@ def build_dbt(
         )
         if not owners:
             notes.assumed.append(f"{classifier.name}: each class has an equal run of the prototypes")
+        if not (normalised or any(norm for _, norm in model.units)):
+            log.warning(
+                "%s has Chen's add-on layers. Crops will be scaled from −1 to 1, but Chen's own code uses "
+                "ImageNet's statistics. Give --prototypes, which shows which it had, or --mean and --std.",
+                classifier,
+            )
         if not examples:
             log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
     elif any((prototypes, weights, classes, positive, crop_clahe, mean, std)):

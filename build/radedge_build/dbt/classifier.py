@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -24,8 +23,6 @@ from radedge_build.backbones import ResNet
 from radedge_build.checkpoint import Checkpoint, Notes, as_channels, as_size, read_checkpoint, white_of
 from radedge_build.dbt.protopnet import BERTI, CHEN, Normalisation, ProtoPNet
 from radedge_build.pickles import Record, torch_layers
-
-log = logging.getLogger(__name__)
 
 _CLASSES = (
     "model.PPNet",
@@ -78,13 +75,14 @@ class Loaded(NamedTuple):
     """None if the file does not record them."""
     checkpoint: Checkpoint
     examples: list[Example]
+    normalised: bool
+    """Whether anything said how its crops were normalised."""
 
 
 def load_protopnet(
     path: Path,
     *,
     weights: str | None = None,
-    crop_clahe: bool = False,
     pictures: Path | None = None,
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
@@ -95,12 +93,6 @@ def load_protopnet(
         path, "prototype_vectors", weights=weights, classes=_CLASSES, remedy=_REMEDY, notes=notes
     )
     module, notes = checkpoint.module, checkpoint.notes
-    recorded_clahe = checkpoint.recorded("crop_clahe", bool)
-    if recorded_clahe not in (None, crop_clahe):
-        how, remedy = ("with", "Give") if recorded_clahe else ("without", "Leave out")
-        raise UsageError(f"{path}: the weights were trained on crops {how} CLAHE. {remedy} --crop-clahe.")
-    facts = notes.read if recorded_clahe is not None else notes.given if crop_clahe else notes.assumed
-    facts.append(f"{path.name}: crops are cut {'after' if crop_clahe else 'without'} CLAHE")
     checkpoint.require("size", SIDE, as_size)
     normalisation = _normalisation(checkpoint, mean, std)
     checkpoint.require_plain_resnet()
@@ -132,12 +124,6 @@ def load_protopnet(
         (notes.read if pictures else notes.assumed).append(
             f"{(pictures or path).name}: crops are scaled {how}"
         )
-    if not (normalisation or pictures or any(norm for _, norm in model.units)):
-        log.warning(
-            "%s has Chen's add-on layers. Crops will be scaled from −1 to 1, but Chen's own code uses "
-            "ImageNet's statistics. Give --prototypes, which shows which it had, or --mean and --std.",
-            path,
-        )
     notes.read.append(
         f"{path.name}: a {model.features.name}; {len(model.units)} add-on layers; "
         f"{model.last_layer.in_features} prototypes"
@@ -145,7 +131,16 @@ def load_protopnet(
     (notes.read if module else notes.assumed).append(
         f"{path.name}: torchvision's strides, for a {MAP_SIDE}×{MAP_SIDE} grid; ReLUs, and a last sigmoid"
     )
-    return Loaded(model, owners, checkpoint, examples)
+    return Loaded(model, owners, checkpoint, examples, bool(normalisation or pictures))
+
+
+def check_clahe(checkpoint: Checkpoint, wanted: bool) -> None:
+    recorded, path, notes = checkpoint.recorded("crop_clahe", bool), checkpoint.path, checkpoint.notes
+    if recorded not in (None, wanted):
+        how, remedy = ("with", "Give") if recorded else ("without", "Leave out")
+        raise UsageError(f"{path}: the weights were trained on crops {how} CLAHE. {remedy} --crop-clahe.")
+    facts = notes.read if recorded is not None else notes.given if wanted else notes.assumed
+    facts.append(f"{path.name}: crops are cut {'after' if wanted else 'without'} CLAHE")
 
 
 def unpruned_classes(model: ProtoPNet, path: Path) -> tuple[int, ...]:

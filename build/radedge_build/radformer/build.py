@@ -19,7 +19,16 @@ from radedge.bundle import Bundle
 from radedge.errors import CheckpointError, UsageError
 from radedge.pipelines.radformer.pipeline import PIPELINE
 from radedge.pipelines.radformer.settings import SIDE, Settings, tensors
-from radedge_build.checkpoint import Notes, as_channels, as_size, as_text, filled, read_checkpoint, white_of
+from radedge_build.checkpoint import (
+    Checkpoint,
+    Notes,
+    as_channels,
+    as_size,
+    as_text,
+    filled,
+    read_checkpoint,
+    white_of,
+)
 from radedge_build.graph import Graph, unfolded
 from radedge_build.radformer.export import write_fusion, write_global, write_local
 from radedge_build.radformer.model import RELEASE_HEADS, Architecture, RadFormer
@@ -83,6 +92,24 @@ def load_radformer(
     notes: Notes | None = None,
 ) -> tuple[RadFormer, Settings]:
     """Options fill in what the checkpoint does not record. They cannot contradict what it does."""
+    model, checkpoint = read_radformer(path, weights, heads, notes)
+    names, positive = checkpoint.classes(model.architecture.classes, classes, positive, Settings.classes)
+    try:
+        return model, Settings(
+            names,
+            checkpoint.settle("crop", crop, Settings.crop, as_text),
+            checkpoint.settle("binarisation", binarisation, Settings.binarisation),
+            **normalisation_of(checkpoint),
+            positive=positive,
+            anatomy=checkpoint.settle("anatomy", anatomy, None),
+        )
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
+
+
+def read_radformer(
+    path: Path, weights: str | None, heads: int | None, notes: Notes | None = None
+) -> tuple[RadFormer, Checkpoint]:
     checkpoint = read_checkpoint(path, "global_branch.net.conv1.weight", weights=weights, notes=notes)
     try:
         model = from_tensors(checkpoint.tensors, checkpoint.settle("heads", heads, RELEASE_HEADS, int))
@@ -98,20 +125,16 @@ def load_radformer(
         f"{path.name}: a ResNet of {size.resnet}; a BagNet of {size.bagnet}; {size.layers} fusion layers"
     )
     checkpoint.notes.assumed.append(f"{path.name}: the authors' strides, activations and order of layers")
-    names, positive = checkpoint.classes(size.classes, classes, positive, Settings.classes)
+    return model, checkpoint
+
+
+def normalisation_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The ``mean`` and ``std`` of its settings."""
     white = checkpoint.recorded("mean", white_of)
-    try:
-        return model, Settings(
-            names,
-            checkpoint.settle("crop", crop, Settings.crop, as_text),
-            checkpoint.settle("binarisation", binarisation, Settings.binarisation),
-            checkpoint.settle("mean", None, Settings.mean, as_channels),
-            checkpoint.settle("std", None, Settings.std, partial(as_channels, white=white)),
-            positive,
-            checkpoint.settle("anatomy", anatomy, None),
-        )
-    except ValueError as error:
-        raise UsageError(f"{path}: {error}. See `radedge build radformer --help`.") from None
+    return {
+        "mean": checkpoint.settle("mean", None, Settings.mean, as_channels),
+        "std": checkpoint.settle("std", None, Settings.std, partial(as_channels, white=white)),
+    }
 
 
 def from_tensors(tensors: Mapping[str, Tensor], heads: int) -> RadFormer:

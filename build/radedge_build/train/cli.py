@@ -15,20 +15,37 @@ from radedge.cli.options import Device, Images, Paths
 from radedge.cli.terminal import say, show
 from radedge.core.results import Classes
 from radedge.errors import UsageError
-from radedge_build.cli import Anatomy, Positive, class_names
+from radedge_build.cli import Anatomy, Positive, channels, class_names
 
 app = new_app()
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new folder, or one to resume.")]
-Boxes = Annotated[Path, typer.Argument(help="BCS-DBT's boxes table, or one of slices' paths and boxes.")]
+Boxes = Annotated[
+    Path, typer.Argument(help="BCS-DBT's boxes table, one of paths and boxes, or a worklist's marks.")
+]
 Preset = Annotated[str, typer.Option(help="paper, or compact, which trains on two cores.")]
 Names = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
 ImageNet = Annotated[
     str | None, typer.Option(help="The ResNet's first weights: a timm name, a file or none.")
 ]
+Weights = Annotated[
+    Path | None,
+    typer.Option(
+        help="A checkpoint to start from, as `radedge build` takes. "
+        "It decides the layers, and may have other classes."
+    ),
+]
+Model = Annotated[
+    str | None, typer.Option(help="Which model, if --weights holds several: state_dict_ema, say.")
+]
 Epochs = Annotated[str | None, typer.Option(help="Of every stage, or of each with commas.")]
 Batch = Annotated[int | None, typer.Option(min=2, help="Images in a step.")]
-Rate = Annotated[float | None, typer.Option(help="The learning rate.")]
+Rate = Annotated[
+    float | None,
+    typer.Option(
+        help="The learning rate. Default: the preset's, or a fifth of it to fine-tune a classifier."
+    ),
+]
 Seed = Annotated[
     int, typer.Option(min=0, max=2**31 - 1, help="Decides the split, and all else that is random.")
 ]
@@ -42,7 +59,10 @@ def train() -> None:
 
 @app.command()
 def radformer(
-    data: Annotated[list[Path], typer.Argument(help="A folder per class, a CSV table, or a GBCU list.")],
+    data: Annotated[
+        list[Path],
+        typer.Argument(help="A folder per class, a CSV table such as a worklist's marks, or a GBCU list."),
+    ],
     output: Output,
     val: Annotated[Path | None, typer.Option(help="More data, all of it for validation.")] = None,
     images: Images = None,
@@ -50,7 +70,19 @@ def radformer(
     positive: Positive = None,
     anatomy: Anatomy = None,
     preset: Preset = "paper",
-    binarisation: Annotated[str, typer.Option(help="otsu, fixed, hysteresis or whole.")] = "otsu",
+    weights: Weights = None,
+    model: Model = None,
+    heads: Annotated[
+        int | None, typer.Option(min=1, help="Attention heads of --weights, if it does not say. Default: 16.")
+    ] = None,
+    crop: Annotated[
+        str | None,
+        typer.Option(help="paper or release. Default: paper, or what `build` takes for --weights."),
+    ] = None,
+    binarisation: Annotated[
+        str | None,
+        typer.Option(help="otsu, fixed, hysteresis or whole. Default: that of --weights, or otsu."),
+    ] = None,
     folds: Annotated[int | None, typer.Option(min=2, help="Cross-validate, with a model a fold.")] = None,
     imagenet: ImageNet = None,
     bagnet: Annotated[
@@ -70,9 +102,10 @@ def radformer(
     from radedge_build.checkpoint import spelt_as_class
     from radedge_build.train import presets, splits
     from radedge_build.train.folder import Setup, begun_in_format_1
-    from radedge_build.train.radformer import CHECKPOINT, cross_validate, train_radformer
+    from radedge_build.train.radformer import CHECKPOINT, cross_validate, read_start, train_radformer
     from radedge_build.train.ultrasound import samples_of
 
+    _check_start(weights, {"imagenet": imagenet, "bagnet": bagnet}, {"model": model, "heads": heads})
     if imagenet and not bagnet and (imagenet == presets.NONE or Path(imagenet).exists()):
         bagnet = presets.NONE  # Whoever avoids one download wants no other.
     changes = {"imagenet": imagenet, "bagnet_weights": bagnet, "batch": batch, "rate": rate}
@@ -81,25 +114,27 @@ def radformer(
         presets.as_begun(begun) if begun else presets.RADFORMER, preset, epochs, **changes
     )
     setup = Setup.of(output, device, seed, force)
+    start, chosen = None, dict[str, Any](crop="paper")
+    if weights:
+        start, recipe, chosen = read_start(weights, model, heads, recipe, rate)
+    chosen |= {key: value for key, value in (("crop", crop), ("binarisation", binarisation)) if value}
     cases = [case for source in data for case in read_cases(source, images)]
     cases += [replace(case, split="val") for case in (read_cases(val, images) if val else ())]
     cases, names = with_classes(cases, class_names(classes))
     try:
-        settings = Settings(
-            names, "paper", binarisation, positive=spelt_as_class(positive, names), anatomy=anatomy
-        )
+        settings = Settings(names, positive=spelt_as_class(positive, names), anatomy=anatomy, **chosen)
     except ValueError as error:
         raise UsageError(f"{data[0]}: {error}. See `radedge train radformer --help`.") from None
     samples = samples_of(cases)
     if folds:
         results = []
-        for folder, result in cross_validate(samples, folds, recipe, settings, setup):
+        for folder, result in cross_validate(samples, folds, recipe, settings, setup, start):
             _show(f"{folder / CHECKPOINT}, on val", [result])
             results.append(result)
         _show(f"Mean ± SD of {folds} folds", results)
         return
     plan = splits.split(samples, {"train": 0.8, "val": 0.2}, seed)
-    _show(f"{output / CHECKPOINT}, on val", [train_radformer(samples, plan, recipe, settings, setup)])
+    _show(f"{output / CHECKPOINT}, on val", [train_radformer(samples, plan, recipe, settings, setup, start)])
     say(f"Next: radedge build radformer {output / CHECKPOINT} -o BUNDLE")
 
 
@@ -107,7 +142,7 @@ def radformer(
 def detector(
     boxes: Boxes,
     output: Output,
-    family: Annotated[str, typer.Option(help="yolov8 or yolov5u.")] = "yolov8",
+    family: Annotated[str, typer.Option(help="yolov8, yolov5u or yolo11.")] = "yolov8",
     paths: Paths = None,
     images: Images = None,
     classes: Names = None,
@@ -147,7 +182,16 @@ def protopnet(
     classes: Names = None,
     positive: Positive = None,
     preset: Preset = "paper",
-    prototypes: Annotated[int | None, typer.Option(min=1, max=500, help="Of each class, at first.")] = None,
+    prototypes: Annotated[
+        int | None,
+        typer.Option(min=1, max=500, help="Of each class, at first. Any more that --weights has are kept."),
+    ] = None,
+    weights: Weights = None,
+    model: Model = None,
+    mean: Annotated[
+        str | None, typer.Option(help="How --weights' crops were normalised, as for `build dbt`.")
+    ] = None,
+    std: Annotated[str | None, typer.Option(help="With --mean.")] = None,
     imagenet: ImageNet = None,
     epochs: Epochs = None,
     batch: Batch = None,
@@ -161,13 +205,17 @@ def protopnet(
     from radedge_build.train import presets
     from radedge_build.train.folder import Setup
     from radedge_build.train.marks import read_marks
-    from radedge_build.train.protopnet import CHECKPOINT, PICTURES, train_protopnet
+    from radedge_build.train.protopnet import CHECKPOINT, PICTURES, read_start, train_protopnet
+    from radedge_build.train.start import fine_tuning
 
+    _check_start(weights, {"imagenet": imagenet}, {"model": model, "mean": mean, "std": std})
     changes = {"imagenet": imagenet, "prototypes": prototypes, "batch": batch, "rate": rate}
     recipe = presets.recipe(presets.PROTOPNET, preset, epochs, **changes)
     setup = Setup.of(output, device, seed, force)
+    start = read_start(weights, model, channels("--mean", mean), channels("--std", std)) if weights else None
+    recipe = fine_tuning(recipe, rate) if start else recipe
     marks, names = read_marks(boxes, paths, images, class_names(classes))
-    results = train_protopnet(marks, recipe, Classes(names, spelt_as_class(positive, names)), setup)
+    results = train_protopnet(marks, recipe, Classes(names, spelt_as_class(positive, names)), setup, start)
     for split, result in results.items():
         _show(f"{output / CHECKPOINT}, on {split} crops", [result])
     say(
@@ -190,6 +238,18 @@ def phantoms(
         raise UsageError(f"There are no {kind!r} phantoms. Choose ultrasound or dbt.")
     (write_dbt if kind == "dbt" else write_ultrasound)(output, count, seed)
     say(f"Wrote {count} phantoms and their tables to {output}")
+
+
+def _check_start(weights: Path | None, rivals: Mapping[str, object], about_it: Mapping[str, object]) -> None:
+    """Options by name: other first weights, and those that describe ``weights``."""
+    for name, value in (rivals if weights else about_it).items():
+        if value is not None:
+            cause = (
+                "and --weights both give first weights"
+                if weights
+                else "is about --weights, which is not given"
+            )
+            raise UsageError(f"--{name} {cause}. Leave it out.")
 
 
 def _show(title: str, results: Sequence[Mapping[str, Any]], names: Sequence[str] = ()) -> None:

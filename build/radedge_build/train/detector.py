@@ -45,7 +45,7 @@ from radedge_calibration.tomosynthesis import TomosynthesisComparator
 
 log = logging.getLogger(__name__)
 
-_LAYOUTS = {"yolov8": "yolov8", "yolov5u": "yolov5"}
+_LAYOUTS = {"yolov8": "yolov8", "yolov5u": "yolov5", "yolo11": "yolo11"}
 _LICENCE = "AGPL-3.0 (https://ultralytics.com/license)"
 
 
@@ -78,7 +78,7 @@ def train_detector(
     """Gives the paper's recall and precision, on the slices of each split that was held out."""
     if family not in _LAYOUTS or recipe.scale not in list("nsmlx"):
         raise UsageError(
-            f"There is no {family} {recipe.scale}. Choose yolov8 or yolov5u, and n, s, m, l or x."
+            f"There is no {family} {recipe.scale}. Choose from {', '.join(_LAYOUTS)}, and n, s, m, l or x."
         )
     if recipe.size % STRIDE or not 2 * STRIDE <= recipe.size <= MAX_INPUT_SIDE:
         raise UsageError(

@@ -1,12 +1,14 @@
-"""Boxed lesions in tomosynthesis, from BCS-DBT's tables or a table of slices; and the slices they choose."""
+"""Boxed lesions in tomosynthesis, from BCS-DBT's tables, a table of slices or a worklist's marks."""
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,14 +16,18 @@ from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
 from radedge.core.results import MALIGNANT
-from radedge.core.volumes import Identity
+from radedge.core.volumes import Identity, Volume
 from radedge.errors import InputError, UsageError
 from radedge.pipelines.dbt.tissue import is_turned, read_slice
-from radedge.readers import FilePaths, labels, read_volume
-from radedge.readers.labels import BOX, LABEL, PATH, PATIENT, Case
+from radedge.readers import FilePaths, InputFile, labels, read_volume
+from radedge.readers.labels import BOX, LABEL, MARK, PATH, PATIENT, STUDY, Case
+from radedge.readers.series import SeriesGrouper
 from radedge.readers.tables import Row, read_table
+from radedge.readers.volumes import reopen
 from radedge_build.train import splits
 from radedge_build.train.loop import batches
+
+log = logging.getLogger(__name__)
 
 SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}
 UNLABELLED = "lesion"
@@ -38,6 +44,8 @@ class Mark(Case):
     depths: tuple[int, ...] = (0,)
     view_side: str | None = None
     """Set if the box is in the turned slice, as BCS-DBT's are, and not in the stored one."""
+    series: tuple[str, ...] = ()
+    """Its volume's files in order, if each holds one slice."""
 
     def to_row(self) -> dict[str, Any]:
         """Tables have stored pixels, so a box in the turned slice is left out."""
@@ -71,12 +79,15 @@ def read_marks(
         files = FilePaths.read(paths).locate(root)
         marks = [_in_collection(row, files, f"{paths} names under {root}") for row in rows]
     else:
-        rows = read_table(table, BOX, (PATH, LABEL, PATIENT, "split", "slice", "StudyUID"))
+        rows = read_table(table, BOX, (PATH, LABEL, PATIENT, "split", "slice", STUDY, MARK, "finding"))
         if not any(row[PATH] for row in rows):
-            studies = any(row["StudyUID"] for row in rows)
+            studies = any(row[STUDY] for row in rows)
             remedy = "Give BCS-DBT's file-paths table with --paths." if studies else "Add one."
             raise UsageError(f"{table}: it has no column named path, with each slice's file. {remedy}")
-        marks = [_mark(row, labels.image_of(row, images), row[PATIENT]) for row in rows]
+        series, marks = cache(_series_in), []
+        for row in _teaching(rows):
+            mark = _mark(row, labels.image_of(row, images), row[PATIENT], series if row[MARK] else None)
+            marks.append(replace(mark, study=row[STUDY], finding=row["finding"]) if row[MARK] else mark)
     if not any(mark.box for mark in marks):
         raise UsageError(f"{table}: it has no boxes. Give a table with lesions.")
     labelled = {mark for mark in marks if mark.box and mark.label != UNLABELLED}
@@ -124,30 +135,76 @@ def _in_collection(row: Row, files: dict[Identity, list[Path]], place: str) -> M
     return replace(_mark(row, files[identity][0], identity.patient), view_side=identity.view[0].upper())
 
 
-def _mark(row: Row, path: Path, patient: str) -> Mark:
+def _teaching(rows: Sequence[Row]) -> list[Row]:
+    """Of a reader's marks, those that box a lesion or show that a slice has none."""
+
+    def is_clear(row: Row) -> bool:
+        return row[LABEL].casefold() == "normal"
+
+    decided = labels.decided_rows(rows)
+    kept = {row.where for row in decided if not row[MARK] or row[BOX[0]] or is_clear(row)}
+    # A lesion that was missed, or that is in doubt, may lie on the very slice that has a false finding.
+    doubtful = {row[PATH] for row in rows if row.where not in kept}
+    taught = [
+        row
+        for row in decided
+        if row.where in kept and not (row[MARK] and is_clear(row) and row[PATH] in doubtful)
+    ]
+    if left := len(decided) - len(taught):
+        log.info(
+            "%s: %d marks with no box, on views that may have a lesion, are left out.", rows[0].table, left
+        )
+    return taught
+
+
+def _series_in(folder: Path) -> dict[Path, Volume]:
+    """By its first file, each volume that is stored there one file a slice."""
+    grouper = SeriesGrouper(for_pixels=True)
+    for path in sorted(folder.iterdir()):
+        grouper.add(InputFile(path, False))
+    return {each.found.path: each.result for each in grouper.close() if isinstance(each.result, Volume)}
+
+
+def _mark(
+    row: Row, path: Path, patient: str, series: Callable[[Path], dict[Path, Volume]] | None = None
+) -> Mark:
+    """Given ``series``, a file stands for the whole series that it begins, as it does in results."""
     try:
         volume = read_volume(path)
+        if series and len(volume) == 1:
+            volume = series(path.parent).get(path, volume)
     except InputError as error:
         raise UsageError(f"{row.where}: {error}") from None
     # Slices exported from BCS-DBT are commonly named for their patient.
     patient = patient or volume.identity.patient or next(iter(re.findall(r"DBT-P\d+", row[PATH])), "")
     depths = volume.depths
-    index = row.number("slice") if row["slice"] and len(depths) > 1 else 0 if len(depths) == 1 else -1
+    index = (
+        row.number("slice") if row["slice"] and (series or len(depths) > 1) else 0 if len(depths) == 1 else -1
+    )
     if index not in range(len(depths)):
         raise row.error("slice", f"{path.name} has slices 0 to {len(depths) - 1}. Give the lesion's own.")
+    files = tuple(str(file.path) for file in volume.files) if len(volume.files) > 1 else ()
     box: Box | None = labels.box_of(row)
     label = row[LABEL] or (UNLABELLED if box else "normal")
     if not box and label.casefold() != "normal":
         raise row.error(LABEL, "a lesion needs its box. Fill that in, or remove the row.")
     return Mark(
-        path, label if box else "normal", row.where, patient, labels.split_of(row), box, int(index), depths
+        path,
+        label if box else "normal",
+        row.where,
+        patient,
+        labels.split_of(row),
+        box,
+        int(index),
+        depths,
+        series=files,
     )
 
 
 def _from_file(marks: Sequence[Mark], chosen: set[int], make: Maker[T]) -> Iterator[T]:
     first = marks[0]
     try:
-        volume = read_volume(first.path)
+        volume = reopen(first.series or [str(first.path)])
         turned = is_turned(volume, first.view_side)
         for index in sorted(chosen):
             item = read_slice(volume, index)

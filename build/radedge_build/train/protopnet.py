@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -25,15 +26,19 @@ from radedge.evaluation.measures import measure
 from radedge.execution.host import resample
 from radedge.pipelines.dbt.host_steps import peak_box
 from radedge.pipelines.dbt.lesions import square_around
-from radedge.pipelines.dbt.settings import LEVELS, SIDE
+from radedge.pipelines.dbt.settings import LEVELS, SIDE, Settings
 from radedge.readers.labels import SPLITS
 from radedge.system.files import create
-from radedge_build.backbones import ResNet
+from radedge_build.backbones import ResNet, Shapes
+from radedge_build.dbt.classifier import load_protopnet
 from radedge_build.dbt.protopnet import ProtoPNet
 from radedge_build.train.folder import Setup, TrainingFolder, fingerprint, training_folder, write_table
 from radedge_build.train.loop import Loop, batches, cosine
 from radedge_build.train.marks import UNLABELLED, Mark, facts_of, from_slices, split_marks
 from radedge_build.train.presets import ProtoPNetRecipe, start_from
+from radedge_build.train.start import Start
+
+log = logging.getLogger(__name__)
 
 CHECKPOINT, PICTURES = "protopnet.safetensors", "prototypes"
 
@@ -56,17 +61,33 @@ class Crop:
     slice: int
 
 
+def read_start(
+    path: Path, name: str | None, mean: Sequence[float] | None, std: Sequence[float] | None
+) -> Start[ProtoPNet]:
+    model, owners, checkpoint, *_ = load_protopnet(path, weights=name, mean=mean, std=std)
+    weight = model.last_layer.weight
+    # A guess at a prototype's class does no harm here, as projection makes it true.
+    owners = owners or tuple(weight.argmax(dim=0).tolist())
+    return Start(model, checkpoint, checkpoint.own_classes(len(weight), Settings.classes), owners)
+
+
 def train_protopnet(
-    marks: Sequence[Mark], recipe: ProtoPNetRecipe, names: Classes, setup: Setup
+    marks: Sequence[Mark],
+    recipe: ProtoPNetRecipe,
+    names: Classes,
+    setup: Setup,
+    start: Start[ProtoPNet] | None = None,
 ) -> dict[str, Any]:
     """Gives the pruned model's measures, on the crops of each split that was held out."""
     for mark in marks:
-        if mark.label == UNLABELLED:
+        if mark.label == UNLABELLED and not mark.finding:
             raise UsageError(
                 f"{mark.where}: the lesion has no label. Give each one, in a column named label."
             )
     output, seed, force = setup.output, setup.seed, setup.force
-    lesions = [mark for mark in split_marks(marks, seed) if mark.box]
+    lesions = [mark for mark in split_marks(marks, seed) if mark.box and mark.label != UNLABELLED]
+    if left := sum(mark.label == UNLABELLED for mark in marks):
+        log.info("%d findings that were confirmed but given no class are left out.", left)
     try:
         check_classes(names)
     except ValueError as error:
@@ -75,11 +96,13 @@ def train_protopnet(
         raise UsageError(f"No lesion of the training split is {name}. Add some, or mend --classes.")
     options = {"model": "protopnet", "seed": seed, "data": fingerprint(facts_of(lesions)), "classes": names}
     options["positive"] = names.positive
+    options |= start.options | start.model.normalisation._asdict() if start else {}
     with training_folder(output, options | asdict(recipe), [CHECKPOINT, PICTURES], force=force) as folder:
         if folder.result is None:
             torch.manual_seed(seed)
-            training = _Training(recipe, names, crops_of(lesions))
-            if not folder.resuming:
+            training = _Training(recipe, names, crops_of(lesions), start)
+            if not (folder.resuming or start):
+                assert isinstance(training.net.features, ResNet)
                 start_from(training.net.features, recipe.imagenet)
             folder.begin([mark.to_row() for mark in lesions])
             training.to(setup.device).run(Loop(folder, training, seed))
@@ -201,24 +224,40 @@ class _Training(nn.Module):
     sources: Tensor
     balance: Tensor
 
-    def __init__(self, recipe: ProtoPNetRecipe, classes: Classes, crops: Sequence[Crop]) -> None:
+    def __init__(
+        self,
+        recipe: ProtoPNetRecipe,
+        classes: Classes,
+        crops: Sequence[Crop],
+        start: Start[ProtoPNet] | None = None,
+    ) -> None:
         super().__init__()
-        self.recipe, self.classes = recipe, classes
+        self.recipe, self.classes, self.start = recipe, classes, start
         self.crops = {name: [c for c in crops if c.lesion.split == name] for name in SPLITS}
-        self.owners = [name for name in classes for _ in range(recipe.prototypes)]
-        self.register_buffer("identity", torch.eye(len(classes)).repeat_interleave(recipe.prototypes, dim=0))
+        rows, own = (start.rows(classes), start.prototype_classes) if start else ({}, ())
+        # By class, the checkpoint's prototypes. New ones make up the recipe's number.
+        kept = [[n for n, owner in enumerate(own) if owner == rows.get(row)] for row in range(len(classes))]
+        counts = [max(len(each), recipe.prototypes) for each in kept]
+        self.owners = [name for name, count in zip(classes, counts, strict=True) for _ in range(count)]
+        self.register_buffer(
+            "identity", torch.eye(len(classes)).repeat_interleave(torch.tensor(counts), dim=0)
+        )
         self.register_buffer("sources", torch.zeros(len(self.owners), dtype=torch.long))
         self.register_buffer("balance", 1 / self._truth(self.crops["train"]).bincount())
 
-        shapes: dict[str, Sequence[int]] = {"prototype_vectors": [len(self.owners)]}
-        shapes |= {f"features.{key}": x.shape for key, x in ResNet(recipe.resnet, 0).state_dict().items()}
-        for number, width in enumerate(recipe.add_ons):  # Numbered as Berti's, with ReLU and dropout between.
-            shapes[f"add_on_layers.{4 * number}.weight"] = width, 0, 1, 1
-            shapes[f"add_on_layers.{4 * number + 1}.running_mean"] = [width]
-        self.net = ProtoPNet(shapes | {"last_layer.weight": [len(classes)]})
+        shapes = {key: x.shape for key, x in start.model.state_dict().items()} if start else _shapes(recipe)
+        self.net = ProtoPNet(
+            {**shapes, "prototype_vectors": [len(self.owners)], "last_layer.weight": [len(classes)]}
+        )
         with torch.no_grad():
             self.net.prototype_vectors.uniform_()
             self.net.last_layer.weight.copy_(1.5 * self.identity.T - 0.5)
+        if start:
+            start.announce(classes)
+            self._take(
+                start,
+                {sum(counts[:row]) + n: old for row, each in enumerate(kept) for n, old in enumerate(each)},
+            )
 
     def run(self, loop: Loop) -> None:
         warm_up, joint, _ = self.recipe.epochs
@@ -243,6 +282,7 @@ class _Training(nn.Module):
         state["prototype_vectors"] = state["prototype_vectors"][kept]
         state["last_layer.weight"] = state["last_layer.weight"][:, kept]
         pruned = ProtoPNet.from_tensors(state, self.net.activation, self.net.epsilon)
+        pruned.normalisation = self.net.normalisation
         owners, sources = self.identity[kept].argmax(dim=1).tolist(), self.sources[kept].tolist()
         save_pictures(folder.path / PICTURES, pruned, owners, self.crops["train"], sources)
         origins = [self.crops["train"][source] for source in sources]
@@ -251,9 +291,28 @@ class _Training(nn.Module):
             [{"prototype": n, **c.lesion.to_row(), "slice": c.slice} for n, c in enumerate(origins)],
         )
         recorded = {"classes": json.dumps(self.classes), "crop_clahe": "false", "input_size": str(SIDE)}
-        recorded |= {"mean": "0.5", "std": "0.5", "positive": json.dumps(self.classes.positive)}
+        facts = {
+            "prototype_activation_function": pruned.activation,
+            "epsilon": pruned.epsilon,
+            "positive": self.classes.positive,
+        }
+        recorded |= {
+            key: json.dumps(value) for key, value in (facts | pruned.normalisation._asdict()).items()
+        }
+        recorded |= self.start.metadata if self.start else {}
         folder.write_weights(CHECKPOINT, state | {"prototype_class_identity": self.identity[kept]}, recorded)
         folder.record(result)
+
+    @torch.no_grad()
+    def _take(self, start: Start[ProtoPNet], places: Mapping[int, int]) -> None:
+        """``places`` has, for each prototype that is the checkpoint's, its number there."""
+        net, given, new, old = self.net, start.model, list(places), list(places.values())
+        net.activation, net.epsilon, net.normalisation = given.activation, given.epsilon, given.normalisation
+        net.features.load_state_dict(given.features.state_dict())
+        net.add_on_layers.load_state_dict(given.add_on_layers.state_dict())
+        net.prototype_vectors[new] = given.prototype_vectors[old]
+        for row, earlier in start.rows(self.classes).items():
+            net.last_layer.weight[row, new] = given.last_layer.weight[earlier, old]
 
     def _descend(self, loop: Loop, stage: str, epochs: int, backbone_share: float) -> None:
         net, rate = self.net, self.recipe.rate
@@ -314,6 +373,16 @@ class _Training(nn.Module):
 
     def _truth(self, crops: Sequence[Crop]) -> Tensor:
         return torch.tensor([self.classes.index(c.lesion.label) for c in crops], device=self.identity.device)
+
+
+def _shapes(recipe: ProtoPNetRecipe) -> Shapes:
+    shapes: dict[str, Sequence[int]] = {
+        f"features.{key}": x.shape for key, x in ResNet(recipe.resnet, 0).state_dict().items()
+    }
+    for number, width in enumerate(recipe.add_ons):  # Numbered as Berti's, with ReLU and dropout between.
+        shapes[f"add_on_layers.{4 * number}.weight"] = width, 0, 1, 1
+        shapes[f"add_on_layers.{4 * number + 1}.running_mean"] = [width]
+    return shapes
 
 
 def _nearest(crops: Sequence[Crop], distances: Tensor) -> list[int]:

@@ -23,12 +23,14 @@ from radedge.core.geometry import Box
 from radedge.evaluation.measures import measure
 from radedge.pipelines.radformer.host_steps import HostSteps
 from radedge.pipelines.radformer.settings import HEAT_SIDE, SIDE, Settings
-from radedge_build.radformer.build import export, load_radformer
+from radedge_build.checkpoint import as_text
+from radedge_build.radformer.build import export, load_radformer, normalisation_of, read_radformer
 from radedge_build.radformer.model import Architecture, RadFormer
 from radedge_build.train.folder import FOLD, RECORD, Setup, TrainingFolder, fingerprint, training_folder
 from radedge_build.train.loop import Loop, batches, cosine, stepped
 from radedge_build.train.presets import NONE, RadFormerRecipe, start_from
 from radedge_build.train.splits import announce, folds, patients_of
+from radedge_build.train.start import Start, fine_tuning
 from radedge_build.train.ultrasound import Sample, Shown, View, augmented
 from radedge_calibration.reference import reference_beside, write_reference
 from radedge_calibration.ultrasound import UltrasoundComparator
@@ -37,6 +39,21 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT = "radformer.safetensors"
 STAGES = ("global", "local", "joint")
+_HEADS = ("global_branch.net.fc", "local_branch.fc", "fusion_branch.dense")
+
+
+def read_start(
+    path: Path, name: str | None, heads: int | None, recipe: RadFormerRecipe, rate: float | None
+) -> tuple[Start[RadFormer], RadFormerRecipe, dict[str, Any]]:
+    """Also gives the recipe with the checkpoint's sizes, and the settings that it was trained with."""
+    model, checkpoint = read_radformer(path, name, heads)
+    sizes = vars(model.architecture).copy()
+    start = Start(model, checkpoint, checkpoint.own_classes(sizes.pop("classes"), Settings.classes))
+    settings = {
+        key: checkpoint.settle(key, None, getattr(Settings, key), as_text) for key in ("crop", "binarisation")
+    }
+    recipe = replace(fine_tuning(recipe, rate), bagnet_weights=NONE, **sizes)
+    return start, recipe, settings | normalisation_of(checkpoint)
 
 
 def train_radformer(
@@ -45,17 +62,20 @@ def train_radformer(
     recipe: RadFormerRecipe,
     settings: Settings,
     setup: Setup,
+    start: Start[RadFormer] | None = None,
 ) -> dict[str, Any]:
     """Gives the last epoch's measures on ``val``. No epoch is picked by them, so they stay honest."""
     placed, seed = list(zip(samples, splits, strict=True)), setup.seed
-    options = _options("radformer", samples, splits, recipe, settings, seed)
+    options = _options("radformer", samples, splits, recipe, settings, seed) | (
+        start.options if start else {}
+    )
     with training_folder(
         setup.output, options, [CHECKPOINT, reference_beside(Path(CHECKPOINT)).name], force=setup.force
     ) as folder:
         if folder.result is None:
             announce(samples, splits, "frames")
             torch.manual_seed(seed)
-            training = _Training(recipe, settings, setup.device)
+            training = _Training(recipe, settings, setup.device, start)
             if not folder.resuming:
                 training.start()
             folder.begin(_rows(samples, splits))
@@ -66,7 +86,12 @@ def train_radformer(
 
 
 def cross_validate(
-    samples: Sequence[Sample], count: int, recipe: RadFormerRecipe, settings: Settings, setup: Setup
+    samples: Sequence[Sample],
+    count: int,
+    recipe: RadFormerRecipe,
+    settings: Settings,
+    setup: Setup,
+    start: Start[RadFormer] | None = None,
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
     """Each fold's folder and measures, as it ends."""
     output, seed = setup.output, setup.seed
@@ -75,15 +100,16 @@ def cross_validate(
         next((n for n, plan in plans.items() if plan[row] == "val"), "test") for row in range(len(samples))
     ]
     options = _options("cross-validation", samples, held, recipe, settings, seed) | {"folds": count}
+    options |= start.options if start else {}
     earlier = [path.name for path in output.glob(FOLD.format("*")) if (path / RECORD).exists()]
     with training_folder(output, options, [*plans, *earlier], force=setup.force) as folder:
-        if not folder.resuming:
+        if not (folder.resuming or start):
             _Training(recipe, settings, setup.device).start()  # Before any fold is discarded.
         folder.begin(_rows(samples, held))
         results = {}
         for name, plan in plans.items():
             own = replace(setup, output=output / name, force=False)
-            results[name] = train_radformer(samples, plan, recipe, settings, own)
+            results[name] = train_radformer(samples, plan, recipe, settings, own, start)
             yield own.output, results[name]
         folder.record(results)
 
@@ -98,14 +124,24 @@ class _Item(NamedTuple):
 
 
 class _Training:
-    def __init__(self, recipe: RadFormerRecipe, settings: Settings, device: torch.device) -> None:
-        self.recipe, self.settings, self.device = recipe, settings, device
+    def __init__(
+        self,
+        recipe: RadFormerRecipe,
+        settings: Settings,
+        device: torch.device,
+        given: Start[RadFormer] | None = None,
+    ) -> None:
+        self.recipe, self.settings, self.device, self.given = recipe, settings, device, given
         self.steps = HostSteps(settings)
         self.normal = next((name for name in settings.classes if name.casefold() == "normal"), None)
         sizes = recipe.resnet, recipe.bagnet, recipe.layers, recipe.hidden
         self.model = RadFormer(Architecture(*sizes, len(settings.classes), recipe.heads))
 
     def start(self) -> None:
+        if self.given:
+            self.given.announce(self.settings.classes)
+            self.given.load_into(self.model, _HEADS, self.settings.classes)
+            return
         start_from(self.model.resnet, self.recipe.imagenet)
         start_from(self.model.local_branch, self.recipe.bagnet_weights)
 
@@ -124,7 +160,9 @@ class _Training:
                 epoch.figures["val_accuracy"] = self._validate(stage, val)["accuracy"]
         recorded = asdict(self.settings) | {"heads": recipe.heads, "input_size": SIDE}
         metadata = {name: json.dumps(value) for name, value in recorded.items() if value is not None}
-        folder.write_weights(CHECKPOINT, model.state_dict(), metadata)
+        folder.write_weights(
+            CHECKPOINT, model.state_dict(), metadata | (self.given.metadata if self.given else {})
+        )
         result, checkpoint = self._validate("joint", val), folder.path / CHECKPOINT
         write_reference(
             checkpoint,
@@ -177,7 +215,10 @@ class _Training:
         else:
             heat = np.empty((len(batch), HEAT_SIDE, HEAT_SIDE), np.float32)
             self.steps.find_roi(whole.sum(dim=1).numpy(force=True), heat, roi)
-        self.steps.crop_paper([item.shown for item in batch], roi, crops)
+        if self.settings.crop == "paper":
+            self.steps.crop_paper([item.shown for item in batch], roi, crops)
+        else:
+            self.steps.crop_release(np.stack([item.image for item in batch]), roi, crops)
         features: Tensor = self.model.local_branch(self._tensor(crops))
         return features
 
@@ -265,7 +306,7 @@ def _options(
     seed: int,
 ) -> dict[str, Any]:
     data = fingerprint(
-        (s.path, (s.label, split, s.box) if recipe.boxes else (s.label, split))
+        (s.path, (s.label, split, *[s.box] * recipe.boxes, *[s.frame_index] * (s.frame_index is not None)))
         for s, split in zip(samples, splits, strict=True)
     )
     return {"model": model, "seed": seed, "data": data, **asdict(settings), **asdict(recipe)}
@@ -273,5 +314,8 @@ def _options(
 
 def _rows(samples: Sequence[Sample], splits: Sequence[str]) -> list[dict[str, Any]]:
     return list(
-        {s.path: s.to_row() | {"split": split} for s, split in zip(samples, splits, strict=True)}.values()
+        {
+            (s.path, s.frame_index): s.to_row() | {"split": split}
+            for s, split in zip(samples, splits, strict=True)
+        }.values()
     )

@@ -45,7 +45,7 @@ def announce(members: Sequence[Case], splits: Sequence[str], unit: str) -> None:
 
 
 def patients_of(members: Sequence[Case]) -> list[str]:
-    """Each member's patient, which any row of its file may give; or else the file."""
+    """Each member's patient, which any row of its file may give; or else its study, or the file."""
     files = [os.path.realpath(member.path) for member in members]
     named: dict[str, Case] = {}
     for member, file in zip(members, files, strict=True):
@@ -54,7 +54,8 @@ def patients_of(members: Sequence[Case]) -> list[str]:
             and (first := named.setdefault(file, member)).patient.casefold() != member.patient.casefold()
         ):
             raise UsageError(f"{member.where}: its file has another patient at {first.where}. Mend one.")
-    return [named[file].patient.casefold() if file in named else file for file in files]
+    studies = {file: member.study for member, file in zip(members, files, strict=True) if member.study}
+    return [named[file].patient.casefold() if file in named else studies.get(file, file) for file in files]
 
 
 def _given(members: Sequence[Case], groups: Sequence[str]) -> dict[str, str]:
@@ -76,7 +77,9 @@ def _deal(
     seed: int,
 ) -> dict[str, str]:
     """All but ``test``. Within each class, a patient goes to the part that is furthest behind its share."""
-    if nameless := [m for m, group in zip(members, groups, strict=True) if group == os.path.realpath(m.path)]:
+    if nameless := [
+        m for m, group in zip(members, groups, strict=True) if group in (m.study, os.path.realpath(m.path))
+    ]:
         log.warning(
             "Some files have no patient ID (see %s), so one patient may land in two splits and flatter the "
             "figures. Add a column named patient.",

@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -23,6 +23,7 @@ from radedge.errors import InputError, UsageError
 from radedge.pipelines.inputs import check_region, pixels_of
 from radedge.pipelines.radformer.host_steps import is_flat
 from radedge.pipelines.radformer.settings import SIDE
+from radedge.readers import InputFile
 from radedge.readers.labels import Case
 from radedge_build.train.loop import batches
 
@@ -57,9 +58,9 @@ class View:
 
 def samples_of(cases: Sequence[Case]) -> list[Sample]:
     """Decodes every frame once, so that a bad one is found now and not hours into training."""
-    files: dict[str, list[Case]] = defaultdict(list)
+    files: dict[object, list[Case]] = defaultdict(list)
     for case in cases:
-        (rows := files[os.path.realpath(case.path)]).append(case)
+        (rows := files[os.path.realpath(case.path), case.frame_index]).append(case)
         for name in ("label", "patient", "split"):
             if getattr(case, name) not in ("", getattr(rows[0], name)):
                 raise UsageError(f"{case.where}: its image has another {name} at {rows[0].where}. Mend one.")
@@ -160,10 +161,17 @@ def _usable(rows: Sequence[Case]) -> list[Sample]:
     try:
         frames = case.read()
         chosen = np.unique(((np.arange(FRAMES_PER_CINE) + 0.5) * len(frames) / FRAMES_PER_CINE).astype(int))
-        for frame in (frames[index] for index in chosen.tolist()):
+        named = case.frame_index if len(frames) > 1 else None  # An exported frame may keep its number.
+        if named is not None and named >= len(frames):
+            raise InputError(
+                f"{case.path.name} has frames 0 to {len(frames) - 1}, and no {named}. Mend the row."
+            )
+        if case.study and not case.patient:  # A worklist's marks hold no ID from a header.
+            case = replace(case, patient=InputFile(case.path, named=True).inspect().identity.patient)
+        for frame in (frames[index] for index in (chosen.tolist() if named is None else [named])):
             pixels, lesion = pixels_of(frame), None
             assert isinstance(pixels, np.ndarray)
-            if boxes and len(frames) == 1:  # In a clip the lesion moves.
+            if boxes and (len(frames) == 1 or named is not None):  # In a clip the lesion moves.
                 lesion = Box(*frame.orientation.to_displayed(reduce(Box.joined, boxes), pixels.shape))
             pane = _pane(frame, pixels, lesion)
             if is_flat(pixels[Window.centre_crop(pane, SIDE).area.slices]):

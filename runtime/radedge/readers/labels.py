@@ -54,6 +54,8 @@ class Case:
     view: str = field(default="", kw_only=True)
     finding: str = field(default="", kw_only=True)
     """If the row is a reader's mark on one finding of a volume, that finding's number."""
+    frame_index: int | None = field(default=None, kw_only=True)
+    """From 0, if the row is about one frame of a clip."""
 
     def read(self) -> Frames:
         """Raises ``InputError``."""
@@ -67,7 +69,7 @@ class Case:
             "patient": self.patient,
             "split": self.split,
         }
-        return row | cells_of(self.box)
+        return row | ({} if self.frame_index is None else {"frame": self.frame_index}) | cells_of(self.box)
 
 
 def read_cases(
@@ -80,7 +82,7 @@ def read_cases(
     if source.is_dir():
         cases = _from_folders(source)
     else:
-        optional = (PATIENT, "split", *BOX, STUDY, VIEW, MARK, "finding")
+        optional = (PATIENT, "split", *BOX, STUDY, VIEW, MARK, "finding", "frame")
         rows = decided_rows(read_table(source, (PATH, LABEL), optional, bare=_GBCU_LINE))
         # A mark with no class confirms a lesion that no classifier has seen.
         cases = [_case_of(row, images, gone or {}) for row in rows if row[LABEL] or not row[MARK]]
@@ -121,7 +123,13 @@ def _case_of(row: Row, images: Path | None, gone: Mapping[str, Path]) -> Case:
             raise
         path = gone[row[PATH]]
     names = {"study": row[STUDY], "view": row[VIEW], "finding": row["finding"] if row[MARK] else ""}
-    return Case(path, row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row), **names)
+    frame = row.number("frame") if row["frame"] else None
+    if frame is not None and (frame < 0 or frame % 1):
+        raise row.error("frame", "frames are counted from 0. Give a whole number, or leave it empty.")
+    index = None if frame is None else int(frame)
+    return Case(
+        path, row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row), **names, frame_index=index
+    )
 
 
 def image_of(row: Row, images: Path | None) -> Path:
@@ -169,14 +177,14 @@ def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tu
     if known.keys() & set(names):  # Classes named 1, 2 and 3 are not positions.
         known = {}
     known |= {name.casefold(): name for name in names}
-    kept: dict[tuple[str, Box | None], C] = {}
+    kept: dict[object, C] = {}
     for case in cases:
         if case.label.casefold() not in known:
             raise UsageError(
                 f"{case.where}: the label {case.label[:60]!r} is unknown. Use one of {', '.join(names)}."
             )
         case = replace(case, label=known[case.label.casefold()])
-        first = kept.setdefault((os.path.realpath(case.path), case.box), case)
+        first = kept.setdefault((os.path.realpath(case.path), case.frame_index, case.box), case)
         if (first.label, first.patient, first.split) != (case.label, case.patient, case.split):
             raise UsageError(
                 f"{case.where}: {case.path.name} has another label, patient or split at {first.where}. "
