@@ -28,9 +28,17 @@ from radedge.core.results import Floats, softmax
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.host_steps import HostDetection
-from radedge.pipelines.dbt.lesions import in_pixels, nms_3d, square_around
+from radedge.pipelines.dbt.lesions import NamedBox, detector_class, in_pixels, nms_3d, square_around
 from radedge.pipelines.dbt.model import MAX_FINDINGS
-from radedge.pipelines.dbt.settings import CLASSIFIER, MAX_BOXES, SIDE, Detector, Settings
+from radedge.pipelines.dbt.settings import (
+    CLASS_CONFIDENCE,
+    CLASSIFIER,
+    CONFIDENCE,
+    MAX_BOXES,
+    SIDE,
+    Detector,
+    Settings,
+)
 from radedge.pipelines.dbt.tissue import surveyed
 from radedge_bench.contender import baseline_provenance
 from radedge_bench.runtimes import import_nncf
@@ -50,8 +58,8 @@ class Researcher:
         self._detectors = [
             self._detector(graphs[name], each) for name, each in self._settings.named_detectors.items()
         ]
-        self._classifier = restore_protopnet(graphs[CLASSIFIER]).to(device)
-        self._weights = self._classifier.last_layer.weight.detach().cpu().numpy()
+        self._classifier = restore_protopnet(graphs[CLASSIFIER]).to(device) if CLASSIFIER in graphs else None
+        self._weights = np.array(self._settings.classifier.last_layer if self._settings.classifier else ())
         self._provenance = baseline_provenance(bundle, device)
         self._clahe = cv2.createCLAHE(2.0, (8, 8))
         self.read: Callable[[Volume], Array] = read_pixels
@@ -60,7 +68,8 @@ class Researcher:
         settings, stored = self._settings, self.read(volume)
         shape, turned = stored.shape[1:], surveyed(stored[0]).survey.needs_turning(volume.laterality)
         slices = stored[:, ::-1, ::-1] if turned else stored
-        boxes = [in_pixels(self._detect(self._equalise(values)), shape) for values in slices]
+        found, named = zip(*(self._detect(self._equalise(values)) for values in slices), strict=True)
+        boxes = [in_pixels(each, shape) for each in found]
         merged = list(nms_3d(boxes, volume.depths, shape, settings.merge_iou, settings.merge_reach))[
             :MAX_FINDINGS
         ]
@@ -73,7 +82,8 @@ class Researcher:
             crops = [images[each.slice][square.slices] for each, square in zip(batch, squares, strict=True)]
             for each, square, lesion in zip(batch, squares, self._classify(crops), strict=True):
                 box, area = (part.turned(shape) if turned else part for part in (each.box, square))
-                findings.append(Finding(**vars(lesion), **each._replace(box=box)._asdict(), crop_area=area))
+                place, kind = each._replace(box=box)._asdict(), detector_class(each.box, named[each.slice])
+                findings.append(Finding(**vars(lesion), **place, crop_area=area, detector_class=kind))
         return Screening(volume.source, self._provenance, len(volume), shape, turned, tuple(findings))
 
     def warm_up(self, volume: Volume) -> None:
@@ -86,23 +96,27 @@ class Researcher:
     def _equalise(self, values: Array) -> Array:
         return _stretch(self._clahe.apply(_stretch(values)))
 
-    def _detect(self, grey: Array) -> Array:
+    def _detect(self, grey: Array) -> tuple[Array, list[NamedBox]]:
         image = cv2.cvtColor(grey, cv2.COLOR_GRAY2BGR)
-        lists = np.zeros((2, 1, MAX_BOXES, 5))
-        for kept, detect in zip(lists, self._detectors, strict=False):
+        lists, named, scale = np.zeros((2, 1, MAX_BOXES, 5)), [], (*grey.shape[::-1] * 2, 1)
+        for kept, detect, detector in zip(lists, self._detectors, self._settings.detectors, strict=False):
             boxes = detect(image)
-            kept[0, : len(boxes)] = boxes
+            kept[0, : len(boxes)] = boxes[:, :5]
+            if detector.classes:
+                named += [NamedBox(row[:5] * scale, detector.classes[int(row[5])]) for row in boxes]
         if len(self._detectors) == 1:
-            return np.asarray(lists[0, 0])
+            return lists[0, 0], named
         found = np.zeros((1, 2 * MAX_BOXES, 5))
         HostDetection(self._settings).ensemble(lists[0], lists[1], found)
-        return np.asarray(found[0])
+        return found[0], named
 
     @torch.no_grad()
     def _classify(self, crops: list[Array]) -> list[Lesion]:
         resized = [
             Image.fromarray(_stretch(crop)).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for crop in crops
         ]
+        if self._classifier is None:
+            return [Lesion.unclassified(np.asarray(crop)) for crop in resized]
         images = torch.from_numpy(np.array(resized)).to(self._device)[:, None].repeat(1, 3, 1, 1) / 127.5 - 1
         outputs = {name: value.cpu().numpy() for name, value in self._classifier(images).items()}
         return list(
@@ -123,19 +137,20 @@ class Researcher:
         return Lesion(classes, logits, softmax(logits), tuple(prototypes), maps, crop)
 
     def _detector(self, graph: GraphFile, detector: Detector) -> Callable[[Array], Array]:
-        """From an image to rows of x0, y0, x1, y1, as fractions, and confidence."""
+        """From an image to rows of x0, y0, x1, y1, as fractions, confidence and class."""
         model, settings = restore_yolo(graph), self._settings
         if model is None:
             return _onnx_detector(graph, detector, settings)
         with tempfile.TemporaryDirectory() as folder:
-            return self._predictor(open_yolo(model, Path(folder)), detector.limit[0])
+            return self._predictor(open_yolo(model, Path(folder)), detector, detector.limit[0])
 
-    def _predictor(self, yolo: Any, size: int | Size) -> Callable[[Array], Array]:
+    def _predictor(self, yolo: Any, detector: Detector, size: int | Size) -> Callable[[Array], Array]:
         settings, options = self._settings, {"imgsz": size, "device": self._device, "verbose": False}
+        iou = 1.0 if detector.nms == "none" else settings.nms_iou
 
         def detect(image: Array) -> Array:
-            boxes = yolo.predict(image, conf=settings.confidence, iou=settings.nms_iou, **options)[0].boxes
-            return torch.column_stack([boxes.xyxyn, boxes.conf]).cpu().numpy()
+            boxes = yolo.predict(image, conf=settings.confidence, iou=iou, **options)[0].boxes
+            return torch.column_stack([boxes.xyxyn, boxes.conf, boxes.cls]).cpu().numpy()
 
         return detect
 
@@ -167,7 +182,7 @@ class Exported(Researcher):
                 else:
                     options = {"format": "engine", "simplify": False, "quantize": int(self._precision[2:])}
                 path = open_yolo(model, Path(folder)).export(imgsz=canvas, device=self._device, **options)
-                detect = self._predictor(import_ultralytics().YOLO(path, task="detect"), canvas)
+                detect = self._predictor(import_ultralytics().YOLO(path, task="detect"), detector, canvas)
                 detect(np.zeros((*canvas, 3), np.uint8))  # It loads the export only now.
             return detect
 
@@ -219,13 +234,23 @@ def _onnx_detector(graph: GraphFile, detector: Detector, settings: Settings) -> 
         canvas = np.full(detector.canvas(image.shape[:2]), 114, np.float32)
         place = Letterbox.fit(image.shape[:2], detector.limit, canvas.shape[:2])
         canvas[place.box.slices] = cv2.resize(image[:, :, 0], (place.width, place.height))
-        boxes, scores = (
-            torch.from_numpy(value[0]) for value in runner({name: canvas[None, None] / 255}).values()
+        found = {
+            key: torch.from_numpy(value[0]) for key, value in runner({name: canvas[None, None] / 255}).items()
+        }
+        scores, classes = found.get(graph.name + CLASS_CONFIDENCE, found[graph.name + CONFIDENCE][None]).max(
+            dim=0
         )
         sure = scores > settings.confidence
-        corners, scores = torchvision.ops.box_convert(boxes.T[sure], "cxcywh", "xyxy"), scores[sure]
-        kept = torchvision.ops.nms(corners, scores, settings.nms_iou)[:MAX_BOXES]
-        return np.column_stack([place.to_fractions(corners[kept].numpy()), scores[kept]])
+        corners = torchvision.ops.box_convert(found[f"{graph.name}_boxes"].T[sure], "cxcywh", "xyxy")
+        scores, classes, iou = (
+            scores[sure],
+            classes[sure],
+            1.0 if detector.nms == "none" else settings.nms_iou,
+        )
+        kept = torchvision.ops.batched_nms(corners, scores, classes * (detector.nms == "by class"), iou)[
+            :MAX_BOXES
+        ]
+        return np.column_stack([place.to_fractions(corners[kept].numpy()), scores[kept], classes[kept]])
 
     return detect
 

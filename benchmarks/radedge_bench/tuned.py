@@ -15,15 +15,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.cuda.gpu import Gpu
 from radedge.engines.base import Engine, Enqueue, Executable, GpuBuffers, HostBuffers
 from radedge.engines.torch.program import OnGpu, Run, on_cpu
-from radedge.pipelines.dbt.settings import CLASSIFIER, CONFIDENCE
+from radedge.pipelines.dbt.settings import CLASS_CONFIDENCE, CLASSIFIER, CONFIDENCE
 from radedge.pipelines.loading import load
-from radedge_build.backbones import Branch
+from radedge_build.backbones import Branch, ResNet
 from radedge_build.dbt.build import restore_protopnet, restore_yolo
 from radedge_build.dbt.yolo import import_ultralytics
 from radedge_build.radformer.build import restore_radformer
@@ -100,7 +101,10 @@ class _Dbt(Tuned):
 
     def _classifier(self, graph: GraphFile) -> Network:
         model, dtype = restore_protopnet(graph).to(self._device), self._dtype
-        _fold_norms(model.features, model.features.conv1)
+        if isinstance(model.features, ResNet):
+            _fold_norms(model.features, model.features.conv1)
+        else:
+            model.features.features = fuse(model.features.features)  # type: ignore[assignment]
         self._convert(model.features)
         self._convert(model.add_on_layers)
 
@@ -126,7 +130,11 @@ class _Dbt(Tuned):
 
         def detect(image: Tensor) -> dict[str, Tensor]:
             found = model(_channels_last(image.expand(-1, channels, -1, -1), dtype))[0]
-            return {boxes: found[:, :4], confidence: found[:, 4:].amax(dim=1)}
+            return {
+                boxes: found[:, :4],
+                confidence: found[:, 4:].amax(dim=1),
+                graph.name + CLASS_CONFIDENCE: found[:, 4:],
+            }
 
         return detect
 

@@ -14,7 +14,12 @@ _FILES = count()
 
 def member(group, label, split=""):
     return SimpleNamespace(
-        patient=group, path=f"{group}/{next(_FILES)}", label=label, split=split, where=f"row {group}"
+        patient=group,
+        study="",
+        path=f"{group}/{next(_FILES)}",
+        label=label,
+        split=split,
+        where=f"row {group}",
     )
 
 

@@ -22,6 +22,7 @@ from torch import Tensor
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import Weights
+from radedge.core.findings import Example
 from radedge.core.geometry import Size
 from radedge.engines.torch.program import Program
 from radedge.errors import UsageError
@@ -84,7 +85,9 @@ def build_dbt(
     if size is not None and (size % 32 or not 32 <= size <= MAX_INPUT_SIDE):
         raise UsageError(f"A size of {size} cannot be used. Give a multiple of 32, up to {MAX_INPUT_SIDE}.")
     notes = notes or Notes()
-    model, described, examples, names = None, None, [], ()
+    model = described = None
+    examples: list[Example] = []
+    names: tuple[str, ...] = ()
     if classifier:
         model, owners, checkpoint, examples, normalised = load_protopnet(
             classifier, weights=weights, pictures=prototypes, mean=mean, std=std, notes=notes

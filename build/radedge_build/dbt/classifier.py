@@ -114,7 +114,8 @@ def load_protopnet(
             owners = tuple(identity.argmax(1).tolist())
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
-    model.normalisation, examples = normalisation or BERTI, []
+    model.normalisation = normalisation or BERTI
+    examples: list[Example] = []
     if pictures:
         examples, owners = _read_examples(
             pictures, model, owners, [normalisation] if normalisation else [BERTI, CHEN]

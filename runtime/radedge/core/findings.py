@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size
 from radedge.core.results import (
@@ -84,6 +86,11 @@ class Lesion:
     """224×224, as the classifier saw it."""
     notice: str = field(default="", kw_only=True)
     """The bundle's, for a lone crop. A finding's is in its screening's provenance."""
+
+    @classmethod
+    def unclassified(cls, crop: Pixels) -> Lesion:
+        nothing = np.zeros(0, np.float32)
+        return cls((), nothing, nothing, (), nothing.reshape(0, 7, 7), crop)
 
     @property
     def classified(self) -> bool:

@@ -19,7 +19,7 @@ from radedge.core.results import softmax
 from radedge.core.volumes import Stored, Volume
 from radedge.errors import NonFiniteError
 from radedge.execution.sequence import Outputs
-from radedge.pipelines.dbt.settings import MAP_SIDE, Settings, picture_file
+from radedge.pipelines.dbt.settings import Settings, picture_file
 from radedge.pipelines.dbt.slices import on_cpu
 
 HELD_BYTES = 64 << 20  # About 500 squares of a typical lesion.
@@ -207,8 +207,7 @@ class Explainer:
         classes, classifier = self._settings.classes, self._settings.classifier
         crop = np.rint((outputs["crop"][0] + 1) * 127.5).astype(np.uint8)
         if classifier is None:
-            nothing = np.zeros(0, np.float32)
-            return Lesion(classes, nothing, nothing, (), nothing.reshape(0, MAP_SIDE, MAP_SIDE), crop)
+            return Lesion.unclassified(crop)
         logits, maps = outputs["logits"], outputs["similarity_maps"]
         if not (np.isfinite(logits).all() and np.isfinite(maps).all()):
             raise NonFiniteError("the classifier's output is not finite")
