@@ -150,7 +150,7 @@ class UltrasoundComparator(Comparator):
         with load(draft, precision) as model:
             found = outcomes_of(self, model, cases, expected, "for their margins")
         pairs = [(a, b) for a, b in zip(expected, found, strict=True) if b and a.window == b.window]
-        return {"class": margin_for([(a.logits, b.logits) for a, b in pairs]), DISTANCE: NEAR_THE_LIMIT}
+        return {"logits": margin_for([(a.logits, b.logits) for a, b in pairs]), DISTANCE: NEAR_THE_LIMIT}
 
     def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
         lazy = case.item[expected.place]

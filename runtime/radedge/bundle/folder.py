@@ -48,6 +48,13 @@ class Sparse(NamedTuple):
     threshold: float
 
 
+class Early(NamedTuple):
+    """An output whose first row needs only this input, so that an engine can give it for little work."""
+
+    input: str
+    output: str
+
+
 @dataclass(frozen=True)
 class GraphFile:
     """One ONNX graph of one precision, whose checksum has been verified."""
@@ -63,6 +70,7 @@ class GraphFile:
     profile: Mapping[str, tuple[Shape, Shape, Shape]] = field(default_factory=dict)
     """The least, usual and largest shape of each input that need not have its signature's."""
     sparse: Sparse | None = None
+    early: Early | None = None
     narrowed: bool = False
     """Whether a GPU runs the file's float layers in FP16. ``engines.graphs.gpu_model`` converts them."""
     metric: Callable[[str], Metric] = field(default=plain_metric, compare=False)

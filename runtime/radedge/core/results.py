@@ -21,7 +21,7 @@ Floats = NDArray[np.float32]
 Line = dict[str, Any]  # Of results.jsonl.
 
 # The two best classes were close, the frame was near the reference's limit, or an output was not finite.
-Doubt = Literal["margin", "distance", "overflow"]
+Doubt = Literal["margin", "window", "clip", "distance", "overflow"]
 
 STATUSES: tuple[Status, ...] = get_args(Status)
 
@@ -181,7 +181,7 @@ class Classification:
     """Layers×heads×query×key. Token 0 is the global branch and token 1 the local."""
     notes: tuple[str, ...] = ()
     second_look: Doubt | None = None
-    """Why the frame ran again in FP32, if it did. All of this result then comes from FP32."""
+    """Why FP32 gave this result, if it did. ``window`` may also mean that it only ruled out another."""
     panes: tuple[Box, ...] = ()
     """Every scan area that was analysed."""
     windows: tuple[Look, ...] = ()

@@ -50,6 +50,10 @@ class Executable:
     def __call__(self) -> None:
         self._run()
 
+    def early(self) -> None:
+        """Give at least the first row of the graph's ``early`` output."""
+        self()
+
     def complete(self) -> None:
         """Work out what the last call left out of a ``sparse`` output, which the known answers need."""
 

@@ -22,7 +22,7 @@ from radedge.cuda.arrays import GpuImage
 from radedge.engines.base import Engine, Executable, HostBuffers, verify
 from radedge.engines.selection import choose
 from radedge.errors import InputError, UsageError
-from radedge.execution.sequence import BufferSpec, Outputs, Picture, StepSequence, with_known_answers
+from radedge.execution.sequence import EARLY, BufferSpec, Outputs, Picture, StepSequence, with_known_answers
 from radedge.execution.tracing import TRACE, staged
 from radedge.system.cores import usable_cores
 
@@ -48,9 +48,17 @@ class HostRunner:
         with ThreadPoolExecutor(usable_cores()) as pool:
             each = pool.map if engine.loads_in_parallel else map
             loaded = each(lambda graph: engine.load_on_cpu(graph, self._buffers), sequence.graphs.values())
-            self._engines = dict(zip(sequence.graphs, loaded, strict=True))
+            executables = dict(zip(sequence.graphs, loaded, strict=True))
+        self._engines: dict[str, Callable[[], None]] = {
+            **executables,
+            **{
+                name + EARLY: executables[name].early
+                for name, graph in sequence.graphs.items()
+                if graph.early
+            },
+        }
         for graph in with_known_answers(sequence) if engine.verified else ():
-            executable = self._engines[graph.name]
+            executable = executables[graph.name]
             verify(
                 replace(graph, narrowed=graph.narrowed and engine.narrows),
                 partial(_run_alone, executable, self._buffers),
@@ -63,8 +71,8 @@ class HostRunner:
     def slot(self, *, streaming: bool) -> Iterator[_HostSlot]:
         yield _HostSlot(self, keep_copies=streaming and self.batch > 1)
 
-    def run(self, pictures: list[Picture], part: Callable[..., None] | None = None) -> list[Outputs]:
-        """``part`` runs in place of the whole sequence. Outputs that it does not write are stale."""
+    def run(self, pictures: list[Picture], part: Callable[..., bool] | None = None) -> list[Outputs]:
+        """``part`` runs in place of the whole sequence. If it stops short, it returns False and none come."""
         returned = [name for name, spec in self.sequence.buffers.items() if spec.returned]
         # Engines have one batch size, so a short batch is filled with its first frame.
         padded = pictures + pictures[:1] * (self.batch - len(pictures))
@@ -74,8 +82,11 @@ class HostRunner:
             parts: tuple[Any, Any] = self._steps, self._engines
             if trace := TRACE.get():
                 parts = staged(self.sequence, *parts, self.batch, trace.timing)
-            (part or self.sequence.run)(*parts, padded, self._buffers)
-            if self._observer and not part:
+            if part is None:
+                self.sequence.run(*parts, padded, self._buffers)
+            elif not part(*parts, padded, self._buffers):
+                return []
+            if self._observer:
                 self._observer(self._buffers)
             return [
                 {name: self._buffers[name][row].copy() for name in returned} for row in range(len(pictures))
@@ -101,10 +112,20 @@ def answers_by_cpu(graph: GraphFile, specs: Mapping[str, BufferSpec]) -> KnownAn
 
 def resample(pixels: Pixels, window: Window) -> Pixels:
     """The window's square."""
+    return square_of(resized_across(pixels, window), window)
+
+
+def resized_across(pixels: Pixels, window: Window) -> Image.Image:
+    """The first of Pillow's two passes, and the costly one. The windows of a pane can share it.
+
+    Given both at once, Pillow swaps their order for a very tall picture.
+    """
     source = as_image(pixels[window.region.slices])
-    # One pass a call: given both at once, Pillow swaps their order for a very tall picture.
-    wide = source.resize((window.width, source.height), Image.Resampling.BILINEAR)
-    kept = wide.crop((window.left, 0, window.left + window.side, source.height))
+    return source.resize((window.width, source.height), Image.Resampling.BILINEAR)
+
+
+def square_of(across: Image.Image, window: Window) -> Pixels:
+    kept = across.crop((window.left, 0, window.left + window.side, across.height))
     tall = kept.resize((window.side, window.height), Image.Resampling.BILINEAR)
     return np.asarray(tall)[window.top : window.top + window.side]
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Outputs = Mapping[str, NDArray[Any]]
 
+EARLY = ".early"  # On the CPU, ends the name of a further engine, which gives a graph's ``early`` output.
+
 
 class Picture(NamedTuple):
     """A whole frame, and the part of it that the network sees."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from radedge.bundle.manifest import Shape
-from radedge.execution.sequence import StepSequence
+from radedge.execution.sequence import EARLY, StepSequence
 
 
 class Stage(NamedTuple):
@@ -61,7 +61,7 @@ def staged(
     """The same steps and engines, with each call inside ``around``."""
 
     def stage_of(name: str) -> Stage:
-        inputs = sequence.graphs[name].signature.inputs
+        inputs = sequence.graphs[name.removesuffix(EARLY)].signature.inputs
         return Stage(name, tuple((key, (batch, *sequence.buffers[key].shape)) for key in inputs))
 
     wrapped = {name: _inside(around, stage_of(name), engine) for name, engine in engines.items()}

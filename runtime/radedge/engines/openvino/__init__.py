@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle import GraphFile
-from radedge.bundle.folder import Sparse
+from radedge.bundle.folder import Early, Sparse
 from radedge.bundle.manifest import Shape
 from radedge.cuda.driver import Device
 from radedge.engines.base import Engine, Executable, HostBuffers, cached_plan
@@ -56,7 +56,15 @@ class OpenVino(Engine):
         """Buffers are contiguous, except that an N×C×H×W output may have its channels last in memory."""
         shapes = {name: buffers[name].shape for name in graph.signature.inputs}
         turned = [name for name in graph.signature.outputs if not buffers[name].flags.c_contiguous]
-        key = graph.sha256, graph.precision, shapes, turned, graph.sparse is None, self.installation()
+        key = (
+            graph.sha256,
+            graph.precision,
+            shapes,
+            turned,
+            graph.sparse is None,
+            graph.early,
+            self.installation(),
+        )
         plan = cached_plan(
             self.name,
             graph.name,
@@ -83,6 +91,13 @@ class _Compiled(Executable):
         else:
             run = Request(self.compiled, bound(self.compiled.inputs), bound(self.compiled.outputs))
         super().__init__(run, plan.identity)
+        self._early: Callable[[], None] = run
+        if graph.early and plan.parts[1:]:
+            source, target = (buffers[name] for name in graph.early)
+            self._early = Request(plan.parts[1], [source], [target[:, :1]])
+
+    def early(self) -> None:
+        self._early()
 
     def complete(self) -> None:
         if isinstance(self._run, SparseBoxes):
@@ -104,7 +119,17 @@ def _compile(graph: GraphFile, shapes: Mapping[str, Shape], turned: Sequence[str
         model.validate_nodes_and_infer_types()
     if (sparse := graph.sparse) and (branches := find_branches(model, sparse.output, sparse.scores)):
         return split_detector(model, branches, sparse.output, _dense_outputs(graph, sparse))
-    return Plan([compile_model(model)])
+    parts = [model, *_early_parts(model, graph.early)] if graph.early else [model]
+    return Plan(list(map(compile_model, parts)))
+
+
+def _early_parts(model: Any, early: Early) -> list[Any]:
+    """Only with a batch of one is the first row in one piece, which an output must be."""
+    copy = model.clone()
+    rows, source = copy.output(early.output).get_node().input_value(0).get_node(), copy.input(early.input)
+    if rows.get_type_name() != "Concat" or source.get_shape()[0] != 1:
+        return []
+    return [import_openvino().Model([rows.input_value(0)], [source.get_node()])]
 
 
 def _dense_outputs(graph: GraphFile, sparse: Sparse) -> list[str]:

@@ -44,7 +44,7 @@ def decide(lines: Sequence[Line], classes: Sequence[str]) -> int | Line:
     levels = gravity[decision_logits(logits, classes).argmax(axis=1)]
     if glimpse is None or answered[0].get("as_published"):
         # Frames with no times may be unrelated pictures, so the gravest decides.
-        odds = _odds(logits, gravity == gravity.max())
+        odds = odds_of(logits, gravity == gravity.max())
         frame = int(np.lexsort((-odds, -levels))[0])
     else:
         decision = decision_of(classes)
@@ -61,11 +61,19 @@ def decide(lines: Sequence[Line], classes: Sequence[str]) -> int | Line:
     return places[frame]
 
 
+def lead_in_a_glimpse(logits: NDArray[np.float32], classes: Sequence[str]) -> float:
+    """How far a frame's log odds are from where it would begin or cease to show a class clearly."""
+    gravity, decision, row = np.array(gravities(classes)), decision_of(classes), logits[None].astype(float)
+    odds = np.concatenate([odds_of(row, gravity >= level) for level in np.unique(gravity)[1:]])
+    odds[-1] -= (decision and decision.threshold) or 0.0
+    return float(np.abs(odds - _CLEAR).min())
+
+
 def tipping_point(answered: Sequence[Line], classes: Sequence[str]) -> float:
     """The highest threshold, in the model's log odds, at which ``decide`` would call the positive class."""
     logits, gravity = np.array([line["logits"]["fusion"] for line in answered]), np.array(gravities(classes))
     odds = np.maximum(
-        _odds(logits, gravity == gravity.max()), [line.get("peak", -np.inf) for line in answered]
+        odds_of(logits, gravity == gravity.max()), [line.get("peak", -np.inf) for line in answered]
     )
     if (glimpse := _frames_in_a_glimpse(answered)) is None or answered[0].get("as_published"):
         return float(odds.max())
@@ -104,7 +112,7 @@ def _over_time(
     """A typical frame of the gravest class that lasts. ``threshold`` is that of the positive class."""
     mildest, *graver = np.unique(gravity).tolist()
     for level in reversed(graver):
-        odds = _odds(logits, gravity >= level) - threshold * (level == graver[-1])
+        odds = odds_of(logits, gravity >= level) - threshold * (level == graver[-1])
         if np.mean(levels >= level) >= 0.5:
             return _typical(np.flatnonzero(levels == level), odds)
         reached = _reached(odds, glimpse)
@@ -125,7 +133,7 @@ def _typical(frames: NDArray[np.intp], odds: NDArray[np.float64]) -> int:
     return int(frames[odds[frames].argsort(kind="stable")[len(frames) // 2]])
 
 
-def _odds(logits: NDArray[np.float64], counted: NDArray[np.bool_]) -> NDArray[np.float64]:
+def odds_of(logits: NDArray[np.float64], counted: NDArray[np.bool_]) -> NDArray[np.float64]:
     """The log odds of some classes against the rest, for each frame."""
     own, others = (np.logaddexp.reduce(logits[:, part], axis=1) for part in (counted, ~counted))
     return np.asarray(own - others)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Window
 from radedge.core.results import Floats
-from radedge.execution.host import as_image, resample
+from radedge.execution.host import as_image, resample, resized_across, square_of
 from radedge.pipelines.radformer.settings import SIDE, Settings, paper_cut, release_cut
 
 Array = NDArray[Any]
@@ -22,9 +25,18 @@ HostFrames = Sequence[tuple[Pixels, Window]]
 _RELEASE_MIDDLE = slice(74, 149)
 
 
+class _Resized(NamedTuple):
+    """The work on one window that the others of its pane need too."""
+
+    source: weakref.ref[Pixels]
+    window: Window
+    across: Image.Image
+
+
 class HostSteps:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._last: _Resized | None = None
 
     def flag_blank(self, frames: HostFrames, blank: Array) -> None:
         for row, (pixels, window) in enumerate(frames):
@@ -33,7 +45,13 @@ class HostSteps:
 
     def prepare_input(self, frames: HostFrames, image: Array) -> None:
         for (pixels, window), target in zip(frames, image, strict=True):
-            self._resample(pixels, window, target)
+            last = self._last
+            # Each frame's panes are new views, even if its memory is an earlier frame's.
+            if not (last and last.source() is pixels and _is_beside(window, last.window)):
+                plain = _grey_if_so(pixels)
+                last = _Resized(weakref.ref(pixels), window, resized_across(plain, window))
+            self._last = last._replace(window=window)
+            self._normalise(square_of(last.across, window), target)
 
     def find_roi(self, channel_sum: Array, heat_map: Array, roi: Array) -> None:
         for row, sums in enumerate(channel_sum):
@@ -47,11 +65,13 @@ class HostSteps:
             middle = planes.reshape(SIDE, SIDE, 3)[_RELEASE_MIDDLE, _RELEASE_MIDDLE]
             values = enlarge(middle, Box(*found[:4]))
             wrapped = (values * np.float32(256)).astype(np.int32).astype(np.uint8)
-            self._resample(wrapped, release_cut(Box.whole(wrapped.shape)), target)
+            self._normalise(resample(wrapped, release_cut(Box.whole(wrapped.shape))), target)
 
     def crop_paper(self, frames: HostFrames, roi: Array, crop: Array) -> None:
         for (pixels, window), found, target in zip(frames, roi, crop, strict=True):
-            self._resample(pixels, paper_cut(window, Box(*found[:4].tolist())), target)
+            cut = paper_cut(window, Box(*found[:4].tolist()))
+            plain = _grey_if_so(pixels[cut.region.slices])
+            self._normalise(resample(plain, replace(cut, region=Box.whole(plain.shape))), target)
 
     def top_words(self, word_scores: Array, features: Array, ids: Array, weights: Array, maps: Array) -> None:
         # NaN goes to the top, where the caller will see it.
@@ -63,11 +83,22 @@ class HostSteps:
             weights[row] = word_scores[row][ids[row]]
         maps[...] = features[np.arange(len(ids))[:, None, None], ids]
 
-    def _resample(self, pixels: Pixels, window: Window, target: Array) -> None:
-        square = resample(pixels, window)
+    def _normalise(self, square: Pixels, target: Array) -> None:
         planes = [square] * 3 if square.ndim == 2 else cv2.split(square)
         for plane, levels, normalised in zip(planes, self._settings.levels, target, strict=True):
             cv2.LUT(plane, levels, normalised)
+
+
+def _is_beside(window: Window, other: Window) -> bool:
+    return (window.region, window.width) == (other.region, other.width) and window != other
+
+
+def _grey_if_so(pixels: Pixels) -> Pixels:
+    """One channel, if all three are equal, as most scans' are. Resizing it takes under half as long."""
+    if pixels.shape[2:] != (3,) or np.ptp(pixels[::32, ::32], axis=2).any():
+        return pixels
+    first, *others = cv2.split(pixels)
+    return pixels if any(cv2.norm(first, other, cv2.NORM_INF) for other in others) else np.asarray(first)
 
 
 def is_flat(pixels: Pixels) -> bool:

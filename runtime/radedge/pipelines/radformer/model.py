@@ -11,30 +11,29 @@ from itertools import groupby
 import numpy as np
 from PIL import Image
 
-from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Orientation, Window
-from radedge.core.results import RANKINGS, Classification, Doubt, Floats, Unanswered
+from radedge.core.results import RANKINGS, Classification, Unanswered
 from radedge.core.scan_area import PaneTracker, find_panes
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download
-from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
-from radedge.execution.host import ON_A_GPU, HostRunner
+from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
+from radedge.execution.host import ON_A_GPU
 from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
-from radedge.pipelines.domain import NEAR_THE_LIMIT, Reference
+from radedge.pipelines.domain import Reference
 from radedge.pipelines.inputs import check_stream, is_frames, pixels_of, single
 from radedge.pipelines.radformer.clips import decide, shown_panes
 from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence
 from radedge.pipelines.radformer.settings import Settings
-from radedge.pipelines.radformer.verdict import FUSION, GLOBAL, Answer, Judge, Windows
+from radedge.pipelines.radformer.verdict import Judge
+from radedge.pipelines.radformer.windows import Margins, Windows
 from radedge.readers.pixels import orientation_of
 
 _WINDOWS_AT_ONCE = 3  # On a GPU. They cover a scan of up to 2.2:1.
-_CHECKED = ("heat_map", "logits", "attention", "word_weights", "word_maps", STAGE_MEANS)
 
 _Decoded = tuple[Frame, Pixels | GpuImage | InputError]
 
@@ -49,7 +48,7 @@ class _Pending:
     size: int = 1
     """How many of its windows run in a batch."""
     returned: int = 0
-    answers: dict[Window, Answer | None] = field(default_factory=dict)
+    outputs: dict[Window, Outputs] = field(default_factory=dict)
     """For the windows that ran in its batch."""
 
 
@@ -82,14 +81,12 @@ class RadFormerModel(Model):
         self._runner(self._batch)
         if self._batch == 1 and not as_published:  # Now, so that the first wide frame does not wait for it.
             self._runner(self._rows(_WINDOWS_AT_ONCE))
-        variant = bundle.manifest.variants[setup.precision]
-        self._margin = variant.margins.get("class", variant.second_look)
-        if self._margin:  # Now, so that the first doubtful frame of a live scan does not wait for it.
+        self._margins = Margins.of(bundle.manifest.variants[setup.precision])
+        if self._margins:  # Now, so that the first doubtful frame of a live scan does not wait for it.
             self._runner(1, "fp32")
         anatomy, terms = self.settings.anatomy, self.lexicon.names() if self.lexicon else {}
         self._framing = Framing(box, as_published, any_image, anatomy, self._download)
-        self._reference = Reference.of(bundle)
-        self._judge = Judge(self.settings, self.provenance, rank, terms, self._reference)
+        self._judge = Judge(self.settings, self.provenance, rank, terms, Reference.of(bundle))
 
     def __call__(self, image: object) -> Classification:
         """Classify one frame, with the least delay.
@@ -109,8 +106,7 @@ class RadFormerModel(Model):
             batched = self._batched(layout)
             pictures = [pane.picture(window) for pane, window in batched]
             found = run_many(self._runner(self._rows(len(pictures))), pictures)
-            for (_, window), picture, outputs in zip(batched, pictures, found, strict=True):
-                pending.answers[window] = self._settled(window, outputs, picture)
+            pending.outputs = {window: outputs for (_, window), outputs in zip(batched, found, strict=True)}
             return self._conclude(pending)
         except InputError as error:
             raise _named(frame, error) from None
@@ -131,7 +127,7 @@ class RadFormerModel(Model):
             frames, self._decode, ahead, together=together, lazy=lambda item: isinstance(item, Frame)
         )
         with closing(decoded):
-            jobs = self._jobs(decoded, keep_copies=runner.batch > 1 and not self.target.gpu)
+            jobs = self._jobs(decoded, runner.batch)
             # With no batch of frames asked for, each frame's windows are a batch, as in a single call.
             for rows, alike in groupby(jobs, lambda job: self._rows(job[0][0].size) if size == 1 else size):
                 yield from self._outcomes(self._runner(rows), alike)
@@ -179,7 +175,7 @@ class RadFormerModel(Model):
             raise InputError(ON_A_GPU)
         return download(self.target.gpu, image)
 
-    def _jobs(self, decoded: Iterable[_Decoded], *, keep_copies: bool) -> Iterator[_Job]:
+    def _jobs(self, decoded: Iterable[_Decoded], batch: int) -> Iterator[_Job]:
         """Each window to run, with its tag. The frames of one clip share a steady scan area."""
         tracker, clip = PaneTracker(), ""
         for frame, pixels in decoded:
@@ -192,29 +188,35 @@ class RadFormerModel(Model):
             except InputError as error:
                 yield (_Pending(frame), None), error
                 continue
-            if keep_copies:  # Side windows run after the batch, when the source may have moved on.
-                panes = [p._replace(pixels=np.array(p.pixels)) if p.windows[1:] else p for p in layout.panes]
-                layout = layout._replace(panes=panes)
+            # Side windows and second looks come after the batch, when the source may have moved on.
+            # A GPU's slot still has the pane of the frame's last window then.
+            if (self._margins and layout.panes[1:]) if self.target.gpu else batch > 1:
+                layout = layout._replace(panes=list(map(self._copied, layout.panes)))
             batched = self._batched(layout)
             pending = _Pending(frame, layout, size=len(batched))
             for pane, window in batched:
                 yield (pending, window), pane.picture(window)
 
+    def _copied(self, pane: Pane) -> Pane:
+        pixels = pane.pixels
+        return pane._replace(pixels=self._download(pixels) if isinstance(pixels, GpuImage) else pixels.copy())
+
     def _outcomes(self, runner: Runner, jobs: Iterable[_Job]) -> Iterator[Classification | Unanswered]:
         with closing(run_stream_in_slots(runner, jobs)) as answers:
             for (pending, window), outputs, slot, row in answers:
-                try:
-                    if isinstance(outputs, InputError):
-                        raise outputs
+                if isinstance(outputs, InputError):
+                    pending.error = pending.error or outputs
+                else:
                     assert window is not None
-                    # The caller may have reused the frame's memory by now, but the slot still has it.
-                    again = Pane(slot.pixels(row), ()).picture(window) if self._margin else None
-                    pending.answers[window] = self._settled(window, outputs, again)
-                except InputError as error:
-                    pending.error = pending.error or error
+                    pending.outputs[window] = outputs
                 pending.returned += 1
-                if pending.returned == pending.size:
-                    yield self._outcome(pending)
+                if pending.returned < pending.size:
+                    continue
+                if self.target.gpu and self._margins and pending.layout and not pending.error:
+                    *others, last = pending.layout.panes
+                    panes = [*others, last._replace(pixels=slot.pixels(row))]
+                    pending.layout = pending.layout._replace(panes=panes)
+                yield self._outcome(pending)
 
     def _outcome(self, pending: _Pending) -> Classification | Unanswered:
         try:
@@ -227,58 +229,8 @@ class RadFormerModel(Model):
         if pending.error:
             raise pending.error
         assert pending.layout is not None
-        known = pending.answers
-
-        def answer(pane: Pane, window: Window) -> Answer | None:
-            if window in known:
-                return known[window]
-            picture = pane.picture(window)
-            return self._settled(window, run_many(self._runner(1), [picture])[0], picture)
-
-        def global_logits(pane: Pane, window: Window) -> Floats:
-            if window not in known:
-                runner = self._runner(1)
-                assert isinstance(runner, HostRunner)  # A GPU has run every window.
-                (outputs,) = runner.run([pane.picture(window)], RadFormerSequence.scout)
-            elif found := known[window]:
-                outputs = found.outputs
-            else:  # It is blank.
-                return np.zeros(len(self.settings.classes), np.float32)
-            return np.asarray(outputs["logits"][GLOBAL])
-
-        return self._judge(pending.frame, pending.layout, Windows(answer, global_logits))
-
-    def _settled(self, window: Window, outputs: Outputs, picture: Picture | None) -> Answer | None:
-        """A window's outputs, from FP32 if the variant's leave a doubt. None if it is blank."""
-        if outputs["blank"][0]:
-            return None
-        origin, doubt = self.provenance, self._doubt(outputs) if self._margin else None
-        if doubt and picture:
-            origin, (outputs,) = (
-                replace(origin, precision="fp32"),
-                run_many(self._runner(1, "fp32"), [picture]),
-            )
-        if name := _not_finite(outputs):
-            raise NonFiniteError(origin.overflow(f"{name} is not finite"))
-        return Answer(window, outputs, doubt)
-
-    def _doubt(self, outputs: Outputs) -> Doubt | None:
-        if _not_finite(outputs):
-            return "overflow"
-        *_, second, best = sorted(outputs["logits"][FUSION].tolist())
-        if best - second <= self._margin:
-            return "margin"
-        if self._reference and not self.provenance.any_image:
-            near = abs(self._reference.distance(outputs[STAGE_MEANS]) - 1) < NEAR_THE_LIMIT
-            return "distance" if near else None
-        return None
-
-
-def _not_finite(outputs: Outputs) -> str | None:
-    # Several times quicker than all().
-    return next(
-        (name for name in _CHECKED if name in outputs and 0 in np.isfinite(outputs[name]).tobytes()), None
-    )
+        windows = Windows(pending.outputs, partial(self._runner, 1), self.provenance, self._margins)
+        return self._judge(pending.frame, pending.layout, windows)
 
 
 def _no_pixels() -> Pixels:

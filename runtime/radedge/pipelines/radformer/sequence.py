@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from radedge.bundle import GraphFile
+from radedge.bundle.folder import Early
 from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.results import RANKINGS
-from radedge.execution.sequence import BufferSpec, graph_buffers
-from radedge.pipelines.radformer.settings import HEAT_SIDE, MAP_SIDE, Settings
+from radedge.execution.sequence import EARLY, BufferSpec, graph_buffers
+from radedge.pipelines.radformer.settings import GLOBAL, HEAT_SIDE, MAP_SIDE, Settings
 
 if TYPE_CHECKING:
     from radedge.cuda.arrays import DeviceArray
@@ -45,7 +47,8 @@ class Steps(Protocol[F, B]):
 class RadFormerSequence:
     def __init__(self, settings: Settings, graphs: Mapping[str, GraphFile], words: int) -> None:
         self.settings = settings
-        self.graphs = graphs
+        # The global head is in the fusion's graph, where it does not depend on the local branch.
+        self.graphs = {**graphs, "fusion": replace(graphs["fusion"], early=Early("global_pooled", "logits"))}
         top = (len(RANKINGS), words)
         self.buffers = graph_buffers(graphs, "logits", "attention", STAGE_MEANS) | {
             "features": BufferSpec(graphs["local"].signature.outputs["features"], any_strides=True),
@@ -64,10 +67,34 @@ class RadFormerSequence:
         frames: F,
         buffers: Mapping[str, B],
     ) -> None:
-        b = buffers
+        self._globally(steps, engines, frames, buffers)
+        self._locally(steps, engines, frames, buffers)
+
+    def run_if(
+        self,
+        wanted: Callable[[Array], bool],
+        steps: Steps[HostFrames, Array],
+        engines: Mapping[str, Callable[[], None]],
+        frames: HostFrames,
+        buffers: Mapping[str, Array],
+    ) -> bool:
+        """For one window on the CPU: the costly local branch runs only if the global head says so."""
+        self._globally(steps, engines, frames, buffers)
+        engines["fusion" + EARLY]()
+        if going_on := wanted(buffers["logits"][0, GLOBAL]):
+            self._locally(steps, engines, frames, buffers)
+        return going_on
+
+    def _globally(
+        self, steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, b: Mapping[str, B]
+    ) -> None:
         steps.flag_blank(frames, b["blank"])
         steps.prepare_input(frames, b["image"])
         engines["global"]()  # image → global_pooled, channel_sum
+
+    def _locally(
+        self, steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, b: Mapping[str, B]
+    ) -> None:
         steps.find_roi(b["channel_sum"], b["heat_map"], b["roi"])
         if self.settings.crop == "release":
             steps.crop_release(b["image"], b["roi"], b["crop"])
@@ -76,18 +103,6 @@ class RadFormerSequence:
         engines["local"]()  # crop → local_pooled, features
         engines["fusion"]()  # global_pooled, local_pooled → logits, word_scores, attention
         steps.top_words(b["word_scores"], b["features"], b["word_ids"], b["word_weights"], b["word_maps"])
-
-    @staticmethod
-    def scout(
-        steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, buffers: Mapping[str, B]
-    ) -> None:
-        """Only the global head's logits, to tell whether a window is worth the costly local branch.
-
-        That head is in the fusion's graph, where it does not depend on the local branch.
-        """
-        steps.prepare_input(frames, buffers["image"])
-        engines["global"]()
-        engines["fusion"]()
 
     def host_steps(self) -> Steps[HostFrames, Array]:
         from radedge.pipelines.radformer.host_steps import HostSteps

@@ -20,6 +20,7 @@ SIDE = 224  # Of both networks' inputs.
 HEAT_SIDE = 7
 MAP_SIDE = 24
 HEADS = ("global", "local", "fusion")
+GLOBAL, FUSION = HEADS.index("global"), HEADS.index("fusion")
 CROPS = ("release", "paper")
 BINARISATIONS = ("otsu", "fixed", "hysteresis", "whole")
 

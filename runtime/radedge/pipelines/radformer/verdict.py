@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from radedge.core.geometry import Box, Window
 from radedge.core.results import (
     RANKINGS,
     Classification,
-    Doubt,
     Floats,
     Look,
     Provenance,
@@ -25,39 +24,30 @@ from radedge.core.results import (
     Roi,
     decision_logits,
     gravities,
+    margin_of,
     probabilities_of,
-    softmax,
     suspicion,
 )
 from radedge.errors import BlankFrameError, DeclinedError
-from radedge.execution.sequence import Outputs
 from radedge.pipelines.domain import Reference
-from radedge.pipelines.radformer.clips import UNLIKE
+from radedge.pipelines.radformer.clips import UNLIKE, lead_in_a_glimpse, odds_of
 from radedge.pipelines.radformer.layout import BLANK, Layout, Pane
-from radedge.pipelines.radformer.settings import HEADS, MAP_SIDE, Settings, paper_cut, release_cut
-
-GLOBAL, FUSION = HEADS.index("global"), HEADS.index("fusion")
+from radedge.pipelines.radformer.settings import (
+    FUSION,
+    GLOBAL,
+    HEADS,
+    MAP_SIDE,
+    Settings,
+    paper_cut,
+    release_cut,
+)
+from radedge.pipelines.radformer.windows import Answer, Windows
 
 # A side window goes on if the global head gives this probability to a class graver than the centre's.
 _WORTH_A_LOOK = 0.25
+_ODDS_OF_A_LOOK = math.log(_WORTH_A_LOOK / (1 - _WORTH_A_LOOK))
 # Cell j sees local pixels 8j to 8j + 32. A tile of 8 about that patch's centre starts at 8j + 12.5.
 _TILES = (12.5, 12.5 + 8 * MAP_SIDE)
-
-
-class Answer(NamedTuple):
-    """The whole model's outputs for one window, all finite."""
-
-    window: Window
-    outputs: Outputs
-    second_look: Doubt | None = None
-
-
-class Windows(NamedTuple):
-    """Runs a frame's windows, or gives what a batch has already found for them."""
-
-    answer: Callable[[Pane, Window], Answer | None]
-    """None for a blank one."""
-    global_logits: Callable[[Pane, Window], Floats]
 
 
 class _PaneVerdict(NamedTuple):
@@ -65,11 +55,15 @@ class _PaneVerdict(NamedTuple):
     centre: Answer
     looks: list[Look]
     answers: list[Answer]
+    distance: float = math.nan
 
 
 @dataclass(frozen=True)
 class Judge:
-    """The gravest window decides a pane, and the gravest pane a frame."""
+    """The gravest window decides a pane, and the gravest pane a frame.
+
+    Where a variant has margins, each of these decisions goes to FP32 if it is within them.
+    """
 
     settings: Settings
     provenance: Provenance
@@ -82,20 +76,27 @@ class Judge:
         verdicts = [verdict for pane in layout.panes if (verdict := self._of_pane(pane, windows))]
         if not verdicts:
             raise BlankFrameError(BLANK)
-        judged, notes = [(verdict, self._distance(verdict)) for verdict in verdicts], layout.notes
+        judged, notes = verdicts, layout.notes
         if self.reference and not self.provenance.any_image:
-            judged = [(verdict, distance) for verdict, distance in judged if distance <= 1]
+            judged = [verdict for verdict in verdicts if verdict.distance <= 1]
             if len(judged) < len(verdicts):
                 # A pane that cannot be judged could hide a lesion, so only the gravest class stands.
-                if all(self._gravity_of(verdict.deciding) < max(self._gravity) for verdict, _ in judged):
+                if all(self._gravity_of(verdict.deciding) < max(self._gravity) for verdict in judged):
                     raise DeclinedError(UNLIKE)
                 notes += ("A pane was unlike the model's own images, and had no verdict.",)
-        best, distance = (
-            judged[0] if len(judged) == 1 else max(judged, key=lambda j: self._order(j[0].deciding))
-        )
-        answers = [answer for verdict, _ in judged for answer in verdict.answers]
+        best = self._gravest([verdict.deciding for verdict in judged], windows)
+        if windows.margins and frame.time is not None:
+            lead = lead_in_a_glimpse(best.outputs["logits"][FUSION], self.settings.classes)
+            best = windows.again(best, "clip") if lead <= windows.margins.logits else best
+        distance = next(verdict.distance for verdict in judged if verdict.centre.pane is best.pane)
+        answers = [
+            best,
+            *(each for verdict in judged for each in verdict.answers if each.window != best.window),
+        ]
         means = [each.centre.outputs[STAGE_MEANS] for each in verdicts if STAGE_MEANS in each.centre.outputs]
-        window, outputs, second_look = best.deciding
+        _, window, outputs, second_look = best
+        if windows.doubts and not second_look:
+            second_look = "overflow" if "overflow" in windows.doubts else "window"
         # Rows are taken by number, since iterating over an array costs a microsecond.
         logits = {head: outputs["logits"][row] for row, head in enumerate(HEADS)}
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
@@ -139,15 +140,20 @@ class Judge:
     def _of_pane(self, pane: Pane, windows: Windows) -> _PaneVerdict | None:
         """Every device asks the same of the same heads, whether it ran all windows at once or in turn."""
         middle, *sides = pane.windows
-        answers = [centre := windows.answer(pane, middle)]
+        if centre := windows.answer(pane, middle):
+            centre = self._settled(centre, -1, windows)
+            # The model's own class, which a fitted threshold may overrule, bears on the sides too.
+            if (
+                sides
+                and windows.margins
+                and margin_of(centre.outputs["logits"][FUSION], ()) <= windows.margins.logits
+            ):
+                centre = windows.again(centre, "window")
         floor = self._gravity_of(centre) if centre else -1
         # A lower threshold spares no window, so a fit that is made from this result has them all.
         own = self._gravity[int(centre.outputs["logits"][FUSION].argmax())] if centre else -1
-        graver = [index for index, gravity in enumerate(self._gravity) if gravity > min(floor, own)]
-        for side in sides:
-            # An overflow gives NaN, which goes on too.
-            dull = not graver or softmax(windows.global_logits(pane, side))[graver].sum() < _WORTH_A_LOOK
-            answers.append(None if dull else windows.answer(pane, side))
+        graver = np.greater(self._gravity, min(floor, own))
+        answers = [centre, *(self._of_side(pane, side, graver, floor, windows) for side in sides)]
         if not (found := [answer for answer in answers if answer]):
             return None
         rivals = [answer for answer in answers[1:] if answer and self._gravity_of(answer) > floor]
@@ -155,14 +161,65 @@ class Judge:
             Look(window.area, self.settings.classes[self._class_of(answer)] if answer else None)
             for window, answer in zip(pane.windows, answers, strict=True)
         ]
-        return _PaneVerdict(max(rivals, key=self._order) if rivals else found[0], found[0], looks, found)
+        deciding = self._gravest(rivals, windows) if rivals else found[0]
+        return self._with_distance(_PaneVerdict(deciding, found[0], looks, found), windows)
 
-    def _distance(self, verdict: _PaneVerdict) -> float:
+    def _of_side(
+        self, pane: Pane, side: Window, graver: NDArray[np.bool_], floor: int, windows: Windows
+    ) -> Answer | None:
+        """None unless the global head finds it worth a look. ``floor`` is the centre's gravity."""
+
+        def lead(logits: Floats) -> float:
+            with np.errstate(invalid="ignore"):
+                return float(odds_of(logits[None].astype(float), graver)[0]) - _ODDS_OF_A_LOOK
+
+        margin = windows.margins.scout if windows.margins else 0.0
+        # An overflow gives NaN, which goes on too.
+        answer = (
+            windows.answer(pane, side, lambda logits: not lead(logits) < -margin) if graver.any() else None
+        )
+        if answer is None:
+            return None
+        answer = self._settled(answer, floor, windows)
+        # Whether it should have gone on matters only if it would outweigh the centre.
+        if lead(answer.outputs["logits"][GLOBAL]) < margin and self._gravity_of(answer) > floor:
+            answer = windows.again(answer, "window")
+        return None if lead(answer.outputs["logits"][GLOBAL]) < 0 else answer
+
+    def _settled(self, answer: Answer, floor: int, windows: Windows) -> Answer:
+        """With a class that is beyond doubt, unless all that it might be are no graver than ``floor``."""
+        if windows.margins is None:
+            return answer
+        logits = decision_logits(answer.outputs["logits"][FUSION], self.settings.classes).tolist()
+        least = max(logits) - windows.margins.logits
+        near = [gravity for gravity, logit in zip(self._gravity, logits, strict=True) if logit >= least]
+        return windows.again(answer, "margin") if len(near) > 1 and max(near) > floor else answer
+
+    def _gravest(self, answers: Sequence[Answer], windows: Windows) -> Answer:
+        if len(answers) == 1:
+            return answers[0]
+        best = max(answers, key=self._order)
+        if windows.margins:
+            gravity, odds = self._order(best)
+            least = gravity, odds - 2 * windows.margins.logits  # Both may have moved.
+            if len(near := [answer for answer in answers if self._order(answer) >= least]) > 1:
+                return max((windows.again(answer, "window") for answer in near), key=self._order)
+        return best
+
+    def _with_distance(self, verdict: _PaneVerdict, windows: Windows) -> _PaneVerdict:
         """Of the centre, which references are made from, or of the deciding window if that is nearer."""
-        if self.reference is None:
-            return math.nan
+        if (reference := self.reference) is None:
+            return verdict
         answers: Sequence[Answer] = verdict[:1] if verdict.deciding is verdict.centre else verdict[:2]
-        return min(self.reference.distance(answer.outputs[STAGE_MEANS]) for answer in answers)
+        distance = min(reference.distance(answer.outputs[STAGE_MEANS]) for answer in answers)
+        if (
+            windows.margins
+            and not self.provenance.any_image
+            and abs(distance - 1) <= windows.margins.distance
+        ):
+            answers = [windows.again(answer, "distance") for answer in answers]
+            distance = min(reference.distance(answer.outputs[STAGE_MEANS]) for answer in answers)
+        return verdict._replace(deciding=answers[0], centre=answers[-1], distance=distance)
 
     def _gravity_of(self, answer: Answer) -> int:
         return self._gravity[self._class_of(answer)]
