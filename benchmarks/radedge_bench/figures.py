@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from radedge.bundle import Bundle
-from radedge.engines.graphs import StaticGraph
+from radedge.engines.static import StaticGraph
 from radedge.execution.tracing import Span, Stage
 from radedge.system.files import create
 from radedge_bench.contender import EAGER, OURS, TUNED, Contender, Json, Workload

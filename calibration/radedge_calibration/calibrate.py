@@ -21,11 +21,11 @@ from radedge.errors import UsageError
 from radedge.pipelines.base import graphs_of
 from radedge.pipelines.dbt.settings import REGION
 from radedge.pipelines.domain import SETTING
+from radedge_calibration.activations import METHODS
 from radedge_calibration.cases import Case, Data, read_cases, split, unseen
 from radedge_calibration.drafts import Drafts, store
 from radedge_calibration.gate import Gate, comparator_of
 from radedge_calibration.graphs import EMULATOR
-from radedge_calibration.int8 import METHODS
 from radedge_calibration.measures import (
     COUNTS,
     RULES,

@@ -16,7 +16,7 @@ from onnx import helper
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import FP16_MAX
 from radedge.engines.base import Engine, Executable, HostBuffers
-from radedge.engines.graphs import Index, gpu_model, layer_of, to_half
+from radedge.engines.graphs import EQUALISED, Index, gpu_model, layer_of, to_half
 from radedge_calibration.graphs import OrtRunner, with_outputs
 
 Peaks = Mapping[str, float]  # By tensor, the largest magnitude.
@@ -54,7 +54,7 @@ class PeakMeter(Engine):
 def fp16_tensors(model: onnx.ModelProto) -> list[str]:
     """The activations that ``to_half`` has put in FP16, by their names in the FP32 graph."""
     outputs = (name for node in model.graph.node for name in node.output)
-    return [name.removesuffix(".fp16") for name in outputs if name.endswith(".fp16")]
+    return [name.removesuffix(".fp16").removesuffix(EQUALISED) for name in outputs if name.endswith(".fp16")]
 
 
 def in_fp16(bundle: Bundle, precision: str) -> dict[str, list[str]]:

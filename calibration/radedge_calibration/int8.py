@@ -1,13 +1,13 @@
-"""The INT8 variant of a graph: explicit Q/DQ by TensorRT's rules, with FP32 scales."""
+"""The INT8 variant of a graph: explicit Q/DQ by TensorRT's rules, with FP32 scales.
+
+It is the same integer arithmetic on every device. The one departure from those rules is that a ReLU's output
+is unsigned, and ``engines.graphs.signed`` turns that into an equal form for a GPU.
+"""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass
-from importlib import import_module
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -15,78 +15,17 @@ from numpy.typing import NDArray
 from onnx import NodeProto, helper, numpy_helper
 
 from radedge.bundle.answers import Tensors
-from radedge.engines.graphs import KEEP_FP32, TRANSPOSED, Index, emptied, layer_of
-from radedge_calibration.graphs import OrtRunner, attribute, with_outputs
+from radedge.cli.terminal import counter
+from radedge.engines.graphs import EQUALISED, KEEP_FP32, TRANSPOSED, Index, emptied, layer_of
+from radedge_calibration.activations import Activations
+from radedge_calibration.equalising import LOSS, gains_for, groups_of, passes_gain, takes_gain
+from radedge_calibration.graphs import attribute
+from radedge_calibration.rounding import TOP, nearest, round_filters, step_for
 
-_TOP = 127
-
-# A CPU without VNNI sums two products in 16 bits, which a signed activation leaves room for only so far.
-SIGNED_TOP = 64
+UNSIGNED_TOP = 255
 
 # These only pick values, so they commute with rounding. The number says how many inputs are data.
 _PICKERS = {"Concat": None, "MaxPool": 1, "Resize": 1, "Slice": 1, "Split": 1}
-
-METHODS = ("minmax", "percentile", "entropy")
-
-_VALUES = 1 << 19  # Kept of each tensor.
-_PERCENTILE = 99.999
-_BINS = {"percentile": 2048, "entropy": 1024}
-
-
-@dataclass(frozen=True)
-class Activations:
-    """What calibration saw, by tensor."""
-
-    ranges: Mapping[str, float]
-    """The largest magnitude to keep."""
-    means: Mapping[str, NDArray[np.float64]]
-    """By channel."""
-
-
-class Statistics:
-    """Activations' ranges, by ONNX Runtime's calibration methods.
-
-    Its calibrators hold every activation of every input until the end, or else grow their histograms
-    without limit. So their collector is given one bounded sample of each tensor, with its true extremes.
-    """
-
-    def __init__(self, model: onnx.ModelProto, tensors: Sequence[str], samples: Sequence[Tensors]) -> None:
-        self._largest = dict.fromkeys(tensors, 0.0)
-        self._means: dict[str, Any] = dict.fromkeys(tensors, 0.0)
-        self._values: dict[str, list[NDArray[Any]]] = {name: [] for name in tensors}
-        if not tensors:
-            return
-        run, random = OrtRunner(with_outputs(model, tensors)), np.random.default_rng(0)
-        for inputs in samples:
-            found = run(inputs)
-            for name in tensors:
-                value = found[name]
-                self._largest[name] = max(self._largest[name], float(value.max()), -float(value.min()))
-                self._means[name] += value.mean(axis=(0, 2, 3)).astype(np.float64) / len(samples)
-                count = _VALUES // len(samples)
-                places = random.integers(value.size, size=count) if value.size > count else slice(None)
-                self._values[name].append(value.ravel()[places].copy())
-            del found
-
-    def activations(self, method: str) -> Activations:
-        ranges = (
-            self._largest
-            if method == "minmax"
-            else {name: self._range(name, method) for name in self._largest}
-        )
-        return Activations(ranges, self._means)
-
-    def _range(self, name: str, method: str) -> float:
-        values, largest = np.concatenate(self._values[name]), self._largest[name]
-        values = values[values != 0]  # Zero is exact at any scale, and its spike would decide the entropy.
-        if not len(values):
-            return largest
-        calibrate = import_module("onnxruntime.quantization.calibrate")  # Its telemetry is off by now.
-        collector = calibrate.HistogramCollector(method, True, _BINS[method], 254, _PERCENTILE, "same")
-        with redirect_stdout(io.StringIO()):
-            collector.collect({name: np.append(values, np.array([-largest, largest], np.float32))})
-            low, high, *_ = collector.compute_collection_result()[name]
-        return max(-float(low), float(high)) or largest
 
 
 class Placement:
@@ -143,25 +82,67 @@ class Placement:
         self._tied.update(dict.fromkeys(group, group))
 
 
-def to_int8(model: onnx.ModelProto, layers: Collection[str], seen: Activations) -> onnx.ModelProto:
-    """Convolutions get INT8 inputs and weights. Products, which are bound by memory, get weights alone."""
-    return _Writer(model, layers, seen).result
+class _Filters(NamedTuple):
+    whole: NDArray[np.int8]
+    scale: NDArray[np.float32]
+    shortfall: NDArray[np.float64]
+    """By filter, how far rounding lowers its mean output. The bias takes that back."""
 
 
-def quantised(
-    weight: NDArray[Any], axis: int, top: int = _TOP
-) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    """Whole numbers, and a scale for each index of ``axis`` that broadcasts against them."""
-    others = tuple(each for each in range(weight.ndim) if each != axis)
-    scale = _scale(np.abs(weight).max(axis=others, keepdims=True), top)
-    return np.rint(weight / scale).astype(np.int8), scale
+class Quantiser:
+    """Finds every layer's gains, ranges and rounding once. They hold whichever others are INT8."""
+
+    def __init__(self, model: onnx.ModelProto, samples: Sequence[Tensors], method: str) -> None:
+        self.model, self.index = model, (index := Index(model))
+        convs = [node for node in quantisable(index) if node.op_type == "Conv"]
+        self.groups: list[set[str]] = []
+        self.gains: dict[str, NDArray[np.float32]] = {}
+        self.tops: dict[str, int] = {}
+        """By tensor, its highest level."""
+        self.ranges: dict[str, float] = {}
+        self.filters: dict[str, _Filters] = {}
+        """By a convolution's output, whose own gains they do not have yet."""
+        if not convs:
+            return
+        placement = Placement(index, set(map(layer_of, convs)))
+        seen = Activations(model, placement.tensors, convs, samples, method)
+        peaks = {name: seen.peaks(name) for name in placement.tensors}
+        self.groups = [group for group in groups_of(index) if group & peaks.keys()]
+        for group in self.groups:
+            self.gains |= dict.fromkeys(group, gains_for(group, peaks))
+        for name in peaks:
+            gains = self.gains.get(name, np.ones_like(peaks[name]))
+            unsigned = all(_may_be_unsigned(index, each) for each in placement.sharing_scale(name))
+            self.tops[name] = UNSIGNED_TOP if unsigned else TOP
+            self.ranges[name] = seen.range_of(name, gains, self.tops[name])
+        with counter(f"of {len(convs)} layers rounded") as advance:
+            for conv in convs:
+                self.filters[conv.output[0]] = self._rounded(conv, seen)
+                advance(1)
+
+    def __call__(self, layers: Collection[str]) -> onnx.ModelProto:
+        """Convolutions get INT8 inputs and weights. Products, being bound by memory, get weights alone."""
+        return _Writer(self, layers).result
+
+    def _rounded(self, conv: NodeProto, seen: Activations) -> _Filters:
+        weight, source = self.index.array(conv.input[1]), conv.input[0]
+        patches, means = seen.take_patches(conv), seen.means[source]
+        if (gains := self.gains.get(source)) is not None:
+            weight, means = weight / gains[:, None, None], means * gains
+            patches *= gains.repeat(weight[0, 0].size)
+        # A CPU adds 128 to a signed input, so only a ReLU's 7 bits are safe with any weights.
+        bounded = self.tops[source] > TOP or not is_unsigned(self.index, source)
+        whole, scale = round_filters(weight, patches, bounded=bounded)
+        error = (weight - whole * scale).sum(axis=(2, 3), dtype=np.float64)
+        means = means.reshape(-1, 1, weight.shape[1])  # By group.
+        return _Filters(whole, scale, (error.reshape(len(means), -1, weight.shape[1]) * means).sum(2).ravel())
 
 
 def quantisable(index: Index) -> list[NodeProto]:
     """Every weighted layer but a network's first convolution and its last.
 
-    The first has too few channels to gain, and would lose a bit of every pixel. One that ends in
-    neither an activation nor a sum gives boxes or scores, which must not be squashed.
+    The first has too few channels to gain, and rounding it makes BagNet's error ten times as large. One that
+    ends in neither an activation nor a sum gives boxes or scores, which must not be squashed.
     """
 
     def suits(node: NodeProto) -> bool:
@@ -194,51 +175,93 @@ def residual(index: Index, add: NodeProto) -> tuple[NodeProto, int] | None:
     return (conv, 1 - long) if conv else None
 
 
-def _scale(largest: Any, top: int = _TOP) -> NDArray[np.float32]:
-    # TensorRT refuses a scale of zero, which a dead channel would have.
-    return np.asarray(np.maximum(largest, 1e-9) / top, np.float32)
+def _may_be_unsigned(index: Index, name: str) -> bool:
+    """A GPU holds it less 128, where a convolution's padding of zeros would be wrong."""
+    convs = [node for node in index.readers[name] if node.op_type == "Conv"]
+    return is_unsigned(index, name) and not any(any(attribute(conv, "pads", ())) for conv in convs)
 
 
 class _Writer:
-    def __init__(self, model: onnx.ModelProto, layers: Collection[str], seen: Activations) -> None:
-        self.result, self._index, self._seen = emptied(model), Index(model), seen
-        self._graph, self._placement = self.result.graph, Placement(self._index, layers)
-        self._made: set[str] = set()
-        for node in self._index.nodes:
-            inputs = list(node.input)
-            for place in self._placement.inputs.get(node.output[0], ()):
-                inputs[place] = self._paired(inputs[place])
-            if node.output[0] in self._placement.weighted:
-                inputs[1:] = self._filters(node) if node.op_type == "Conv" else [self._matrix(inputs[1])]
-            self._graph.node.append(node)
-            self._graph.node[-1].input[:] = inputs
-        used = {name for node in self._graph.node for name in node.input}
-        self._graph.initializer.extend(each for name, each in self._index.stored.items() if name in used)
+    def __init__(self, quantiser: Quantiser, layers: Collection[str]) -> None:
+        self._quantiser, self._index = quantiser, (index := quantiser.index)
+        self.result, self._placement = emptied(quantiser.model), Placement(index, layers)
+        self._graph, self._made = self.result.graph, set[str]()
+        rounded = set(self._placement.tensors)
+        self._gains = {
+            name: quantiser.gains[name] for group in quantiser.groups if group & rounded for name in group
+        }
+        for node in index.nodes:
+            self._write(node)
+        used = {name for node in self._graph.node for name in node.input} - self._made
+        self._graph.initializer.extend(each for name, each in index.stored.items() if name in used)
+
+    def _write(self, node: NodeProto) -> None:
+        index, (output, *others) = self._index, node.output
+        if self._averages_rounded(node):  # Then only the means need their gains undone.
+            means = self._node(
+                "ReduceMean", [self._own(node.input[0]), node.input[1]], f"{output}.raw", keepdims=0
+            )
+            self._node("Mul", [means, self._store(output + LOSS, 1 / self._gains[node.input[0]])], output)
+            return
+        keeps_gains = takes_gain(index, node) or passes_gain(index, node)
+        inputs = list(map(self._own if keeps_gains else self._restored, node.input))
+        for place in self._placement.inputs.get(output, ()):
+            inputs[place] = self._paired(node.input[place])
+        if node.op_type == "Conv" and index.is_weighted(node):
+            inputs[1:] = self._filters(node)
+        elif output in self._placement.weighted:
+            inputs[1] = self._matrix(inputs[1])
+        self._graph.node.append(node)
+        self._graph.node[-1].input[:], self._graph.node[-1].output[:] = inputs, [self._own(output), *others]
+        if output in self._gains and {each.op_type for each in index.readers[output]} != {"Relu"}:
+            self._losses(output)  # For a reference, which may be added later.
+        if output in index.outputs:
+            self._restored(output)
+
+    def _own(self, name: str) -> str:
+        """What a tensor is called with its gains."""
+        return name + EQUALISED if name in self._gains else name
+
+    def _restored(self, name: str) -> str:
+        if name not in self._gains:
+            return name
+        return self._node("Mul", [self._own(name), self._losses(name)], name)
+
+    def _losses(self, name: str) -> str:
+        return self._store(name + LOSS, 1 / self._gains[name][:, None, None])
+
+    def _averages_rounded(self, node: NodeProto) -> bool:
+        return (
+            node.op_type == "ReduceMean"
+            and node.input[0] in self._gains.keys() & self._placement.tensors
+            and not attribute(node, "keepdims", 1)
+            and [self._index.array(axes).tolist() for axes in node.input[1:]] == [[2, 3]]
+        )
 
     def _paired(self, name: str) -> str:
         if (result := f"{name}.rounded") not in self._made:
-            largest = max(self._seen.ranges[each] for each in self._placement.sharing_scale(name))
-            grid = self._grid(name, _scale(largest))
-            self._node(
-                "DequantizeLinear",
-                [self._node("QuantizeLinear", [name, *grid], f"{name}.int8"), *grid],
-                result,
-            )
+            top = self._quantiser.tops[name]
+            largest = max(self._quantiser.ranges[each] for each in self._placement.sharing_scale(name))
+            grid = self._grid(name, step_for(largest, top), np.uint8 if top > TOP else np.int8)
+            whole = self._node("QuantizeLinear", [self._own(name), *grid], f"{name}.int8")
+            self._node("DequantizeLinear", [whole, *grid], result)
         return result
 
     def _filters(self, conv: NodeProto) -> list[str]:
-        """Rounding the weights shifts each filter's mean output, so its bias takes that back."""
-        weight, name = self._index.array(conv.input[1]), conv.output[0]
-        whole, scale = quantised(weight, 0, _TOP if is_unsigned(self._index, conv.input[0]) else SIGNED_TOP)
-        error = (weight - whole * scale).sum(axis=(2, 3), dtype=np.float64)
-        means = self._seen.means[conv.input[0]].reshape(-1, 1, weight.shape[1])  # By group.
-        bias = (error.reshape(len(means), -1, weight.shape[1]) * means).sum(axis=2).ravel()
-        if len(conv.input) > 2:
-            bias += self._index.array(conv.input[2])
-        return [
-            self._dequantised(conv.input[1], whole, scale, 0),
-            self._store(f"{name}.bias", bias.astype(np.float32)),
-        ]
+        (source, weights, *biases), output = conv.input, conv.output[0]
+        quantised = output in self._placement.weighted
+        if not (quantised or source in self._gains or output in self._gains):
+            return [weights, *biases]
+        weight = self._index.array(weights)
+        after = self._gains.get(output, np.ones(len(weight), np.float32))
+        bias = self._index.array(biases[0]) if biases else np.zeros(len(weight))
+        if quantised:
+            whole, scale, shortfall = self._quantiser.filters[output]
+            weights, bias = self._dequantised(weights, whole, scale.ravel() * after, 0), bias + shortfall
+        else:
+            before = self._gains.get(source, np.ones(1, np.float32))
+            self._store(weights, weight / before[:, None, None] * after[:, None, None, None])
+        return [weights, self._store(f"{output}.bias", (bias * after).astype(np.float32))]
 
     def _matrix(self, name: str) -> str:
         """The gradient reads the forward pass's weights, so it is the rounded model's own gradient."""
@@ -246,16 +269,16 @@ class _Writer:
             return self._node("Transpose", [self._matrix(forward)], f"{name}.rounded", perm=[1, 0])
         if (result := f"{name}.rounded") in self._made:
             return result
-        return self._dequantised(name, *quantised(self._index.array(name), 1), 1)
+        return self._dequantised(name, *nearest(self._index.array(name), 1), 1)
 
     def _dequantised(self, name: str, whole: NDArray[Any], scale: NDArray[Any], axis: int) -> str:
         inputs = [self._store(f"{name}.int8", whole), *self._grid(name, scale.ravel())]
         return self._node("DequantizeLinear", inputs, f"{name}.rounded", axis=axis)
 
-    def _grid(self, name: str, scale: NDArray[Any]) -> list[str]:
+    def _grid(self, name: str, scale: NDArray[Any], kind: type = np.int8) -> list[str]:
         return [
             self._store(f"{name}.scale", scale),
-            self._store(f"{name}.zero", np.zeros(scale.shape, np.int8)),
+            self._store(f"{name}.zero", np.zeros(scale.shape, kind)),
         ]
 
     def _store(self, name: str, value: NDArray[Any]) -> str:
@@ -267,7 +290,9 @@ class _Writer:
     def _node(self, kind: str, inputs: list[str], output: str, **attributes: Any) -> str:
         if output not in self._made:
             self._made.add(output)
-            self._graph.node.append(helper.make_node(kind, inputs, [output], output, **attributes))
+            self._graph.node.append(
+                helper.make_node(kind, inputs, [output], f"{kind}/{output}", **attributes)
+            )
         return output
 
 

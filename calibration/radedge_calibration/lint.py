@@ -13,7 +13,8 @@ from onnx import NodeProto, TensorProto
 
 from radedge.engines.graphs import KEEP_FP32, Index
 from radedge_calibration.graphs import attribute
-from radedge_calibration.int8 import SIGNED_TOP, is_unsigned, residual
+from radedge_calibration.int8 import is_unsigned, residual
+from radedge_calibration.rounding import PAIR_TOP, largest_pair
 
 OPSET = 19
 FREE_AXES = ("rows", "columns", "cells")  # A detector's, which the runtime gives a range or a size.
@@ -69,8 +70,8 @@ def _grid(index: Index, node: NodeProto) -> Iterator[str]:
         yield "has no stored scale and zero point"
         return
     scale, zero = map(index.array, node.input[1:])
-    if zero.dtype != np.int8 or zero.any():
-        yield "is not signed and symmetric"
+    if zero.any() or zero.dtype not in (np.int8, np.uint8):
+        yield "is not symmetric"
     # A scale has its tensor's type, and FP16 scales are reported to fail on Orin.
     if scale.dtype != np.float32 or not (np.isfinite(scale) & (scale > 0)).all():
         yield "has a scale that is not a positive float32"
@@ -108,10 +109,14 @@ def _convolution(index: Index, node: NodeProto) -> Iterator[str]:
     ):
         yield "has a bias that is not float32"
     source = index.maker[node.input[1]].input[0] if weight else ""
-    if source in index.stored and not is_unsigned(index, node.input[0]):
-        largest = np.abs(index.array(source).astype(np.int16)).max()
-        if largest > SIGNED_TOP:
-            yield f"has a signed input and weights up to {largest}, which overflows on a CPU without VNNI"
+    if not (data and source in index.stored):
+        return
+    all_bits = index.stored[index.maker[node.input[0]].input[2]].data_type == TensorProto.UINT8
+    if all_bits and any(attribute(node, "pads", ())):
+        yield "pads an unsigned input, which a GPU holds less 128"
+    largest = largest_pair(index.array(source)).max()
+    if largest > PAIR_TOP and (all_bits or not is_unsigned(index, node.input[0])):
+        yield f"has two weights that sum to {largest:g}, which overflows on a CPU without VNNI"
 
 
 def _sum(index: Index, node: NodeProto) -> Iterator[str]:

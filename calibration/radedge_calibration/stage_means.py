@@ -17,8 +17,10 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, probes_of
 from radedge.bundle.folder import plain_metric, sha256_of
 from radedge.bundle.manifest import STAGE_MEANS, Shape, Variant
-from radedge.engines.graphs import TYPES, Index, StaticGraph, emptied, widened
+from radedge.engines.graphs import EQUALISED, TYPES, Index, emptied, widened
+from radedge.engines.static import StaticGraph
 from radedge_calibration.drafts import answers_of, link_files, unused_name
+from radedge_calibration.equalising import LOSS
 from radedge_calibration.graphs import OrtRunner
 
 _STAGES, _FINEST = 4, 4  # How many are read, and the stride of the first.
@@ -79,6 +81,8 @@ def add_output(model: onnx.ModelProto, ends: Sequence[StageEnd], padding: float 
         return output
 
     def in_float(name: str) -> str:
+        if name not in made and name + EQUALISED in made:
+            return op("Mul", name + EQUALISED, name + LOSS)
         halves = [f"{name}.{precision}" for precision in TYPES if f"{name}.{precision}" in made]
         return name if name in made else op("Cast", halves[0], to=TensorProto.FLOAT)
 

@@ -17,9 +17,10 @@ from radedge.bundle import GraphFile
 from radedge.bundle.answers import KnownAnswers, Tensors, compare
 from radedge.bundle.manifest import Signature
 from radedge.engines.graphs import Index, halvable, layer_of, to_half, widened
+from radedge_calibration.activations import METHODS
 from radedge_calibration.graphs import OrtRunner, stored_in_half, with_outputs
 from radedge_calibration.headroom import Peaks, near_overflow
-from radedge_calibration.int8 import METHODS, Activations, Placement, Statistics, quantisable, to_int8
+from radedge_calibration.int8 import Quantiser, quantisable
 from radedge_calibration.measures import relative_error
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ log = logging.getLogger(__name__)
 _READ = 15
 # The multiplications that measuring one error may take. It runs from 2 to 16 samples.
 _BUDGET = 5e10
+# And that the pass for INT8's ranges and rounding may take, unless that leaves too few samples.
+_STATISTICS, _LEAST_SAMPLES = 6e11, 12
 
 MAX_SAMPLES, MAX_BYTES = 128, 256 << 20  # For each stage.
 
@@ -89,7 +92,7 @@ class Stage:
         self.near_overflow = near_overflow(index, peaks or {})
         """Those whose activations come too near FP16's limit."""
         self.method: str | None = None
-        self._seen = Activations({}, {})
+        self._quantiser: Quantiser | None = None
 
     @cached_property
     def work(self) -> dict[str, float]:
@@ -107,22 +110,18 @@ class Stage:
         return dict(work)
 
     def calibrate(self, method: str) -> None:
-        """Finds the ranges for INT8. ``auto`` takes the method that moves this stage's outputs least."""
-        if self._precision != "int8" or not (tensors := Placement(self._index, self.layers).tensors):
+        """Finds the ranges and the rounding for INT8."""
+        if self._precision != "int8" or not self.layers:
             return
-        log.info("Calibrating %s on %d inputs", self.name, len(self._samples))
-        statistics = Statistics(self._model, tensors, self._samples)
-        options = {name: statistics.activations(name) for name in METHODS if method in (name, "auto")}
-
-        def error(name: str) -> float:
-            return self._error(to_int8(self._model, self.layers, options[name]))
-
-        self.method = min(options, key=error) if method == "auto" else method
-        self._seen = options[self.method]
+        count = max(int(_STATISTICS / sum(self.work.values())), _LEAST_SAMPLES)
+        samples, method = self._samples[:count], METHODS[0] if method == "auto" else method
+        log.info("Calibrating %s on %d inputs", self.name, len(samples))
+        self._quantiser = Quantiser(self._model, samples, method)
+        self.method = method if self._quantiser.ranges else None
 
     def lowered(self, layers: Collection[str]) -> onnx.ModelProto:
         if self._precision == "int8":
-            model = to_int8(self._model, layers, self._seen)
+            model = self._quantiser(layers) if self._quantiser else self._model
         else:
             model = to_half(self._model, self._precision, layers)
         return stored_in_half(model) if self._was_half else model

@@ -1,6 +1,7 @@
 """The graphs of each precision, and the engines that run them."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,7 +12,8 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
 from radedge.bundle.folder import sha256_of
-from radedge.engines.graphs import Index, layer_of
+from radedge.engines.graphs import Index, gpu_model, layer_of
+from radedge.engines.openvino.compiling import compile_model, import_openvino
 from radedge.engines.selection import ENGINES
 from radedge.engines.tensorrt import build_plan
 from radedge.errors import UsageError
@@ -19,9 +21,11 @@ from radedge.pipelines.dbt.pipeline import PIPELINE as DBT
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.system import cache
+from radedge_calibration.activations import Activations
 from radedge_calibration.graphs import OrtRunner
-from radedge_calibration.int8 import Statistics
+from radedge_calibration.int8 import Quantiser
 from radedge_calibration.lint import lint
+from radedge_calibration.rounding import largest_pair, nearest, round_filters
 from support.models import scan
 from support.places import PLACES, options_for
 from support.shared import ROOT
@@ -71,8 +75,6 @@ def test_the_demos_int8_graphs_pass_lint_and_build(name):
 
 @pytest.mark.parametrize("precision", ["int8", "bf16"])
 def test_the_full_size_model_builds_and_runs_in_its_precision(full_bundle, precision, tmp_path):
-    from dataclasses import replace
-
     for graph in Bundle.open(full_bundle).graphs("fp32").values():
         stage, path = stage_of(graph, precision), tmp_path / "graph.onnx"
         onnx.save(stage.lowered(stage.layers), path)
@@ -151,13 +153,70 @@ def test_a_lowered_detector_has_its_own_answers_for_both_widths(dbt_bundle, vari
 
 
 @pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
-def test_no_int8_convolution_can_overflow_16_bits(request, variant_of, bundle):
+def test_a_gpus_signed_graph_gives_the_same_as_the_stored_one(request, variant_of, bundle):
     for graph in Bundle.open(variant_of(request.getfixturevalue(bundle), "int8")).graphs("int8").values():
-        index = Index(onnx.load(graph.path))
-        for conv in (n for n in index.nodes if n.op_type == "Conv" and index.made_by(n.input[1], DQ)):
-            weights = index.array(index.maker[conv.input[1]].input[0]).astype(int)
-            activation = 255 if graph.name.startswith("detector") else 127
-            assert 30_000 < 2 * activation * np.abs(weights).max() < 2**15
+        signed, known = gpu_model(replace(graph, narrowed=False)), KnownAnswers.load(graph)
+        assert lint(signed) == []
+        assert onnx.TensorProto.UINT8 not in {each.data_type for each in signed.graph.initializer}
+        found = KnownAnswers.record(known.inputs, OrtRunner.of(signed)(known.inputs)).outputs
+        for name, expected in known.outputs.items():  # Far less than another right engine may differ.
+            assert error_of(found[name], expected, graph.metric(name)) <= known.noise[name] / 3 + 1e-6
+
+
+def correlated(random, count, depth):
+    return (
+        random.standard_normal((count, 8)) @ random.random((8, depth)) + random.random((count, depth))
+    ).astype("f4")
+
+
+@pytest.mark.parametrize(("channels", "side"), [(64, 1), (24, 3), (7, 3)])
+def test_rounded_weights_give_exact_sums_on_this_cpu_for_the_largest_inputs(channels, side):
+    random, openvino = np.random.default_rng(channels), import_openvino()
+    weight = random.uniform(-1, 1, (32, channels, side, side)).astype("f4")  # Many large neighbours.
+    whole, _ = round_filters(weight, correlated(random, 500, weight[0].size), bounded=True)
+    assert largest_pair(whole).max() == 128
+    x, op = 255 * (random.random((1, channels, 9, 9)) < 0.8).astype("f4"), openvino.opset13
+    levels = op.fake_quantize(given := op.parameter(x.shape, np.float32), *np.float32([0, 255, 0, 255]), 256)
+    filters = op.multiply(op.convert(op.constant(whole), np.float32), np.full((32, 1, 1, 1), 2, "f4"))
+    model = openvino.Model([op.convolution(levels, filters, [1, 1], [0, 0], [0, 0], [1, 1])], [given])
+    windows = np.lib.stride_tricks.sliding_window_view(x[0].astype(int), (side, side), (1, 2))
+    exact = np.einsum("cyxij,fcij->fyx", windows, whole.astype(int))
+    np.testing.assert_array_equal(compile_model(model)(x)[0][0], 2 * exact)
+
+
+def test_rounding_by_the_inputs_halves_the_error_on_others_like_them():
+    random = np.random.default_rng(0)
+    weight, (seen, unseen) = (
+        random.laplace(size=(16, 32, 3, 3)).astype("f4"),
+        np.split(correlated(random, 4000, 288), 2),
+    )
+
+    def error(whole, scale):
+        return (unseen @ (weight - whole * scale).reshape(16, -1).T).std(axis=0).mean()
+
+    assert error(*round_filters(weight, seen, bounded=True)) < error(*nearest(weight, 0)) / 2
+
+
+def test_equalising_saves_a_faint_channel_that_matters(small_bundle, monkeypatch):
+    graph = Bundle.open(small_bundle).graphs("fp32")["local"]
+    index, inputs = Index(model := onnx.load(graph.path)), KnownAnswers.load(graph).inputs
+    first, second = (
+        next(n for n in index.nodes if n.op_type == "Conv" and layer_of(n).endswith(name))
+        for name in ("layer2.0.conv1", "layer2.0.conv2")
+    )
+    factors = np.resize(np.float32([1, 1 / 30]), index.stored[first.input[1]].dims[0])
+    replace_tensor(model, first.input[1], lambda weight: weight * factors[:, None, None, None])
+    replace_tensor(model, first.input[2], lambda bias: bias * factors)
+    replace_tensor(model, second.input[1], lambda weight: weight / factors[:, None, None])
+    expected = OrtRunner.of(model)(inputs)["features"]
+
+    def error():
+        lowered = Quantiser(model, [{"crop": inputs["crop"][:1]}], "minmax")([layer_of(second)])
+        return np.linalg.norm(OrtRunner.of(lowered)(inputs)["features"][0] - expected[0])
+
+    equalised = error()
+    monkeypatch.setattr("radedge_calibration.equalising._POWER", 0)
+    assert equalised < error() / 2
 
 
 def test_the_shared_weights_give_the_gradient_of_the_rounded_model(small_bundle):
@@ -177,9 +236,9 @@ def test_clipping_methods_leave_out_an_outlier_that_minmax_keeps(small_bundle):
     random = np.random.default_rng(0)
     samples = [{"image": random.standard_normal((1, 3, 224, 224), "f4")} for _ in range(4)]
     samples[2]["image"][0, 0, 0, 0] = -40
-    statistics = Statistics(model, ["image"], samples)
     ranges = [
-        statistics.activations(method).ranges["image"] for method in ("minmax", "percentile", "entropy")
+        Activations(model, ["image"], [], samples, method).range_of("image", np.ones(3, "f4"), 127)
+        for method in ("minmax", "percentile", "entropy")
     ]
     assert ranges[0] == 40
     assert 4 < ranges[1] < 5  # A normal distribution's 99.999th percentile is 4.4.
@@ -210,15 +269,17 @@ def test_lint_names_each_broken_rule(small_bundle, dbt_bundle):
         weight.attribute[0].CopyFrom(helper.make_attribute("axis", 1))
 
     for message, change in {
-        "not signed and symmetric": tensor(lambda c, d, w: d.input[2], lambda zero: zero + np.int8(3)),
-        "is not signed": tensor(lambda c, d, w: d.input[2], lambda zero: zero.astype("u1")),
+        "is not symmetric": tensor(lambda c, d, w: d.input[2], lambda zero: zero + np.int8(3)),
+        "pads an unsigned": tensor(lambda c, d, w: d.input[2], lambda zero: zero.astype("u1")),
         "positive float32": tensor(lambda c, d, w: d.input[1], lambda scale: scale.astype("f2")),
         "activation by channel": tensor(lambda c, d, w: d.input[1], lambda scale: np.repeat(scale, 8)),
         "bias that is not float32": tensor(lambda c, d, w: c.input[2], lambda bias: bias.astype("i4")),
         "by output channel": other_axis,
         "only one of": lambda m, conv, *_: rewire(conv, 0, "image"),
         "both inputs": lambda m, c, data, w, add: rewire(add, 0, data.output[0]),
-        "no Q/DQ on its skip": lambda m, c, d, w, add: rewire(add, 1, add.input[1].removesuffix(".rounded")),
+        "no Q/DQ on its skip": lambda m, c, d, w, add: rewire(
+            add, 1, add.input[1].replace("rounded", "equalised")
+        ),
         "must stay in float": lambda m, c, data, *_: rewire(m.graph.node[-1], 0, data.output[0]),
     }.items():
         assert message in faults(change)

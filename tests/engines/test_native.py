@@ -10,11 +10,12 @@ import pytest
 import radedge
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.manifest import Signature
-from radedge.engines.graphs import Index, StaticGraph, gpu_model, layer_of, to_half
+from radedge.engines.graphs import Index, gpu_model, layer_of, signed, to_half
 from radedge.engines.native import compiler, convolution
 from radedge.engines.native.convolution import Layer
+from radedge.engines.static import StaticGraph
 from radedge.errors import DeviceError
-from radedge_calibration.int8 import Placement, Statistics, quantisable, to_int8
+from radedge_calibration.int8 import Quantiser, quantisable
 from support.models import assert_same, scan
 from support.places import on_gpu, real_gpu
 from support.sketches import H100, ORIN, Sketch, check, engine_of, labels_of, native_device, target_of
@@ -205,8 +206,7 @@ def test_a_calibrated_graph_stays_in_int8_between_its_layers(device, raised, tmp
     third = s.op("Add", second, s.silu(s.conv(second, 16, 16, 3)))
     model = s.model(s.silu(s.conv(s.op("Concat", first, second, third, axis=1), 16, 48)))
     layers = [layer_of(node) for number, node in enumerate(quantisable(Index(model))) if number != raised]
-    seen = Statistics(model, Placement(Index(model), layers).tensors, [{"x": s.x}]).activations("minmax")
-    model = to_half(to_int8(model, layers, seen), "fp16")
+    model = to_half(signed(Quantiser(model, [{"x": s.x}], "minmax")(layers)), "fp16")
     check(device, model, s.x, tmp_path, 0.02)  # A value that rounds the other way tips others.
     kernels = compiler.kernels_of(StaticGraph(model, {"x": s.x.shape}), H100)
     assert [kernel.label for kernel in kernels].count("loops") == 4  # Input, pooling, joining, output.

@@ -12,10 +12,11 @@ from radedge.bundle.answers import error_of
 from radedge.bundle.folder import Metric
 from radedge.bundle.manifest import Signature
 from radedge.cuda.gpu import Gpu
-from radedge.engines.graphs import StaticGraph, gpu_model
+from radedge.engines.graphs import gpu_model
 from radedge.engines.native.compiler import kernels_of
 from radedge.engines.native.plan import GpuSpec
 from radedge.engines.selection import ENGINES
+from radedge.engines.static import StaticGraph
 from radedge_calibration.graphs import OrtRunner
 from support.places import real_gpu, simulated
 

@@ -8,38 +8,36 @@ attention scores, pooled sums and classifier heads (``Gemm``) can never overflow
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import NodeProto, TensorProto, helper, numpy_helper, shape_inference
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from radedge.bundle import GraphFile
-from radedge.bundle.manifest import FP16_MAX, Shape
+from radedge.bundle.manifest import FP16_MAX
 
 KEEP_FP32 = "keep in FP32"  # As a node's doc string.
 TRANSPOSED = ".transposed"  # Ends the name of a weight whose transpose serves the gradient.
+EQUALISED = ".equalised"  # Ends the name of a tensor whose channels calibration has rescaled.
 TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 
 # These follow their data's precision; the number says how many of their inputs are data.
 FOLLOWERS = {"Add": 2, "Concat": None, "Mul": 2} | dict.fromkeys(
     ("MaxPool", "Relu", "Resize", "Sigmoid", "Slice", "Split"), 1
 )
-CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
-
-Attributes = Mapping[str, Any]
 
 
 def gpu_model(graph: GraphFile, *, int8_products: bool = True) -> onnx.ModelProto:
-    """The graph with plain weights, and its float layers in FP16 if it is ``narrowed``.
+    """The graph with plain weights, signed activations, and float layers in FP16 if it is ``narrowed``.
 
     INT8 convolutions and every Q/DQ pair keep their FP32 scales, so casts surround the FP16 layers.
     A product with INT8 weights becomes ``MatMul(Cast(x), Cast(weights))`` in FP16. An engine
     that has no such product asks for no ``int8_products``, and gets those weights already dequantised.
     """
-    model = widened(onnx.load(graph.path, load_external_data=False))
+    model = signed(widened(onnx.load(graph.path, load_external_data=False)))
     if not int8_products:
         model = _with_float_products(model)
     return to_half(model, "fp16") if graph.narrowed else model
@@ -113,6 +111,85 @@ def widened(model: onnx.ModelProto) -> onnx.ModelProto:
             tensor.CopyFrom(numpy_helper.from_array(wide, node.output[0]))
             model.graph.node.remove(node)
     return model
+
+
+def signed(model: onnx.ModelProto) -> onnx.ModelProto:
+    """In place, makes unsigned activations signed ones with the same 256 levels, as TensorRT has no others.
+
+    Such a tensor is held less 128 steps. The convolutions on both sides take that into their biases, and
+    saturation does the work of the ReLU between them. So it costs nothing, and gives the same whole numbers.
+    No convolution that reads one may pad it.
+    """
+    _Shifter(model)
+    return model
+
+
+class _Shifter:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._graph, self._index = model.graph, (index := Index(model))
+        self._before: dict[str, list[NodeProto]] = {}  # New nodes, by the output of the node that they feed.
+        self._dropped: set[str] = set()
+        self._shifted: set[str] = set()
+        zeros = {name for name, tensor in index.stored.items() if tensor.data_type == TensorProto.UINT8}
+        pairs = [node for node in index.nodes if zeros.intersection(node.input[2:])]
+        for node in pairs:
+            offset = 128 * float(index.array(node.input[1]))
+            (self._lower if node.op_type == "QuantizeLinear" else self._restore)(node, offset)
+        for name in {node.input[2] for node in pairs}:
+            self._store(name, np.zeros((), np.int8))
+        if pairs:
+            kept = (node for node in index.nodes if node.output[0] not in self._dropped)
+            nodes = [each for node in kept for each in (*self._before.get(node.output[0], ()), node)]
+            ordered = onnx.GraphProto(node=nodes)
+            del self._graph.node[:]
+            self._graph.node.extend(ordered.node)
+
+    def _lower(self, quantise: NodeProto, offset: float) -> None:
+        if (name := quantise.input[0]) in self._shifted:
+            return
+        if (relu := self._private(name, "Relu")) and self._fold(relu.input[0], -offset):
+            self._dropped.add(name)
+            quantise.input[0] = relu.input[0]
+        else:
+            self._insert(quantise, 0, -offset)
+
+    def _restore(self, dequantise: NodeProto, offset: float) -> None:
+        index, (name,) = self._index, dequantise.output
+        for reader in index.readers[name]:
+            if reader.op_type == "Conv":
+                whole, scale = map(index.array, index.maker[reader.input[1]].input[:2])
+                self._add_to_bias(reader, offset * scale * whole.sum(axis=(1, 2, 3), dtype=np.float64))
+            elif reader.op_type != "Add":  # It only picks values, which are then rounded again.
+                self._shifted.update(reader.output)
+            elif not self._fold(reader.input[reader.input[0] == name], offset):
+                self._insert(reader, list(reader.input).index(name), offset)
+
+    def _fold(self, name: str, amount: float) -> bool:
+        """Adds to a value by way of a bias, if that changes no other value."""
+        if conv := self._private(name, "Conv"):
+            if biased := len(conv.input) > 2 and conv.input[2] in self._index.stored:
+                self._add_to_bias(conv, amount)
+            return biased
+        add = self._private(name, "Add")
+        return add is not None and any(self._fold(each, amount) for each in add.input)
+
+    def _private(self, name: str, kind: str) -> NodeProto | None:
+        """What makes a value that has only one reader."""
+        alone = len(self._index.readers[name]) == 1 and name not in self._index.outputs
+        return self._index.made_by(name, kind) if alone else None
+
+    def _add_to_bias(self, conv: NodeProto, amount: Any) -> None:
+        self._store(conv.input[2], (self._index.array(conv.input[2]) + amount).astype(np.float32))
+
+    def _insert(self, reader: NodeProto, place: int, amount: float) -> None:
+        name = f"{reader.output[0]}.shifted{place}"
+        self._graph.initializer.append(numpy_helper.from_array(np.array(amount, np.float32), f"{name}.by"))
+        node = helper.make_node("Add", [reader.input[place], f"{name}.by"], [name], name)
+        self._before.setdefault(reader.output[0], []).append(node)
+        reader.input[place] = name
+
+    def _store(self, name: str, value: Any) -> None:
+        self._index.stored[name].CopyFrom(numpy_helper.from_array(value, name))
 
 
 def _with_float_products(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -191,116 +268,3 @@ def to_half(model: onnx.ModelProto, precision: str, layers: Collection[str] | No
     for output in model.graph.output:
         value(output.name, half=False)
     return result
-
-
-class Node(NamedTuple):
-    kind: str
-    inputs: list[str]
-    outputs: list[str]
-    attributes: Attributes
-
-
-class Sliding(NamedTuple):
-    """How a convolution's or a pooling's window moves. Each is for rows, then columns."""
-
-    strides: list[int]
-    pads: list[int]
-    dilations: list[int]
-    groups: int
-
-    @classmethod
-    def of(cls, attributes: Attributes) -> Sliding:
-        for name, plain in (("auto_pad", b"NOTSET"), ("ceil_mode", 0)):
-            if attributes.get(name, plain) != plain:
-                raise ValueError(f"{name} is not supported")
-        pads = attributes.get("pads", [0] * 4)
-        if pads[:2] != pads[2:]:
-            raise ValueError(f"uneven padding {pads} is not supported")
-        strides, dilations = (attributes.get(name, [1, 1]) for name in ("strides", "dilations"))
-        return cls(strides, pads[:2], dilations, attributes.get("group", 1))
-
-
-def check_supported(node: Node, operators: Mapping[str, object]) -> None:
-    kind, _, _, attributes = node
-    if kind not in operators:
-        raise ValueError(f"the operator {kind} is not supported")
-    if kind == "Gemm" and attributes != {"transB": 1}:
-        raise ValueError(f"Gemm with {attributes} is not supported")
-    rule = [attributes.get(name) for name in ("mode", "coordinate_transformation_mode", "nearest_mode")]
-    if kind == "Resize" and rule != [b"nearest", b"asymmetric", b"floor"]:
-        raise ValueError("only nearest-neighbour Resize is supported")
-
-
-class StaticGraph:
-    """``nodes`` holds only those that depend on the inputs' values: a grid of anchors is a constant."""
-
-    def __init__(self, model: onnx.ModelProto, inputs: Mapping[str, Shape]) -> None:
-        self._opsets = {entry.domain: entry.version for entry in model.opset_import}
-        self.constants: dict[str, NDArray[Any]] = {
-            stored.name: numpy_helper.to_array(stored) for stored in model.graph.initializer
-        }
-        self.inputs, self.outputs = list(inputs), [output.name for output in model.graph.output]
-        self.shapes = {**inputs, **{name: value.shape for name, value in self.constants.items()}}
-        self.nodes: list[Node] = []
-        self.folded: dict[str, Node] = {}
-        """The node that made each constant which is not stored."""
-        self.readers: dict[str, list[Node]] = defaultdict(list)
-        for node in model.graph.node:
-            self._add(node)
-
-    def only_reader(self, name: str, kind: str) -> Node | None:
-        """The node that reads a value, if it is of this kind and nothing else needs the value."""
-        readers = self.readers[name]
-        alone = len(readers) == 1 and readers[0].kind == kind and name not in self.outputs
-        return readers[0] if alone else None
-
-    def bypass(self, node: Node) -> None:
-        """Drops a node. Whatever read its result reads its first input."""
-        source, (result,) = node.inputs[0], node.outputs
-        self.nodes.remove(node)
-        self.readers[source].remove(node)
-        for reader in self.readers.pop(result, ()):
-            reader.inputs[:] = [source if name == result else name for name in reader.inputs]
-            if reader not in self.readers[source]:
-                self.readers[source].append(reader)
-        self.outputs = [source if name == result else name for name in self.outputs]
-
-    def _add(self, node: onnx.NodeProto) -> None:
-        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
-        own = Node(node.op_type, list(node.input), list(node.output), attributes)
-        names = set(filter(None, node.input))
-        known = {name: self.constants[name] for name in names & self.constants.keys()}
-        if node.op_type == "Shape":
-            known = {node.input[0]: np.broadcast_to(np.float32(0), self.shapes[node.input[0]])}
-        if known.keys() == names:
-            from onnx.reference import ReferenceEvaluator  # Slow to import, and many graphs never need it.
-
-            results = ReferenceEvaluator(node, self._opsets).run(None, known)
-            for name, value in zip(node.output, map(np.asarray, results), strict=True):
-                self.constants[name], self.shapes[name], self.folded[name] = value, value.shape, own
-            return
-        self.nodes.append(own)
-        for name in names:
-            self.readers[name].append(own)
-        if node.op_type in CONVERSIONS:
-            self.shapes[node.output[0]] = self.shapes[node.input[0]]
-            return
-        # Shapes are inferred as if in FP32, since opset 19 does not list BF16 for convolutions.
-        small = {
-            name: numpy_helper.from_array(value if value.dtype.kind == "i" else value.astype("f4"), name)
-            for name, value in known.items()
-            if value.size <= 64
-        }
-        kinds = dict.fromkeys(names, int(onnx.TensorProto.FLOAT)) | {
-            name: helper.np_dtype_to_tensor_dtype(value.dtype)
-            for name, value in known.items()
-            if value.dtype.kind in "ib"
-        }
-        types = {name: helper.make_tensor_type_proto(kinds[name], self.shapes[name]) for name in names}
-        schema = onnx.defs.get_schema(node.op_type, self._opsets[""])
-        try:
-            inferred = shape_inference.infer_node_outputs(schema, node, types, small)
-        except (onnx.checker.ValidationError, shape_inference.InferenceError) as error:
-            raise ValueError(f"the operator {node.op_type} is not supported here ({error})") from None
-        for name, found in inferred.items():
-            self.shapes[name] = tuple(axis.dim_value for axis in found.tensor_type.shape.dim)

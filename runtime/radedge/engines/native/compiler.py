@@ -11,12 +11,13 @@ from pathlib import Path
 from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
 from radedge.cuda import nvrtc
-from radedge.engines.graphs import StaticGraph, gpu_model
+from radedge.engines.graphs import gpu_model
 from radedge.engines.native.loops import Kernel, Loop, kernel_of
 from radedge.engines.native.plan import SCRATCH, WEIGHTS, GpuSpec, Launch, Plan
 from radedge.engines.native.planner import Planner
 from radedge.engines.native.product import Product
 from radedge.engines.native.values import Buffer, ceiling
+from radedge.engines.static import StaticGraph
 from radedge.system.cores import usable_cores
 
 _ALIGNMENT = 256

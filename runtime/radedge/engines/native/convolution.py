@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from radedge.engines.graphs import Sliding
 from radedge.engines.native.loops import Kernel
 from radedge.engines.native.plan import GpuSpec
 from radedge.engines.native.values import Buffer, Value, ceiling
+from radedge.engines.static import Sliding
 
 _CHUNK = 16  # Bytes.
 _RESERVED = 1024  # Of shared memory, by the driver, for each block.

@@ -12,9 +12,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.graphs import Attributes, Sliding
 from radedge.engines.native.loops import Reduction
 from radedge.engines.native.values import FLOAT, Code, Index, Value
+from radedge.engines.static import Attributes, Sliding
 
 
 class Use(NamedTuple):

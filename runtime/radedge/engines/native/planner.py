@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from radedge.bundle.manifest import Shape
-from radedge.engines.graphs import CONVERSIONS, FOLLOWERS, Node, Sliding, StaticGraph, check_supported
+from radedge.engines.graphs import FOLLOWERS
 from radedge.engines.native.convolution import Convolution
 from radedge.engines.native.loops import Loop, Reduction
 from radedge.engines.native.operators import OPERATORS, Use, constant, elementwise, joined
@@ -31,6 +31,7 @@ from radedge.engines.native.values import (
     ceiling,
     dense,
 )
+from radedge.engines.static import CONVERSIONS, Node, Sliding, StaticGraph, check_supported
 
 # The costliest formula that is computed again for each reader, and that is left to a single reader.
 _SHARED_COST, _OWN_COST = 8, 24

@@ -91,21 +91,22 @@ def _gains_from_tiles(node: Any) -> bool:
 class _Pair(NamedTuple):
     quantise: Any
     scale: float
+    unsigned: bool
 
 
 def lower_int8(model: Any, opset: Any) -> None:
     """Rewrites a Q/DQ graph so that OpenVINO computes what it says, on any CPU.
 
-    Left alone, OpenVINO adds 128 to every activation. Without VNNI, pairs of products then overflow their
-    16 bits, and a ResNet's output is off by a third. So what follows a ReLU gets no offset, and calibration
-    gives 7-bit weights to the convolutions that read anything else.
+    Left alone, OpenVINO adds 128 to every signed activation. Without VNNI, pairs of products then overflow
+    their 16 bits, and a ResNet's output is off by a third. So what follows a ReLU gets no offset, and
+    calibration bounds the weights of the convolutions that read all 8 bits.
     """
     nodes = model.get_ordered_ops()
     # Readers first, so that the pairs before each are still as they were written.
     for node in reversed(nodes):
         if pair := _pair(node):
             x = pair.quantise.input_value(0)
-            node.output(0).replace(x if _is_rounded(x, pair.scale) else _rounded(opset, x, pair.scale))
+            node.output(0).replace(x if _is_rounded(x, pair.scale) else _rounded(opset, x, pair))
     for node in nodes:
         if node.get_type_name() == "MatMul":
             _lower_product(opset, node)
@@ -126,9 +127,9 @@ def _is_unsigned(value: Any) -> bool:
     return _is_unsigned(pair.quantise.input_value(0)) if (pair := _pair(node)) else kind == "Relu"
 
 
-def _rounded(opset: Any, x: Any, scale: float) -> Any:
-    levels = -128, 127
-    if _is_unsigned(x):
+def _rounded(opset: Any, x: Any, pair: _Pair) -> Any:
+    scale, levels = pair.scale, (0, 255) if pair.unsigned else (-128, 127)
+    if not pair.unsigned and _is_unsigned(x):
         x, levels = opset.clamp(x, 0, 127 * scale), (0, 255)
     low, high = (opset.constant(np.float32(level * scale)) for level in levels)
     return opset.fake_quantize(x, low, high, low, high, 256).output(0)
@@ -157,7 +158,8 @@ def _pair(node: Any) -> _Pair | None:
     chain = _chain(node.output(0), "Multiply", "Subtract", "Convert", "Convert", "FakeQuantize")
     if chain is None:
         return None
-    return _Pair(chain[-1], float(node.input_value(1).get_node().get_data()))
+    unsigned = chain[-2].get_element_type().get_type_name() == "u8"
+    return _Pair(chain[-1], float(node.input_value(1).get_node().get_data()), unsigned)
 
 
 def _chain(value: Any, *kinds: str) -> list[Any] | None:

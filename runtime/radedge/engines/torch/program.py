@@ -24,7 +24,8 @@ from radedge.bundle import GraphFile
 from radedge.bundle.manifest import Shape
 from radedge.cuda.arrays import DeviceArray
 from radedge.cuda.gpu import Gpu
-from radedge.engines.graphs import Attributes, Node, Sliding, StaticGraph, check_supported, gpu_model
+from radedge.engines.graphs import gpu_model
+from radedge.engines.static import Attributes, Node, Sliding, StaticGraph, check_supported
 
 Operation = Callable[..., Tensor]
 
