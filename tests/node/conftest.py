@@ -1,6 +1,7 @@
 import hashlib
 import shutil
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ from radedge.archive.jobs import Done, Loaded, RunConfig
 from radedge.core.results import Provenance
 from radedge.node.analyser import Analyser
 from radedge.node.jobs import Instance
-from radedge.node.scp import Caller, Limits, StoreSCP
-from radedge.node.scu import CLASSES, Destination, StoreSCU
+from radedge.node.scu import StoreSCU
+from radedge.node.service import spool_instance
 from radedge.node.spool import Spool
+from radedge.pacs.base import CLASSES
+from radedge.pacs.network import Caller, Peer
+from radedge.pacs.scp import Limits, StoreSCP
 from radedge.pipelines.base import SWITCHES, pipeline_for
 from support.dicom import picture, write_ultrasound
 from support.volumes import item
@@ -83,7 +87,12 @@ class Parts:
 
     def listen(self, *callers, commands=COMMANDS, largest=1 << 30, reserve=0, tls=None):
         limits, pipelines = Limits(self.spool.scratch, largest, reserve), list(map(pipeline_for, commands))
-        scp = StoreSCP("RADEDGE", list(map(Caller.parse, callers)), pipelines, self.spool, limits)
+        scp = StoreSCP(
+            "RADEDGE",
+            list(map(Caller.parse, callers)),
+            partial(spool_instance, self.spool, pipelines),
+            limits,
+        )
         return self._stack.enter_context(closing(scp)).open("127.0.0.1", 0, tls)
 
     def analyser(self, command="classify"):
@@ -99,7 +108,7 @@ class Parts:
 
     def scu(self, port, kinds=CLASSES, tls=None):
         wanted = {CLASSES[kind] for kind in kinds}
-        scu = StoreSCU("RADEDGE", Destination("PACS", "127.0.0.1", port), tls, wanted, self.spool)
+        scu = StoreSCU("RADEDGE", Peer("PACS", "127.0.0.1", port), tls, wanted, self.spool)
         return self._stack.enter_context(closing(scu))
 
     def report_files(self):

@@ -11,12 +11,12 @@ from pynetdicom import AE
 from pynetdicom.sop_class import Verification
 
 from radedge.core.frames import PICTURE_MARK
-from radedge.node.scp import Transfer
-from radedge.node.scu import UnreachableError
+from radedge.pacs.network import UnreachableError
+from radedge.pacs.scp import Transfer
 from radedge.system.tls import Tls
 from support.dicom import PATIENT_NAME, picture, write_ultrasound
 from support.nodes import Archive, associate, spooled, store, until
-from support.programs import run
+from support.programs import run, self_signed
 
 
 def leftovers(parts):
@@ -212,11 +212,7 @@ def test_only_listed_callers_are_let_in_and_only_by_the_nodes_own_title(parts, i
 
 def test_tls_checks_both_ends_and_a_silent_caller_holds_up_nobody(parts, image, tmp_path):
     def identity(name):
-        certificate, key = tmp_path / f"{name}.pem", tmp_path / f"{name}.key"
-        subject = "-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"
-        curve = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"
-        run("openssl", "req", "-x509", *curve, *subject, "-keyout", key, "-out", certificate)
-        return Tls(certificate, key, tmp_path / "site.pem")
+        return Tls(*self_signed(tmp_path, name), tmp_path / "site.pem")
 
     site, stranger = identity("site"), identity("stranger")
     port = parts.listen(tls=site.context(server=True))

@@ -25,7 +25,7 @@ def test_a_study_goes_into_orthanc_and_its_report_appears_in_that_study(tmp_path
     slices, lesions = breast.volume(np.random.default_rng(1), ["cancer"], "L")
     write_volume(volume := tmp_path / "volume.dcm", slices[lesions[0].slice - 2 :][:5], "L")
     with (
-        running_orthanc(tmp_path / "pacs") as pacs,
+        running_orthanc(tmp_path / "pacs", routing=True) as pacs,
         running_node(spool, pacs.port, ULTRASOUND, DBT, "--any-image", "--allow", "127.0.0.1") as node,
     ):
         pacs.ask("modalities/radedge", ["RADEDGE", "127.0.0.1", node.port], "PUT")

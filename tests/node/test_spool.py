@@ -13,8 +13,9 @@ from pydicom import dcmread, uid
 from pynetdicom.dimse import DIMSEServiceProvider
 
 from radedge.errors import UsageError
-from radedge.node.scu import CLASSES, UnreachableError
 from radedge.node.spool import Spool
+from radedge.pacs.base import CLASSES
+from radedge.pacs.network import UnreachableError
 from support.nodes import Archive, current, free_port, spooled, text_of, until
 from support.shared import ROOT
 from support.volumes import breast, write_series

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pydicom import dcmread, uid
 from pynetdicom import AE, evt
 
-from radedge.node.scu import CLASSES, ResponseProvider
+from radedge.pacs.base import CLASSES
+from radedge.pacs.scu import ResponseProvider
 
 
 def until(condition, seconds=180):

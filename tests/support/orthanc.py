@@ -6,9 +6,12 @@ import subprocess
 import sys
 import urllib.request
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from support.nodes import free_port, until
 from support.programs import program, run
+
+DICOMWEB = Path("/usr/share/orthanc/plugins/libOrthancDicomWeb.so")
 
 # Debian's Orthanc has no option for its address, and network namespaces are not allowed everywhere.
 _LOOPBACK_ONLY = """
@@ -36,7 +39,7 @@ class Orthanc:
         self.port, self.web = free_port(), free_port()
 
     def ask(self, path, body=None, method=None):
-        data = None if body is None else json.dumps(body).encode()
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(f"http://127.0.0.1:{self.web}/{path}", data, method=method)
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as answer:
             content = answer.read()
@@ -48,7 +51,7 @@ class Orthanc:
 
 
 @contextmanager
-def running_orthanc(folder):
+def running_orthanc(folder, *, routing=False, **more):
     executable, pacs = program("Orthanc"), Orthanc()
     folder.mkdir()
     (folder / "bind.cpp").write_text(_LOOPBACK_ONLY)
@@ -61,8 +64,9 @@ def running_orthanc(folder):
         "DicomAet": "PACS",
         "DicomPort": pacs.port,
         "HttpPort": pacs.web,
-        "LuaScripts": [str(folder / "route.lua")],
+        "LuaScripts": [str(folder / "route.lua")] * routing,
         "JobsHistorySize": 1000,
+        **more,
     }
     (folder / "orthanc.json").write_text(json.dumps(settings))
     with (folder / "log").open("wb") as log:

@@ -23,6 +23,15 @@ def run(name, *arguments):
     return done.stdout + done.stderr
 
 
+def self_signed(folder, name):
+    """A certificate for 127.0.0.1, and its key."""
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    subject = "-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"
+    curve = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"
+    run("openssl", "req", "-x509", *curve, *subject, "-keyout", key, "-out", certificate)
+    return certificate, key
+
+
 def dciodvfy_errors(path):
     """A bad UID is the same error in whichever attribute it is."""
     done = subprocess.run([program("dciodvfy"), path], capture_output=True, encoding="latin-1")

@@ -164,6 +164,13 @@ class Ledger:
                 return row, Stamp(path, *rest)
         return None
 
+    def under(self, folder: bytes) -> list[tuple[bytes, Row]]:
+        """Each file in a folder, whose name ends in a slash, with the input that it is part of."""
+        query = "SELECT path, input FROM files WHERE path > ? AND path < ?"
+        found = self._run(query, folder, folder + b"\xff")
+        rows = {number: self.row(number) for number in {number for _, number in found}}
+        return [(path, row) for path, number in found if (row := rows[number])]
+
     def stamps(self, number: int) -> list[Stamp]:
         query = "SELECT path, size, modified, changed FROM files WHERE input = ? ORDER BY rowid"
         return [Stamp(*row) for row in self._run(query, number)]

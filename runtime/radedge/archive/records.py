@@ -40,12 +40,13 @@ class Records:
         announce: Callable[[Sequence[Line]], None],
     ) -> None:
         self.ledger, self.unfinished, self.writer = ledger, unfinished, Writer(folder.path)
-        self._folder, self._pipeline, self._announce = folder, config.pipeline, announce
+        self._folder, self.pipeline, self._announce = folder, config.pipeline, announce
         self._description = {**ledger.get("description"), "ledger": VERSION}
         self.working_folder: str = self._description["working_folder"]
         """Where the ledger's relative sources start."""
         self.postponed: dict[str, str] = {}
         """By source, why an input could not be done now. No fault of its own is among the reasons."""
+        self._studies: dict[str, str] = {}
         self._location = os.path.realpath(folder.path)
         self._began_elsewhere = self.working_folder != config.working_folder
         self._tables: Tables | None = None
@@ -92,25 +93,27 @@ class Records:
         stamps: Sequence[Stamp],
         likeness: str | None,
         digest: str | None,
+        **more: object,
     ) -> int:
-        """A pending input. Call it inside ``changing``."""
+        """A pending input, with any ``more`` facts. Call it inside ``changing``."""
         facts = {name: getattr(item, name) for name in ("identity", "laterality", "notes", "disputed")}
-        facts |= {"files": list(map(str, item.files)), "run_folder": self._location}
+        facts |= {"files": list(map(str, item.files)), "run_folder": self._location, **more}
         return self.ledger.add(place, stamps, facts, named=item.named, likeness=likeness, digest=digest)
 
     def enter(self, number: int, lines: Sequence[Line], *, original: int | None = None) -> None:
         """An input's outcome. Call it inside ``changing``."""
         tally = Counter((line["status"], cause_of(line)) for line in lines)
         if status_of(lines) == "ok" and len(tally) == 1:
-            outcome = outcome_of(lines, self._pipeline, Classes.of(self._description["settings"]))
+            outcome = outcome_of(lines, self.pipeline, Classes.of(self._description["settings"]))
             if outcome.partial:
                 tally[PARTIAL, cause_of({"source": outcome.source, "reason": outcome.reason})] = 1
         self.ledger.finish(number, status_of(lines), lines, list(tally.items()), original)
         self._entered.append((Identity(*self.ledger.facts(number)["identity"]), lines))
 
-    def postpone(self, source: str, reason: str) -> None:
+    def postpone(self, source: str, reason: str, study: str = "") -> None:
+        """``study`` is for an input that is not in the ledger."""
         self.begin()
-        self.postponed[source] = reason
+        self.postponed[source], self._studies[source] = reason, study
 
     def move(self, number: int, files: Sequence[str], stamps: Sequence[Stamp]) -> None:
         """An input's files are the same, but were touched or have other names."""
@@ -169,7 +172,11 @@ class Records:
     def _pending(self) -> Iterator[tuple[Identity, Sequence[Line]]]:
         """For the tables and the worklist, so that a study which waits for a file does not pass for whole."""
         # One whose header could not be read is not in the ledger.
-        unread = {each: Identity() for each in self.postponed if not self.ledger.owner(Stamp.of(each).path)}
+        unread = {
+            each: Identity(study=self._studies[each])
+            for each in self.postponed
+            if not self.ledger.owner(Stamp.of(each).path)
+        }
         entered = {facts["files"][0]: Identity(*facts["identity"]) for facts in self.ledger.pending()}
         for source, identity in (unread | entered).items():
             reason = self.postponed.get(source, "it has not been analysed yet.")
@@ -177,7 +184,7 @@ class Records:
 
     def _for_review(self) -> Iterator[list[Line]]:
         """A reader's marks are tied to an input's digest. Only a ``--paths`` table's patients are shown."""
-        name, listed = self._pipeline.name_lines(), self.ledger.get("request").get("paths")
+        name, listed = self.pipeline.name_lines(), self.ledger.get("request").get("paths")
         for facts, lines in self.ledger.results():
             identity = Identity(*facts["identity"])
             more = {"digest": facts["digest"], "patient": identity.patient if listed else ""}
@@ -188,10 +195,10 @@ class Records:
 
     def _write_tables(self, pending: Results = (), *, complete: bool) -> Tables:
         run = self._run(complete=complete)
-        return Tables(self._folder.path, run, self._pipeline, self._results(), pending)
+        return Tables(self._folder.path, run, self.pipeline, self._results(), pending)
 
     def _write_report(self, *, complete: bool) -> None:
-        named = chain(self._for_review(), starmap(self._pipeline.name_lines(), self._pending()))
+        named = chain(self._for_review(), starmap(self.pipeline.name_lines(), self._pending()))
         run = self._run(complete=complete)
         with create(self._folder.path / REPORT) as file:
             write_worklist(file, run, chain.from_iterable(named))
@@ -200,14 +207,16 @@ class Records:
 class UnfinishedPaths:
     """What commands were given and did not finish. The folder is incomplete while any is left.
 
-    ``present`` has those of this command's ``inputs`` that have files.
+    ``present`` has those of this command's ``inputs`` that have files. A PACS's ``query`` is like one.
     """
 
-    _KEY = "promised"
+    _KEY, _QUERY = "promised", "the query "
 
-    def __init__(self, ledger: Ledger, inputs: Sequence[Path], present: Collection[Path]) -> None:
+    def __init__(
+        self, ledger: Ledger, inputs: Sequence[Path] = (), present: Collection[Path] = (), query: str = ""
+    ) -> None:
         self._ledger, self._all_present = ledger, all(path in present for path in inputs)
-        self._own = set(map(os.path.realpath, present))
+        self._own = {self._QUERY + query} if query else set(map(os.path.realpath, present))
         self._earlier: set[str] = set(ledger.get(self._KEY) or ())
         self._followed: set[tuple[Path, Path]] = set()
 
@@ -225,18 +234,20 @@ class UnfinishedPaths:
                     self._earlier = self._earlier - {path} | {str(copy)}
             self.record()
 
-    def settle(self) -> list[str]:
-        """Once this command's inputs are done. Gives the paths that are still unfinished."""
-        left = [
+    def others(self) -> list[str]:
+        """What is unfinished even once this command's inputs are done."""
+        return [
             path
             for path in sorted(self._earlier)
             if self._own.isdisjoint([path, *map(str, Path(path).parents)])
             # One that is gone has moved, unless this command missed an input too, as on a disk not mounted.
-            and (os.path.exists(path) or not self._all_present)  # noqa: PTH110
+            and (os.path.exists(path) or path.startswith(self._QUERY) or not self._all_present)  # noqa: PTH110
         ]
-        if left != (self._ledger.get(self._KEY) or []):
+
+    def settle(self) -> None:
+        """This command's inputs are done."""
+        if (left := self.others()) != (self._ledger.get(self._KEY) or []):
             self._ledger.set(self._KEY, left)
-        return left
 
 
 def duplicate_line(source: str, original: str) -> Line:

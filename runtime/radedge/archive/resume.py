@@ -8,10 +8,11 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from radedge.archive.jobs import Done
 from radedge.archive.ledger import Row, Stamp
@@ -38,6 +39,13 @@ class Resumer:
         """Those of them that no earlier run had done."""
         self.unsettled = False
         """Whether something has changed behind the walk, so that another is needed."""
+        self.lists_all = False
+        """Whether a whole walk tells the study of every input, even of one that has to wait."""
+
+    @property
+    def backlog(self) -> int:
+        """About how many inputs are known of, and not yet ready for a worker."""
+        return 0
 
     def begin_walk(self) -> None:
         self.unsettled, self._departed = False, None
@@ -109,8 +117,7 @@ class Resumer:
         facts = self._ledger.facts(number)
         now = list(map(Stamp.of, facts["files"]))
         if now == self._ledger.stamps(number):
-            _, _, view = facts["identity"]
-            return Job(number, facts["files"], facts["laterality"], facts["notes"], view)
+            return self._job(number, facts)
         missing = any(stamp.is_missing for stamp in now)
         cause = VANISHED if missing else "it keeps changing. Wait until it has been written."
         self._records.postpone(facts["files"][0], f"{facts['files'][0]}: {cause}")
@@ -121,9 +128,7 @@ class Resumer:
         """A result is kept only if the identity, the pixels and the digest all came from the same bytes."""
         job = self.job(done.id)
         if job and not done.machine_fault:
-            with self._records.changing():
-                self._ledger.set_digest(done.id, done.digest)
-                self._records.enter(done.id, done.lines)
+            self._keep(done)
             return
         self._records.writer.remove(done.lines)
         if job and done.machine_fault:
@@ -146,6 +151,15 @@ class Resumer:
         if dead:
             with self._records.changing(dead):
                 pass
+
+    def _job(self, number: int, facts: Mapping[str, Any]) -> Job:
+        _, _, view = facts["identity"]
+        return Job(number, facts["files"], facts["laterality"], facts["notes"], view)
+
+    def _keep(self, done: Done) -> None:
+        with self._records.changing():
+            self._ledger.set_digest(done.id, done.digest)
+            self._records.enter(done.id, done.lines)
 
     def _stamp_when_met(self, path: Path) -> Stamp:
         """A file that was recalled had the ledger's."""

@@ -9,12 +9,12 @@ import os
 import time
 import uuid
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from radedge.archive.jobs import RunConfig, WorkerPool
 from radedge.archive.ledger import Ledger
@@ -30,7 +30,12 @@ from radedge.outputs.writer import FOLDERS
 from radedge.pipelines.base import SWITCHES, Input
 from radedge.readers import FilePaths, InputFile, discover, empty_folders
 
+if TYPE_CHECKING:
+    from radedge.archive.delivery import Delivered, Destination
+
 log = logging.getLogger(__name__)
+
+IDLE = -1  # The next input has not arrived yet.
 
 _WALK_SECONDS = 0.02  # Between looks at the workers.
 _WALKS = 3  # A file that changes under this many is still being written.
@@ -60,6 +65,14 @@ class Totals:
     """Why, for each input that the machine kept from being done."""
     failed: bool
     """Whether any input failed, or any frame of one."""
+    delivered: Delivered | None = None
+
+
+class Walk(NamedTuple):
+    records: Records
+    resumer: Resumer
+    jobs: Callable[[], Iterator[int | None]]
+    """Goes through the inputs in short steps. Each gives an input that needs a worker, None or ``IDLE``."""
 
 
 @dataclass(frozen=True)
@@ -72,19 +85,48 @@ class Run:
     """A Dask cluster's address."""
     force: bool = False
     retry: bool = False
+    destination: Destination | None = None
+    """Where its DICOM objects are stored."""
 
     def __call__(self, folder: RunFolder, watcher: Watcher) -> Totals:
+        with ExitStack() as stack:
+            if self.destination:
+                stack.callback(self.destination.pacs.close)
+                self.destination.check()
+            self._check(stack)
+            scheduler = Scheduler(self.config, lambda: self._pool(folder), watcher.beat)
+            try:
+                ledger = self._open(folder, scheduler, watcher, stack)
+                return self._complete(folder, ledger, scheduler, watcher, stack)
+            finally:
+                scheduler.close()  # While the ledger still holds the folder.
+
+    def _check(self, stack: ExitStack) -> None:
+        """Before anything is made or replaced."""
         if self.force and not any(os.path.exists(path) for path in self.inputs):  # noqa: PTH110 (it never raises)
             raise UsageError(
                 f"{self.inputs[0]}: no such file or folder, so nothing was replaced. Check the path."
             )
-        with ExitStack() as stack:
-            scheduler = Scheduler(self.config, lambda: self._pool(folder), watcher.beat)
-            try:
-                ledger = self._open(folder, scheduler, watcher, stack)
-                return self._complete(folder, ledger, scheduler, watcher)
-            finally:
-                scheduler.close()  # While the ledger still holds the folder.
+
+    def _count(self, folder: RunFolder, most: int) -> int:
+        """About how many inputs there are."""
+        return sum(1 for _ in islice(_walk(self.inputs, folder), most))
+
+    def _begin(
+        self, folder: RunFolder, ledger: Ledger, announce: Callable[[Sequence[Line]], None], stack: ExitStack
+    ) -> Walk:
+        inputs = self.inputs
+        if ledger.get("description")["working_folder"] != self.config.working_folder:
+            inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
+        present = {path for path in inputs if os.path.exists(path) and any(_walk([path], folder))}  # noqa: PTH110
+        records = Records(folder, ledger, self.config, UnfinishedPaths(ledger, inputs, present), announce)
+        resumer = Resumer(records, present, retry=self.retry)
+
+        def jobs() -> Iterator[int | None]:
+            for item in self._discover(inputs, present, folder, resumer):
+                yield resumer.admit(item) if item else None
+
+        return Walk(records, resumer, jobs)
 
     def _open(self, folder: RunFolder, scheduler: Scheduler, watcher: Watcher, stack: ExitStack) -> Ledger:
         """Nothing is made or replaced until the model has loaded. A finished run needs no model."""
@@ -117,19 +159,28 @@ class Run:
         watcher.started(ledger.get("description"), resumed=stored is not None)
         return ledger
 
-    def _complete(self, folder: RunFolder, ledger: Ledger, scheduler: Scheduler, watcher: Watcher) -> Totals:
-        inputs = self.inputs
-        if ledger.get("description")["working_folder"] != self.config.working_folder:
-            inputs = [path.absolute() for path in inputs]  # Relative sources all start in one place.
-        present = {path for path in inputs if os.path.exists(path) and any(_walk([path], folder))}  # noqa: PTH110
-        unfinished = UnfinishedPaths(ledger, inputs, present)
-        records = Records(folder, ledger, self.config, unfinished, watcher.finished)
-        resumer, done = Resumer(records, present, retry=self.retry), 0
+    def _complete(
+        self, folder: RunFolder, ledger: Ledger, scheduler: Scheduler, watcher: Watcher, stack: ExitStack
+    ) -> Totals:
+        def announce(lines: Sequence[Line]) -> None:
+            watcher.finished(lines)
+            if delivery:
+                delivery.offer(lines)
+
+        delivery = self.destination and stack.enter_context(
+            closing(self.destination.open(folder.path, ledger))
+        )
+        records, resumer, jobs = self._begin(folder, ledger, announce, stack)
+        done = 0
         try:
             for _ in range(_WALKS):
                 resumer.begin_walk()
-                found = self._discover(inputs, present, folder, resumer)
-                done = _work(found, resumer, records, scheduler, watcher, done)
+                for finished, walking in _work(jobs(), resumer, scheduler):
+                    done += finished
+                    watcher.update(done, len(scheduler) + resumer.backlog, walking=walking)
+                    records.refresh()
+                    if delivery:
+                        delivery.record()
                 if not resumer.unsettled:
                     break
             resumer.sweep()
@@ -140,11 +191,14 @@ class Run:
             raise
         scheduler.close()
         complete = not (records.postponed or resumer.unsettled)
-        if complete and (left := unfinished.settle()):
+        if complete:
+            records.unfinished.settle()
+        if (left := records.unfinished.others()) and complete:
             log.warning(
                 "The folder is not complete: an earlier command did not finish %s. Run that again.", left[0]
             )
             complete = False
+        records.listed = resumer.lists_all and not left
         records.publish(complete=complete)
 
         tally = Counter(
@@ -155,7 +209,7 @@ class Run:
             tally[counted_as(key for key, _ in entries)] += 1
             failed |= any(status == "failed" for (status, _), _ in entries)
         earlier = sum(ledger.row(number) is not None for number in resumer.seen - resumer.fresh)
-        return Totals(tally, earlier, records.postponed.values(), failed)
+        return Totals(tally, earlier, records.postponed.values(), failed, delivery and delivery.finish())
 
     def _discover(
         self, inputs: Sequence[Path], present: Collection[Path], folder: RunFolder, resumer: Resumer
@@ -178,8 +232,7 @@ class Run:
             return LocalPool(self.config, self.workers, self.workers)
         # A few files are done sooner by one worker with every core.
         chunk = self.config.pipeline.chunk(self.config.batch)
-        files = sum(1 for _ in islice(_walk(self.inputs, folder), _MOST_WORKERS * chunk))
-        return LocalPool(self.config, None, files // chunk)
+        return LocalPool(self.config, None, self._count(folder, _MOST_WORKERS * chunk) // chunk)
 
 
 def _walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[InputFile]:
@@ -192,32 +245,29 @@ def _walk(inputs: Sequence[Path], folder: RunFolder) -> Iterator[InputFile]:
     )
 
 
-def _work(
-    found: Iterator[Input | None],
-    resumer: Resumer,
-    records: Records,
-    scheduler: Scheduler,
-    watcher: Watcher,
-    done: int,
-) -> int:
-    """The walk runs ahead of the workers, so that the time left is soon known. Counts on from ``done``."""
+def _work(jobs: Iterator[int | None], resumer: Resumer, scheduler: Scheduler) -> Iterator[tuple[int, bool]]:
+    """The walk runs ahead of the workers, so that the time left is soon known.
+
+    After each turn, it gives how many more jobs are done, and whether the walk goes on.
+    """
     walking = True
     while walking or len(scheduler):
-        until = time.monotonic() + _WALK_SECONDS
-        for item in found if walking else ():
-            if item and (number := resumer.admit(item)) is not None:
+        until, wait = time.monotonic() + _WALK_SECONDS, 0.0
+        for number in jobs if walking else ():
+            if number == IDLE:
+                wait = 0.01
+            elif number is not None:
                 scheduler.add(number)
-            if time.monotonic() > until:
+            if wait or time.monotonic() > until:
                 break
         else:
-            walking = False
+            walking, wait = False, 0.2
         scheduler.dispatch(resumer.job)
-        for outcome in scheduler.collect(0.2 if len(scheduler) and not walking else 0):
+        finished = 0
+        for outcome in scheduler.collect(wait if walking or len(scheduler) else 0):
             resumer.finish(outcome)
-            done += 1
-        watcher.update(done, len(scheduler), walking=walking)
-        records.refresh()
-    return done
+            finished += 1
+        yield finished, walking
 
 
 def _request_of(config: RunConfig, table: FilePaths | None) -> dict[str, Any]:

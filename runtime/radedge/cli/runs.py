@@ -21,7 +21,6 @@ from radedge.cli.options import (
     Dicom,
     Engine,
     Force,
-    Inputs,
     Output,
     Paths,
     Precision,
@@ -36,10 +35,12 @@ from radedge.cli.options import (
     Workers,
     parse_region,
 )
+from radedge.cli.pacs import PacsOptions, Sources, with_pacs_options
 from radedge.cli.terminal import printable, say, show
 from radedge.errors import UsageError
 
 if TYPE_CHECKING:
+    from radedge.archive.delivery import Delivered
     from radedge.archive.jobs import RunConfig
     from radedge.archive.run import Run, Totals
     from radedge.core.results import Line
@@ -50,10 +51,12 @@ _COUNTED = ("ok", "partial", "declined", "skipped", "failed", "pending")
 _EVEN_IF_NONE = ("ok", "skipped", "failed")
 
 
+@with_pacs_options
 def classify(
     bundle: BundlePath,
-    inputs: Inputs,
+    inputs: Sources,
     output: Output,
+    pacs: PacsOptions,
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Precision = "auto",
@@ -73,8 +76,6 @@ def classify(
     force: Force = False,
 ) -> None:
     """Classify and explain ultrasound images and clips. Run it again to resume."""
-    from radedge.archive.run import Run
-
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
     outputs = {"pictures": pictures, "arrays": npz, "dicom": dicom}
     options: dict[str, Any] = {
@@ -85,13 +86,16 @@ def classify(
     }
     options["region"] = list(parse_region(region)) if region else None
     config = config_of(bundle, "radformer", output, how | outputs, precision, **options)
-    carry_out(Run(config, inputs, None, workers, scheduler, force, retry_failed), output)
+    run = pacs.run(config, inputs, workers=workers, scheduler=scheduler, force=force, retry=retry_failed)
+    carry_out(run, output)
 
 
+@with_pacs_options
 def screen(
     bundle: BundlePath,
-    inputs: Inputs,
+    inputs: Sources,
     output: Output,
+    pacs: PacsOptions,
     paths: Paths = None,
     device: Device = "auto",
     engine: Engine = "auto",
@@ -110,7 +114,6 @@ def screen(
     force: Force = False,
 ) -> None:
     """Find, classify and explain lesions in breast tomosynthesis. Run it again to resume."""
-    from radedge.archive.run import Run
     from radedge.readers import FilePaths
 
     how = {"device": device, "engine": engine, "batch": batch, "timeout": timeout}
@@ -118,7 +121,8 @@ def screen(
     options = {"region": region, "stride": stride, "as_published": as_published, "any_image": any_image}
     config = config_of(bundle, "dbt", output, how | outputs, precision, **options)
     table = FilePaths.read(paths) if paths else None
-    carry_out(Run(config, inputs, table, workers, scheduler, force, retry_failed), output)
+    more = {"table": table, "workers": workers, "scheduler": scheduler, "force": force, "retry": retry_failed}
+    carry_out(pacs.run(config, inputs, **more), output)
 
 
 def config_of(
@@ -178,13 +182,14 @@ def carry_out(run: Run, output: Path) -> NoReturn:
     if totals.earlier:
         again = " To try its failures again, add --retry-failed." if totals.failed and not run.retry else ""
         say(f"An earlier run had done {totals.earlier:,} of the inputs.{again}")
+    unsent = _say_delivery(totals.delivered) if totals.delivered else 0
     if counts["pending"]:
         say(f"The run is incomplete, through no fault of the inputs that are pending. {resume}")
     elif not answered:
         say("No input got a verdict.")
     tally = ", ".join(f"{counts[each]} {each}" for each in _COUNTED if counts[each] or each in _EVEN_IF_NONE)
     say(f"{tally}. Results are in {output / RESULTS}, and the worklist is {output / REPORT}")
-    raise typer.Exit(1 if totals.failed or counts["pending"] or not answered else 0)
+    raise typer.Exit(1 if totals.failed or counts["pending"] or unsent or not answered else 0)
 
 
 def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence[str]) -> None:
@@ -206,6 +211,16 @@ def _say_input(pipeline: Pipeline[Any], lines: Sequence[Line], classes: Sequence
             say(printable(f"note: {source}: {note}"))
         if cause := answered[0].get("no_dicom"):
             say(printable(f"no DICOM results for {source}: {cause}"))
+
+
+def _say_delivery(delivered: Delivered) -> int:
+    """Gives how many objects are not stored."""
+    say(f"DICOM objects stored in {delivered.address}: {delivered.stored:,}.")
+    for cause, count in Counter(delivered.refusals).most_common(_CAUSES):
+        say(f"{count:>7,} not stored: {cause}")
+    if delivered.refusals:
+        say("They are kept in the folder. Run the same command, without --force, to send them.")
+    return len(delivered.refusals)
 
 
 def _say_causes(totals: Totals) -> Counter[str]:

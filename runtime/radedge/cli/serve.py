@@ -63,15 +63,13 @@ def serve(
     """Be a DICOM node. It takes images from a scanner or a PACS, and stores results to a destination."""
     require("pynetdicom", "`radedge serve`")
     from radedge.bundle import Bundle
-    from radedge.node.scp import Caller, check_title
-    from radedge.node.scu import CLASSES, Destination
     from radedge.node.service import Service
+    from radedge.pacs.base import classes_named
+    from radedge.pacs.network import Caller, Peer, check_title
     from radedge.pipelines.domain import require_reference
     from radedge.system.tls import Tls
 
-    kinds = {kind.strip().lower() for kind in send.split(",")}
-    if not kinds <= CLASSES.keys():
-        raise UsageError(f"--send: {send!r} is not known. Give any of {','.join(CLASSES)}.")
+    classes = classes_named(send)
     if not tls_cert and (tls or tls_key or tls_ca):
         raise UsageError("TLS needs this node's certificate. Give it with --tls-cert.")
     files = Tls(tls_cert, tls_key, tls_ca) if tls_cert else None
@@ -84,8 +82,8 @@ def serve(
         host=host,
         port=port,
         callers=list(map(Caller.parse, allow or ())),
-        destination=Destination.parse(to),
-        classes={CLASSES[kind] for kind in kinds},
+        destination=Peer.parse(to),
+        classes=classes,
         tls_in=None if tls is Way.OUT else files,
         tls_out=None if tls is Way.IN else files,
         settle=settle,

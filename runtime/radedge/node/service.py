@@ -14,15 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from pydicom.uid import UID
-from pynetdicom import _config
 
 from radedge.archive.jobs import RunConfig, WorkerLostError
 from radedge.archive.pool import ProcessWorker
 from radedge.errors import RadedgeError, UsageError
 from radedge.node.analyser import Analyser
-from radedge.node.scp import Caller, Limits, StoreSCP
-from radedge.node.scu import Destination, StoreSCU
+from radedge.node.jobs import Instance
+from radedge.node.scu import StoreSCU
 from radedge.node.spool import Spool
+from radedge.pacs.network import Caller, Peer
+from radedge.pacs.scp import STORED, UID_TAKEN, Limits, StoreSCP
+from radedge.pipelines.base import Pipeline
 from radedge.readers.faults import quiet
 from radedge.system.tls import Tls
 
@@ -39,7 +41,7 @@ class Service:
     host: str
     port: int
     callers: Sequence[Caller]
-    destination: Destination
+    destination: Peer
     classes: set[UID]
     tls_in: Tls | None
     tls_out: Tls | None
@@ -61,7 +63,6 @@ class Service:
         """Runs until a signal raises an exception. ``loaded`` is given each model's description."""
         inward = self.tls_in.context(server=True) if self.tls_in else None
         outward = self.tls_out.context(server=False) if self.tls_out else None
-        _config.LOG_HANDLER_LEVEL = "none"  # Its account of every message is never shown.
         stopping = threading.Event()
         threads: list[threading.Thread] = []
         with quiet, closing(Spool(self.spool, self.settle, self.keep)) as spool, ExitStack() as stack:
@@ -77,9 +78,9 @@ class Service:
             if self.retry_failed:
                 spool.retry_failed()
             _log_backlog(spool, {config.command for config in self.configs})
-            pipelines = [config.pipeline for config in self.configs]
+            receive = partial(spool_instance, spool, [config.pipeline for config in self.configs])
             limits = Limits(spool.scratch, self.largest, self.reserve)
-            scp = stack.enter_context(closing(StoreSCP(self.title, self.callers, pipelines, spool, limits)))
+            scp = stack.enter_context(closing(StoreSCP(self.title, self.callers, receive, limits)))
             port = scp.open(self.host, self.port, inward)
             stack.callback(stopping.set)
             for step in steps:
@@ -93,6 +94,17 @@ class Service:
                 time.sleep(_IDLE_SECONDS)
             # The node ends, or it would go on acknowledging images that nothing will analyse.
             raise RadedgeError("A part of the node has stopped. Its work is in the spool: start it again.")
+
+
+def spool_instance(spool: Spool, pipelines: Sequence[Pipeline[Any]], file: Path, _: str) -> tuple[int, str]:
+    """Keeps what one of the pipelines takes. Gives the sender's status, and a clause for the log."""
+    instance = Instance.read(file, pipelines)
+    novelty = spool.admit(file, instance)
+    if novelty == "different":
+        return UID_TAKEN, f"another image, or another encoding, came first with the UID {instance.uid}"
+    if novelty == "same":
+        return STORED, f"ignored {instance.uid}, which came before"
+    return STORED, f"received {instance.uid} as {instance.job}"
 
 
 def _is_loopback(host: str) -> bool:

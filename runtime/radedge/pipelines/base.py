@@ -6,7 +6,7 @@ Another package adds a pipeline by naming an instance in the entry-point group `
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
@@ -112,6 +112,8 @@ class Pipeline(ABC, Generic[M]):
     """The command that runs it over files, as a run folder records it."""
     images: str
     """What it looks at, such as "ultrasound"."""
+    modality = ""
+    """DICOM's code for that, by which a PACS is asked."""
     input_noun = "file"
     step_noun = "frame"
     """What its progress is counted in."""
@@ -152,6 +154,10 @@ class Pipeline(ABC, Generic[M]):
         A pipeline that takes any writes DICOM objects for each result, with its report last.
         """
         return None
+
+    def sop_classes(self) -> Collection[str]:
+        """Those that an instance which it takes may have. No other is fetched from a PACS."""
+        return ()
 
     def discover(
         self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None

@@ -11,7 +11,8 @@ from radedge.errors import UsageError
 
 @dataclass(frozen=True)
 class Tls:
-    certificate: Path
+    certificate: Path | None
+    """A caller may have none."""
     key: Path | None
     authority: Path | None
     """It must have signed every peer's certificate. With none, the system's certificate authorities verify
@@ -21,7 +22,8 @@ class Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
         context.minimum_version = ssl.TLSVersion.TLSv1_2
         try:
-            context.load_cert_chain(self.certificate, self.key, password=b"")  # Never a prompt.
+            if self.certificate:
+                context.load_cert_chain(self.certificate, self.key, password=b"")  # Never a prompt.
             if self.authority:
                 context.load_verify_locations(self.authority)
                 context.verify_mode = ssl.CERT_REQUIRED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ _FINDINGS_LISTED = 10
 
 
 class DbtPipeline(Pipeline["DbtModel"]):
-    name, command, images = "dbt", "screen", "tomosynthesis"
+    name, command, images, modality = "dbt", "screen", "tomosynthesis", "MG"
     input_noun, step_noun, result_noun = "volume", "slice", "finding"
     suspicion = "a finding's probability of {} × its detection score."
     options = {"region": None, "stride": 1, **SWITCHES}  # noqa: RUF012 (never changed)
@@ -82,6 +82,11 @@ class DbtPipeline(Pipeline["DbtModel"]):
         if kind is Kind.UNMARKED and Groups(dataset).depth(0) is not None:
             return "slice"
         return "whole" if kind is Kind.HOLOGIC else None
+
+    def sop_classes(self) -> Collection[str]:
+        from radedge.readers.dicom.tomosynthesis import SOP_CLASSES
+
+        return SOP_CLASSES
 
     def discover(
         self, inputs: Sequence[Path], files: Iterable[InputFile], recall: Recall, table: FilePaths | None

@@ -33,14 +33,14 @@ def _predictions(identity: Identity, lines: Sequence[Line], classes: Sequence[st
 
 
 def _findings(identity: Identity, lines: Sequence[Line], classes: Sequence[str]) -> Iterator[Cells]:
-    """Boxes and slices are the stored ones, as in ``results.jsonl``."""
+    """Boxes and slices are those of ``results.jsonl``. Findings count from 1, as in pictures."""
     (line,) = lines
     pictures, spacing = dict(enumerate(line.get("pictures", ()))), line.get("spacing")
     for number, finding in enumerate(line.get("findings", ())):
         box, probabilities = Box(*finding["box"]), finding["probabilities"]
         size = (round(box.width * spacing[1], 1), round(box.height * spacing[0], 1)) if spacing else ("", "")
         yield (
-            *(line["source"], identity.study, line["view"], number, finding["label"]),
+            *(line["source"], identity.study, line["view"], number + 1, finding["label"]),
             *(short(suspicion_of(finding, classes), 6), short(finding["score"], 6)),
             *(finding.get("detector_class"), finding["slice"], *finding["slice_range"]),
             line.get("slice_files", {}).get(str(finding["slice"]), {}).get("name"),

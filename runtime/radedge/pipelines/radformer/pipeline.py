@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -47,7 +47,7 @@ _WORDS_LISTED = 10
 
 
 class RadFormerPipeline(Pipeline["RadFormerModel"]):
-    name, command, images = "radformer", "classify", "ultrasound"
+    name, command, images, modality = "radformer", "classify", "ultrasound", "US"
     suspicion = "the probability of {} in an image, or in the frame that decides a clip."
     options = {"rank": "contribution", "words": 10, "region": None, **SWITCHES}  # noqa: RUF012 (never changed)
     plain_pictures = True
@@ -76,6 +76,11 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         from radedge.readers.dicom.ultrasound import is_ultrasound
 
         return "whole" if is_ultrasound(header) else None
+
+    def sop_classes(self) -> Collection[str]:
+        from radedge.readers.dicom.ultrasound import SOP_CLASSES
+
+        return SOP_CLASSES
 
     def remarks(self, settings: Mapping[str, Any]) -> Sequence[str]:
         rank = settings.get("lexicon", settings)["rank"]

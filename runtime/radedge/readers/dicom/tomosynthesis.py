@@ -63,6 +63,7 @@ _MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForPresentation
 _RAW_MAMMOGRAM = uid.DigitalMammographyXRayImageStorageForProcessing
 # Archives that lack the tomosynthesis class are sent slices in these, with Modality MG.
 _BORROWED = {_MAMMOGRAM, uid.CTImageStorage, *SECONDARY_CAPTURE}
+SOP_CLASSES = frozenset({uid.BreastTomosynthesisImageStorage, *_BORROWED})
 _MARKS = {"TOMOSYNTHESIS", "TOMO", "VOLUME"}
 _HOLOGIC_GROUP = 0x7E01
 
@@ -274,7 +275,7 @@ def kind_of(header: Header) -> Kind:
 
 def may_hold_slices(header: Header) -> bool:
     """Judged by the class alone, which even a truncated header gives."""
-    return header.sop_class == uid.BreastTomosynthesisImageStorage or header.sop_class in _BORROWED
+    return header.sop_class in SOP_CLASSES
 
 
 def name(header: Header) -> str:

@@ -42,6 +42,7 @@ _ULTRASOUND = {
     "1.2.840.10008.5.1.4.1.1.6",  # the retired single-frame class
     "1.2.840.10008.5.1.4.1.1.3",  # the retired multi-frame class
 }
+SOP_CLASSES = frozenset({*_ULTRASOUND, *SECONDARY_CAPTURE})
 _TWO_D, _TISSUE, _COLOUR_FLOW, _CENTIMETRES = 1, 1, 2, 3  # PS3.3, C.8.5.5.1
 _CORNERS = ("MinX0", "MinY0", "MaxX1", "MaxY1")
 _MAX_REGIONS = 64

@@ -4,17 +4,13 @@ from __future__ import annotations
 
 import errno
 import io
-import ipaddress
 import logging
-import re
 import shutil
-import socket
 import ssl
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -31,66 +27,23 @@ from pynetdicom.sop_class import Verification, uid_to_service_class  # type: ign
 from pynetdicom.transport import ThreadedAssociationServer
 
 from radedge.errors import InputError, MachineError, UsageError, WrongKindError
-from radedge.node.jobs import Instance
-from radedge.node.spool import Spool
-from radedge.pipelines.base import Pipeline
+from radedge.pacs.network import NETWORK_SECONDS, Caller, hang_up, tune
 from radedge.readers.dicom.stored import SYNTAXES
 from radedge.readers.dicom.tomosynthesis import LOSSY
 
 log = logging.getLogger(__name__)
 
-NETWORK_SECONDS = 60  # Of silence, after which a peer is given up.
-
 # PS3.4, B.2.3. Senders try again after A7xx, and not after the others.
 STORED, NO_ROOM, NOT_UNDERSTOOD, TOO_LARGE, UID_TAKEN = 0x0000, 0xA700, 0xC000, 0xC001, 0xC002
 
 # Deflate is left out: a small transfer could inflate past every limit, and any sender can do without it.
-_SYNTAXES = SYNTAXES - {uid.DeflatedExplicitVRLittleEndian}
-_PDU_BYTES = 1 << 20
-_LARGEST_PDU = 64 << 20  # Far above what the node asks for, as some senders ignore that.
+RECEIVED_SYNTAXES = SYNTAXES - {uid.DeflatedExplicitVRLittleEndian}
+PDU_BYTES = 1 << 20
 _BYTES_BETWEEN_DISK_CHECKS = 8 << 20
 _ASSOCIATIONS = 16
 
 register_uid("1.2.840.10008.5.1.4.1.1.6", "RetiredUltrasoundImageStorage", StorageServiceClass)
 register_uid("1.2.840.10008.5.1.4.1.1.3", "RetiredUltrasoundMultiFrameImageStorage", StorageServiceClass)
-
-
-def check_title(title: str, option: str) -> str:
-    if not re.fullmatch(r"[ -\[\]-~]{1,16}", title.strip()):
-        raise UsageError(
-            f"{option}: {title!r} is no AE title. Give 1 to 16 ASCII characters, with no backslash."
-        )
-    return title.strip()
-
-
-def hang_up(entity: AE) -> None:
-    """Ends its associations at once. An orderly abort would wait for a peer that has stalled."""
-    for association in entity.active_associations:
-        if (link := association.dul.socket) and (connection := link.socket):
-            with suppress(OSError):
-                socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-class Caller(NamedTuple):
-    """A title alone would allow anyone, since each caller chooses its own."""
-
-    title: str | None
-    network: ipaddress.IPv4Network | ipaddress.IPv6Network
-
-    @classmethod
-    def parse(cls, text: str) -> Caller:
-        title, at, address = text.rpartition("@")
-        try:
-            network = ipaddress.ip_network(address)
-        except ValueError:
-            raise UsageError(
-                f"--allow: {text!r} has no IP address. Give one such as PACS@10.0.0.5, or 10.0.1.0/24."
-            ) from None
-        return cls(check_title(title, "--allow") if at else None, network)
-
-    def is_at(self, address: str) -> bool:
-        found = ipaddress.ip_address(address)
-        return (getattr(found, "ipv4_mapped", None) or found) in self.network
 
 
 class Limits(NamedTuple):
@@ -101,23 +54,27 @@ class Limits(NamedTuple):
     reserve: int
     """To leave free. Without room for results, a full spool could never drain."""
 
+    def check(self, size: int) -> None:
+        """Raises ``OSError`` unless there is room for a file that has reached this size."""
+        if size > self.largest:
+            raise OSError(errno.EFBIG, f"it is over the limit of {self.largest >> 20:,} MiB")
+        if shutil.disk_usage(self.folder).free < self.reserve:
+            raise OSError(errno.ENOSPC, f"the disk has less than {self.reserve >> 20:,} MiB free")
+
+
+# Is given a whole file and the UID that its sender gave it, and may move it. Gives a status and a clause.
+Receive = Callable[[Path, str], tuple[int, str]]
+
 
 class StoreSCP:
-    """Spools what one of ``pipelines`` takes. With no ``callers``, anyone who reaches it may call."""
+    """Hands each instance to ``receive``. With no ``callers``, anyone who reaches it may call."""
 
-    def __init__(
-        self,
-        title: str,
-        callers: Sequence[Caller],
-        pipelines: Sequence[Pipeline[Any]],
-        spool: Spool,
-        limits: Limits,
-    ) -> None:
-        self._callers, self._pipelines, self._spool, self._limits = callers, pipelines, spool, limits
+    def __init__(self, title: str, callers: Sequence[Caller], receive: Receive, limits: Limits) -> None:
+        self._callers, self._receive, self._limits = callers, receive, limits
         self._entity = AE(title)
         self._entity.add_supported_context(Verification)
         self._entity.require_called_aet, self._entity.network_timeout = True, NETWORK_SECONDS
-        self._entity.maximum_pdu_size, self._entity.maximum_associations = _PDU_BYTES, _ASSOCIATIONS
+        self._entity.maximum_pdu_size, self._entity.maximum_associations = PDU_BYTES, _ASSOCIATIONS
         self._server: _Server | None = None
 
     def open(self, host: str, port: int, tls: ssl.SSLContext | None) -> int:
@@ -126,14 +83,14 @@ class StoreSCP:
             (evt.EVT_CONN_OPEN, self._connected),
             (evt.EVT_REQUESTED, self._requested),
             (evt.EVT_REJECTED, self._rejected),
-            (evt.EVT_C_STORE, self._store),
+            (evt.EVT_C_STORE, answer_store, [self._receive]),
             (evt.EVT_CONN_CLOSE, lambda event: event.assoc.dimse.discard()),
         ]
         try:
             server = self._entity.make_server((host, port), evt_handlers=handlers, server_class=_Server)
         except OSError as error:
             raise UsageError(
-                f"{host}:{port}: cannot listen there ({error.strerror}). Change --host or --port."
+                f"{host}:{port}: cannot listen there ({error.strerror}). Give another address or port."
             ) from None
         assert isinstance(server, _Server)
         server.callers, server.tls, self._server = self._callers, tls, server
@@ -146,7 +103,8 @@ class StoreSCP:
         hang_up(self._entity)
 
     def _connected(self, event: evt.Event) -> None:
-        event.assoc.dimse = _StreamingProvider(event.assoc, self._limits)
+        event.assoc.dimse = StreamingProvider(event.assoc, self._limits)
+        tune(event.assoc)
 
     def _requested(self, event: evt.Event) -> None:
         request, address = event.assoc.requestor.primitive, event.assoc.requestor.address
@@ -163,7 +121,7 @@ class StoreSCP:
             sop_class = context.abstract_syntax
             if sop_class == Verification or uid_to_service_class(str(sop_class)) is StorageServiceClass:
                 offers.setdefault(sop_class, []).extend(
-                    filter(_SYNTAXES.__contains__, context.transfer_syntax)
+                    filter(RECEIVED_SYNTAXES.__contains__, context.transfer_syntax)
                 )
         # The sender's order spares it a conversion. Lossless goes first, so that it makes nothing lossy.
         event.assoc.acceptor.supported_contexts = [
@@ -183,40 +141,32 @@ class StoreSCP:
             answer.reason_str,
         )
 
-    def _store(self, event: evt.Event) -> Dataset:
-        transfer: Any = getattr(event.request, "DataSet", None)
-        caller = event.assoc.requestor.ae_title
-        try:
-            status, outcome = self._receive(transfer)
-        except WrongKindError as error:
-            status, outcome = STORED, f"ignored {str(error).partition(': ')[2]}"
-        except InputError as error:
-            status, outcome = NOT_UNDERSTOOD, str(error).partition(": ")[2]
-        except MachineError as error:
-            status, outcome = NO_ROOM, str(error).partition(": ")[2]
-        except OSError as error:
-            status, outcome = TOO_LARGE if error.errno == errno.EFBIG else NO_ROOM, str(error.strerror)
-        finally:
-            transfer.discard()
-        answer = Dataset()
-        answer.Status = status
-        if status == STORED:
-            log.info("From %s: %s", caller, outcome)
-        else:
-            log.warning("From %s: refused an instance with %04X: %s", caller, status, outcome)
-            answer.ErrorComment = outcome[:64]
-        return answer
 
-    def _receive(self, transfer: Transfer) -> tuple[int, str]:
-        if (file := transfer.finish()) is None:
-            return NOT_UNDERSTOOD, "it has no data set"
-        instance = Instance.read(file, self._pipelines)
-        novelty = self._spool.admit(file, instance)
-        if novelty == "different":
-            return UID_TAKEN, f"another image, or another encoding, came first with the UID {instance.uid}"
-        if novelty == "same":
-            return STORED, f"ignored {instance.uid}, which came before"
-        return STORED, f"received {instance.uid} as {instance.job}"
+def answer_store(event: evt.Event, receive: Receive) -> Dataset:
+    """Handles a C-STORE on an association that has a ``StreamingProvider``."""
+    transfer: Any = getattr(event.request, "DataSet", None)
+    caller, claimed = event.assoc.remote["ae_title"], getattr(event.request, "AffectedSOPInstanceUID", "")
+    try:
+        file = transfer.finish()
+        status, outcome = receive(file, str(claimed)) if file else (NOT_UNDERSTOOD, "it has no data set")
+    except WrongKindError as error:
+        status, outcome = STORED, f"ignored {str(error).partition(': ')[2]}"
+    except InputError as error:
+        status, outcome = NOT_UNDERSTOOD, str(error).partition(": ")[2]
+    except MachineError as error:
+        status, outcome = NO_ROOM, str(error).partition(": ")[2]
+    except OSError as error:
+        status, outcome = TOO_LARGE if error.errno == errno.EFBIG else NO_ROOM, str(error.strerror)
+    finally:
+        transfer.discard()
+    answer = Dataset()
+    answer.Status = status
+    if status == STORED and outcome:
+        log.info("From %s: %s", caller, outcome)
+    elif status != STORED:
+        log.warning("From %s: refused an instance with %04X: %s", caller, status, outcome)
+        answer.ErrorComment = outcome[:64]
+    return answer
 
 
 class _Server(ThreadedAssociationServer):
@@ -250,7 +200,7 @@ class _Server(ThreadedAssociationServer):
 
 
 class Transfer(io.BytesIO):
-    """Writes a data set to the spool's disk as it arrives. After a fault, the rest is read and dropped.
+    """Writes a data set to disk as it arrives. After a fault, the rest is read and dropped.
 
     pynetdicom, which needs this base class, would hold a volume of gigabytes in memory. Its own way to disk
     has no size limit, and drops the association when the disk is full, so the sender gets no status.
@@ -284,7 +234,7 @@ class Transfer(io.BytesIO):
         return Path(self._file.name)
 
     def discard(self) -> None:
-        """Deletes the file, unless it has been moved into the spool."""
+        """Deletes the file, unless it has been moved."""
         file, self._file = self._file, None
         if file:
             with suppress(OSError):
@@ -292,12 +242,9 @@ class Transfer(io.BytesIO):
             Path(file.name).unlink(missing_ok=True)
 
     def _check_room(self) -> None:
-        if self._size > self._limits.largest:
-            raise OSError(errno.EFBIG, "it is larger than --max-size")
-        if self._size >= self._checked:
+        if self._size >= min(self._checked, self._limits.largest):
             self._checked = self._size + _BYTES_BETWEEN_DISK_CHECKS
-            if shutil.disk_usage(self._limits.folder).free < self._limits.reserve:
-                raise OSError(errno.ENOSPC, "the spool's disk has less room than --min-free")
+            self._limits.check(self._size)
 
     def _begin(self) -> IO[bytes]:
         contexts = {each.context_id: each for each in self._association.accepted_contexts}
@@ -314,32 +261,22 @@ class Transfer(io.BytesIO):
         return self._file
 
 
-class _StreamingProvider(DIMSEServiceProvider):
+class StreamingProvider(DIMSEServiceProvider):
     """Gives each incoming message a ``Transfer`` for its data set."""
 
     def __init__(self, association: Association, limits: Limits) -> None:
         super().__init__(association)
-        self._limits = limits
+        self.limits = limits
         self._latest: Transfer | None = None
-        link: Any = association.dul.socket
-        link.recv = partial(_bounded, link.recv)
 
     def receive_primitive(self, primitive: P_DATA) -> None:
         if self.message is None:
             self.discard()  # Requests do not overlap, so the last one has had its answer.
             self.message = DIMSEMessage()
-            self.message.data_set = self._latest = Transfer(self._limits, self.assoc, self.message)
+            self.message.data_set = self._latest = Transfer(self.limits, self.assoc, self.message)
         super().receive_primitive(primitive)
 
     def discard(self) -> None:
-        """Deletes whatever came and was not moved into the spool."""
+        """Deletes whatever came and was not moved."""
         if self._latest:
             self._latest.discard()
-
-
-def _bounded(receive: Callable[[int], bytearray], count: int) -> bytearray:
-    """pynetdicom holds a whole PDU in memory, however long it claims to be."""
-    if count > _LARGEST_PDU:
-        log.warning("Hung up on a caller: its PDU is over the limit of %d MiB.", _LARGEST_PDU >> 20)
-        raise OSError(errno.EMSGSIZE, "the PDU is too long")
-    return receive(count)
