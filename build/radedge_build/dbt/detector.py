@@ -111,7 +111,8 @@ def from_ultralytics(
         latest = "yolo26" if head.reg_max == 1 else "yolo11"
     except (AttributeError, TypeError, ValueError) as error:
         raise unusable(error) from None
-    family = latest if "C3k2" in kinds else "yolov8" if "C2f" in kinds else "yolov5u"
+    blocks = {"C3k2": latest, "C2f": "yolov8", "C3": "yolov5u"}
+    family = next((name for block, name in blocks.items() if block in kinds), "yolov3u")
     weights = weights_of(path, licence or yolo.licence or ASSUMED_LICENCE)
     settings = Detector(family, weights, limit, False, strides, classes, "none" if yolo.nms_free else NMS[0])
     return Imported(path, settings, original, export)

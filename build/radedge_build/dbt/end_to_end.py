@@ -15,6 +15,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper
 
+from radedge.bundle.answers import Tensors
 from radedge.engines.graphs import Index
 from radedge_calibration.graphs import OrtRunner
 
@@ -56,6 +57,20 @@ def needed(nodes: list[onnx.NodeProto], used: set[str]) -> tuple[list[onnx.NodeP
     return kept[::-1], used
 
 
+def runner_of(model: onnx.ModelProto) -> Callable[[Tensors], NDArray[Any]]:
+    """It gives the first output, or raises ``ValueError``."""
+    runner = OrtRunner(model.SerializeToString())
+
+    def run(inputs: Tensors) -> NDArray[Any]:
+        try:
+            return next(iter(runner(inputs).values()))
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            size = next(iter(inputs.values())).shape[2:]
+            raise ValueError(f"it does not run on an input of {size} ({error})") from None
+
+    return run
+
+
 def before(model: onnx.ModelProto, cells: str) -> onnx.ModelProto:
     return _part(model, list(model.graph.node), [], cells)
 
@@ -63,7 +78,7 @@ def before(model: onnx.ModelProto, cells: str) -> onnx.ModelProto:
 def rule_of(model: onnx.ModelProto, cells: str, image: dict[str, NDArray[Any]], found: NDArray[Any]) -> Rule:
     """``found`` is the value of ``cells`` for ``image``. Raises ``ValueError`` if no rule fits."""
     rest = [node for node in model.graph.node if cells not in node.output]
-    runner = OrtRunner(_part(model, rest, [cells], model.graph.output[0].name).SerializeToString())
+    runner = runner_of(_part(model, rest, [cells], model.graph.output[0].name))
     # The right edges move across the image with the left ones, and widths do not.
     corners = bool(
         np.median(found[0, 2]) >= np.median(found[0, 0]) and (found[0, 2] >= found[0, 0]).mean() > 0.9
@@ -77,7 +92,7 @@ def rule_of(model: onnx.ModelProto, cells: str, image: dict[str, NDArray[Any]], 
             rows.append((4, 6, 24, 6 + 20 * height, confidence, kind))
             given[0, :4, cell] = rows[-1][:4] if corners else (14, 6 + 10 * height, 20, 20 * height)
             given[0, 4 + kind, cell] = confidence
-        (picked,) = runner(image | {cells: given}).values()
+        picked = runner(image | {cells: given})
         if picked.ndim != 3 or picked.shape[2] != 6:
             raise ValueError(f"its output is {'×'.join(map(str, picked.shape))}, not 1×boxes×6")
         for row in picked[0, picked[0, :, 4] > 0]:

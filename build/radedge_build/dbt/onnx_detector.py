@@ -29,11 +29,11 @@ from radedge_build.dbt.detector import (
     free_tensors,
     input_size,
 )
-from radedge_build.dbt.end_to_end import before, cells_of, needed, rule_of
+from radedge_build.dbt.end_to_end import before, cells_of, needed, rule_of, runner_of
 from radedge_build.graph import declare
 from radedge_build.pickles import unreadable
 from radedge_build.writer import weights_of
-from radedge_calibration.graphs import OrtRunner, attribute
+from radedge_calibration.graphs import attribute
 from radedge_calibration.lint import OPSET, lint
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ _CENTRE_AND_SIZE = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], 
 def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -> Imported:
     try:
         model = onnx.load(path, format="protobuf")
-        runner = OrtRunner(model.SerializeToString())
+        runner = runner_of(model)
     except Exception as error:  # Neither library's errors have a common base.
         raise unreadable(path, error) from None
     recorded, rule = {entry.key: entry.value for entry in model.metadata_props}, None
@@ -57,18 +57,17 @@ def from_onnx(path: Path, size: int | None, licence: str | None, notes: Notes) -
         whole = model
         if cells := cells_of(whole):
             model = before(whole, cells)
-            runner = OrtRunner(model.SerializeToString())
+            runner = runner_of(model)
 
         def run(grey: NDArray[Any]) -> NDArray[Any]:
-            try:
-                return next(iter(runner({image: grey.repeat(channels, axis=1)}).values()))
-            except Exception as error:
-                raise ValueError(f"it does not run on an input of {grey.shape[2:]} ({error})") from None
+            return runner({image: grey.repeat(channels, axis=1)})
 
         # A shape that every stride divides, and that is not square, so that a fixed grid shows.
         trial = np.zeros((1, 1, *(fixed or (192, 320))), np.float32)
         classic, strides, count = _layout(found := run(trial), trial.shape[2:])
         classes = class_names(_literal(recorded.get("names", "{}")), count)
+        if classes and not classic and _has_further_rows(model):
+            raise ValueError("its last rows are not confidences, and may be angles")
         if cells:
             rule = rule_of(whole, cells, {image: trial.repeat(channels, axis=1)}, found)
     except ValueError as error:
@@ -209,17 +208,18 @@ def _layout(found: NDArray[Any], canvas: Sequence[int]) -> tuple[bool, tuple[int
     for (first, last), (classic, anchors) in product(spans, [(False, 1), *product([True], (3, 1, 2, 4))]):
         strides = tuple(stride for stride in _STRIDES[first:last] for _ in range(anchors))
         scores = (found.swapaxes(1, 2) if classic else found)[0, 4:]
-        if (
-            sum((canvas[0] // s) * (canvas[1] // s) for s in strides)
-            == scores.shape[1]
-            > len(scores)
-            > classic
-        ):
-            if not (np.abs(scores - 0.5) <= 0.5 + 1e-6).all():  # As of masks, key points or angles.
-                raise ValueError("its rows after the box are not all confidences")
+        cells = sum((canvas[0] // stride) * (canvas[1] // stride) for stride in strides)
+        # Rows of masks or of key points are not confidences.
+        if cells == scores.shape[1] and len(scores) > classic and (np.abs(scores - 0.5) < 0.5001).all():
             return classic, strides, len(scores) - classic
     shape = "×".join(map(str, found.shape))
-    raise ValueError(f"its output is {shape}, not 1×(4+classes)×cells or 1×(3·cells)×(5+classes)")
+    raise ValueError(f"its output is {shape}, not each cell's box and its confidences from 0 to 1")
+
+
+def _has_further_rows(model: onnx.ModelProto) -> bool:
+    index = Index(model)
+    joined = index.made_by(model.graph.output[0].name, "Concat")
+    return joined is not None and not index.made_by(joined.input[-1], "Sigmoid")
 
 
 def _family(model: onnx.ModelProto) -> str:
@@ -236,6 +236,10 @@ def _family(model: onnx.ModelProto) -> str:
         return "yolo11" if "Conv" in readers else "yolo26"
     if "AveragePool" in kinds:
         return "yolov9"
+    if "ConvTranspose" in kinds:
+        return "yolov6"
+    if not any(n.op_type == "MaxPool" and index.made_by(n.input[0], "MaxPool") for n in index.nodes):
+        return "yolov3u"  # It has no SPPF.
     # YOLOv8 cuts an activation's channels in two.
     halves = any(n.op_type in ("Slice", "Split") and index.made_by(n.input[0], "Mul") for n in index.nodes)
     return "yolov8" if halves else "yolov5u"

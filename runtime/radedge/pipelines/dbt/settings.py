@@ -25,7 +25,8 @@ MAP_SIDE = 7
 MAX_INPUT_SIDE = 4096
 MAX_BOXES = 300  # From one detector on one slice, as in Ultralytics. boxes.cuh has the same number.
 MAX_RANKED = 100  # Prototypes that are listed for a crop.
-FAMILIES = ("yolov5", "yolov5u", "yolov8", "yolov9", "yolov10", "yolo11", "yolo12", "yolo26")
+_FIRST_FAMILIES = ("yolov5", "yolov5u", "yolov8")  # Those of bundle formats 1 to 3.
+FAMILIES = (*_FIRST_FAMILIES, "yolov3u", "yolov6", "yolov9", "yolov10", "yolo11", "yolo12", "yolo26")
 # Which boxes a better one suppresses: its own class's, any, or none. boxes.cuh has the same order.
 NMS = ("by class", "agnostic", "none")
 USUAL_SLICE, NARROW_SLICE = (2457, 1996), (2457, 1890)  # Those of BCS-DBT. Each has known answers.
@@ -173,7 +174,8 @@ class Settings:
     def format(self) -> int:
         """The earliest bundle format that can hold these settings."""
         plain = (
-            each.family in FAMILIES[:3] and not each.classes and each.nms != "none" for each in self.detectors
+            each.family in _FIRST_FAMILIES and not each.classes and each.nms != "none"
+            for each in self.detectors
         )
         return 1 if self.classifier and all(plain) else 4
 
