@@ -7,8 +7,11 @@ import multiprocessing
 import os
 import re
 import tempfile
+import time
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from http.client import HTTPConnection
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated
 
@@ -17,11 +20,12 @@ import numpy as np
 import typer
 
 from radedge.bundle.folder import DEMO_ULTRASOUND
-from radedge.cli.options import Device, Engine, Precision, ScanArea, parse_region
+from radedge.cli.options import Device, Engine, Precision, parse_region
 from radedge.cli.terminal import say_running, show_logs
 from radedge.core.geometry import Box
+from radedge.live.scans import ScanArea
 from radedge.live.server import Server
-from radedge.live.session import Analysis, Session
+from radedge.live.session import Session
 from radedge.live.sources import open_source
 from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
@@ -29,7 +33,7 @@ from radedge.pipelines.loading import load
 from radedge.system.cores import cpu_name
 from radedge.web import Access
 
-WARM_UP, SAMPLES, SWEEP = 60, 10, 50
+WARM_UP, SAMPLES, SWEEP = 60, 10, 30
 
 
 class Record:
@@ -42,10 +46,10 @@ class Record:
         self._session = session
         self._sampled = set(np.linspace(1, frames, SAMPLES + 1).round().astype(int).tolist())
 
-    def __call__(self, analysis: Analysis) -> None:
+    def __call__(self, captured: float, done: float) -> None:
         count = self._session.analysed - WARM_UP
         if count > 0:
-            self.captured[count - 1], self.done[count - 1] = analysis.captured, analysis.done
+            self.captured[count - 1], self.done[count - 1] = captured, done
             self.dropped[count - 1] = self._session.dropped
         if count in self._sampled:
             self.memory[count] = allocated()
@@ -67,26 +71,39 @@ def _read(path: Path) -> str:
     return ""
 
 
-def view(port: int, tab: int) -> None:
-    """Asks for every frame as the page does, but draws none."""
-    connection, last = HTTPConnection("127.0.0.1", port), ""
-    while True:
+def view(port: int, tab: int, parent: Connection) -> None:
+    """Asks for every picture as the page does, but draws none.
+
+    Once told to stop, it sends back when each came, and whether it had a verdict.
+    """
+    connection, last, frame, pictures = HTTPConnection("127.0.0.1", port), "", None, []
+    while not parent.poll():
         request = json.dumps({"tab": str(tab), "id": last})
         connection.request("POST", "/next", request, {"Content-Type": "application/json"})
-        last = json.load(connection.getresponse())["id"]
+        message = json.load(connection.getresponse())
+        last = message["id"]
+        if "jpeg" in message and message["frame"] != frame:
+            frame = message["frame"]
+            pictures.append((time.monotonic(), message["state"] == "live"))
+    parent.send(pictures)
 
 
-def phantom_screen(folder: Path, rate: float) -> str:
-    """A 1920×1080 screen in MJPEG, as USB grabbers give it. Its scan is wide enough to need three windows."""
+def phantom_screen(folder: Path, rate: float, labels: Sequence[str]) -> str:
+    """A 1920×1080 screen in MJPEG, as USB grabbers give it. Its scan is wide enough to need three windows.
+
+    It has a scene for each label. Malignant is the cheapest, as nothing in a side window could be graver.
+    """
     path, screen = str(folder / "screen.avi"), np.zeros((1080, 1920, 3), np.uint8)
     screen[:90] = (90, 50, 30)
     cv2.putText(screen, "PHANTOM   ID 000000   L12-5   Breast", (30, 60), 0, 1.2, (230, 230, 230), 2)
     for row, setting in enumerate(["MI 0.9", "Frq 12.0", "Gn 54", "DR 69", "D 4.0 cm"]):
         cv2.putText(screen, setting, (1660, 160 + 40 * row), 0, 0.9, (200, 200, 200), 2)
     writer = cv2.VideoWriter(path, cv2.VideoWriter.fourcc(*"MJPG"), rate, (1920, 1080))
-    for pixels, _ in ultrasound.sweep(np.random.default_rng(0), "malignant", SWEEP):
-        screen[120:1000, 320:1600] = cv2.resize(pixels, (1280, 880))[..., None]
-        writer.write(screen)
+    random = np.random.default_rng(0)
+    for label in labels:
+        for pixels, _ in ultrasound.sweep(random, label, SWEEP):
+            screen[120:1000, 320:1600] = cv2.resize(pixels, (1280, 880))[..., None]
+            writer.write(screen)
     writer.release()
     return path
 
@@ -94,8 +111,11 @@ def phantom_screen(folder: Path, rate: float) -> str:
 def main(
     bundle: str = DEMO_ULTRASOUND,
     source: Annotated[str | None, typer.Option(help="As for `radedge live`. Default: a screen.")] = None,
-    region: ScanArea = None,
+    region: Annotated[str | None, typer.Option(help="As for `radedge live`.")] = None,
     rate: Annotated[float, typer.Option(min=1, help="The phantom's frames a second.")] = 30,
+    scene: Annotated[
+        str | None, typer.Option(help="normal, benign or malignant. Default: each in turn.")
+    ] = None,
     frames: Annotated[int, typer.Option(min=2)] = 1800,
     viewers: Annotated[int, typer.Option(min=0, help="Processes that fetch every frame.")] = 1,
     device: Device = "auto",
@@ -105,29 +125,43 @@ def main(
     show_logs()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        video = open_source(source or phantom_screen(scratch, rate))
+        video = open_source(source or phantom_screen(scratch, rate, [scene] if scene else ultrasound.LABELS))
         # A declined frame has no time to record, and the model may never have met a phantom.
         model = stack.enter_context(
             load(bundle, device, precision, engine=engine, pipeline="radformer", any_image=True)
         )
         say_running(model.provenance.to_dict())
-        session = Session(model, video, region=Box(*parse_region(region)) if region else None)
+        area = ScanArea(video, scratch, region=Box(*parse_region(region)) if region else None, any_image=True)
+        session = Session(model, video, area)
         session.observe = record = Record(session, frames)
         server = stack.enter_context(Server(Access(), 0))
         stack.enter_context(server.serving(Viewers(session, model.provenance, scratch)))
-        for tab in range(viewers):
+        pipes = [multiprocessing.Pipe() for _ in range(viewers)]
+        for tab, (_, theirs) in enumerate(pipes):
             viewer = multiprocessing.get_context("spawn").Process(
-                target=view, args=(server.server_address[1], tab)
+                target=view, args=(server.server_address[1], tab, theirs)
             )
             viewer.start()
+            theirs.close()
             stack.callback(viewer.kill)
         session.run()
+        for ours, _ in pipes:
+            ours.send(None)
+        seen = [np.array(ours.recv()).reshape(-1, 2) for ours, _ in pipes]
 
     p50, p99, most = 1000 * np.percentile(record.done - record.captured, [50, 99, 100])
     pace, dropped = (frames - 1) / np.ptp(record.done), np.ptp(record.dropped)
     print(f"{cpu_name()}, {os.cpu_count()} threads; viewers: {viewers}")
-    print(f"{frames:,} frames at {pace:.1f} a second, and {dropped:,} dropped")
+    print(f"{frames:,} frames analysed at {pace:.1f} a second, and {dropped:,} dropped")
     print(f"Capture to result: p50 {p50:.1f} ms, p99 {p99:.1f} ms, maximum {most:.1f} ms")
+    for pictures in seen:
+        times, judged = pictures[pictures[:, 0] >= record.done[0]].T
+        if len(times) > 1:
+            usual, longest = 1000 * np.percentile(np.diff(times), [99, 100])
+            print(
+                f"Pictures at a viewer: {(len(times) - 1) / np.ptp(times):.1f} a second, {judged.mean():.1%} "
+                f"with a verdict; between two, p99 {usual:.0f} ms, maximum {longest:.0f} ms"
+            )
     print("Anonymous MiB:", ", ".join(f"{size:.1f} at {count:,}" for count, size in record.memory.items()))
 
 

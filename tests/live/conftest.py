@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import radedge
+from radedge.live.scans import ScanArea
 from radedge.live.server import Server
 from radedge.live.session import Session
 from radedge.live.sources import Capture, Gap
@@ -16,6 +17,7 @@ from radedge.live.viewers import Viewers
 from radedge.phantoms import ultrasound
 from radedge.pipelines.domain import Reference
 from radedge.web import Access
+from support.camera import Camera
 from support.shared import ROOT
 
 PATIENCE = 30
@@ -51,10 +53,17 @@ def scans():
     return {label: np.dstack([ultrasound.sweep(random, label)[0][0]] * 3) for label in ultrasound.LABELS}
 
 
+@pytest.fixture
+def camera():
+    with Camera() as server:
+        yield server
+
+
 class Fed:
     """A source that gives what the test hands it."""
 
     name, title, recorded, panes, notes = "probe", "Test source", False, (), ()
+    identity = name
 
     def __init__(self):
         self.items, self.count = queue.Queue(), 0
@@ -70,6 +79,34 @@ class Fed:
             item, self.count = Capture(item, self.count, time.monotonic() - age, skipped), self.count + 1
         self.items.put(item)
         wait_until(lambda: not self.items.unfinished_tasks)
+
+
+class Held:
+    """A model that answers only while ``go`` is set."""
+
+    def __init__(self, model):
+        self.model, self.seen, self.go = model, [], threading.Event()
+        self.go.set()
+
+    def __call__(self, frame):
+        self.seen.append(frame.index)
+        assert self.go.wait(PATIENCE)
+        return self.model(frame)
+
+
+@pytest.fixture
+def held(model):
+    yield (held := Held(model))
+    held.go.set()
+
+
+@pytest.fixture(scope="session")
+def sweeps():
+    """By label, grey frames of a probe that sways over one scene."""
+    random = np.random.default_rng(0)
+    return {
+        label: [pixels for pixels, _ in ultrasound.sweep(random, label, 12)] for label in ultrasound.LABELS
+    }
 
 
 class Rig:
@@ -97,9 +134,10 @@ class Rig:
             response = connection.getresponse()
             return response, response.read()
 
-    def post(self, path, id="", tab="one", **headers):
+    def post(self, path, id="", tab="one", box=None, room=None, **headers):
         headers = {"Content_Type": "application/json"} | headers
-        response, body = self.request("POST", path, json.dumps({"tab": tab, "id": id}), **headers)
+        fields = {"tab": tab, "id": id, "box": box, "room": room}
+        response, body = self.request("POST", path, json.dumps(fields), **headers)
         return response.status, json.loads(body)
 
 
@@ -109,7 +147,8 @@ def start(model, tmp_path):
     with ExitStack() as stack:
 
         def rig(source=None, classify=model, token=None, port=0, max_age=600, **options):
-            session = Session(classify, source or Fed(), max_age=max_age, **options)
+            source = source or Fed()
+            session = Session(classify, source, ScanArea(source, tmp_path / "saved", **options), max_age)
             server = stack.enter_context(Server(Access(token=token), port))
             stack.enter_context(server.serving(Viewers(session, model.provenance, tmp_path / "saved")))
             (thread := threading.Thread(target=session.run, daemon=True)).start()

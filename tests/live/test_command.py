@@ -49,7 +49,7 @@ def test_it_serves_until_stopped(tmp_path, scans, until):
         finally:
             run.kill()
     assert message["region"] == [40, 0, 440, 400]
-    assert len(message["words"]) == 3
+    assert len(message["verdict"]["details"]["words"]) == 3
     assert message["about"]["any_image"]
     assert "not diagnosis" in errors
     assert run.returncode == 0
@@ -105,10 +105,10 @@ def test_the_benchmark_accounts_for_its_frames(capsys, monkeypatch):
     from radedge_bench import live
 
     monkeypatch.setattr(live, "WARM_UP", 1)
-    monkeypatch.setattr(live, "SWEEP", 4)
+    monkeypatch.setattr(live, "SWEEP", 2)
     live.main(frames=5, viewers=0, device="cpu")
     _, pace, latency, memory = capsys.readouterr().out.splitlines()
     p50, p99, most = (float(word) for word in latency.split() if "." in word)
-    assert pace.startswith("5 frames at")
+    assert pace.startswith("5 frames analysed at")
     assert 0 < p50 <= p99 <= most
     assert memory.endswith(" at 5")

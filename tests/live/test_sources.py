@@ -1,27 +1,21 @@
-import base64
 import os
-import re
-import socketserver
-import struct
 import subprocess
 import sys
 import threading
-from contextlib import closing, suppress
-from fractions import Fraction
-from itertools import count, islice, pairwise
+from contextlib import closing
+from itertools import islice, pairwise
 
-import av
 import cv2
 import numpy as np
 import pytest
 from pydicom import uid
 
+from radedge.core.geometry import Box
 from radedge.errors import InputError, UsageError
 from radedge.live import sources
-from radedge.live.sources import ENDED, Capture, Gap, open_source, with_sink
+from radedge.live.sources import ENDED, Capture, Gap, open_source, usual_size, with_sink
+from support.camera import SECRET
 from support.dicom import encode, picture, write_ultrasound
-
-SECRET = "s3cret-word"
 
 
 def taken(source, limit=None):
@@ -98,58 +92,14 @@ def test_a_video_file_is_paced_in_rgb_and_ends_or_loops(tmp_path, monkeypatch):
     assert any(after.index <= before.index for before, after in pairwise(again))
 
 
-class Rtsp(socketserver.StreamRequestHandler):
-    """Enough of a camera: Basic authentication, and MPEG-4 in RTP on the same connection."""
-
-    def handle(self):
-        with suppress(OSError):
-            while request := b"\n".join(iter(lambda: self.rfile.readline().strip(), b"")).decode():
-                self.answer(request)
-
-    def answer(self, request):
-        status, extra, body = "200 OK", "Session: 1\r\n", ""
-        if base64.b64encode(f"viewer:{SECRET}".encode()).decode() not in request:
-            status, extra = "401 Unauthorized", 'WWW-Authenticate: Basic realm="test"\r\n'
-        elif request.startswith("DESCRIBE"):
-            body = "v=0\r\nm=video 0 RTP/AVP 96\r\na=rtpmap:96 MP4V-ES/90000\r\na=control:one\r\n"
-        elif request.startswith("SETUP"):
-            extra += "Transport: RTP/AVP/TCP;unicast;interleaved=0-1\r\n"
-        number = re.search(r"CSeq: (\d+)", request)[1]
-        head = f"RTSP/1.0 {status}\r\nCSeq: {number}\r\n{extra}Content-Length: {len(body)}\r\n\r\n"
-        self.wfile.write((head + body).encode())
-        if request.startswith("PLAY"):
-            for step in count():
-                if self.server.hung.wait(0.01):
-                    break
-                packet = struct.pack(">BBHII", 0x80, 0x80 | 96, step, 3000 * step, 1) + self.server.frame
-                self.wfile.write(struct.pack(">cBH", b"$", 0, len(packet)) + packet)
-
-
-def key_frame(width, height):
-    codec = av.CodecContext.create("mpeg4", "w")
-    codec.width, codec.height, codec.pix_fmt, codec.time_base = width, height, "yuv420p", Fraction(1, 30)
-    frame = av.VideoFrame.from_ndarray(np.full((height, width, 3), (200, 0, 0), np.uint8), format="rgb24")
-    return bytes((codec.encode(frame) + codec.encode(None))[0])
-
-
-@pytest.fixture
-def camera():
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Rtsp) as server:
-        server.daemon_threads, server.hung = True, threading.Event()
-        server.frame = key_frame(64, 48)
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        yield server
-        server.hung.set()
-        server.shutdown()
-
-
 def test_a_stream_that_stalls_is_lost_and_reopened_and_its_password_never_shows(camera, monkeypatch, capfd):
     monkeypatch.setattr(sources, "SILENCE", 0.5)
-    address = f"rtsp://viewer:{SECRET}@127.0.0.1:{camera.server_address[1]}/scan?key={SECRET}"
+    camera.play([np.full((48, 64, 3), (200, 0, 0), np.uint8)])
+    address = f"{camera.address}?key={SECRET}"
     source = open_source(address)
     with closing(source.captures(threading.Event())) as captures:
         assert next(captures).pixels.mean((0, 1)) == pytest.approx((200, 0, 0), abs=6)
-        camera.frame = key_frame(96, 64)  # A change of resolution is not scaled away.
+        camera.play([np.zeros((64, 96, 3), np.uint8)])  # A change of resolution is not scaled away.
         assert any(each.pixels.shape == (64, 96, 3) for each in islice(captures, 500))
         camera.hung.set()
         lost = next(each for each in captures if isinstance(each, Gap))
@@ -162,23 +112,33 @@ def test_a_stream_that_stalls_is_lost_and_reopened_and_its_password_never_shows(
     assert SECRET not in f"{source} {source.name} {source.title} {capfd.readouterr()}"
 
 
+# A device that gives the nearest of its sizes. Its pixels tell its format and its rate.
 FAKE_OPENCV = """
 import os, types, numpy
-CAP_V4L2, CAP_GSTREAMER, CAP_PROP_FRAME_WIDTH, CAP_PROP_FRAME_HEIGHT, COLOR_BGR2RGB = range(5)
+CAP_V4L2, CAP_GSTREAMER, COLOR_BGR2RGB = range(3)
+CAP_PROP_FRAME_WIDTH, CAP_PROP_FRAME_HEIGHT, CAP_PROP_FPS, CAP_PROP_FOURCC = range(4)
+YUYV, MJPG = (int.from_bytes(name, "little") for name in (b"YUYV", b"MJPG"))
+MODES = {YUYV: [(640, 480, 30)]}
 videoio_registry = types.SimpleNamespace(hasBackend=lambda backend: True)
 cvtColor = lambda pixels, code: pixels[..., ::-1].copy()
-class VideoCapture(dict):
+class VideoCapture:
     def __init__(self, address, backend):
         print("noise on stdout", address, flush=True)
         self.left = 3
+        self.asked = [640, 480, 30, YUYV]
     isOpened = lambda self: True
-    set = dict.__setitem__
+    def set(self, key, value):
+        if key != CAP_PROP_FOURCC or value in MODES:
+            self.asked[key] = value
+    def get(self, key):
+        width, _, _, code = self.asked
+        return (*min(MODES[code], key=lambda mode: abs(mode[0] - width)), code)[key]
     def grab(self):
         self.left -= 1
         return self.left >= 0
     def retrieve(self):
-        size = self.get(CAP_PROP_FRAME_HEIGHT, 480), self.get(CAP_PROP_FRAME_WIDTH, 640)
-        return True, numpy.full((*size, 3), (1, 2, 3), numpy.uint8)
+        width, height, rate, code = map(self.get, range(4))
+        return True, numpy.full((height, width, 3), (1, rate, code % 256), numpy.uint8)
 """
 
 
@@ -192,11 +152,27 @@ def fake_opencv(tmp_path, monkeypatch):
     return tmp_path / "cv2.py"
 
 
-def test_a_device_is_asked_for_its_size(fake_opencv):
-    source = open_source("7", size=(1920, 1080))
+USB_2 = "{YUYV: [(640, 480, 30), (1920, 1080, 5)], MJPG: [(640, 480, 60), (1920, 1080, 30)]}"
+
+
+@pytest.mark.parametrize(
+    ("modes", "region", "expected"),
+    [
+        (USB_2, None, (1920, "M", 30)),
+        (USB_2, Box(320, 100, 1600, 980), (1920, "M", 30)),
+        (USB_2, Box(0, 40, 640, 480), (640, "Y", 30)),
+        ("{YUYV: [(1920, 1080, 30)], MJPG: [(1920, 1080, 60)]}", None, (1920, "Y", 30)),
+        ("{YUYV: [(720, 576, 25)], MJPG: [(720, 576, 25)]}", None, (720, "Y", 25)),
+        ("{YUYV: [(640, 480, 30)]}", None, (640, "Y", 30)),
+    ],
+)
+def test_a_device_gives_mjpeg_only_where_that_gives_the_rate(fake_opencv, modes, region, expected):
+    fake_opencv.write_text(f"{FAKE_OPENCV}\nMODES = {modes}")
+    source = open_source("7", size=usual_size(region))
     (capture,) = taken(source, 1)
-    assert (source.name, capture.pixels.shape) == ("/dev/video7", (1080, 1920, 3))
-    assert (capture.pixels == (3, 2, 1)).all()
+    code, rate, blue = capture.pixels[0, 0].tolist()
+    assert (source.name, blue) == ("/dev/video7", 1)
+    assert (capture.pixels.shape[1], chr(code), rate) == expected
 
 
 def test_a_crash_in_the_decoder_is_only_a_loss(fake_opencv):

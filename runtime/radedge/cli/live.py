@@ -19,7 +19,6 @@ from radedge.cli.options import (
     Engine,
     Precision,
     Rank,
-    ScanArea,
     Words,
     parse_region,
 )
@@ -37,14 +36,25 @@ def live(
             help="A V4L2 device, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline.",
         ),
     ],
-    region: ScanArea = None,
+    region: Annotated[
+        str | None,
+        typer.Option(
+            metavar="X0,Y0,X1,Y1",
+            help="The scan area, in place of the one that is found. No page is ever sent anything outside "
+            "it. You can instead drag the area out on the page.",
+        ),
+    ] = None,
     size: Annotated[
-        str | None, typer.Option(metavar="WxH", help="The frame size to ask a device for, and to insist on.")
+        str | None,
+        typer.Option(
+            metavar="WxH",
+            help="The frame size to insist on. A device is asked for it, or else for 1920x1080.",
+        ),
     ] = None,
     loop: Annotated[bool, typer.Option("--loop/--once", help="Play a file again when it ends.")] = True,
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where Save writes.")] = Path(
-        "radedge-saved"
-    ),
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="Where Save writes, and a dragged scan area is kept.")
+    ] = Path("radedge-saved"),
     host: Annotated[str, typer.Option(help="Any but a loopback address needs RADEDGE_TOKEN.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8750,
     max_age: Annotated[
@@ -60,9 +70,10 @@ def live(
 ) -> None:
     """Classify and explain ultrasound video as it comes. It serves a page for a browser."""
     from radedge.core.geometry import Box
+    from radedge.live.scans import ScanArea
     from radedge.live.server import Server
     from radedge.live.session import Session
-    from radedge.live.sources import open_source, parse_size
+    from radedge.live.sources import open_source, parse_size, usual_size
     from radedge.live.viewers import Viewers, check_output
     from radedge.pipelines.domain import require_reference
     from radedge.pipelines.loading import load
@@ -74,7 +85,10 @@ def live(
     frame_size = None if size is None else parse_size(size)
     access = Access(host, os.environ.get(TOKEN) or None)
     check_output(output)
-    video = open_source(source, size=frame_size, loop=loop)
+    video = open_source(source, size=frame_size or usual_size(box), loop=loop)
+    area = ScanArea(
+        video, output, region=box, size=frame_size, as_published=as_published, any_image=any_image
+    )
     with (
         Server(access, port) as server,
         load(
@@ -94,9 +108,7 @@ def live(
         say_running(model.provenance.to_dict())
         if model.provenance.notice:
             say(model.provenance.notice)
-        session = Session(
-            model, video, region=box, size=frame_size, max_age=max_age, as_published=as_published
-        )
+        session = Session(model, video, area, max_age)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Being stopped is its normal end.
         with server.serving(Viewers(session, model.provenance, output)), suppress(KeyboardInterrupt):
             say(

@@ -21,6 +21,7 @@ from typing import Any
 
 HEADER = struct.Struct("<dQQII")  # Time, index, frames skipped, rows, columns.
 FINISHED, NO_BACKEND, NOT_OPENED = 0, 3, 4  # Exit statuses.
+_RATE, _ENOUGH = 30, 29  # Frames a second. NTSC's are 29.97.
 
 Grabs = Iterator[Callable[[], Any]]  # For each frame as it comes, a function that gives its RGB, or None.
 
@@ -70,8 +71,7 @@ def _device(job: dict[str, Any]) -> Grabs:
     if not video.isOpened():
         raise _NotOpenedError
     if job["size"]:
-        video.set(cv2.CAP_PROP_FRAME_WIDTH, job["size"][0])
-        video.set(cv2.CAP_PROP_FRAME_HEIGHT, job["size"][1])
+        _choose_format(video, *job["size"])
 
     def retrieve() -> Any:
         found, pixels = video.retrieve()
@@ -79,6 +79,27 @@ def _device(job: dict[str, Any]) -> Grabs:
 
     while video.grab():
         yield retrieve
+
+
+def _choose_format(video: Any, width: int, height: int) -> None:
+    """Raw pixels if the device gives them at the size and the full rate, and else MJPEG if that does better.
+
+    OpenCV always takes raw pixels, of which USB 2 carries under ten frames a second at 1920×1080.
+    """
+    import cv2
+
+    def ask(code: float) -> tuple[bool, float, float]:
+        video.set(cv2.CAP_PROP_FOURCC, code)  # First, since each format has its own sizes and rates.
+        video.set(cv2.CAP_PROP_FRAME_WIDTH, width)
+        video.set(cv2.CAP_PROP_FRAME_HEIGHT, height)
+        video.set(cv2.CAP_PROP_FPS, _RATE)
+        columns, rows = video.get(cv2.CAP_PROP_FRAME_WIDTH), video.get(cv2.CAP_PROP_FRAME_HEIGHT)
+        return (columns, rows) == (width, height), min(video.get(cv2.CAP_PROP_FPS), _ENOUGH), columns * rows
+
+    raw = video.get(cv2.CAP_PROP_FOURCC)
+    given = ask(raw)
+    if given[:2] != (True, _ENOUGH) and ask(int.from_bytes(b"MJPG", "little")) <= given:
+        ask(raw)
 
 
 def _stream(job: dict[str, Any]) -> Grabs:

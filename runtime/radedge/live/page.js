@@ -1,55 +1,59 @@
-// Asks for one frame at a time. Text from the server only ever goes into textContent.
+// The page's states and buttons. It asks for one picture at a time.
+
+import { $, sentence, write, writeDetails, writeFigures, writeNotes, writeReasons, writeVerdict } from "./panel.js";
+import * as picker from "./picker.js";
+import { decode, draw, room } from "./picture.js";
 
 const STATES = {
-  opening: "Opening", blank: "Blank", declined: "Declined", unusable: "Unusable frame", stalled: "Stalled",
-  lost: "Source lost", ended: "Ended", offline: "No connection", refused: "Refused",
+  opening: "Opening", analysing: "Analysing", late: "Model too slow", blank: "Blank", declined: "Declined",
+  unusable: "Unusable frame", stalled: "Stalled", lost: "Source lost", ended: "Ended", offline: "No connection",
+  refused: "Refused", frozen: "Frozen", screen: "Whole screen",
 };
-const HEAT = [[150, 20, 130], [240, 70, 40], [255, 170, 20], [255, 245, 150]]; // As in the saved pictures.
-const HEAT_SIDE = 56;
-const LIVE_WORDS = 5;
-const READABLE = 250; // Milliseconds between changes of the words and figures.
+const FREEZABLE = ["live", "analysing", "late"];
+const READABLE = 250; // Milliseconds between changes of the reasons and figures.
+const BOUNCE = 500; // A second press within this is a double tap, a glove's or a foot switch's.
 
-const $ = (id) => document.getElementById(id);
-const pen = $("scan").getContext("2d", { alpha: false });
-const heatPen = new OffscreenCanvas(HEAT_SIDE, HEAT_SIDE).getContext("2d");
-const tab = crypto.getRandomValues(new Uint32Array(2)).join("");
+const { body } = document, tab = crypto.getRandomValues(new Uint32Array(2)).join("");
 
-let shown = null; // The live message on screen.
-let frozen = null; // The id of the frozen frame.
-let screen = null; // The whole screen, while it is shown for choosing a region.
-let watching = null; // Aborts the loop that asks for frames.
-let busy = false;
-let expiry = 0;
-let written = -Infinity;
-let corner = null; // Where a drag over the scan began.
+let latest = null; // The last message about the video.
+let shown = null; // The message whose picture is on screen.
+let chosenHeat; // The map of the reason that was tapped.
+let watching = null; // Aborts the loop that asks for pictures.
+let expiries = [];
+let written = { time: -Infinity };
+let work = Promise.resolve(); // What buttons ask for is done in turn, so that no press is lost.
+
+const state = () => body.dataset.state;
+const isHeld = () => state() === "frozen" || state() === "screen";
+const isOn = (id) => $(id).ariaPressed === "true";
+const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 function takeToken() {
   // A fragment is sent to no server, and is then taken out of the address bar.
   const token = new URLSearchParams(location.hash.slice(1)).get("token");
   if (!token) return;
-  sessionStorage.setItem("token", token);
-  history.replaceState(null, "", location.pathname);
+  sessionStorage.setItem("token", encodeURIComponent(token));
+  history.replaceState(null, "", location.pathname + location.search);
 }
 
-async function ask(path, id, signal) {
+async function ask(path, fields, signal = AbortSignal.timeout(60000)) {
+  const token = sessionStorage.getItem("token");
   const response = await fetch(path, {
     method: "POST",
-    headers: { "Content-Type": "application/json", Authorization: `Bearer ${sessionStorage.getItem("token")}` },
-    body: JSON.stringify({ tab, id }),
+    headers: { "Content-Type": "application/json", ...(token && { Authorization: `Bearer ${token}` }) },
+    body: JSON.stringify({ tab, id: "", room: room(), ...fields }),
     signal,
   });
   const message = await response.json();
-  if (!response.ok) throw Object.assign(new Error(message.error), { refused: true });
-  if (message.jpeg) {
-    const text = atob(message.jpeg), bytes = new Uint8Array(text.length);
-    for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
-    message.picture = await createImageBitmap(new Blob([bytes], { type: "image/jpeg" }));
+  if (!response.ok) {
+    const cause = response.status !== 401 ? "" : token ? "The token is wrong. " : "A token is needed. ";
+    throw Object.assign(new Error(cause + sentence(message.error)), { refused: true });
   }
+  if (message.jpeg) message.picture = await decode(message.jpeg);
   return message;
 }
 
 async function watch() {
-  watching?.abort();
   const { signal } = (watching = new AbortController());
   let id = "";
   while (!signal.aborted) {
@@ -58,19 +62,18 @@ async function watch() {
     const timer = setTimeout(giveUp, 5000);
     signal.addEventListener("abort", giveUp);
     try {
-      const message = await ask("next", id, request.signal);
+      const message = await ask("next", { id }, request.signal);
       if (signal.aborted) return;
       id = message.id;
-      receive(message, asked + 1000 * message.life - performance.now());
-      message.picture?.close();
-      // So that the page does not flash when frames are declined now and then.
-      if (message.state === "declined") await new Promise((resolve) => setTimeout(resolve, READABLE));
+      receive(message, asked);
+      // So that the page does not flash when a frame is declined now and then.
+      if (!message.picture && message.state === "declined") await pause(READABLE);
       await new Promise(requestAnimationFrame); // A hidden page asks for nothing.
     } catch (error) {
       if (signal.aborted) return;
-      if (error.refused) showGap("refused", error.message);
-      else showGap("offline", "The server does not answer. Trying again.");
-      await new Promise((resolve) => setTimeout(resolve, 1000));
+      if (error.refused) show({ state: "refused", reason: error.message });
+      else show({ state: "offline", reason: "The server does not answer. Trying again." });
+      await pause(1000);
     } finally {
       clearTimeout(timer);
       signal.removeEventListener("abort", giveUp);
@@ -78,244 +81,197 @@ async function watch() {
   }
 }
 
-function receive(message, life) {
-  const { about, counts, figures } = message;
-  const late = () => showGap("stalled", "No current frame has arrived.");
-  write("source", about.source);
-  write("notice", about.notice ?? "");
-  $("notice").hidden = !about.notice;
-  write("provenance", `${about.bundle.name}, ${about.device}, ${about.precision}, gate: ${about.gate}`);
-  $("whole").hidden = !message.has_screen;
-  const totals = ["analysed", "declined", "dropped"].map((name, at) => `${counts[at].toLocaleString("en")} ${name}`).join(", ");
-  if (message.state !== "live") {
-    showGap(message.state, message.reason);
-    return write("figures", totals);
-  }
-  if (life <= 0) return late();
-  // The page takes a verdict down by itself, in case the server or the network has hung.
-  clearTimeout(expiry);
-  expiry = setTimeout(late, life);
-  if (!shown || performance.now() - written > READABLE) {
-    written = performance.now();
-    writeWords(message.words.slice(0, LIVE_WORDS));
-    const pace = figures.fps
-      ? `${figures.fps.toFixed(1)} frames/s · latency p50 ${figures.p50.toFixed(0)} ms, p99 ${figures.p99.toFixed(0)} ms · `
-      : "";
-    write("figures", pace + totals);
-  }
-  shown = message;
-  drawScan(message);
-  write("covered", `Covered by ${message.windows} window${message.windows > 1 ? "s" : ""}`);
-  writeVerdict(message, (index) => trace(message, index));
-  setState("live", about.recorded ? "Playback" : "Live");
-}
-
-function showGap(state, reason) {
-  clearTimeout(expiry);
-  shown = null;
-  write("reason", reason.charAt(0).toUpperCase() + reason.slice(1));
-  write("figures", "");
-  setState(state, STATES[state]);
-}
-
-function setState(state, text) {
-  if (document.body.dataset.state !== state) document.body.dataset.state = state;
-  write("state", text);
-  setButtons();
-}
-
-function setButtons() {
-  write("freeze", frozen || screen ? "Resume" : "Freeze");
-  $("save").disabled = busy || !(shown || frozen);
-  $("freeze").disabled = busy || !(shown || frozen || screen);
-  $("heat").disabled = $("whole").disabled = Boolean(frozen || screen);
-}
-
-function write(target, text) {
-  const node = typeof target === "string" ? $(target) : target;
-  if (node.textContent !== text) node.textContent = text;
-}
-
-function element(name, ...children) {
-  const node = document.createElement(name);
-  node.append(...children);
-  return node;
-}
-
-function fill(table, rows) {
-  $(table).replaceChildren(...rows.map((row) => element("tr", ...row.map((cell) => element("td", cell)))));
-}
-
-const percent = (share) => `${(100 * share).toFixed(0)}%`;
-
-function writeWords(words) {
-  const signed = (weight) => (weight < 0 ? "" : "+") + weight.toPrecision(3);
-  fill("words", words.map(([id, weight, term]) => [`Word ${id}`, term ?? "", signed(weight)]));
-}
-
-function writeVerdict({ classes, probabilities, notes }, pathOf) {
-  const [label, colour] = classes[probabilities.indexOf(Math.max(...probabilities))];
-  write("label", label);
-  $("label").style.color = colour;
-  if ($("classes").children.length !== classes.length) $("classes").replaceChildren(...classes.map(classRow));
-  classes.forEach(([name, own], index) => {
-    const [title, value, chart] = $("classes").children[index].children;
-    write(title, name);
-    write(value, percent(probabilities[index]));
-    chart.style.color = own;
-    chart.firstChild.setAttribute("d", pathOf(index));
-  });
-  if ($("notes").textContent !== notes.join("")) $("notes").replaceChildren(...notes.map((note) => element("li", note)));
-}
-
-function classRow() {
-  const [chart, path] = ["svg", "path"].map((name) => document.createElementNS("http://www.w3.org/2000/svg", name));
-  chart.setAttribute("viewBox", "0 -0.05 1 1.1");
-  chart.setAttribute("preserveAspectRatio", "none");
-  chart.append(path);
-  return element("div", element("span"), element("span"), chart);
-}
-
-function trace({ trace: points, probabilities }, index) {
-  const all = [...points, [1, probabilities]];
-  return all.map(([x, values], at) => (values ? `${all[at - 1]?.[1] ? "L" : "M"}${x} ${1 - values[index]}` : "")).join("");
-}
-
-function drawPicture({ picture, frame, aspect = 1 }) {
-  const { canvas } = pen, { width } = picture, height = Math.round(picture.height * aspect);
-  if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-  canvas.dataset.frame = frame;
-  pen.drawImage(picture, 0, 0, width, height);
-}
-
-function drawScan(message) {
-  drawPicture(message);
-  const { width, height } = pen.canvas, [left, top, right, bottom] = message.region;
-  const across = width / (right - left), down = height / (bottom - top);
-  const place = ([x0, y0, x1, y1]) => [(x0 - left) * across, (y0 - top) * down, (x1 - x0) * across, (y1 - y0) * down];
-  const area = place(message.analysed_area), line = Math.ceil(Math.max(width, height) / 700);
-  if ($("heat").getAttribute("aria-pressed") === "true") {
-    pen.globalCompositeOperation = "saturation"; // To grey, so that Doppler colour is not mistaken for the map.
-    pen.fillRect(...area);
-    pen.globalCompositeOperation = "source-over";
-    pen.drawImage(heatOf(message.heat_map), ...area);
-  }
-  const roi = place(message.roi);
-  const covered = message.covered.map((box) => [place(box), "#8a929e", line]);
-  for (const [box, colour, thickness] of [...covered, [area, "#56beff", line], [roi, "#000", 2 * line + 2], [roi, "#ffd640", 2 * line]]) {
-    Object.assign(pen, { strokeStyle: colour, lineWidth: thickness });
-    pen.strokeRect(...box);
-  }
-}
-
-function heatOf(map) {
-  const image = heatPen.createImageData(HEAT_SIDE, HEAT_SIDE), peak = Math.max(...map.flat(), 1e-30);
-  const between = (values, at) => {
-    const place = Math.min(Math.max(at, 0), values.length - 1), low = Math.floor(place);
-    return values[low] + (values[Math.ceil(place)] - values[low]) * (place - low);
+function receive(message, asked) {
+  latest = message;
+  write("source", message.about.source);
+  write("notice", message.about.notice ?? "");
+  if (!message.picture) return show(message);
+  // The page takes a picture and a verdict down by itself, in case the server or the network has hung.
+  const left = ({ life }) => asked + 1000 * life - performance.now();
+  const stalled = () => show({ state: "stalled", reason: "No current frame has arrived." });
+  const late = () => ({ ...message, state: "late", reason: "No current verdict has arrived.", verdict: null });
+  if (left(message) <= 0) return stalled();
+  const expire = () => {
+    show(late());
+    expiries.push(setTimeout(stalled, left(message)));
   };
-  const cell = (pixel) => ((pixel + 0.5) * map.length) / HEAT_SIDE - 0.5;
-  const channels = [0, 1, 2].map((channel) => HEAT.map((colour) => colour[channel]));
-  for (let x = 0; x < HEAT_SIDE; x++) {
-    const column = map.map((row) => between(row, cell(x)));
-    for (let y = 0; y < HEAT_SIDE; y++) {
-      const level = between(column, cell(y)) / peak, at = 4 * (y * HEAT_SIDE + x);
-      channels.forEach((stops, channel) => (image.data[at + channel] = between(stops, level * (HEAT.length - 1))));
-      image.data[at + 3] = 130 * (level - 0.1); // Fainter than in a still, as the scan is being read through it.
-    }
-  }
-  heatPen.putImageData(image, 0, 0);
-  return heatPen.canvas;
+  const ending = message.verdict && left(message.verdict) < left(message) - 1;
+  if (ending && left(message.verdict) <= 0) return expire();
+  show(message);
+  expiries.push(ending ? setTimeout(expire, left(message.verdict)) : setTimeout(stalled, left(message)));
 }
 
-async function freeze() {
-  const { id } = shown;
+// All that is on screen follows from one message.
+function show(message) {
+  const { picture, verdict, warning, reason = "" } = message, before = state();
+  holdExpiry();
+  if (shown?.picture !== picture) shown?.picture.close();
+  shown = picture ? message : null;
+  if (before !== message.state) body.dataset.state = message.state;
+  body.toggleAttribute("data-picture", Boolean(picture));
+  body.toggleAttribute("data-stuck", Boolean(warning));
+  const playing = warning ? "Stuck picture" : latest?.about.recorded ? "Playback" : "Live";
+  write("state", picture && !isHeld() ? playing : STATES[message.state]);
+  write("status", STATES[message.state] ?? "");
+  write(picture ? "why" : "reason", sentence(reason));
+  write("warning", warning ?? "");
+  $("warning").hidden = !warning;
+  $("hand").hidden = !message.by_hand;
+  writeNotes(verdict?.notes ?? message.notes ?? []);
+  if (verdict) writeVerdict(verdict);
+  if (before !== message.state || verdict?.scene !== written.scene || performance.now() - written.time > READABLE) {
+    written = { time: performance.now(), scene: verdict?.scene };
+    if (verdict) writeReasons(verdict, isHeld() && showReason);
+    writeFigures(message);
+    showDetails();
+  }
+  redraw();
+  write("freeze", { frozen: "Resume", screen: "Done" }[state()] ?? "Freeze");
+  const freezable = picture && FREEZABLE.includes(state());
+  $("freeze").ariaDisabled = String(!(freezable || isHeld()));
+  $("save").ariaDisabled = String(!(freezable || state() === "frozen"));
+  $("area").ariaDisabled = String(!latest?.has_screen || ["offline", "refused"].includes(state()));
+  $("area").ariaPressed = String(state() === "screen");
+  $("overlay").ariaDisabled = $("details").ariaDisabled = String(state() === "screen");
+}
+
+function redraw() {
+  if (!shown) return;
+  const verdict = isOn("overlay") ? shown.verdict : null;
+  draw(shown, verdict, chosenHeat);
+  $("roi").hidden = !verdict?.lesion;
+  $("covered").hidden = !verdict?.covered.length;
+}
+
+function showReason(heat) {
+  chosenHeat = heat;
+  $("overlay").ariaPressed = "true";
+  redraw();
+}
+
+function showDetails() {
+  $("facts").hidden = !(latest && isOn("details"));
+  if (!$("facts").hidden) writeDetails(latest, shown?.verdict);
+}
+
+function holdExpiry() {
+  expiries.forEach(clearTimeout);
+  expiries = [];
+}
+
+// Stops the video on the picture that is on screen, and shows what `request` gives in its place.
+async function hold(request) {
   watching.abort();
+  holdExpiry();
   try {
-    const message = await ask("freeze", id, AbortSignal.timeout(15000));
-    clearTimeout(expiry);
-    [frozen, shown] = [id, null];
-    drawPicture(message);
-    writeVerdict(message, (index) => `M0 -1H${message.probabilities[index]}V2H0z`);
-    writeWords(message.words);
-    fill("heads", [
-      ...message.heads.map(([head, label, share]) => [head, label, percent(share)]),
-      ["attention", `to the ROI, by layer: ${message.attention.map(percent).join(", ")}`, ""],
-    ]);
-    write("source", `Not live: frame ${message.frame}, from ${message.clock}`);
-    write("figures", "");
-    setState("frozen", "Frozen");
+    const message = await request();
+    chosenHeat = undefined;
+    show(message);
   } catch (error) {
     resume();
     throw error;
   }
 }
 
-async function showScreen() {
-  const message = await ask("screen", "", AbortSignal.timeout(15000));
-  watching.abort();
-  clearTimeout(expiry);
-  [screen, shown] = [message, null];
-  drawPicture(message);
-  write("source", "Not live, not analysed and not saved");
-  write("pick", "Drag across the scan, to get the options that fix its area.");
-  setState("screen", "Whole screen");
+async function freeze() {
+  if (!shown) throw Object.assign(new Error("There is no picture."), { refused: true });
+  const { id } = shown;
+  await hold(async () => ({ ...(await ask("freeze", { id })), id, state: "frozen" }));
+  write("source", `Not live: frame ${shown.frame + 1}, ${shown.clock}`);
 }
 
 function resume() {
-  frozen = screen = null;
-  write("pick", "");
+  chosenHeat = undefined;
+  picker.close();
+  // Focus would be lost with the button that has it.
+  if (document.activeElement.matches("#reasons *, #box *, #automatic")) $("freeze").focus();
   write("source", "");
-  showGap("opening", "Waiting for the next frame.");
+  show({ state: "opening", reason: "Waiting for the next frame." });
   watch();
 }
 
 async function save() {
-  if (!frozen) await freeze();
-  return `Saved as ${(await ask("save", frozen, AbortSignal.timeout(60000))).folder}`;
+  if (state() !== "frozen") await freeze();
+  return `Saved as ${(await ask("save", { id: shown.id })).folder}`;
 }
 
-async function attempt(action, failure) {
-  const report = (text, failed) => Object.assign($("outcome"), { textContent: text, className: failed ? "failed" : "" });
-  busy = true;
-  setButtons();
-  report("");
+async function showScreen() {
+  await hold(async () => ({ ...(await ask("screen")), state: "screen" }));
+  write("source", "Not live, not analysed and not saved");
+  write("pick", "");
+  picker.open(shown.region, shown.area, (box) => attempt(() => setArea(box), "Not set"));
+}
+
+async function setArea(box) {
+  if (state() !== "screen") return "";
   try {
-    report((await action()) ?? "");
+    const { unkept } = await ask("area", { id: shown.id, box });
+    shown.area = box;
+    write("pick", box ? `As options: --size ${shown.id} --region ${box}` : "");
+    if (!box) resume();
+    if (unkept) return { failure: `The scan area is changed, but only until a restart. ${unkept}` };
+    return box ? "The scan area is set, and will be kept." : "The scan area is automatic again.";
   } catch (error) {
-    report(`${failure}. ${error.refused ? error.message : "The server does not answer."}`, true);
+    picker.show(shown.area);
+    throw error;
   }
-  busy = false;
-  setButtons();
 }
 
-function pointOf({ offsetX, offsetY }) {
-  const { clientWidth, clientHeight, width, height } = pen.canvas, [left, top, right, bottom] = (screen ?? shown).region;
-  const scale = Math.min(clientWidth / width, clientHeight / height);
-  const along = (offset, room, side, start, end) =>
-    Math.round(start + (end - start) * Math.min(Math.max(0.5 + (offset - room / 2) / (scale * side), 0), 1));
-  return [along(offsetX, clientWidth, width, left, right), along(offsetY, clientHeight, height, top, bottom)];
+// `action` may give a message, or { failure }.
+function attempt(action, failure) {
+  const report = (text, failed) => Object.assign($("outcome"), { textContent: text, className: failed ? "failed" : "" });
+  work = work.then(async () => {
+    report("");
+    try {
+      const outcome = (await action()) ?? "";
+      report(outcome.failure ?? outcome, outcome.failure);
+      // Under moving video, good news soon goes.
+      if (!isHeld() && !outcome.failure) setTimeout(() => $("outcome").textContent === outcome && report(""), 4000);
+    } catch (error) {
+      report(`${failure}. ${error.refused ? error.message : "The server does not answer."}`, true);
+    }
+  });
 }
 
-function pick(event) {
-  if (!(screen ?? shown) || !corner) return;
-  const [x, y] = pointOf(event), [startX, startY] = corner;
-  const box = [Math.min(x, startX), Math.min(y, startY), Math.max(x, startX), Math.max(y, startY)];
-  write("pick", x !== startX && y !== startY ? `--size ${(screen ?? shown).size.join("x")} --region ${box}` : "");
-  corner = null;
+function toggle(id, then) {
+  $(id).ariaPressed = String(!isOn(id));
+  then();
 }
 
-$("freeze").onclick = () => attempt(frozen || screen ? resume : freeze, "Not frozen");
-$("save").onclick = () => attempt(save, "Not saved");
-$("whole").onclick = () => attempt(showScreen, "Not shown");
-$("heat").onclick = () => $("heat").setAttribute("aria-pressed", $("heat").getAttribute("aria-pressed") !== "true");
-$("scan").onpointerdown = (event) => {
-  corner = (screen ?? shown) && pointOf(event);
-  event.target.setPointerCapture(event.pointerId); // The drag may end beyond the edge.
+const ACTIONS = {
+  freeze: () => attempt(() => (isHeld() ? resume() : freeze()), "Not frozen"),
+  save: () => attempt(save, "Not saved"),
+  area: () => attempt(() => (state() === "screen" ? resume() : showScreen()), "Not shown"),
+  automatic: () => attempt(() => setArea(null), "Not changed"),
+  overlay: () => toggle("overlay", redraw),
+  details: () => toggle("details", showDetails),
 };
-$("scan").onpointerup = pick;
+const pressed = {};
+
+// A button is never `disabled`, which would take the focus from it.
+function press({ id, ariaDisabled }, { timeStamp }) {
+  if (ariaDisabled === "true" || timeStamp - pressed[id] < BOUNCE) return;
+  pressed[id] = timeStamp;
+  ACTIONS[id]();
+}
+
+for (const button of document.querySelectorAll("nav button")) {
+  // As the finger lands: the picture moves on before it lifts, and a glove that slides gives no click.
+  button.onpointerdown = (event) => event.button === 0 && press(button, event);
+  button.onclick = (event) => event.detail === 0 && press(button, event);
+  button.oncontextmenu = () => false;
+}
+document.onkeydown = (event) => {
+  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.repeat) return event.key !== "Enter"; // Held down, it would click again and again.
+  const key = event.key.toLowerCase(), button = [...document.querySelectorAll("nav button")].find((each) => each.ariaKeyShortcuts === key);
+  if (button) press(button, event);
+  else if (key === " " && event.target === body) press($("freeze"), event);
+  else if (key === "escape" && !$("facts").hidden) toggle("details", showDetails);
+  else if (key === "escape" && isHeld()) press($("freeze"), event);
+};
 // A hidden page's timers are put off, so it would come back with its last verdict.
-document.onvisibilitychange = () => shown && showGap("opening", "Waiting for the next frame.");
+document.onvisibilitychange = () => shown && !isHeld() && show({ state: "opening", reason: "Waiting for the next frame." });
 window.onhashchange = takeToken;
 takeToken();
 watch();

@@ -12,7 +12,10 @@ from importlib.resources import files
 
 from aiohttp import web
 
-from radedge.live.viewers import GoneError, Message, Viewers
+from radedge.core.geometry import Box
+from radedge.errors import InputError, UsageError
+from radedge.live.messages import Message
+from radedge.live.viewers import GoneError, Request, Viewers
 from radedge.web import Access, HttpError, HttpServer, guard, read
 
 CONNECTIONS, BODY = 32, 1024
@@ -20,7 +23,7 @@ CONNECTIONS, BODY = 32, 1024
 _ASSETS = {
     "/": ("page.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "panel", "picture", "picker")},
 }
 
 
@@ -34,7 +37,7 @@ class Server(HttpServer):
         app = web.Application(middlewares=[guard(self.access, _ASSETS, remedy)])
         app.add_routes(web.get(path, _asset) for path in _ASSETS)
         # POST even for a frame, since a browser then always says where the request comes from.
-        actions = (viewers.next, viewers.freeze, viewers.save, viewers.screen)
+        actions = (viewers.next, viewers.freeze, viewers.save, viewers.screen, viewers.area)
         app.add_routes(web.post(f"/{action.__name__}", partial(_act, action)) for action in actions)
         try:
             with self.running(app, idle=10, grace=0.1):
@@ -48,23 +51,29 @@ async def _asset(request: web.Request) -> web.Response:
     return web.Response(text=files("radedge.live").joinpath(name).read_text("utf-8"), content_type=kind)
 
 
-async def _act(action: Callable[[str, str], Message], request: web.Request) -> web.Response:
-    arguments = _arguments(await read(request, BODY))
-    if not arguments or request.content_type != "application/json":
+async def _act(action: Callable[[Request], Message], request: web.Request) -> web.Response:
+    asked = _parse(await read(request, BODY))
+    if not asked or request.content_type != "application/json":
         raise HttpError(HTTPStatus.BAD_REQUEST, "Send a JSON object with the strings tab and id.")
     try:
-        return web.json_response(await asyncio.to_thread(action, *arguments))
+        return web.json_response(await asyncio.to_thread(action, asked))
     except GoneError as error:
         raise HttpError(HTTPStatus.GONE, str(error)) from None
+    except (InputError, UsageError) as error:
+        raise HttpError(HTTPStatus.UNPROCESSABLE_ENTITY, str(error)) from None
     except OSError as error:
         reason = f"{error.strerror}. Check the output folder."
         raise HttpError(HTTPStatus.INSUFFICIENT_STORAGE, reason) from None
 
 
-def _arguments(body: bytes) -> tuple[str, str] | None:
+def _parse(body: bytes) -> Request | None:
     try:
-        request = json.loads(body)
-        tab, id = request["tab"], request["id"]
+        fields = json.loads(body)
+        tab, id, box, room = fields["tab"], fields["id"], fields.get("box"), fields.get("room")
+        numbers = [*(box or ()), *(room or ())]
+        if isinstance(tab, str) and isinstance(id, str) and all(type(each) is int for each in numbers):
+            width, height = room or Request._field_defaults["room"]
+            return Request(tab, id, Box(*box) if box else None, (max(width, 1), max(height, 1)))
     except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-    return (tab, id) if isinstance(tab, str) and isinstance(id, str) else None
+        pass
+    return None

@@ -1,6 +1,8 @@
-"""The loop: one thread captures, and the caller's analyses whichever frame is newest.
+"""The loop: one thread captures and shows every frame, and the caller's analyses whichever is newest.
 
-What is kept from frame to frame is bounded, and goes by time and not by count.
+A picture waits for its own verdict until the next picture comes. It is then shown with the newest verdict,
+if it still resembles the frame that this came from, and else with none. So neither a slow model nor a second
+look in FP32 makes the picture stutter, and no verdict stands beside another scene.
 """
 
 from __future__ import annotations
@@ -13,95 +15,50 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
-from functools import reduce
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from radedge.core.frames import Frame, Pixels
-from radedge.core.geometry import Box, Orientation
-from radedge.core.results import Classification, Floats
-from radedge.core.scan_area import PaneTracker
+from radedge.core.frames import Frame
+from radedge.core.results import Classification
 from radedge.errors import BlankFrameError, DeclinedError, InputError
+from radedge.live.scans import Scan, ScanArea
 from radedge.live.sources import ENDED, Capture, Gap, Source
+from radedge.live.verdicts import WINDOW, Analysis, Refusal, Smoother
 
-SMOOTHING = 0.5  # The time constant, in seconds.
-WINDOW = 10.0  # Seconds of trace and of timings.
-_TRACE_STEP = 0.1
-
-Point = tuple[float, tuple[float, ...] | None]
-
-
-WHOLE_FRAME = "With --as-published and no --region, the whole frame is shown and saved, with any name on it."
-WITHHELD = "No scan was found. The verdict is of the whole screen, which is not shown as it may bear a name."
 log = logging.getLogger(__name__)
 
-_STALLED = Gap("stalled", "No frame has come from the source.")
-_LATE = Gap(
-    "stalled", "The model's answers come too late to be current. Use a faster one, or raise --max-age."
-)
+ANALYSING = Gap("analysing", "Hold the probe still for a moment.")
+LATE = Gap("late", "The model's answers come too late to be current. Use a faster one, or raise --max-age.")
+STALLED = Gap("stalled", "No frame has come from the source. Check the scanner and its cable.")
 _BLANK = Gap("blank", "The scan area is blank, so it gets no verdict. Check the probe.")
 
 
-@dataclass(frozen=True, eq=False)
-class Analysis:
-    """A frame and its own result. They never travel apart."""
+class View(NamedTuple):
+    """A picture, and what stands beside it."""
 
-    pixels: Pixels
-    result: Classification
-    captured: float
-    done: float
-    clock: datetime
-    """When it was captured, in local time."""
-    smoothed: tuple[float, ...]
-    trace: tuple[Point, ...]
+    scan: Scan
+    verdict: Analysis | Gap
     figures: Mapping[str, float]
-    unchanged: float
-    """Seconds for which the source has repeated this picture."""
-
-    @property
-    def shown(self) -> Box:
-        """The box round every pane."""
-        return reduce(Box.joined, self.result.panes)
-
-    def scan(self) -> Pixels:
-        """All of the frame that may leave the process: ``shown``, and black between its panes."""
-        box = self.shown
-        if len(self.result.panes) == 1:
-            return self.pixels[box.slices]
-        scan = np.zeros_like(self.pixels[box.slices])
-        for pane in self.result.panes:
-            scan[pane.shifted(-box.x0, -box.y0).slices] = self.pixels[pane.slices]
-        return scan
 
 
 class Session:
     def __init__(
-        self,
-        model: Callable[[Frame], Classification],
-        source: Source,
-        *,
-        region: Box | None = None,
-        size: tuple[int, int] | None = None,
-        max_age: float = 1.0,
-        as_published: bool = False,
+        self, model: Callable[[Frame], Classification], source: Source, area: ScanArea, max_age: float = 1.0
     ) -> None:
-        self.source, self.max_age = source, max_age
+        self.source, self.area, self.max_age = source, area, max_age
         self.analysed = self.declined = self.dropped = 0
-        self.screen: Pixels | None = None
-        """The newest whole frame, to choose a region on. Never kept once a region is fixed."""
-        self.observe: Callable[[Analysis], None] = lambda analysis: None
-        """Is given every analysis, on the loop's thread. The benchmark reads its times."""
-        self._model, self._area = model, _ScanArea(source, region, size, search=not as_published)
-        self._smoother, self._meter = Smoother(), Meter()
-        self._stop = threading.Event()
-        self._arrived, self._changed = threading.Condition(), threading.Condition()
-        self._newest: Capture | Gap | BaseException | None = None
-        self._current: Analysis | Gap = Gap("opening", "Waiting for the first frame.")
+        """Frames. One that the model had no time for is dropped, though it may have been shown."""
+        self.observe: Callable[[float, float], None] = lambda captured, done: None
+        """Is given the times of every analysis, on the loop's thread. The benchmark reads them."""
+        self._model, self._smoother = model, Smoother()
+        self._pictures, self._results = Meter(), Meter()
+        self._stop, lock = threading.Event(), threading.Lock()
+        self._arrived, self._changed = threading.Condition(lock), threading.Condition(lock)
+        self._unanalysed: Scan | None = None
+        self._unshown: Scan | None = None
+        self._failure: BaseException | None = None
+        self._current: View | Gap = Gap("opening", "Waiting for the first frame.")
         self._turn = 0
-        self._busy = False
+        self._newest = -math.inf  # When the last frame was captured.
         self._logged: Gap | None = None
 
     def run(self) -> None:
@@ -109,13 +66,17 @@ class Session:
         capturing = threading.Thread(target=self._capture, name="radedge-capture", daemon=True)
         capturing.start()
         try:
-            while item := self._take():
-                self._busy = True
-                self._publish(item if isinstance(item, Gap) else self._analyse(item))
-                self._busy = False
+            while scan := self._take():
+                result = self.analyse(scan)
+                done = time.monotonic()
+                with self._changed:
+                    self._conclude(scan, result, done)
+                if not isinstance(result, Gap):
+                    self.observe(scan.captured, done)
         finally:
             self.stop()
-            self._publish(Gap("ended", "The server has stopped."))
+            with self._changed:
+                self._publish(Gap("ended", "The server has stopped."))
             capturing.join()
 
     def stop(self) -> None:
@@ -123,123 +84,124 @@ class Session:
             self._stop.set()
             self._arrived.notify()
 
-    def watch(self, after: int, timeout: float) -> tuple[int, Analysis | Gap]:
+    def analyse(self, scan: Scan) -> Classification | Gap:
+        """Any thread may call it."""
+        try:
+            return self._model(scan.frame)
+        except InputError as error:
+            return self._gap(error)
+
+    def watch(self, after: int, timeout: float) -> tuple[int, View | Gap]:
         """What is current and its turn, as soon as that is not ``after``. It is never an old analysis."""
         with self._changed:
             self._changed.wait_for(lambda: self._turn != after, timeout)
-            turn, current = self._turn, self._current
-        if isinstance(current, Analysis) and time.monotonic() - current.captured > self.max_age:
-            return turn, _LATE if self._busy else _STALLED
+            turn, current, oldest = self._turn, self._current, time.monotonic() - self.max_age
+        if isinstance(current, Gap):
+            return turn, current
+        if current.scan.captured < oldest:
+            return turn, STALLED if self._newest < oldest else LATE
+        if isinstance(current.verdict, Analysis) and current.verdict.scan.captured < oldest:
+            return turn, current._replace(verdict=LATE)
         return turn, current
 
     def _capture(self) -> None:
         try:
             with closing(self.source.captures(self._stop)) as captures:
                 for item in captures:
-                    self._offer(item)
+                    self._arrive(item)
         except BaseException as error:
-            self._offer(error)
+            self._failure = error
+            self.stop()
 
-    def _offer(self, item: Capture | Gap | BaseException) -> None:
-        with self._arrived:
-            self.dropped += isinstance(self._newest, Capture)
-            self.dropped += item.skipped if isinstance(item, Capture) else 0
-            self._newest = item
-            self._arrived.notify()
-
-    def _take(self) -> Capture | Gap | None:
-        with self._arrived:
-            self._arrived.wait_for(lambda: self._newest or self._stop.is_set())
-            item, self._newest = self._newest, None
-        if isinstance(item, BaseException):
-            raise item
-        return None if self._stop.is_set() else item
-
-    def _analyse(self, capture: Capture) -> Analysis | Gap:
-        self.screen = None if self._area.fixed else capture.pixels
+    def _arrive(self, item: Capture | Gap) -> None:
+        paused = isinstance(item, Gap) or item.time - self._newest > self.max_age
+        if paused:
+            self.area.interrupt()
         try:
-            result = self._model(self._area(capture))
-        except BlankFrameError:
-            return _BLANK
+            scan = item if isinstance(item, Gap) else self.area(item)
         except InputError as error:
-            declined = isinstance(error, DeclinedError)
-            self.declined += declined
-            reason = str(error).removeprefix(f"{self.source.name}: ")
-            return Gap("declined" if declined else "unusable", reason)
-        done, last, unchanged = time.monotonic(), self._current, 0.0
-        if (
-            isinstance(last, Analysis)
-            and last.pixels.shape == capture.pixels.shape
-            and capture.time - last.captured <= self.max_age
-        ):
-            # A grabber that has lost its signal may repeat its last frame for ever.
-            before, after = (each.pixels[result.analysed_area.slices][::8, ::8] for each in (last, capture))
-            if np.array_equal(before, after):
-                unchanged = last.unchanged + capture.time - last.captured
-        else:
-            self._smoother.interrupt()
-            self._meter = Meter()  # Or the pause would count as slow frames.
-        smoothed = self._smoother.add(capture.time, result.probabilities)
-        self._meter.add(capture.time, done)
-        self.analysed += 1
-        return Analysis(
-            pixels=np.zeros_like(capture.pixels) if WITHHELD in result.notes else capture.pixels,
-            result=result,
-            captured=capture.time,
-            done=done,
-            clock=(datetime.now() - timedelta(seconds=done - capture.time)).astimezone(),
-            smoothed=smoothed,
-            trace=tuple(self._smoother.trace),
-            figures=self._meter.figures(),
-            unchanged=unchanged,
-        )
-
-    def _publish(self, current: Analysis | Gap) -> None:
+            scan = self._gap(error)
         with self._changed:
-            if current == self._current:
+            if self._stop.is_set():
                 return
-            self._turn, self._current = self._turn + 1, current
-            self._changed.notify_all()
-        if isinstance(current, Analysis):
-            self.observe(current)
-            if self._logged and self._logged.state == "lost":
-                log.info("%s: it is back.", self.source.name)
-                self._logged = None
-        elif current.state in ("lost", "unusable") or current is ENDED:
-            # Once, though it is tried again each second, or recurs with each frame's number.
-            if (kind := Gap(current.state, re.sub(r"\d+", "", current.reason))) != self._logged:
-                log.warning("%s: %s", self.source.name, current.reason)
+            if isinstance(item, Capture):
+                self._newest, self.dropped = item.time, self.dropped + item.skipped
+            self.dropped += self._unanalysed is not None
+            if paused or isinstance(scan, Gap):
+                self._pictures, self._results = Meter(), Meter()  # Or the pause would count as slow frames.
+                self._smoother.interrupt()
+            elif self._unshown:
+                self._show(self._unshown)
+            if isinstance(scan, Gap):
+                self._unshown = self._unanalysed = None
+                self.declined += scan.state == "declined"
+                self._publish(scan)
+            else:
+                self._unshown = self._unanalysed = scan
+                self._arrived.notify()
+
+    def _take(self) -> Scan | None:
+        with self._arrived:
+            self._arrived.wait_for(lambda: self._unanalysed or self._stop.is_set())
+            scan, self._unanalysed = self._unanalysed, None
+        if self._failure:
+            raise self._failure
+        return None if self._stop.is_set() else scan
+
+    def _conclude(self, scan: Scan, result: Classification | Gap, done: float) -> None:
+        if isinstance(result, Gap):
+            self.declined += result.state == "declined"
+            self._log(result)
+        else:
+            self.analysed += 1
+        self._results.add(scan.captured, done)
+        self._smoother.add(scan, result)
+        if self._unshown is scan:
+            self._unshown = None
+            self._show(scan)
+        elif isinstance(view := self._current, View) and view.verdict is ANALYSING:
+            self._publish(view._replace(verdict=self._verdict_for(view.scan)))
+
+    def _show(self, scan: Scan) -> None:
+        self._pictures.add(scan.captured, time.monotonic())
+        figures = self._results.figures()
+        if figures and (pictures := self._pictures.figures()):
+            figures["shown"] = pictures["fps"]
+        self._publish(View(scan, self._verdict_for(scan), figures))
+
+    def _verdict_for(self, scan: Scan) -> Analysis | Gap:
+        newest = self._smoother.current
+        if newest is None or not (newest.scan is scan or scan.resembles(newest.scan)):
+            return LATE if newest and scan.captured - newest.scan.captured > self.max_age else ANALYSING
+        return newest.gap if isinstance(newest, Refusal) else newest
+
+    def _gap(self, error: InputError) -> Gap:
+        if isinstance(error, BlankFrameError):
+            return _BLANK
+        reason = str(error).removeprefix(f"{self.source.name}: ")
+        return Gap("declined" if isinstance(error, DeclinedError) else "unusable", reason)
+
+    def _publish(self, current: View | Gap) -> None:
+        if current == self._current:
+            return
+        self._turn, self._current = self._turn + 1, current
+        self._changed.notify_all()
+        if isinstance(current, Gap):
+            self._log(current)
+        elif self._logged and self._logged.state == "lost":
+            log.info("%s: it is back.", self.source.name)
+            self._logged = None
+
+    def _log(self, gap: Gap) -> None:
+        """Once, though a source is tried again each second, and a fault recurs with each frame's number."""
+        if gap.state in ("lost", "unusable") or gap is ENDED:
+            if (kind := Gap(gap.state, re.sub(r"\d+", "", gap.reason))) != self._logged:
+                log.warning("%s: %s", self.source.name, gap.reason)
             self._logged = kind
 
 
-class Smoother:
-    """An exponential mean of the probabilities, and its trace, which has None at each interruption."""
-
-    def __init__(self) -> None:
-        self.trace: deque[Point] = deque()
-        self._mean: NDArray[np.float64] | None = None
-        self._time = 0.0
-
-    def add(self, time: float, probabilities: Floats) -> tuple[float, ...]:
-        first, new = self._mean is None, probabilities.astype(np.float64)
-        kept = math.exp(min(self._time - time, 0) / SMOOTHING)
-        self._mean = new if self._mean is None else kept * self._mean + (1 - kept) * new
-        self._time, mean = time, tuple(self._mean.tolist())
-        if first or time - self.trace[-1][0] >= _TRACE_STEP:
-            self.trace.append((time, mean))
-        while self.trace[0][0] < time - WINDOW:
-            self.trace.popleft()
-        return mean
-
-    def interrupt(self) -> None:
-        """What comes next may be another organ, or another patient."""
-        if self._mean is not None:
-            self.trace.append((self._time, None))
-        self._mean = None
-
-
 class Meter:
-    """Frames a second and capture-to-result latency, over the last ``WINDOW``."""
+    """Frames a second and the latency from capture, over the last ``WINDOW``."""
 
     def __init__(self) -> None:
         self._laps: deque[tuple[float, float]] = deque()
@@ -256,44 +218,3 @@ class Meter:
         ranked = sorted(latency for _, latency in self._laps)
         p50, p99 = (1000 * ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.99))
         return {"fps": (len(ranked) - 1) / span, "p50": p50, "p99": p99}
-
-
-class _ScanArea:
-    """Makes a capture a frame that has its scan area: the user's, the header's, or the one in its pixels."""
-
-    def __init__(
-        self, source: Source, region: Box | None, size: tuple[int, int] | None, search: bool
-    ) -> None:
-        self.fixed = (region,) if region else source.panes
-        self._source, self._size = source, size
-        self._tracker = PaneTracker() if search and not self.fixed else None
-        self._notes = source.notes if self.fixed or search else (*source.notes, WHOLE_FRAME)
-
-    def __call__(self, capture: Capture) -> Frame:
-        self._check_size(*capture.pixels.shape[1::-1])
-        panes = self._tracker.update(capture.pixels) if self._tracker else self.fixed
-        frame = capture.frame or Frame(self._source.name, capture.index, lambda: capture.pixels)
-        largest = max(panes, key=lambda pane: pane.area, default=None)
-        return replace(
-            frame,
-            decode=lambda: capture.pixels,
-            region=frame.region if frame.region in panes else largest,
-            notes=(*self._notes, WITHHELD) if self._tracker and not panes else self._notes,
-            panes=panes,
-            orientation=Orientation(),  # Boxes are in the pixels that are shown and saved.
-        )
-
-    def _check_size(self, width: int, height: int) -> None:
-        """A fixed region suits one layout. At another size it could miss the scan, or take in a name."""
-        if self._size not in (None, (width, height)):
-            raise InputError(
-                "the frame is {}×{}, not {}×{}. ".format(width, height, *self._size or ())
-                + "Set the scanner's output back, or start again without --size and --region."
-            )
-        for region in self.fixed:
-            if region.x1 > width or region.y1 > height:
-                raise InputError(
-                    f"the region {','.join(map(str, region))} leaves the {width}×{height} frame. "
-                    "Check --region, and for a device --size."
-                )
-            self._size = width, height

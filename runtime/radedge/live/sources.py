@@ -32,8 +32,7 @@ from radedge.readers import Frames
 from radedge.readers.faults import REMEDY
 from radedge.readers.files import read_frames
 
-State = Literal["opening", "blank", "declined", "unusable", "stalled", "lost", "ended"]
-
+State = Literal["opening", "analysing", "late", "blank", "declined", "unusable", "stalled", "lost", "ended"]
 
 KINDS = "a device such as /dev/video0, a video file, a DICOM cine, an rtsp:// address or a GStreamer pipeline"
 PYTHONS = (sys.executable, "/usr/bin/python3")
@@ -96,6 +95,10 @@ class Source(Protocol):
     """The tissue regions in a file's header."""
     notes: tuple[str, ...]
 
+    @property
+    def identity(self) -> str:
+        """What tells it from other sources in a later run. It holds no password."""
+
     def captures(self, stop: Event) -> Generator[Capture | Gap, None, None]:
         """Each frame at its own time, until ``stop`` is set or ``ENDED`` is given."""
 
@@ -126,6 +129,14 @@ def parse_size(text: str) -> tuple[int, int]:
     raise UsageError(f"--size {text}: it is not a frame's size. Give WIDTHxHEIGHT, such as 1920x1080.")
 
 
+def usual_size(region: Box | None) -> tuple[int, int]:
+    """What to ask a device for when no size is given. It gives the nearest that it has.
+
+    A region that fits OpenCV's own 640×480 was most likely measured on that.
+    """
+    return (640, 480) if region and region.x1 <= 640 and region.y1 <= 480 else (1920, 1080)
+
+
 def with_sink(pipeline: str) -> str:
     """Ends it in a sink that gives BGR and keeps one frame. The properties of a user's own sink win."""
     sink = re.search(r"!\s*appsink\b([^!]*)$", pipeline)
@@ -142,6 +153,7 @@ class Recording:
 
     def __init__(self, frames: Frames, *, loop: bool) -> None:
         self.name, self.notes = frames.source, frames.notes
+        self.identity = os.path.realpath(frames.source)
         self.panes = frames.panes or ((frames.region,) if frames.region else ())
         if frames.interval:
             steps = np.diff(frames.times, append=frames.times[-1] + frames.interval).clip(0, _LONGEST_STEP)
@@ -199,6 +211,10 @@ class Grabber:
 
     def __post_init__(self) -> None:
         self._python = _python_with(self.backend, self.name)
+
+    @property
+    def identity(self) -> str:
+        return re.sub(r"(?<=//)[^/@]*@|(?:user-pw|passphrase)=\S*", "", self.address)
 
     def captures(self, stop: Event) -> Generator[Capture | Gap, None, None]:
         while True:
