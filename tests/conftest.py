@@ -133,7 +133,7 @@ def empty_pictures(monkeypatch):
     """For ``screen --workers 0``. Random detectors find dozens of things, and drawing them takes seconds."""
     from PIL import Image
 
-    monkeypatch.setattr("radedge.pipelines.dbt.pipeline.draw_finding", lambda *_: Image.new("RGB", (8, 8)))
+    monkeypatch.setattr("radedge.pipelines.dbt.review.draw_finding", lambda *_: Image.new("RGB", (8, 8)))
 
 
 @pytest.fixture

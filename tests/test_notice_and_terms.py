@@ -93,15 +93,16 @@ def test_bench_reports_the_notice(cli, bundle, tmp_path, quick_bench):
 @pytest.mark.parametrize(
     "term", ["W" * 500, "loss of interface " * 20, "утолщение стенки " * 9, "壁肥厚" * 40]
 )
-def test_a_term_stays_in_its_caption_below_the_id(result, term):
+def test_a_term_stays_in_its_caption(result, term):
     # A full caption on the fifth word fixes the layout.
     without, named = (
-        np.asarray(draw(scan(), with_terms(result, first, "", "", "", "W" * 99))) for first in ("", term)
+        np.asarray(draw(scan(), with_terms(result, first, "", "", "", "W" * 99))) for first in (".", term)
     )
     changed = (without != named).any(axis=2)
     x0, y0, x1, y1 = Image.fromarray(changed).getbbox()
     assert x1 - x0 <= 210
-    assert (without[y0:y1, x0:x1] == BACKGROUND).all()
+    for row in (y0 - 1, y1):  # So it reaches neither the tile above nor the one below.
+        assert (named[row, x0:x1] == BACKGROUND).all()
 
 
 def test_wrapping_keeps_every_letter_or_says_that_it_does_not():

@@ -89,7 +89,7 @@ def test_slices_that_need_cleaning_give_the_hosts_results_and_are_decoded_once(
     with with_decoder(dbt_bundle, simulator, as_published=as_published) as (model, _):
         result = model(counted)
         assert_identical(result, model(replace(volume, codestreams=None)))
-    assert result.cleaned == (set() if as_published else {0, 2})
+    assert any(note.startswith("Set aside") for note in result.notes) != as_published
     assert decoded == [0]
 
 
@@ -125,7 +125,7 @@ def test_crops_and_previews_come_from_the_gpu_and_are_the_hosts(dbt_bundle, simu
         assert_identical(result, model(replace(volume, codestreams=None)))
     assert result.turned
     assert decoded == [0]
-    assert result.previews.keys() == {finding.slice for finding in result.findings}
+    assert result.previews.keys() == set(range(len(volume)))
     for index, preview in result.previews.items():
         assert np.array_equal(preview, Image.fromarray(volume.display(index)).reduce(3))
 
@@ -158,7 +158,7 @@ def test_nothing_is_used_from_a_decoder_that_is_one_bit_out(dbt_bundle, simulato
         result = model(volume, done.append, previews=True)
     assert "does not reproduce frame 0" in caplog.text
     assert sum(done) == len(SLICES)
-    assert not result.previews
+    assert result.previews.keys() == set(range(len(SLICES)))
     assert_same_findings(result, cpu(volume))
 
 
@@ -210,7 +210,7 @@ def test_a_volume_that_does_not_fit_stays_within_its_memory(
         result = model(volume, previews=True)
         assert sum(memory._size for memory in model._memories) <= budget
     assert codec.decoded == len(slices)
-    assert 0 < len(result.previews) < len({finding.slice for finding in result.findings})
+    assert 0 < len(result.previews) < len(slices)
     assert_same_findings(result, cpu(volume))
 
 

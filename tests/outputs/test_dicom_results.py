@@ -42,7 +42,7 @@ def objects(tmp_path, monkeypatch):
 
     def write(files, *findings, origin=ORIGIN, digest="content", captures=1):
         files = list(map(str, files))
-        monkeypatch.setattr(pipeline, "CAPTURES", captures)
+        monkeypatch.setattr("radedge.pipelines.dbt.review.CAPTURES", captures)
 
         def model(volume, progress, previews):
             return Screening(files[0], origin, len(volume), volume.decode(0).shape, False, findings)

@@ -1,90 +1,17 @@
+"""The worklist's rows, counts and filters. test_review.py has the reader's pictures and marks."""
+
 import io
 import itertools
-import json
 import tracemalloc
+import unicodedata
 
-import numpy as np
 import pytest
 from PIL import Image
 
 from radedge.core.results import gravities
+from radedge.outputs.drawing import view_name
 from radedge.outputs.worklist import write_worklist
-from support.browser import Tab, chromium
-
-DBT, ULTRASOUND = ("benign", "cancer"), ("normal", "benign", "malignant")
-
-
-def run_of(command, classes=None, **changes):
-    return {
-        "command": command,
-        "bundle": {"name": "small", "hash": "ab" * 32},
-        "device": "cpu",
-        "engine": "openvino",
-        "precision": "fp32",
-        "gate": "reference",
-        "settings": {"classes": classes or (DBT if command == "screen" else ULTRASOUND)},
-        "complete": True,
-        **changes,
-    }
-
-
-def answer(logits, classes):
-    shares = np.exp(np.subtract(logits, max(logits)))
-    probabilities = dict(zip(classes, (shares / shares.sum()).tolist(), strict=True))
-    return {"label": classes[np.argmax(logits)], "probabilities": probabilities}
-
-
-def finding(odds, score):
-    prototypes = [{"id": n, "class": "cancer", "similarity": 9.0 - n, "weight": -0.5} for n in range(9)]
-    place = {"box": [1, 2, 30, 40], "slice": 4, "slice_range": [3, 7], "score": score}
-    return {**place, "logits": [0, odds], **answer([0, odds], DBT), "prototypes": prototypes}
-
-
-def volume(source, *findings, **more):
-    line = {"source": source, "status": "ok", "slices": 22, "truncated": False, "notes": []}
-    return {**line, "findings": list(findings), "study": source, "view": "lcc", **more}
-
-
-def frame(source, logits, number=0, classes=ULTRASOUND, term=None, **more):
-    line = {"source": source, "status": "ok", "frame": number, "roi": {"box": [1, 2, 30, 40]}, "notes": []}
-    words = [{"id": 0, "weight": 0.25, "lexicon": term}, {"id": 7, "weight": 0.125, "lexicon": None}]
-    return {**line, "logits": {"fusion": logits}, **answer(logits, classes), "words": words, **more}
-
-
-def fault(source, status, reason, **more):
-    return {"source": source, "status": status, "reason": f"{source}: {reason}", **more}
-
-
-@pytest.fixture(scope="module")
-def tab():
-    with chromium() as browser:
-        yield Tab(browser)
-
-
-@pytest.fixture
-def show(tab, tmp_path):
-    """Opens a worklist. Whatever the test then does, the page must stay quiet and inside its folder."""
-
-    def visit(run, lines):
-        with (tmp_path / "report.html").open("wb") as file:
-            write_worklist(file, run, iter(lines))
-        return tab.visit(tmp_path / "report.html")
-
-    yield visit
-    assert tab.errors == []
-    assert all(url.startswith(tmp_path.as_uri() + "/") for url in tab.requests)
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def opened(page, index=0):
-    row = page.locator(".row").nth(index)
-    row.locator("summary").press("Enter")
-    row.locator(".inputs").wait_for()
-    return row
-
+from support.worklists import DBT, ULTRASOUND, closed, fault, finding, frame, opened, run_of, texts, volume
 
 ARCHIVE = [
     fault("x/cut.dcm", "failed", "the pixel data is truncated"),
@@ -100,12 +27,12 @@ ARCHIVE = [
 
 def test_studies_are_sorted_by_the_probability_of_cancer_times_the_score(show):
     page = show(run_of("screen"), ARCHIVE)
-    assert texts(page, ".name") == ["a", "benign", "faint", "clear", "x/cut.dcm", "notes.txt", "copy.dcm"]
+    assert texts(page, ".name") == ["a", "benign", "faint", "clear", "x/cut.dcm", "copy.dcm", "notes.txt"]
     assert texts(page, ".suspicion") == ["0.762", "0.266", "0.200", "0", *["no result"] * 3]
-    verdicts = ["cancer", "benign", "cancer", "no findings", "failed", "skipped", "duplicate"]
+    verdicts = ["cancer", "benign", "cancer", "no findings", "failed", "skipped", "skipped"]
     assert texts(page, ".verdict") == verdicts
     assert "probability of cancer × its detection score" in page.inner_text("#definition")
-    assert texts(page, ".banner") == []
+    assert texts(page, "#banners p") == []
 
 
 def test_saturated_probabilities_keep_their_order(show):
@@ -126,47 +53,115 @@ def test_filters(show):
     page.press("#search", "Enter")
     assert texts(page, ".name") == ["x/cut.dcm"]
     page.press("#clear", "Enter")
-    page.select_option("#show", label="cancer (2)")
+    page.select_option("#show", label="cancer")
     assert texts(page, ".name") == ["a", "faint"]
     page.select_option("#show", "")
-    page.select_option("#view", label="rcc")
+    page.select_option("#view", label="Right CC")
     assert texts(page, ".name") == ["a", "benign", "faint"]
     page.fill("#least", "0.25")
     assert texts(page, ".name") == ["a", "benign"]
-    page.select_option("#view", label="lcc")
+    page.select_option("#view", label="Left CC")
     assert page.inner_text("#range") == "No rows (7 filtered out)"
 
 
 def test_failures_skips_and_duplicates_are_one_click_away(show):
     page = show(run_of("screen"), ARCHIVE)
-    counts = ["8 inputs", "5 done", "0 done in part", "1 failed", "0 declined", "1 skipped", "1 duplicates"]
-    assert texts(page, "#counts button") == counts
+    assert texts(page, "#counts button") == ["8 inputs", "5 done", "1 failed", "2 skipped"]
     page.fill("#least", "0.5")
-    for status, reason in [("failed", "the pixel data is truncated"), ("skipped", "this is a text file")]:
-        page.click(f"#counts [value={status}]")
-        assert texts(page, ".reason") == [reason]
-    page.click("#counts [value=duplicate]")
+    page.click("#counts [value=failed]")
+    assert texts(page, ".content") == ["the pixel data is truncated"]
+    page.click("#counts [value=skipped]")
+    assert texts(page, ".content") == ["it is a copy", "this is a text file"]
     opened(page).get_by_text("Find the original").click()
-    assert texts(page, ".name") == ["faint", "copy.dcm"]
+    assert page.inner_text(".file") == "faint.dcm"
 
 
-def test_a_study_opens_to_its_findings_and_only_then_loads_pictures(show, tab, tmp_path):
+def test_what_is_shown_can_be_found(show):
+    files = {"4": {"name": "IM77.dcm", "instance": 31}}
+    lines = [
+        volume("s/IM1.dcm", finding(30, 0.92951), study="near", slice_files=files, patient="DBT-P7"),
+        volume(unicodedata.normalize("NFD", "Müller.dcm"), study="accent", view="unknown", laterality="R"),
+        volume("l", study="part", spacing=[0.5, 0.25], findings=[finding(-9, 0.5)]),
+        fault("r", "declined", "it is unlike the others", study="part"),
+    ]
+    page = show(run_of("screen"), lines)
+    searches = {
+        "near": ("cancer", "0.930", "dbt-p7", "s/im77.dcm", "Instance Number 31"),
+        "accent": ("no findings", "MÜLLER", "muller", "right"),
+        "part": ("incomplete: benign", "1 declined", "7 × 19 mm"),
+    }
+    for study, words in searches.items():
+        for word in words:
+            page.fill("#search", word)
+            assert texts(page, ".name") == [study], word
+    page.fill("#search", "")
+    for least in ("0.930", "0,5", ",93", "93 %"):
+        page.fill("#least", least)
+        assert texts(page, ".name") == ["near"], least
+    page.fill("#least", "93")
+    assert "least suspicion is ignored" in page.inner_text("#range")
+
+
+def test_a_view_and_a_verdict_are_those_of_one_volume(show):
+    page = show(run_of("screen"), ARCHIVE)
+    page.select_option("#view", label="Left CC")
+    page.select_option("#show", label="cancer")
+    assert texts(page, ".name") == []
+    page.select_option("#show", label="benign")
+    assert texts(page, ".name") == ["a"]
+    assert opened(page).locator(".file").inner_text() == "a-lcc.dcm"
+
+
+@pytest.mark.parametrize(
+    ("view", "side", "name"),
+    [("rcc", "R", "Right CC"), ("lmlo-2", "", "Left MLO (2)"), ("unknown-2", "L", "Left"), ("", None, "")],
+)
+def test_views_are_named_as_radiologists_name_them(view, side, name):
+    assert view_name(view, side) == name
+
+
+def test_reload_and_back_keep_the_readers_place(show):
+    page = show(run_of("screen"), [volume(f"v{n:03d}", finding(9, 1 - n / 999)) for n in range(300)])
+    page.fill("#search", "v")
+    page.click("#next")
+    opened(page, 99)
+    for _ in range(3):
+        page.keyboard.press("ArrowRight")
+    page.reload()
+    assert page.inner_text("#study bdi") == "v200"
+    assert page.inner_text("h2") == "Left CC · Whole view"
+    page.go_back()
+    page.wait_for_selector("#list")
+    assert page.locator(".row:focus .name").inner_text() == "v200"
+    page.reload()
+    assert page.input_value("#search") == "v"
+    assert page.inner_text("#range") == "Rows 201 to 300 of 300"
+    assert page.locator(".row:focus .name").inner_text() == "v200"
+
+
+def test_a_study_of_an_earlier_release_opens_to_its_findings_and_only_then_loads_pictures(
+    show, tab, tmp_path
+):
     names = ["pictures/weak.png", "pictures/a #1?%41é\udcff.png"]
     (tmp_path / "pictures").mkdir()
     for width, name in enumerate(names, 16):
         Image.new("L", (width, 9)).save(tmp_path / name)
     more = {"pictures": names, "notes": ["slice 3 is blank"], "region": [0, 8, 500, 600]}
-    page = show(run_of("screen"), [volume("v", finding(-5, 0.95), finding(3, 0.8), **more)])
+    page = show(run_of("screen", id=None), [volume("v", finding(-5, 0.95), finding(3, 0.8), **more)])
     assert len(tab.requests) == 1
-    row = opened(page)
-    assert texts(row, "h3 .chip") == ["cancer", "benign"]
-    assert texts(row.locator(".card").first, "td")[:3] == ["8", "cancer", "1.00 × -0.50 = -0.50"]
-    assert row.locator("td").count() == 2 * 4 * 3
-    for text in ("slice 3 is blank", "searched within 0, 8, 500, 600", "Slice 5, seen on 4 to 7"):
-        assert text in row.inner_text()
-    image = row.locator("img").first
-    assert image.get_attribute("loading") == "lazy"
-    assert image.evaluate("image => image.decode().then(() => image.naturalWidth)") == 17
+    reader = opened(page)
+    assert texts(reader, ".item .chip") == ["cancer", "benign", "cancer"]
+    assert texts(reader, "td")[:2] == ["8 (cancer)", "1.00 × -0.50 = -0.50"]
+    for text in (
+        "Left CC · Finding 2",
+        "slice 3 is blank",
+        "Slice 5 · seen on 4 to 7",
+        "x 1 to 30, y 2 to 40",
+    ):
+        assert text in reader.text_content()
+    assert reader.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 17
+    reader.get_by_text("Whole view").click()
+    assert "Searched within x 0 to 500, y 8 to 600" in reader.text_content()
 
 
 def test_a_missing_picture_is_named(show, tab):
@@ -179,10 +174,12 @@ def test_a_cine_shows_its_most_suspicious_frame_and_its_gravest_label(show):
     lines = [frame("cine", [0, 9, -9], study="s"), frame("cine", [5, 0, 1], 1, term="thick wall", study="s")]
     page = show(run_of("classify"), [*lines, frame("still", [9, 0, 0], study="s")])
     assert texts(page, ".verdict") == ["benign"]
-    assert "2 files · 3 frames: 1 benign, 2 normal" in page.inner_text("summary")
+    assert "2 files · 3 frames: 1 benign, 2 normal" in page.inner_text(".row")
     row = opened(page)
-    assert "Frame 2, which decides" in row.inner_text()
-    assert texts(row, "td")[:3] == ["0", "0.25", "thick wall"]
+    assert "Frame 2 decides" in row.inner_text()
+    assert "Signs that the model saw: thick wall" in row.inner_text()
+    assert "0.25" not in row.inner_text()
+    assert texts(row, "td")[:3] == ["thick wall", "0", "0.25"]
     assert row.locator("img").count() == 0
 
 
@@ -211,14 +208,15 @@ def test_what_failed_in_part_never_looks_normal(show):
         "1 failed",
         "a file beside it failed",
     ]
-    assert texts(page, "summary > :last-child .broken") == caveats
+    assert texts(page, ".content .broken") == caveats
     cine = opened(page, 1).inner_text()
     for text in ("Frame 2 failed: it is corrupt", "Frame 7 skipped: it is blank", "2 more frames"):
         assert text in cine
     assert "The file failed: the decoder crashed" in opened(page, 2).inner_text()
+    closed(page)
     page.select_option("#show", "verdict normal")
     assert texts(page, ".name") == ["whole"]
-    page.select_option("#show", "incomplete")
+    page.select_option("#show", "partial")
     assert texts(page, ".name") == ["grave", "cine", "crashed"]
 
 
@@ -231,15 +229,16 @@ def test_a_study_with_a_file_that_has_no_verdict_never_looks_clear(show, status)
     ]
     page = show(run_of("screen"), lines)
     assert texts(page, ".verdict") == ["incomplete: no findings", status]
-    assert f"1 {status}" in page.inner_text("summary")
+    assert f"1 {status}" in page.inner_text(".row")
     assert page.text_content(f"#counts [value={status}]") == f"2 {status}"
-    assert "it is unlike the others" in opened(page).inner_text()
+    opened(page).locator(".item").last.click()
+    assert "it is unlike the others" in page.inner_text("#facts")
 
 
 def test_a_clip_with_declined_frames_says_how_many(show):
     page = show(run_of("classify"), [frame("c", [9, 0, 0]), fault("c", "declined", "it is a menu", frame=1)])
     assert texts(page, ".verdict") == ["incomplete: normal"]
-    assert texts(page, "summary > :last-child .chip") == ["1 of 2 frames declined"]
+    assert texts(page, ".content .chip") == ["1 of 2 frames declined"]
 
 
 def test_a_reason_does_not_give_its_frame_a_second_number():
@@ -259,26 +258,27 @@ def test_a_study_says_that_a_file_beside_it_failed_before_its_study_was_known(sh
     page = show(run_of("screen"), lines)
     assert texts(page, ".verdict")[:5] == [*["incomplete: no findings"] * 3, *["no findings"] * 2]
     chips = [*["2 files beside it failed"] * 2, "a file beside it failed"]
-    assert texts(page, "summary > :last-child .chip") == chips
+    assert texts(page, ".content .chip") == chips
 
 
 def test_a_partial_search_says_so(show):
-    many = [finding(-9 + index / 10, 0.5) for index in range(25)]
+    many = [finding(-9 + index / 10, 0.5) for index in range(40)]
     page = show(run_of("screen"), [volume("a", *many, truncated=True), volume("b", stride=2, searched=11)])
     assert texts(page, ".verdict") == ["incomplete: benign", "no findings"]
-    assert texts(page, "summary > :last-child .chip") == ["findings truncated", "not every slice searched"]
-    assert "Not every slice was searched in 1 volume" in page.inner_text(".banner")
-    assert "15 less suspicious findings not shown" in opened(page).inner_text()
+    assert texts(page, ".content .chip") == ["findings truncated", "not every slice searched"]
+    assert "Not every slice was searched in 1 volume" in page.inner_text("#banners")
+    opened(page).get_by_text("Whole view").click()
+    assert "15 less suspicious findings not shown" in page.inner_text("#facts")
     assert "11 of 22 slices searched" in opened(page, 1).inner_text()
 
 
-@pytest.mark.parametrize(("gate", "words"), [("failed", "failed its gate"), ("not run", "has not passed")])
+@pytest.mark.parametrize(("gate", "words"), [("failed", "DID NOT AGREE"), ("not run", "NOT CHECKED")])
 def test_banners_of_an_empty_run(show, gate, words):
     run = run_of("screen", complete=False, precision="int8", gate=gate, notice="Not for\ndiagnosis.")
     page = show(run, [])
-    unfinished, ungated, notice = page.locator(".banner").all_inner_texts()
+    unfinished, ungated, notice = page.locator("#banners p").all_inner_texts()
     assert "incomplete" in unfinished
-    assert f"int8 variant {words}" in ungated
+    assert words in ungated
     assert notice == "Not for diagnosis."
     assert page.inner_text("#range") == "No rows"
 
@@ -311,14 +311,20 @@ def test_hostile_text_stays_text(show, command):
         ]
     bundle = {"name": everything, "hash": everything}
     page = show(run_of(command, classes, notice=everything, bundle=bundle), lines)
-    page.evaluate("document.querySelectorAll('.row').forEach(row => row.open = true)")
-    page.locator(".inputs").nth(len(lines) - 1).wait_for()
     shown = [escaped or text for text, escaped in HOSTILE.items()]
     assert texts(page, ".name")[: len(shown)] == shown
-    assert texts(page, "bdi") == [f"{text}.dcm" for text in shown] + shown
-    assert page.evaluate("[window.hit, document.scripts.length, document.images.length]") == [None, 3, 0]
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    assert all(character.isprintable() for character in set(page.inner_text("main")) - set("\n\t"))
+
+    def check(screen):
+        assert page.evaluate("[window.hit, document.scripts.length, document.images.length]") == [None, 4, 0]
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert all(character.isprintable() for character in set(page.inner_text(screen)) - set("\n\t"))
+
+    check("#list")
+    opened(page)
+    for text in shown:
+        assert page.text_content(".file") == f"{text}.dcm"
+        check("#reader")
+        page.keyboard.press("n")
 
 
 def test_the_policy_runs_no_other_script(show, tab):
@@ -335,7 +341,7 @@ def test_twenty_thousand_rows_are_paged(show, tmp_path):
     sure = finding(9, 1)
     lines = (volume(f"v{n:05d}", {**sure, "score": (n + 1) / 20_000}) for n in range(20_000))
     page = show(run_of("screen"), itertools.chain(lines, [fault("cut", "failed", "it is cut")]))
-    assert (tmp_path / "report.html").stat().st_size < 6e6
+    assert (tmp_path / "report0.html").stat().st_size < 6e6
     assert texts(page, ".name") == [f"v{n}" for n in range(19_999, 19_899, -1)]
     assert page.locator("*").count() < 1500
     page.press("#next", "Enter")
@@ -347,37 +353,14 @@ def test_twenty_thousand_rows_are_paged(show, tmp_path):
     assert texts(page, ".name") == [f"v{n:05d}" for n in range(19, 9, -1)]
 
 
-def test_a_large_study_opens_in_parts_with_what_was_searched_for_first(show):
+def test_a_large_study_opens_in_parts_at_what_was_searched_for(show):
     page = show(run_of("classify"), [frame(f"f{n:02d}", [0, 0, -n], study="s") for n in range(30)])
     page.fill("#search", "f29")
-    row = opened(page)
-    assert texts(row, "bdi") == ["f29", *(f"f{n:02d}" for n in range(19))]
-    row.get_by_text("Show more (10 left)").press("Enter")
-    assert row.locator("bdi").count() == 30
-
-
-@pytest.mark.parametrize(
-    ("command", "bundle"), [("classify", "demo-ultrasound"), ("screen", "demo-dbt")], ids=["us", "dbt"]
-)
-def test_the_lines_of_a_real_run(show, cli, tmp_path, tmp_path_factory, command, bundle):
-    from numpy.random import default_rng
-
-    from radedge.phantoms import breast, ultrasound
-
-    source = tmp_path_factory.mktemp("inputs") / "in.png"
-    if command == "screen":
-        slices, (lesion,) = breast.volume(default_rng(0), ["cancer"], "L")
-        pixels = slices[lesion.slice]
-    else:
-        ((pixels, _),) = ultrasound.sweep(default_rng(0), "benign")
-    Image.fromarray(pixels).save(source)
-    assert cli(command, bundle, source, "-o", tmp_path, "--precision", "fp32")[0] == 0
-    lines = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
-    page = show(json.loads((tmp_path / "run.json").read_text()), lines)
-    row = opened(page)
-    assert row.locator("img").first.evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
-    assert "undefined" not in page.inner_text("main")
-    assert "not diagnosis" in page.inner_text(".banner")
+    reader = opened(page)
+    assert reader.locator(".file").inner_text() == "f29"
+    assert reader.locator(".item").count() == 6
+    reader.get_by_text("24 before these").press("Enter")
+    assert reader.locator(".item").count() == 12
 
 
 @pytest.mark.parametrize(
@@ -396,7 +379,7 @@ class Counting(io.RawIOBase):
 
 
 @pytest.mark.parametrize("cine", [True, False])
-def test_memory_is_flat(cine):
+def test_memory_is_flat_but_for_each_inputs_verdict(cine):
     model = frame("", [0, 0, 1])
 
     def lines(count):
@@ -413,5 +396,5 @@ def test_memory_is_flat(cine):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         sizes.append(file.size)
-    assert peaks[1] < peaks[0] + 50_000
+    assert peaks[1] < peaks[0] + (50_000 if cine else 1000 * 1000)
     assert not cine or sizes[1] < sizes[0] + 100

@@ -74,6 +74,7 @@ class InlineWorker:
                     config.dicom,
                     loaded.options,
                     lambda source: digests[source].result(),
+                    review=config.pictures and config.review,
                 )
                 for job, lines in zip(
                     jobs, config.pipeline.run(self._model, jobs, writer, go_on), strict=True

@@ -22,12 +22,6 @@ from radedge.core.results import (
 
 REASONS = 3  # Prototypes that an explanation shows.
 UNCLASSIFIED = "unclassified"  # The label of every finding of a bundle that has no classifier.
-_PREVIEW_SIDE = 600  # No less than a picture gives a slice.
-
-
-def reduction(shape: Size) -> int:
-    """How many of a slice's pixels, each way, make one of its preview's."""
-    return max(max(shape) // _PREVIEW_SIDE, 1)
 
 
 def suspicion_of(finding: Mapping[str, Any], classes: Sequence[str]) -> float:
@@ -203,17 +197,11 @@ class Screening:
     searched: int = 0
     """How many slices the detectors searched. Blank ones do not count."""
     previews: Mapping[int, Pixels] = field(default_factory=dict, repr=False)
-    """If asked for, those findings' slices that were on a GPU: as a viewer shows them, and reduced."""
-    cleaned: frozenset[int] = frozenset()
-    """The slices from which something that is not tissue was set aside. ``notes`` says what."""
+    """If asked for, the slices near findings that could be kept: as a viewer shows them, and reduced."""
     distance: float | None = None
     """How unlike the bundle's own images the volume is, if it has a reference. The limit is 1."""
     stage_means: Floats | None = field(default=None, repr=False)
     """The features behind ``distance``: a row for each slice that was searched."""
-
-    def as_seen(self, box: Box) -> Box:
-        """A stored box, in the slice that the models saw."""
-        return box.turned(self.shape) if self.turned else box
 
     def to_dict(self) -> dict[str, Any]:
         """One line of ``results.jsonl``."""

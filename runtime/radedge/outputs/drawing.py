@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from itertools import chain
@@ -13,30 +14,49 @@ from PIL import Image, ImageDraw, ImageFont
 
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Floats, Provenance
+from radedge.core.results import Classification, Floats, Provenance, about_probabilities
 
 Area = tuple[float, float, float, float]
+Colour = tuple[int, int, int]
 
 BACKGROUND, _PANEL = (16, 18, 22), (38, 42, 50)
 TEXT, MUTED = (236, 238, 241), (150, 157, 168)
 ROI, ANALYSED = (255, 214, 64), (86, 190, 255)
-_ALARM, NOTICE = (255, 112, 102), (255, 186, 48)
+_ALARM, _WARNING = (255, 112, 102), (240, 200, 120)
+NOTICE = (58, 45, 16)  # A bright band would dazzle in a reading room.
 _VERDICTS = {"normal": (104, 211, 145), "benign": (125, 190, 255), "malignant": _ALARM, "cancer": _ALARM}
-_HEAT = np.array([(150, 20, 130), (240, 70, 40), (255, 170, 20), (255, 245, 150)])
+HEAT = np.array([(150, 20, 130), (240, 70, 40), (255, 170, 20), (255, 245, 150)])
 _DIMMED = bytes(level * 3 // 4 for level in range(256) for _ in "RGB")
+
+_SIDES = {"L": "Left", "R": "Right"}
+_CHECKS = {
+    "reference": "at full precision",
+    "passed": "in {}, shown to agree with full precision",
+    "failed": "in {}, WHICH DID NOT AGREE with full precision",
+}
 
 MARGIN = 24
 _NOTICE_LINE, _NOTICE_PAD = 28, 10
 
 
-def colour_of(label: str) -> tuple[int, int, int]:
+def colour_of(label: str) -> Colour:
     return _VERDICTS.get(label.casefold(), TEXT)
+
+
+def view_name(view: str, side: str | None) -> str:
+    """As a radiologist says it: "Right CC" for ``rcc``, and "Right CC (2)" for its repeat, ``rcc-2``."""
+    name, repeat = re.fullmatch(r"(.*?)(?:-(\d+))?", view, re.DOTALL).groups()  # type: ignore[union-attr]
+    if name[:1].upper() in _SIDES:
+        return f"{_SIDES[name[0].upper()]} {name[1:].upper()}".strip() + f" ({repeat})" * bool(repeat)
+    return _SIDES.get(side or "", "")
 
 
 def verdict(pen: ImageDraw.ImageDraw, result: Classification | Finding, left: int, right: int) -> None:
     """The label, and between ``left`` and ``right`` a bar for each of the three likeliest classes."""
-    title = result.headline[-40:] if isinstance(result, Finding) else result.label[:28]
-    write(pen, (MARGIN, 50), title, colour_of(result.label), 44)
+    title = result.headline if isinstance(result, Finding) else result.label
+    size = 44 if len(title) <= 32 else 28
+    text, face = legible(title, size, "See the results for the verdict")
+    pen.text((MARGIN, 50), wrap(text, face, left - 2 * MARGIN, 1)[0], colour_of(result.label), face, "lm")
     start, end = left + 130, right - 70
     for row, index in enumerate(sorted(np.argsort(-result.probabilities)[:3])):
         name, probability, y = result.classes[index], float(result.probabilities[index]), 36 + 28 * row
@@ -47,14 +67,22 @@ def verdict(pen: ImageDraw.ImageDraw, result: Classification | Finding, left: in
         write(pen, (right, y), f"{probability:.1%}", TEXT, 16, right=True)
 
 
-def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance) -> None:
-    made_by = f"Bundle {origin.bundle_hash[:8]}, {origin.precision}, gate: {origin.gate}"
-    write(pen, (MARGIN, y), f"Research use only, not a diagnosis.  {made_by}", MUTED, 13)
+def how_it_ran(precision: str, gate: str) -> str:
+    """What a variant's gate means, for a reader who has never heard of one."""
+    return _CHECKS.get(gate, "in {}, NOT CHECKED against full precision").format(precision.upper())
 
 
-def with_notice(picture: Image.Image, origin: Provenance) -> Image.Image:
+def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance, classes: Sequence[str]) -> None:
+    """Two lines, which end at ``y``."""
+    meaning = about_probabilities(classes) if classes else ""
+    write(pen, (MARGIN, y - 20), f"Research use only, not a diagnosis. {meaning}", MUTED, 13)
+    made_by = f"Model {origin.bundle_hash[:8]} ran {how_it_ran(origin.precision, origin.gate)}."
+    write(pen, (MARGIN, y), made_by, MUTED, 13)
+
+
+def with_notice(picture: Image.Image, origin: Provenance, warning: str = "") -> Image.Image:
     """The bundle's notice, in full, on a band above the picture, so that it hides nothing."""
-    if (band := _notice_band(origin.notice, picture.width)) is None:
+    if (band := _notice_band(f"{warning} {origin.notice}", picture.width)) is None:
         return picture
     canvas = Image.new("RGB", (picture.width, band.height + picture.height))
     canvas.paste(band)
@@ -70,7 +98,7 @@ def _notice_band(notice: str, width: int) -> Image.Image | None:
     band = Image.new("RGB", (width, len(lines) * _NOTICE_LINE + 2 * _NOTICE_PAD), NOTICE)
     pen = ImageDraw.Draw(band)
     for row, line in enumerate(lines):
-        pen.text((MARGIN, _NOTICE_PAD + (row + 0.5) * _NOTICE_LINE), line, BACKGROUND, face, "lm")
+        pen.text((MARGIN, _NOTICE_PAD + (row + 0.5) * _NOTICE_LINE), line, _WARNING, face, "lm")
     return band
 
 
@@ -86,7 +114,7 @@ class Panel:
         self._box, self._room = box, room
         self._image = frame.crop(box).resize(size, Image.Resampling.BILINEAR).convert("RGB")
 
-    def outline(self, area: Area, colour: tuple[int, int, int], width: int) -> None:
+    def outline(self, area: Area, colour: Colour, width: int) -> None:
         x0, y0, x1, y1 = self._place(area)
         pen = ImageDraw.Draw(self._image)
         pen.rectangle((x0 - 1, y0 - 1, x1, y1), outline=(0, 0, 0), width=width + 2)  # Shows on any colour.
@@ -120,7 +148,7 @@ class Panel:
 def _palette() -> bytes:
     """Weak values are clear, so that the tissue shows through."""
     level = np.linspace(0, 1, 256)
-    colours = [np.interp(level, np.linspace(0, 1, len(_HEAT)), channel) for channel in _HEAT.T]
+    colours = [np.interp(level, np.linspace(0, 1, len(HEAT)), channel) for channel in HEAT.T]
     return (
         np.stack([*colours, np.interp(level, [0.1, 0.5, 1], [0, 160, 200])], axis=1)
         .astype(np.uint8)
@@ -149,11 +177,19 @@ def font(size: int) -> Font:
     return ImageFont.load_default(size)
 
 
+def key(pen: ImageDraw.ImageDraw, x: int, y: int, entries: Sequence[tuple[Colour, str]]) -> None:
+    """What each colour of box means, on one line."""
+    for colour, text in entries:
+        pen.rectangle((x, y - 6, x + 12, y + 6), outline=colour, width=2)
+        write(pen, (x + 20, y), text, MUTED, 15)
+        x += 44 + round(font(15).getlength(text))
+
+
 def write(
     pen: ImageDraw.ImageDraw,
     place: tuple[int, int],
     text: str,
-    colour: tuple[int, int, int],
+    colour: Colour,
     size: int,
     *,
     right: bool = False,

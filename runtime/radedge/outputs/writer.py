@@ -28,13 +28,13 @@ if TYPE_CHECKING:
     from radedge.outputs.dicom.source import Objects, Source
     from radedge.readers.dicom.header import Header
 
-FOLDERS = PICTURES, ARRAYS, DICOM = "pictures", "arrays", "dicom"
-OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png)|-(sr|pr|sc\d\d)\.dcm)")
+FOLDERS = PICTURES, REVIEW, ARRAYS, DICOM = "pictures", "review", "arrays", "dicom"
+OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{12}(\.png|-\d{5}\.(npz|png|jpg)|-(sr|pr|sc\d\d)\.dcm)")
 
 
 @dataclass(frozen=True)
 class Writer:
-    """A pipeline draws what the three switches ask for, and hands it to the ``add_`` methods."""
+    """A pipeline draws what the switches ask for, and hands it to the ``add_`` methods."""
 
     path: Path
     numbers: Mapping[str, int] = field(default_factory=dict)
@@ -46,6 +46,8 @@ class Writer:
     """The run's options, which DICOM objects record."""
     digest: Callable[[str], str | None] = lambda source: None
     """Of a source's content, from which DICOM objects derive their UIDs."""
+    review: bool = False
+    """Whether to write the plain slices and frames that the worklist scrolls through."""
 
     def add_arrays(self, source: str | None, frame: int, arrays: Mapping[str, NDArray[Any]]) -> str:
         name = f"{ARRAYS}/{self._stem(source)}-{frame:05d}.npz"
@@ -58,6 +60,15 @@ class Writer:
         with create(self.path / name) as file:
             _png(picture, file)
         return name
+
+    def review_stem(self, source: str | None) -> str:
+        """For the ``review`` key of a line, whose ``runs`` list the frames that were added."""
+        return f"{REVIEW}/{self._stem(source)}"
+
+    def add_for_review(self, source: str | None, frame: int, picture: Image.Image) -> None:
+        """JPEG, as a lossless copy would take ten times as long and fill an archive's disk."""
+        with create(self.path / _review_file(self.review_stem(source), frame)) as file:
+            picture.save(file, "JPEG", quality=90, comment=PICTURE_MARK)
 
     def add_dicom(self, source: str, headers: Sequence[Header], objects: Callable[[Source], Objects]) -> Line:
         """All of an input's objects or none. ``headers`` came with its pixels. Gives its lines' keys."""
@@ -116,6 +127,8 @@ class Writer:
                 *line.get("pictures", ()),
                 *line.get("dicom", ()),
             }
+            if review := line.get("review"):
+                names |= {_review_file(review["stem"], frame) for run in review["runs"] for frame in run}
         for name in filter(None, names):
             folder, _, file = name.partition("/")
             if folder in FOLDERS and OWN_FILE.fullmatch(file):
@@ -131,6 +144,10 @@ class Writer:
 def url_of(picture: str | None) -> str | None:
     """With "./", no name can be taken for a scheme or a host."""
     return "./" + quote(os.fsencode(picture)) if picture else None
+
+
+def _review_file(stem: str, frame: int) -> str:
+    return f"{stem}-{frame:05d}.jpg"
 
 
 def _png(picture: Image.Image, file: IO[bytes]) -> None:

@@ -181,7 +181,7 @@ def _read_by_pillow(file: SourceFile, kind: str) -> Pictures:
     with file.open() as stream:
         head = stream.read(26)
         image = _open(stream, kind)
-        if image.info.get("Software") == PICTURE_MARK:
+        if image.info.get("Software") == PICTURE_MARK or image.info.get("comment") == PICTURE_MARK.encode():
             raise WrongKindError("this is a picture that radedge drew, not a scan. Give the original image.")
         several = getattr(image, "is_animated", False)
         if kind == "PNG":

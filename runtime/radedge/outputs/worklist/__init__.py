@@ -14,6 +14,6 @@ def write_worklist(file: IO[bytes], run: Mapping[str, Any], lines: Iterable[Line
     """Writes the whole page, which belongs in the run folder, beside ``pictures``.
 
     ``run`` is the content of ``run.json``. ``lines`` are those of ``results.jsonl``, with the lines of one
-    source adjacent. They are read once and not kept: the browser groups and sorts them.
+    source adjacent. They are read once, and only each input's verdict is kept.
     """
     write_page(file, run, pipeline_for(run["command"]), lines)

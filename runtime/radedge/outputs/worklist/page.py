@@ -1,4 +1,4 @@
-"""The worklist: one entry of bounded size for each input, in one file with the page's style and script."""
+"""The worklist: one entry of bounded size for each input, in one file with the page's style and scripts."""
 
 from __future__ import annotations
 
@@ -8,56 +8,70 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
-from itertools import chain, groupby
+from itertools import chain
 from string import Template
 from typing import IO, Any
 
-from radedge.core.results import STATUSES, Classes, Line, gravities, short
+from radedge.core.results import STATUSES, Classes, Line, Summary, about_probabilities, gravities, short
+from radedge.outputs.drawing import how_it_ran, view_name
+from radedge.outputs.studies import PARTIAL, Outcome, by_input, counted_as, studies_of
 from radedge.outputs.tables import Reporter
 
 _SHOWN = (
-    *("command", "radedge", "bundle", "device", "engine", "precision", "gate", "notice"),
+    *("radedge", "bundle", "device", "engine", "gate", "notice", "working_folder"),
     *("as_published", "any_image", "complete"),
 )
+_SCRIPTS = (
+    "text.js",
+    "results.js",
+    "marks.js",
+    "viewer.js",
+    "reader.js",
+    "list.js",
+)  # Each uses those before.
 _FAULTS, _NOTES = 3, 10  # The most that an entry keeps: of each status, and in all.
-_NO_ODDS = -1e300  # JSON has no infinity.
 
 Entry = dict[str, Any]
 
 
 def write_page(file: IO[bytes], run: Mapping[str, Any], pipeline: Reporter, lines: Iterable[Line]) -> None:
     classes = Classes.of(run["settings"])
-    about = {key: run[key] for key in _SHOWN if key in run}
-    about["gravity"] = list(zip(classes, gravities(classes), strict=True))
-    about["terms"] = {
-        name: getattr(pipeline, name) for name in ("images", "input_noun", "result_noun", "suspicion")
-    }
-    style, script = _asset("page.css"), _asset("page.js")
+    style, script = _asset("page.css"), '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
         "img-src 'self' file:; base-uri 'none'; form-action 'none'"
     )
     head, tail = map(Template, _asset("page.html").split("$entries"))
-    file.write(head.substitute(policy=policy, style=style, run=_json(about)).encode())
-    for index, own in enumerate(_by_input(lines)):
-        entry = {k: v for k, v in _entry(pipeline, own, classes).items() if v not in (None, "", [])}
+    file.write(
+        head.substitute(policy=policy, style=style, run=_json(_about(run, pipeline, classes))).encode()
+    )
+    outcomes, titles = [], {}
+    for index, own in enumerate(by_input(lines)):
+        outcome, entry = _entry(pipeline, own, classes)
+        outcomes.append(outcome)
+        if outcome.view not in titles:
+            titles[outcome.view] = view_name(outcome.view, None)
+        entry = {key: value for key, value in entry.items() if value not in (None, "", [])}
         file.write((",\n" * bool(index) + _json(entry)).encode())
-    file.write(tail.substitute(script=script).encode())
+    studies = studies_of(outcomes, listed=run.get("listed", run["complete"]))
+    rows = [[study.places, study.verdict, *[study.strays] * bool(study.strays)] for study in studies]
+    file.write(tail.substitute(studies=_json([rows, list(titles.items())]), script=script).encode())
 
 
-def _by_input(lines: Iterable[Line]) -> Iterator[Iterator[Line]]:
-    """A line with no frame is about a whole input, and so is its last."""
-    ended = 0
+def _about(run: Mapping[str, Any], pipeline: Reporter, classes: Classes) -> dict[str, Any]:
+    nouns = ("images", "input_noun", "step_noun", "result_noun", "suspicion")
+    return {
+        **{key: run[key] for key in _SHOWN if key in run},
+        # A run from before 0.7 has no id.
+        "id": run.get("id") or _fingerprint(run["bundle"], run["settings"], run.get("working_folder")),
+        "ran": how_it_ran(run["precision"], run["gate"]),
+        "probabilities": about_probabilities(classes) if classes else "",
+        "gravity": list(zip(classes, gravities(classes), strict=True)),
+        "terms": {name: getattr(pipeline, name) for name in nouns},
+    }
 
-    def key(line: Line) -> tuple[str, int]:
-        nonlocal ended
-        own, ended = ended, ended + ("frame" not in line)
-        return line["source"], own
 
-    return (own for _, own in groupby(lines, key))
-
-
-def _entry(pipeline: Reporter, lines: Iterator[Line], classes: Sequence[str]) -> Entry:
+def _entry(pipeline: Reporter, lines: Iterator[Line], classes: Sequence[str]) -> tuple[Outcome, Entry]:
     kept: dict[str, list[Line]] = {status: [] for status in (*STATUSES, "pending")}
     frames: Counter[str] = Counter()
 
@@ -72,21 +86,44 @@ def _entry(pipeline: Reporter, lines: Iterator[Line], classes: Sequence[str]) ->
     first = next(answered, None)
     summary = pipeline.summarise(chain([first], answered), classes) if first else None
     faults = list(chain.from_iterable(kept.values()))
-    first = first or faults[0]
-    entry = {key: first.get(key) for key in ("source", "status", "study", "view")}
+    outcome = Outcome.of(first or faults[0], summary, faults, classes)
+    statuses = [*["ok"] * bool(first), *[PARTIAL] * outcome.partial, *(line["status"] for line in faults)]
+    status, _ = counted_as((each, "") for each in statuses)
+    first = first or kept[status][0]
+    entry = {
+        "source": outcome.source,
+        "status": status if status != "ok" else None,
+        "study": outcome.study,
+        "patient": first.get("patient"),
+        "view": outcome.view,
+        "title": None if view_name(outcome.view, None) else view_name("", outcome.side),
+        "verdict": outcome.verdict,
+    }
     if summary is None:
-        copy = {"status": "duplicate", "original": first["duplicate_of"]} if "duplicate_of" in first else {}
-        return {**entry, "reason": _reason(first), **copy}
-    return {
+        return outcome, entry | {"reason": _reason(first), "original": first.get("duplicate_of")}
+    return outcome, {
         **entry,
         **+frames,
+        "id": _result_id(first, summary),
         "faults": [[line["status"], line.get("frame"), _reason(line)] for line in faults],
-        "rank": [short(value, 7) for value in (summary.suspicion, max(summary.odds, _NO_ODDS))],
-        "verdict": summary.label,
+        "suspicion": short(summary.suspicion, 6),
+        "label": summary.label if summary.label != outcome.verdict else None,
         "labels": list(summary.labels),
         "notes": list(summary.notes)[:_NOTES],
         **summary.details,
     }
+
+
+def _result_id(line: Line, summary: Summary) -> str:
+    """What a reader's mark is tied to. It outlasts a move, but no change of content or verdict."""
+    content = line.get("digest") or (line["source"], summary.odds)
+    findings = [(each["label"], each["slice"], each["box"]) for each in line.get("findings", ())]
+    return _fingerprint(content, summary.label, summary.details.get("frame"), findings)
+
+
+def _fingerprint(*values: object) -> str:
+    """It starts with a letter, so that no spreadsheet takes it for a number."""
+    return "r" + hashlib.sha256(json.dumps(values).encode()).hexdigest()[:12]
 
 
 def _reason(line: Line) -> str:

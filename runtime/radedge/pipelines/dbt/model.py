@@ -32,6 +32,7 @@ from radedge.pipelines.dbt.lesions import (
     nms_3d,
     square_around,
 )
+from radedge.pipelines.dbt.previews import Previews, around
 from radedge.pipelines.dbt.region import Regions, regions_of
 from radedge.pipelines.dbt.search import SearchConfig, VolumeSearch, subject_of
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
@@ -102,8 +103,9 @@ class DbtModel(Model):
 
         ``volume`` comes from ``radedge.read``, or is a NumPy array of uint8 or uint16, H×W or
         slices×H×W. ``progress`` is told how many more slices are done. With ``previews``, the result
-        has those that a GPU can make. A volume that is blank, or has a frame that cannot be read,
-        raises ``InputError``. One that is unlike the bundle's own raises ``DeclinedError``, a kind of it.
+        has small copies of the slices near its findings. A volume that is blank, or has a frame that
+        cannot be read, raises ``InputError``. One that is unlike the bundle's own raises
+        ``DeclinedError``, a kind of it.
         """
         volume, memory = as_volume(volume), self._idle.get()
         try:
@@ -169,7 +171,8 @@ class DbtModel(Model):
         switches = published, self.provenance.any_image
         config = SearchConfig(self._lend_detectors, self._regions, self.stride, self._reference, *switches)
         cache = CropCache(volume, settings, published)
-        search = VolumeSearch(volume, config, on_gpu, cache, progress)
+        held = Previews(volume) if previews else None
+        search = VolumeSearch(volume, config, on_gpu, cache, progress, held)
         search.run()
         boxes = search.boxes, volume.depths, search.shape, settings.merge_iou
         merging = nms_3d(*boxes, settings.merge_reach) if published else link_3d(*boxes, search.blank)
@@ -188,8 +191,7 @@ class DbtModel(Model):
             region=search.region,
             stride=self.stride,
             searched=search.searched,
-            previews=on_gpu.previews(sorted({each.slice for each in merged})) if on_gpu and previews else {},
-            cleaned=frozenset().union(*search.set_aside.values()),
+            previews=_previews(around((each.slice for each in merged), volume.depths), held, on_gpu),
             distance=search.distance,
             stage_means=search.stage_means,
         )
@@ -268,6 +270,10 @@ def _regions_for(setup: Setup, wanted: bool | None) -> Regions | None:
             gate,
         )
     return regions
+
+
+def _previews(indices: Sequence[int], held: Previews | None, on_gpu: GpuSlices | None) -> dict[int, Pixels]:
+    return {} if held is None else held.shown(indices) | (on_gpu.previews(indices) if on_gpu else {})
 
 
 def _stored(box: Box, search: VolumeSearch) -> Box:

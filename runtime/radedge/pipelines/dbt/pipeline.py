@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-from PIL import Image
-
 from radedge.bundle.folder import Metric
-from radedge.core.contrast import stretch
-from radedge.core.findings import REASONS, Screening, reduction, suspicion_of
-from radedge.core.frames import Pixels
+from radedge.core.findings import suspicion_of
 from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion
-from radedge.core.volumes import DECODERS, Identity, Slice, Volume
+from radedge.core.volumes import Identity
 from radedge.errors import InputError, MachineError
-from radedge.outputs.writer import Writer, url_of
+from radedge.outputs.writer import Writer
 from radedge.pipelines.base import SWITCHES, Finished, Input, Job, Pipeline, Progress, Recall, Role
-from radedge.pipelines.dbt.pictures import draw_finding
+from radedge.pipelines.dbt.review import details_of, write_files
 from radedge.pipelines.dbt.settings import CONFIDENCE, REGION
 from radedge.pipelines.dbt.tables import TABLES
 from radedge.readers import FilePaths, InputFile
@@ -34,9 +28,6 @@ if TYPE_CHECKING:
     from radedge.pipelines.dbt.model import DbtModel
     from radedge.pipelines.tensors import TensorModel
     from radedge.readers.dicom.header import Header
-
-CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
-_FINDINGS_LISTED = 10
 
 
 class DbtPipeline(Pipeline["DbtModel"]):
@@ -101,7 +92,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
             try:
                 volume = replace(reopen(job.files), laterality=job.laterality, notes=tuple(job.notes))
                 result = model(volume, progress, previews=writer.pictures or writer.dicom)
-                line = result.to_dict() | _write(writer, job, volume, result, progress)
+                line = result.to_dict() | write_files(writer, job, volume, result, progress)
             except InputError as error:
                 line = Unanswered.of(job.source, error).to_dict()
             yield [line]
@@ -123,7 +114,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
 
     def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
         (line,) = lines
-        findings, pictures = line["findings"], dict(enumerate(line.get("pictures", ())))
+        findings = line["findings"]
         odds = [suspicion(finding["logits"], classes) for finding in findings]
         ranks = [(suspicion_of(each, classes), own) for each, own in zip(findings, odds, strict=True)]
         order = sorted(range(len(findings)), key=ranks.__getitem__, reverse=True)
@@ -131,7 +122,6 @@ class DbtPipeline(Pipeline["DbtModel"]):
         found = ", ".join(f"{count} {label}" for label, count in sorted(labels.items())) or "no findings"
         best = f" (best score {findings[0]['score']:.2f})" if findings else ""
         rank: tuple[float, float] = max(ranks, default=(0, -math.inf))
-        strided = line.get("stride", 1) > 1
         gravity = dict(zip(classes, gravities(classes), strict=True))
         return Summary(
             max(labels, key=lambda label: gravity.get(label, 2), default=found),
@@ -139,16 +129,7 @@ class DbtPipeline(Pipeline["DbtModel"]):
             headline=f"{found}{best}  {line['source']}",
             labels=list(labels.items()),
             notes=line.get("notes", ()),
-            details={
-                "findings": [
-                    _card(findings[n], ranks[n][0], pictures.get(n)) for n in order[:_FINDINGS_LISTED]
-                ],
-                "slices": line["slices"],
-                "stride": line["stride"] if strided else None,
-                "searched": line.get("searched") if strided else None,
-                "region": line.get("region"),
-                "truncated": line.get("truncated") or None,
-            },
+            details=details_of(line, order, [each for each, _ in ranks]),
         )
 
 
@@ -164,73 +145,6 @@ def _input_of(outcome: Candidate, table: FilePaths | None) -> Input:
     return Input(
         files, found.named, None, volume.identity, volume.laterality, volume.notes, sources=volume.files
     )
-
-
-def _write(writer: Writer, job: Job, volume: Volume, result: Screening, progress: Progress) -> Line:
-    """Draws each finding once. A slice with no preview is decoded again, so no volume is held in memory."""
-    from radedge.execution.stream import feed
-
-    count = len(result.findings)
-    captured = min(count, CAPTURES) if writer.dicom else 0
-    by_slice = defaultdict(list)
-    for number in range(count if writer.pictures else captured):
-        by_slice[result.findings[number].slice].append(number)
-    names: dict[int, str] = {}
-    captures: dict[int, Image.Image] = {}
-
-    def draw(item: Slice, position: int) -> None:
-        pixels = result.previews.get(item.index)
-        if pixels is None:
-            pixels = np.asarray(Image.fromarray(_shown(item, result)).reduce(reduction(result.shape)))
-        for number in by_slice[item.index]:
-            picture = draw_finding(pixels, result, number)
-            if number < captured:
-                captures[number] = picture
-            if writer.pictures:
-                names[number] = writer.add_picture(job.source, picture, number)
-            progress(0)
-
-    keys: Line = {}
-    try:
-        for _ in feed([volume[index] for index in sorted(by_slice)], draw, DECODERS):
-            pass
-        if writer.dicom:
-            from radedge.pipelines.dbt.dicom import objects
-
-            pictures = [captures[number] for number in range(captured)]
-            keys = writer.add_dicom(
-                job.source, volume.headers, partial(objects, writer, result, volume, pictures)
-            )
-    except InputError:
-        writer.remove([{"pictures": list(names.values())}])
-        raise
-    return keys | ({"pictures": [names[number] for number in range(count)]} if writer.pictures else {})
-
-
-def _shown(item: Slice, result: Screening) -> Pixels:
-    """What was set aside stays in the picture, as a clip matters to a reader, but does not darken it."""
-    from radedge.pipelines.dbt.tissue import cleaned
-
-    if item.index not in result.cleaned:
-        return item.volume.display(item.index)
-    values = np.asarray(item)
-    return stretch(values, cleaned(values, item.volume.padding).survey.span)
-
-
-def _card(finding: Line, suspicious: float, picture: str | None) -> list[Any]:
-    """A list, since keys would double the page. ``findingCard`` in page.js names the items."""
-    reasons = sorted(finding["prototypes"], key=lambda each: -each["similarity"] * each["weight"])[:REASONS]
-    logit = dict(zip(finding["probabilities"], finding["logits"], strict=True)).get(finding["label"], 0)
-    rest = logit - sum(each["similarity"] * each["weight"] for each in reasons)
-    prototypes = [
-        [each["id"], each["class"], round(each["similarity"], 3), round(each["weight"], 3)]
-        for each in reasons
-    ]
-    label, place = finding["label"], (finding["slice"], finding["slice_range"], finding["box"])
-    numbers = (
-        round(value, 4) for value in (finding["probabilities"].get(label, 0), finding["score"], suspicious)
-    )
-    return [label, *numbers, *place, prototypes, url_of(picture), round(rest, 3)]
 
 
 class _ResumingGrouper(SeriesGrouper):

@@ -14,7 +14,6 @@ from radedge.core.geometry import Box, Size
 from radedge.core.volumes import Stored, Volume
 from radedge.pipelines.dbt.tissue import Surveyed, read_slice
 
-LISTED = 25  # So many findings of a volume can be reviewed.
 REACH = 5  # Slices on each side of a finding's own.
 _SIDE = 1000  # A slice is reduced by a whole factor, to no less than this.
 _HELD_BYTES = 192 << 20  # About 150 full-size slices.

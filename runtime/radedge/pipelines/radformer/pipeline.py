@@ -6,14 +6,12 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
 from radedge.core.frames import Frame
-from radedge.core.geometry import Box
 from radedge.core.results import (
     Classification,
     Line,
@@ -27,8 +25,8 @@ from radedge.core.results import (
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
-from radedge.pipelines.radformer.clips import decide, shown_panes
-from radedge.pipelines.radformer.pictures import draw
+from radedge.pipelines.radformer.clips import decide
+from radedge.pipelines.radformer.review import Place, write_files
 from radedge.readers import Frames
 from radedge.readers.files import read_frames
 
@@ -95,10 +93,10 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         with ThreadPoolExecutor(1, "radedge-draw") as painter:
             for frames, results in _by_file(model, (_open(job.source) for job in jobs)):
                 lines: list[Line] = []
-                panes: list[tuple[Box, ...]] = []
+                places: list[Place] = []
                 for result in results:
                     lines.append(result.to_dict())
-                    panes.append(shown_panes(result))
+                    places.append(Place.of(result))
                     if writer.arrays and isinstance(result, Classification):
                         lines[-1]["arrays"] = writer.add_arrays(
                             result.source, result.frame, result.to_arrays()
@@ -107,13 +105,14 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                 if isinstance(decision := decide(lines, model.settings.classes), dict):
                     writer.remove(lines)
                     drawing.append(painter.submit(list, [decision]))
-                elif len(lines) == 1:
-                    assert isinstance(result, Classification)
-                    drawing.append(painter.submit(_draw, model, writer, lines, frames, frames[0], result))
                 else:
-                    lines[decision]["decides"] = True
-                    frame = replace(frames[decision], panes=panes[decision])
-                    drawing.append(painter.submit(_draw, model, writer, lines, frames, frame, None))
+                    assert isinstance(frames, Frames)
+                    if len(lines) > 1:
+                        lines[decision]["decides"] = True
+                    kept = result if len(lines) == 1 and isinstance(result, Classification) else None
+                    drawing.append(
+                        painter.submit(write_files, model, writer, frames, lines, places, decision, kept)
+                    )
                 while drawing and (drawing[0].done() or len(drawing) > _PICTURES_AHEAD):
                     yield drawing.popleft().result()
             while drawing:
@@ -142,9 +141,8 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
             notes=list(notes),
             details={
                 "frame": line["frame"],
-                "label": label,
+                "review": line.get("review"),
                 "probabilities": [[name, round(value, 4)] for name, value in line["probabilities"].items()],
-                "box": line["roi"]["box"],
                 "words": [
                     [w["id"], short(w["weight"], 3), w["lexicon"]] for w in line["words"][:_WORDS_LISTED]
                 ],
@@ -183,34 +181,3 @@ def _by_file(
                 frames = opened.popleft()
                 assert not isinstance(frames, Unanswered)
                 yield frames, chain([first], islice(results, len(frames) - 1))
-
-
-def _draw(
-    model: RadFormerModel,
-    writer: Writer,
-    lines: list[Line],
-    frames: Sequence[Frame],
-    frame: Frame,
-    result: Classification | None,
-) -> list[Line]:
-    """``frame`` is the one that decides. Gives the lines with the names of what was written."""
-    if not (writer.pictures or writer.dicom):
-        return lines
-    source, keys = frame.source, {}
-    try:
-        pixels = frame.decode()
-        result = result or model(replace(frame, decode=lambda: pixels))
-        if result.provenance.as_published:
-            pixels = frame.orientation.stored(pixels)
-        picture = draw(pixels, result, len(lines))
-        if writer.dicom:  # It may fail, and no picture must be left then.
-            from radedge.pipelines.radformer.dicom import objects
-
-            assert isinstance(frames, Frames)
-            keys = writer.add_dicom(source, frames.headers, partial(objects, writer, result, picture, lines))
-    except InputError as error:  # The file has changed meanwhile.
-        writer.remove(lines)
-        return [Unanswered.of(source, error).to_dict()]
-    if writer.pictures:
-        keys["picture"] = writer.add_picture(source, picture)
-    return [line | keys if line["status"] == "ok" else line for line in lines]
