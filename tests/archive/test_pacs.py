@@ -1,16 +1,20 @@
 """Runs over a real PACS. It cuts lists of studies and series at 4, and of instances at 5, without a word."""
 
 import itertools
+import json
+import re
 import shutil
 import ssl
 from pathlib import Path
 
 import numpy as np
 import pytest
-from pydicom import uid
+from pydicom import dcmread, uid
+from pynetdicom import AE, build_context, evt
 
 from radedge.archive import fetch
 from radedge.archive.worker import InlineWorker
+from radedge.pacs.dimse import FIND, GET
 from radedge.readers.dicom.header import read_header
 from support.dicom import BIRTH_DATE, PATIENT_NAME, write_ultrasound
 from support.gateway import Gateway
@@ -18,7 +22,7 @@ from support.models import scan
 from support.nodes import Archive, free_port
 from support.orthanc import DICOMWEB, running_orthanc
 from support.programs import self_signed
-from support.volumes import breast, write_volume
+from support.volumes import breast, item, write_volume
 
 ENGINES = Path(__file__).parents[2] / "engines"
 QUICK = "--any-image", "--no-pictures"
@@ -236,6 +240,56 @@ def test_an_outage_is_waited_out_and_a_longer_one_leaves_the_rest_pending(classi
     assert classify.complete
 
 
+@pytest.mark.parametrize("offsets", ["heeded", "ignored"])
+def test_short_pages_lose_nothing(classify, year, gateway, offsets):
+    def tamper(path, status, headers, body):
+        if "?" in path:
+            key = re.sub(r"offset=\d+&?", "", path) if offsets == "ignored" else path
+            body = pages.setdefault(key, json.dumps(json.loads(body or "[]")[:2]).encode())
+        return status, headers, body
+
+    for study, instance in itertools.product((1, 2, 3), repeat=2):
+        year.add(study, 1, instance)
+    pages, gateway.tamper = {}, tamper
+    assert classify(gateway.url, *year.query) == 0
+    assert len(classify.lines) == 9
+
+
+def test_an_old_peer_that_breaks_off_and_lists_no_instances_is_outlasted(classify, tmp_path):
+    def find(event):
+        if event.identifier.QueryRetrieveLevel == "IMAGE":
+            yield 0xC000, None
+        elif event.identifier.StudyInstanceUID != "2.25.1":
+            yield 0xFF00, item(NumberOfSeriesRelatedInstances=2, **names)
+
+    def get(event):
+        gets.append(event)
+        yield 2
+        yield 0xFF00, images[0]
+        if len(gets) == 1:
+            event.assoc.abort()
+        yield 0xFF00, images[1]
+
+    names, gets = {"StudyInstanceUID": "1.2", "SeriesInstanceUID": "1.2.3"}, []
+    images = [dcmread(write_ultrasound(tmp_path / f"{seed}.dcm", scan(seed), **names)) for seed in range(2)]
+    (entity := AE("PACS")).add_supported_context(FIND)
+    entity.add_supported_context(uid.UltrasoundImageStorage, scu_role=True, scp_role=True)
+    server = entity.start_server(
+        ("127.0.0.1", 0), False, None, [(evt.EVT_C_FIND, find), (evt.EVT_C_GET, get)]
+    )
+    try:
+        peer = f"PACS@127.0.0.1:{server.server_address[1]}"
+        assert classify(peer, *QUICK) == 1
+        assert "Add --listen, to use C-MOVE" in classify.messages
+        server.contexts.append(build_context(GET))
+        for _ in range(2):
+            assert classify(peer, *QUICK) == 0
+            assert len(gets) == 2
+    finally:
+        server.shutdown()
+    assert len(classify.lines) == 2
+
+
 def test_scratch_space_is_bounded(classify, year, gateway, tmp_path, monkeypatch):
     def add(scratch, *arguments):
         added = real(scratch, *arguments)
@@ -291,15 +345,21 @@ def test_a_folders_results_go_to_a_dicom_peer_also_after_it_refused_them(classif
 def test_a_list_names_its_studies_and_one_that_is_not_there_fails(classify, year, address, tmp_path):
     for study in (1, 2):
         year.add(study, 1, 1)
-    (table := tmp_path / "list.csv").write_text(
-        f"Note;Study Instance UID\nx;{year.uid(2)}\ny;{year.uid(3)}\n"
-    )
+    year.add(4, 1, 1, Modality="CT", SOPClassUID=uid.CTImageStorage)
+    year.add(5, 1, 1, SOPClassUID=uid.EncapsulatedPDFStorage)
+    rows = "".join(f"x;{year.uid(study)}\n" for study in (2, 3, 4, 5))
+    (table := tmp_path / "list.csv").write_text(f"Note;Study Instance UID\n{rows}")
     assert classify(*address, "--studies", table, *QUICK) == 1
     statuses = {row["study"]: row["status"] for row in classify.table("studies.csv")}
-    assert statuses == {year.uid(2): "ok", year.uid(3): "failed"}
+    assert statuses == {
+        year.uid(2): "ok",
+        year.uid(3): "failed",
+        year.uid(4): "failed",
+        year.uid(5): "skipped",
+    }
     table.write_text(f"{year.uid(2)}\n{year.uid(1)}\n")
     assert classify(*address, "--studies", table, *QUICK) == 0
-    assert [line["study"] for line in classify.lines] == [year.uid(2), year.uid(1)]
+    assert [line["study"] for line in classify.lines] == [year.uid(2), year.uid(5), year.uid(1)]
 
 
 def test_credentials_go_to_the_pacs_and_nowhere_else(classify, year, orthanc, tmp_path, monkeypatch):

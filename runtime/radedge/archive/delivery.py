@@ -32,7 +32,7 @@ class Destination(NamedTuple):
         try:
             self.pacs.check()
         except PacsError as error:
-            raise UsageError(f"--to: {error}. Nothing was changed: check it, and run this again.") from None
+            raise UsageError(f"--to: {error}. Nothing was changed. Check {self.pacs.particulars}.") from None
 
     def open(self, folder: Path, ledger: Ledger) -> Delivery:
         return Delivery(self, folder, ledger)

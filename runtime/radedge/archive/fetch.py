@@ -44,9 +44,10 @@ class Missed(NamedTuple):
 
 
 class Absent(NamedTuple):
-    """A study that was named, and that the PACS does not have."""
+    """A study that was named, and of which the PACS has nothing to fetch."""
 
     study: str
+    reason: str
 
 
 Event = Series | Fetched | Missed | Absent
@@ -177,12 +178,18 @@ class Fetcher:
             uid = given if isinstance(given, str) else given["StudyInstanceUID"]
             try:
                 if (study := find_study(self._pacs, uid) if isinstance(given, str) else given) is None:
-                    self._events.put(Absent(uid))
+                    self._events.put(Absent(uid, "the PACS has no such study. Check the UID."))
                     continue
+                series = None
                 for series in series_of(self._pacs, study, modalities):
                     self._events.put(series)
+                if series is None and isinstance(given, str):
+                    reason = (
+                        f"the study has no {' or '.join(modalities)} series. Check the UID and --modality."
+                    )
+                    self._events.put(Absent(uid, reason))
             except PacsError as error:
-                self._events.put(Missed(source_of(uid), uid, f"the study could not be listed: {error}."))
+                self._miss([uid], f"the study could not be listed: {error}.")
         self._events.put(None)
 
     def _serve(self) -> None:
@@ -194,11 +201,14 @@ class Fetcher:
                 arrivals.hand_over()
             if cause:
                 self._scratch.release(arrivals.held)
-                got, total = len(arrivals.uids), len(uids) or series.count
+                got, total = len(arrivals.uids), len(uids) or series.total
                 some = f"only {got} of {total} instances came" if got and total else "it could not be fetched"
-                source = source_of(series.study, series.uid)
-                self._events.put(Missed(source, series.study, f"{some}: {cause}."))
+                self._miss([series.study, series.uid], f"{some}: {cause}.")
             self._events.put(None)
+
+    def _miss(self, uids: Sequence[str], reason: str) -> None:
+        """The reason goes into tables, which people pass on, so it does not give the address."""
+        self._events.put(Missed(source_of(*uids), uids[0], reason.replace(self._pacs.address, "the PACS")))
 
     def _fetch(self, arrivals: _Arrivals) -> str:
         """Gives the cause if any instance is missing."""
@@ -240,7 +250,7 @@ class Fetcher:
         listed = {series.instances[each] for each in missing}
         classes = listed if listed and all(listed) else self._pipeline.sop_classes()
         self._pacs.fetch(series.study, series.uid, missing, classes, self._scratch.limits, arrivals.keep)
-        if not arrivals.uids.issuperset(missing) or len(arrivals.uids) < (0 if batch else series.count or 1):
+        if not arrivals.uids.issuperset(missing) or len(arrivals.uids) < (0 if batch else series.total or 1):
             raise PacsError(f"{self._pacs.address} sent less than it lists")
 
 

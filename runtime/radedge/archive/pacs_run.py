@@ -53,9 +53,7 @@ class PacsInputs:
                 return
             search = StudySearch(self.pacs, self.query)
         except PacsError as error:
-            raise UsageError(
-                f"{error}. Nothing was changed: check the address, and run this again."
-            ) from None
+            raise UsageError(f"{error}. Nothing was changed. Check {self.pacs.particulars}.") from None
         self.studies, self.are_all = search.studies, search.is_whole
         log.info("Studies that %s lists: %s", self.pacs.address, f"{len(self.studies):,}")
 
@@ -115,7 +113,7 @@ class PacsResumer(Resumer):
             elif isinstance(event, Missed):
                 self._postpone(*event)
             elif isinstance(event, Absent):
-                self._refuse(event.study)
+                self._refuse(*event)
             yield None if event else IDLE
 
     def job(self, number: int) -> Job | None:
@@ -144,7 +142,7 @@ class PacsResumer(Resumer):
         done = {source for source, row in known.items() if row.id in stands}
         self.seen |= stands
         if not series.instances:
-            if not (series.count and len(done) == len(known) >= series.count):
+            if not (series.total and len(done) == len(known) >= series.total):
                 self._records.begin()
                 self._fetcher.request(series, ())
             return
@@ -212,10 +210,10 @@ class PacsResumer(Resumer):
         fault = Unanswered(source, None, "skipped", reason)
         self._enter(Input([Path(source)], False, fault, Identity(study=series.study)), [0])
 
-    def _refuse(self, study: str) -> None:
+    def _refuse(self, study: str, reason: str) -> None:
         """With no size, it leaves the ledger like a mistyped path, once a command no longer meets it."""
         source = source_of(study)
-        fault = Unanswered.failure(source, f"{source}: the PACS has no such study. Check the UID.")
+        fault = Unanswered.failure(source, f"{source}: {reason}")
         self._enter(Input([Path(source)], True, fault, Identity(study=study)), [-1])
 
     def _postpone(self, source: str, study: str, reason: str) -> None:

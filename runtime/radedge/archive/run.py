@@ -209,7 +209,8 @@ class Run:
             tally[counted_as(key for key, _ in entries)] += 1
             failed |= any(status == "failed" for (status, _), _ in entries)
         earlier = sum(ledger.row(number) is not None for number in resumer.seen - resumer.fresh)
-        return Totals(tally, earlier, records.postponed.values(), failed, delivery and delivery.finish())
+        delivered = delivery.finish() if delivery else None
+        return Totals(tally, earlier, records.postponed.values(), failed, delivered)
 
     def _discover(
         self, inputs: Sequence[Path], present: Collection[Path], folder: RunFolder, resumer: Resumer

@@ -29,7 +29,8 @@ Sources = Annotated[
     ),
 ]
 
-_URL, _PEER = r"(?s)\s*[A-Za-z][A-Za-z0-9+.-]*://.*", r"(?s).+@[^/\\]+:\d+"
+_URL = r"(?s)\s*[A-Za-z][A-Za-z0-9+.-]*://.*"
+_PEER, _WITH_PASSWORD = r".+@[^/\\]+:\d+", r"[^/]+:.*@.+"
 
 
 @dataclass(frozen=True)
@@ -142,7 +143,9 @@ class PacsOptions:
         from radedge.pacs.dimse import Dimse, Listener
 
         if ":" in address.rpartition("@")[0]:  # It is not quoted, as it may hold a password.
-            raise UsageError(f"{option}: TITLE@HOST:PORT has no password. Give the PACS's AE title alone.")
+            raise UsageError(
+                f"{option}: an address has no password in it. Give a DICOMweb URL, or TITLE@HOST:PORT."
+            )
         listener = None
         if listens:
             if secure and not self.tls_cert:
@@ -180,7 +183,7 @@ def with_pacs_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_address(text: str) -> bool:
-    return bool(re.fullmatch(f"{_URL}|{_PEER.removeprefix('(?s)')}", text)) and not os.path.lexists(text)
+    return bool(re.fullmatch(f"{_URL}|{_PEER}|{_WITH_PASSWORD}", text)) and not os.path.lexists(text)
 
 
 def _listening(text: str) -> tuple[str, int]:

@@ -53,11 +53,11 @@ class Outcome(NamedTuple):
         source, study, view = first["source"], first.get("study", ""), first.get("view", "")
         side = (first.get("laterality") or view)[:1].upper()
         # A volume with no study goes by its path in predictions.csv.
-        names = "" if study == source else study, view, side if side in ("L", "R") else ""
+        study, side = "" if study == source else study, side if side in ("L", "R") else ""
         worst = min(faults, key=lambda line: _UNANSWERED.index(line["status"]), default=None)
         if summary is None:
             assert worst
-            return cls(source, worst["status"], *names, worst["reason"])
+            return cls(source, worst["status"], study, view, side, worst["reason"])
         gaps = [worst["reason"]] if worst and worst["status"] in _MISSING else []
         gaps += [f"{source}: {note}" for note in summary.notes if note.endswith(UNCOUNTED)]
         if first.get("truncated"):
@@ -67,7 +67,7 @@ class Outcome(NamedTuple):
         known = _gravity_by_label(tuple(classes), classes.positive if isinstance(classes, Classes) else None)
         gravity = known.get(summary.label, GRAVE if results else NOTHING_FOUND)
         judged = summary.label, summary.suspicion, summary.odds, gravity, results
-        return cls(source, "ok", *names, " ".join(gaps), *judged, bool(gaps))
+        return cls(source, "ok", study, view, side, " ".join(gaps), *judged, bool(gaps))
 
     @property
     def verdict(self) -> str:

@@ -106,9 +106,12 @@ class Tables:
             self._run, (*names, "status", "label", "suspicion", *counts, "source", "reason", "patient")
         )
         studies = studies_of(self._outcomes, by_breast=by_breast, listed=listed)
+        # A study with nothing to analyse gets a row, but a file that is of no study does not.
+        others = {"", *(each.name for each in studies if each.status != "skipped")}
+        rows = (each for each in studies if each.status != "skipped" or each.name not in others)
         with create(self._folder / STUDIES) as file:
             sheet.begin(file)
-            sheet.write(file, (self._study_row(each) for each in studies if each.status != "skipped"))
+            sheet.write(file, map(self._study_row, rows))
             sheet.declare_encoding(file)
 
     def close(self) -> None:
@@ -142,11 +145,11 @@ class Tables:
     def _study_row(self, study: Study) -> Cells:
         inputs = [each for each in study.inputs if each.status != "skipped"]
         judged = [each for each in inputs if each.status == "ok"]
-        names = study.name, *[study.side] * self._reporter.by_breast
+        top, names = study.inputs[0], [study.name, *[study.side] * self._reporter.by_breast]
         verdict = study.status, study.verdict if judged else "", _share(study.suspicion)
         counts = len(inputs), len(judged), sum(each.results for each in judged) if judged else None
         patient = next(filter(None, map(self._patients.__getitem__, study.places)), None)
-        return *names, *verdict, *counts, inputs[0].source, study.reason, patient
+        return *names, *verdict, *counts, top.source, study.reason or top.reason, patient
 
 
 class _Sheet:

@@ -55,6 +55,8 @@ class GoneError(PacsError):
 class Pacs(ABC):
     """Each of its three services may be used by another thread. They raise ``PacsError``."""
 
+    particulars = "its address"
+    """What to check if it never answers."""
     connections = 1
     """How many threads may fetch at once."""
     batch = 1

@@ -74,6 +74,7 @@ def authorization(prefix: str) -> str | None:
 
 
 class DicomWeb(Pacs):
+    particulars = "its address, which ends where /studies would follow"
     connections = 4
 
     def __init__(self, url: str, patience: float, tls: ssl.SSLContext, variables: str) -> None:
@@ -92,9 +93,8 @@ class DicomWeb(Pacs):
         if level == "SERIES":
             search = partial(client.search_for_series, filters.pop(UNIQUE["STUDY"]))
         elif level == "IMAGE":
-            search = partial(
-                client.search_for_instances, *map(filters.pop, (UNIQUE["STUDY"], UNIQUE["SERIES"]))
-            )
+            study, series = filters.pop(UNIQUE["STUDY"]), filters.pop(UNIQUE["SERIES"])
+            search = partial(client.search_for_instances, study, series)
         tags = {name: f"{Tag(name):08X}" for name in keys}
         fields = [tag for name, tag in tags.items() if not keys[name]]
         found: dict[str, Match] = {}

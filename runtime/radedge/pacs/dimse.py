@@ -36,7 +36,7 @@ from radedge.pacs.scp import (
     answer_store,
 )
 from radedge.pacs.scu import BROKE_OFF, PLAIN, SCU, ResponseProvider
-from radedge.readers.dicom.header import word
+from radedge.readers.dicom.header import number, word
 from radedge.readers.dicom.tomosynthesis import LOSSY
 from radedge.readers.faults import quiet
 
@@ -62,6 +62,7 @@ class Listener(NamedTuple):
 class Dimse(Pacs):
     """It fetches by C-GET, or with a ``listener`` by C-MOVE."""
 
+    particulars = "its address and title, and that it knows our --title"
     batch = 64
 
     def __init__(
@@ -85,7 +86,7 @@ class Dimse(Pacs):
                 partial(association.send_c_find, _identifier(level, keys), FIND)
             ):
                 if match is not None:
-                    own = {name: word(match, name) for name in keys}
+                    own = {name: _text(match, name) for name in keys}
                     found[own[UNIQUE[level]]] = own
                 else:  # The last status, or a match that could not be decoded.
                     cut |= bool(status)
@@ -137,6 +138,9 @@ class Dimse(Pacs):
 
     def close(self) -> None:
         super().close()
+        if not (self._gone or self._keep or self._finding.locked()):  # Or the PACS would log a fault.
+            for association in list(self._open.values()):
+                association.release()
         self._scu.close()
         if self._scp:
             self._scp.close()
@@ -158,6 +162,8 @@ class Dimse(Pacs):
             service = {FIND: "C-FIND", MOVE: "C-MOVE", GET: "C-GET. Add --listen, to use C-MOVE"}[model]
             raise DeniedError(f"{self.address} does not offer {self._title} {service}")
         association.bind(evt.EVT_C_STORE, answer_store, [self._receive])
+        if isinstance(receiving := association.dimse, StreamingProvider):
+            association.bind(evt.EVT_CONN_CLOSE, lambda event: receiving.discard())
         self._open[model] = association
         return association
 
@@ -223,6 +229,10 @@ def _storage_contexts(classes: Collection[str]) -> Iterator[PresentationContext]
     room = _MOST_CONTEXTS // len(classes) - 1
     offers = [[each] for each in _SYNTAXES[:room]] + [sorted(_SYNTAXES[room:], key=LOSSY.__contains__)]
     return (build_context(each, list(offer)) for each in sorted(classes) for offer in offers if offer)
+
+
+def _text(match: Dataset, keyword: str) -> str:
+    return f"{number(match, keyword) or 0:.0f}" if dictionary_VR(keyword) == "IS" else word(match, keyword)
 
 
 def _identifier(level: Level, keys: Match) -> Dataset:

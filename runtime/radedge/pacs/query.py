@@ -14,7 +14,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from radedge.errors import UsageError
-from radedge.pacs.base import Level, Match, Pacs, Reply
+from radedge.pacs.base import GoneError, Level, Match, Pacs, Reply
 from radedge.pacs.network import PacsError
 from radedge.readers.tables import read_table
 
@@ -35,7 +35,7 @@ class Series(NamedTuple):
     uid: str
     instances: Mapping[str, str]
     """By UID, each one's SOP class if the PACS gives it. Empty if it will not list them all."""
-    count: int | None
+    total: int | None
     """How many instances the PACS says that it has."""
 
 
@@ -128,6 +128,8 @@ def series_of(pacs: Pacs, study: Match, modalities: Sequence[str]) -> Iterator[S
         raise PacsError("the PACS gives it no valid Study Instance UID")
     keys = _SERIES_KEYS | {"StudyInstanceUID": uid}
     matches, cut = _find(pacs, "SERIES", keys, count)
+    if not matches:
+        raise PacsError("the PACS lists none of its series")
     if cut or (is_round(len(matches)) if count is None else len(matches) < count):
         replies = [_find(pacs, "SERIES", keys | {"Modality": each}) for each in modalities]
         cut = any(each.cut or len(each.matches) >= len(matches) for each in replies)
@@ -157,7 +159,12 @@ def is_round(count: int) -> bool:
 
 def _listed(pacs: Pacs, study: str, series: str, count: int | None) -> Series:
     keys = {"StudyInstanceUID": study, "SeriesInstanceUID": series, "SOPInstanceUID": "", "SOPClassUID": ""}
-    matches, cut = _find(pacs, "IMAGE", keys, count)
+    try:
+        matches, cut = _find(pacs, "IMAGE", keys, count)
+    except GoneError:
+        raise
+    except PacsError:  # Some archives answer no query for instances.
+        matches, cut = [], True
     instances = {each["SOPInstanceUID"]: each["SOPClassUID"] for each in matches}
     short = cut or is_round(len(instances)) if count is None else len(instances) < count
     if short or not all(map(is_uid, instances)):
