@@ -234,7 +234,7 @@ def baseline_provenance(bundle: Bundle, device: str) -> Provenance:
 
 def _without_second_look(bundle: Bundle, precision: str) -> Bundle:
     """A peer runs the variant's graphs alone."""
-    variant = replace(bundle.manifest.variants[precision], second_look=None)
+    variant = replace(bundle.manifest.variants[precision], second_look=None, margins={})
     variants = {**bundle.manifest.variants, precision: variant}
     return replace(bundle, manifest=replace(bundle.manifest, variants=variants))
 

@@ -26,9 +26,9 @@ METHODS = ("mse", "minmax", "percentile", "entropy")
 _VALUES = 1 << 19  # Kept of each tensor, for the methods that need a histogram.
 _PERCENTILE = 99.999
 _BINS = {"percentile": 2048, "entropy": 1024}
-# How much more a clipped peak costs than its square says. Its neighbours are clipped too, and all the same
-# way, whereas errors of rounding cancel.
-_CLIPPING = 16
+# A clipped peak costs more than its square says: errors of rounding cancel as cells are pooled, and those of
+# clipping do not. Measured, the factor is this share of the cells in a network's smallest map.
+_CLIPPING = 1 / 3
 
 _PATCHES, _LEAST_PATCHES = 3, 4096  # Kept of a convolution's input: for each weight of a filter, and in all.
 _COMPACT = helper.tensor_dtype_to_np_dtype(TensorProto.BFLOAT16)
@@ -50,6 +50,7 @@ class Activations:
         self._pixels: dict[str, list[NDArray[Any]]] = defaultdict(list)
         self._patches: dict[str, list[NDArray[Any]]] = defaultdict(list)
         self._counts: dict[str, float] = defaultdict(float)  # Of values that are not zero, which is exact.
+        self._cells = math.inf
         self.means: dict[str, Any] = defaultdict(float)
         """By tensor and channel."""
         stored, run = Index(model).stored, OrtRunner(with_outputs(model, tensors))
@@ -83,7 +84,7 @@ class Activations:
             peaks = peaks[peaks > options[-1]]
             clipping = np.array([np.square(np.maximum(peaks - each, 0)).sum() for each in options])
             rounding = self._counts[name] * np.square(options / top) / 12
-            return float(options[np.argmin(_CLIPPING * clipping + rounding)])
+            return float(options[np.argmin(max(_CLIPPING * self._cells, 1) * clipping + rounding)])
         values = np.ravel(np.concatenate(self._pixels[name]) * gains)
         values = values[values != 0]  # Its spike would decide the entropy.
         calibrate = import_module("onnxruntime.quantization.calibrate")  # Its telemetry is off by now.
@@ -97,6 +98,7 @@ class Activations:
 
     def _note(self, name: str, value: NDArray[np.float32]) -> None:
         planes = value.reshape(len(value), -1)
+        self._cells = min(self._cells, planes.shape[1])
         self._peaks[name].append(np.maximum(planes.max(axis=1), -planes.min(axis=1)))
         self.means[name] += self._share * planes.mean(axis=1).astype(np.float64)
         self._counts[name] += np.count_nonzero(planes != 0)

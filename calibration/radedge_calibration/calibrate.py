@@ -219,7 +219,7 @@ class Calibrator:
                 graph,
                 self._precision,
                 sampler.of(name),
-                observed.peaks[name] if narrow else None,
+                narrow,
                 partial(self._comparator.output_error, name),
                 lower=lower,
             )
@@ -290,8 +290,8 @@ class Calibrator:
     def _sheet(self, gate: Gate, trial: Bundle, *, region: bool = False) -> Sheet:
         """Runs the gate."""
         precision, target, variants = self._precision, self._target, trial.manifest.variants
-        comparison, engine = gate.compare(trial, precision, region=region), gate.engine_for(precision)
-        measures = judge(comparison.values | gate.headroom(trial, precision), self._limits)
+        comparison = gate.compare(trial, precision, region=region, headroom=True)
+        measures, engine = judge(comparison.values, self._limits), gate.engine_for(precision)
         mode = mode_of(precision, region)
         if comparison.milliseconds and engine is not EMULATOR:
             times = dict(zip(("fp32", mode), comparison.milliseconds, strict=True))

@@ -21,7 +21,7 @@ LOSS = ".loss"  # Ends the name of the factors that undo a tensor's gains.
 # A channel is raised by this power of its shortfall. Going only part of the way leaves the weights that read
 # it their share of the levels, and leaves it room for images on which it is stronger.
 _POWER = 0.5
-_FAINTEST = 1 / 32  # A channel that calibration hardly saw is taken to be this strong.
+_FAINTEST = 1 / 16  # A channel that calibration hardly saw is taken to be this strong.
 
 
 def passes_gain(index: Index, node: NodeProto) -> list[str]:

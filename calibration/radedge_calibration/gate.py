@@ -7,7 +7,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -28,11 +27,10 @@ from radedge.pipelines.domain import DISTANCE, NEAR_THE_LIMIT, SETTING, Referenc
 from radedge.pipelines.loading import load
 from radedge_calibration.cases import Case, Data
 from radedge_calibration.graphs import EMULATOR
-from radedge_calibration.headroom import PeakMeter, Peaks, headroom_of, in_fp16
+from radedge_calibration.headroom import PeakMeter, in_fp16
 from radedge_calibration.measures import (
     Comparison,
     Margins,
-    Values,
     compare_distances,
     mean,
     mode_of,
@@ -78,6 +76,8 @@ class Comparator(ABC):
     """Whether a draft that calibration's own cases find wanting is tried again with fewer layers lowered."""
     peak_cases: int | None = None
     """How many cases' activations are measured for FP16's headroom, if not all."""
+    peaks_of_every_run = False
+    """Whether on the CPU they are measured as the variant runs, in place of a further run of ``workload``."""
     options: Mapping[str, Any]
     """For ``load``."""
     quick_options: Mapping[str, Any]
@@ -204,42 +204,33 @@ class Gate:
         """What a perfect variant would get."""
         return self._compare(self._comparator, self._expected)
 
-    def compare(self, bundle: Bundle, precision: str, *, region: bool = False) -> Comparison:
+    def compare(
+        self, bundle: Bundle, precision: str, *, region: bool = False, headroom: bool = False
+    ) -> Comparison:
+        """``headroom`` is measured only for a variant that a GPU runs some of in FP16."""
         comparator = self._comparator_for(bundle, region)
-        if _overflows(bundle, precision):
-            return self._compare(comparator, [None] * len(self.cases))
-        with self._load(bundle, precision, region) as model:
-            purpose = f"in {mode_of(precision, region)}"
-            found = outcomes_of(comparator, model, self.cases, self._expected, purpose)
+        meter = PeakMeter(bundle, tensors) if headroom and (tensors := in_fp16(bundle, precision)) else None
+        overflows = _overflows(bundle, precision)
+        together = comparator.peaks_of_every_run and not (self._target.gpu or overflows)
+        found: list[Any] = [None] * len(self.cases)
+        if not overflows:
+            with self._load(bundle, precision, region, observer=meter if together else None) as model:
+                purpose = f"in {mode_of(precision, region)}"
+                found = outcomes_of(comparator, model, self.cases, self._expected, purpose)
+        if meter and not together:
+            self._run_workloads(meter)
         variant = bundle.manifest.variants[precision]
         margin = NEAR_THE_LIMIT if variant.second_look else variant.margins.get(DISTANCE)
         comparison = self._compare(comparator, found, margin)
-        return comparison._replace(milliseconds=comparator.milliseconds(self._expected, found))
+        return comparison._replace(
+            values=comparison.values | ({"headroom": meter.headroom} if meter else {}),
+            milliseconds=None if overflows else comparator.milliseconds(self._expected, found),
+        )
 
     def margins(self, draft: Bundle, precision: str) -> Margins:
         if _overflows(draft, precision):
             return {}
         return self._comparator.margins(draft, precision, self.cases, self._expected, self._load)
-
-    @cached_property
-    def peaks(self) -> Mapping[str, Peaks]:
-        """By stage, in FP32 on the CPU: of each case's frame, or of a few slices around its best finding."""
-        meter, comparator = PeakMeter(), self._comparator
-        cases = self.cases[: comparator.peak_cases]
-        with (
-            load(without_reference(self._bundle), "cpu", "fp32", engine=meter, **comparator.options) as model,
-            counter(f"of {len(cases)} for their largest activations") as advance,
-        ):
-            for case, expected in zip(cases, self._expected, strict=False):
-                with suppress(BlankFrameError, DeclinedError):
-                    comparator.workload(case, expected)[0](model)
-                advance(1)
-        return meter.peaks
-
-    def headroom(self, bundle: Bundle, precision: str) -> Values:
-        """Nothing, for a variant that no GPU runs in FP16."""
-        tensors = in_fp16(bundle, precision)
-        return {"headroom": headroom_of(tensors, self.peaks)} if tensors else {}
 
     def milliseconds(self, bundle: Bundle, precision: str, *, region: bool = False) -> dict[str, float]:
         """The median for a unit with no second look, by mode. Empty where the precision is only emulated."""
@@ -265,6 +256,19 @@ class Gate:
             target.engine.name == "openvino" and precision != "fp32" and not target.accelerates(precision)
         )
         return EMULATOR if lacking else target.engine
+
+    def _run_workloads(self, observer: Observer) -> None:
+        """In FP32 on the CPU: each case's frame, or a few slices around its best finding."""
+        comparator, bundle = self._comparator, without_reference(self._bundle)
+        cases = self.cases[: comparator.peak_cases]
+        with (
+            load(bundle, "cpu", "fp32", observer=observer, **comparator.options) as model,
+            counter(f"of {len(cases)} for their largest activations") as advance,
+        ):
+            for case, expected in zip(cases, self._expected, strict=False):
+                with suppress(BlankFrameError, DeclinedError):
+                    comparator.workload(case, expected)[0](model)
+                advance(1)
 
     def _compare(
         self, comparator: Comparator, found: Sequence[Any], margin: float | None = None

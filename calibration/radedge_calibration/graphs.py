@@ -62,6 +62,20 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str]) -> bytes:
         del outputs[count:]
 
 
+def only_for(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """The part of the graph that these values need, with those of its outputs that are among them."""
+    result, needed, nodes = emptied(model), set(names), []
+    del result.graph.output[:]
+    result.graph.output.extend(value for value in model.graph.output if value.name in needed)
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            nodes.append(node)
+    result.graph.node.extend(reversed(nodes))
+    result.graph.initializer.extend(each for each in model.graph.initializer if each.name in needed)
+    return result
+
+
 def stored_in_half(model: onnx.ModelProto) -> onnx.ModelProto:
     """A copy that still computes in FP32, with the weights that FP16 would round kept rounded."""
     result = onnx.ModelProto()

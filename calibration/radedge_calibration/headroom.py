@@ -6,49 +6,74 @@ variant must stay well clear of one.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from radedge.bundle import Bundle, GraphFile
+from radedge.bundle import Bundle
+from radedge.bundle.answers import Tensors
 from radedge.bundle.manifest import FP16_MAX
-from radedge.engines.base import Engine, Executable, HostBuffers
 from radedge.engines.graphs import EQUALISED, Index, gpu_model, layer_of, to_half
-from radedge_calibration.graphs import OrtRunner, with_outputs
+from radedge_calibration.graphs import OrtRunner, only_for, with_outputs
 
 Peaks = Mapping[str, float]  # By tensor, the largest magnitude.
 
+_LARGEST = float(np.finfo(np.float32).max)
 HEADROOM = 4  # For inputs that the gate did not see, and for partial sums, which TensorRT may keep in FP16.
 
 
-class PeakMeter(Engine):
-    """An engine that runs FP32 graphs, and notes the peak of each tensor that could be in FP16."""
+class PeakMeter:
+    """An observer. It works out some of FP32's ``tensors``, by stage, and notes the peak of each."""
 
-    name, on_cpu, verified = "onnxruntime", True, False
+    def __init__(self, bundle: Bundle, tensors: Mapping[str, Collection[str]]) -> None:
+        self._signatures = bundle.manifest.graphs
+        self._graphs = {
+            name: _PeakGraph(gpu_model(graph), tensors[name])
+            for name, graph in bundle.graphs("fp32").items()
+            if name in tensors
+        }
 
-    def __init__(self) -> None:
-        self.peaks: dict[str, dict[str, float]] = defaultdict(dict)
-        """By stage."""
+    def __call__(self, buffers: Tensors) -> None:
+        for name, graph in self._graphs.items():
+            if buffers.keys() >= (signature := self._signatures[name]).tensors.keys():
+                graph({key: buffers[key] for key in signature.inputs})
 
-    def _load_on_cpu(self, graph: GraphFile, buffers: HostBuffers) -> Executable:
-        model, peaks = gpu_model(graph), self.peaks[graph.name]
-        ends = {name: (f"{name}.most", f"{name}.least") for name in fp16_tensors(to_half(model, "fp16"))}
-        for name, (most, least) in ends.items():
-            model.graph.node.append(helper.make_node("ReduceMax", [name], [most], keepdims=0))
-            model.graph.node.append(helper.make_node("ReduceMin", [name], [least], keepdims=0))
-        runner = OrtRunner(with_outputs(model, [end for pair in ends.values() for end in pair]))
+    @property
+    def headroom(self) -> int:
+        """How many times the largest of them fits into FP16's range."""
+        return int(
+            FP16_MAX / max([1.0, *(peak for each in self._graphs.values() for peak in each.peaks.values())])
+        )
 
-        def run() -> None:
-            found = runner({name: buffers[name] for name in graph.signature.inputs})
-            for name in graph.signature.outputs:
-                buffers[name][...] = found[name]
-            for name, (most, least) in ends.items():
-                peaks[name] = max(peaks.get(name, 0.0), float(found[most]), -float(found[least]))
 
-        return Executable(run)
+class _PeakGraph:
+    def __init__(self, model: onnx.ModelProto, tensors: Collection[str]) -> None:
+        index = Index(model)
+        self.peaks = {name: 0.0 for name in tensors if name in index.maker or name in index.inputs}
+        ends = [
+            helper.make_node(f"Reduce{end}", [name], [f"{name}/{end}"], keepdims=0)
+            for name in self.peaks
+            for end in ("Max", "Min")
+        ]
+        model = only_for(model, self.peaks)
+        del model.graph.output[:]
+        model.graph.node.extend(ends)
+        self._run = OrtRunner(with_outputs(model, [node.output[0] for node in ends]))
+
+    def __call__(self, inputs: Tensors) -> None:
+        for end, value in self._run(inputs).items():
+            name = end.rpartition("/")[0]
+            self.peaks[name] = max(self.peaks[name], min(abs(float(value)), _LARGEST))
+
+
+def peaks_of(model: onnx.ModelProto, samples: Sequence[Tensors]) -> Peaks:
+    """Of each tensor of an FP32 graph that could be in FP16."""
+    graph = _PeakGraph(model, fp16_tensors(to_half(model, "fp16")))
+    for inputs in samples:
+        graph(inputs)
+    return graph.peaks
 
 
 def fp16_tensors(model: onnx.ModelProto) -> list[str]:
@@ -61,12 +86,6 @@ def in_fp16(bundle: Bundle, precision: str) -> dict[str, list[str]]:
     """By stage, the activations that a GPU holds in FP16. Stages that have none are left out."""
     graphs = bundle.graphs(precision).values()
     return {graph.name: fp16_tensors(gpu_model(graph)) for graph in graphs if graph.arithmetic == "fp16"}
-
-
-def headroom_of(tensors: Mapping[str, list[str]], peaks: Mapping[str, Peaks]) -> int:
-    """How many times the largest of these activations fits into FP16's range."""
-    seen = [peaks[stage].get(name, 0.0) for stage, names in tensors.items() for name in names]
-    return int(FP16_MAX / np.max(seen, initial=1.0))
 
 
 def near_overflow(index: Index, peaks: Peaks) -> set[str]:

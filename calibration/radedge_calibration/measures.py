@@ -137,11 +137,19 @@ def malignant_classes(classes: Sequence[str]) -> list[int]:
     return serious or [class_index(classes, "benign") or 0]
 
 
-def compare_decisions(expected: ArrayLike, found: ArrayLike, classes: Sequence[str]) -> Comparison:
-    """Each has a row of probabilities for each case."""
+def compare_decisions(
+    expected: ArrayLike, found: ArrayLike, classes: Sequence[str], calls: ArrayLike | None = None
+) -> Comparison:
+    """Each has a row of probabilities for each case.
+
+    ``calls`` has each case's pair of classes, as at a fitted operating point they need not be the likeliest.
+    """
     old, new = (np.reshape(each, (-1, len(classes))) for each in (expected, found))
-    changed, shift = old.argmax(axis=1) != new.argmax(axis=1), np.abs(new - old).max(axis=1)
-    serious = np.isin(old.argmax(axis=1), malignant_classes(classes))
+    before, after = (
+        (old.argmax(axis=1), new.argmax(axis=1)) if calls is None else np.reshape(calls, (-1, 2)).T
+    )
+    changed, shift = before != after, np.abs(new - old).max(axis=1)
+    serious = np.isin(before, malignant_classes(classes))
     values: Values = {
         "same_class": mean(~changed),
         "probability_shift": high(shift),

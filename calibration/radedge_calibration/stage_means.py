@@ -17,11 +17,11 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, probes_of
 from radedge.bundle.folder import plain_metric, sha256_of
 from radedge.bundle.manifest import STAGE_MEANS, Shape, Variant
-from radedge.engines.graphs import EQUALISED, TYPES, Index, emptied, widened
+from radedge.engines.graphs import EQUALISED, TYPES, Index, widened
 from radedge.engines.static import StaticGraph
 from radedge_calibration.drafts import answers_of, link_files, unused_name
 from radedge_calibration.equalising import LOSS
-from radedge_calibration.graphs import OrtRunner
+from radedge_calibration.graphs import OrtRunner, only_for
 
 _STAGES, _FINEST = 4, 4  # How many are read, and the stride of the first.
 _AFTER_BACKBONE = ("ConvTranspose", "Flatten", "Reshape", "Resize")  # These begin a neck or a head.
@@ -112,15 +112,7 @@ def add_output(model: onnx.ModelProto, ends: Sequence[StageEnd], padding: float 
 
 def only_stage_means(model: onnx.ModelProto) -> onnx.ModelProto:
     """The backbone alone, which is under half of a detector's work."""
-    result, needed, nodes = emptied(model), {STAGE_MEANS}, []
-    del result.graph.output[:-1]
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
-            nodes.append(node)
-    result.graph.node.extend(reversed(nodes))
-    result.graph.initializer.extend(each for each in model.graph.initializer if each.name in needed)
-    return result
+    return only_for(model, [STAGE_MEANS])
 
 
 def with_stage_means(

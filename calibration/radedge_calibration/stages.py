@@ -19,7 +19,7 @@ from radedge.bundle.manifest import Signature
 from radedge.engines.graphs import Index, halvable, layer_of, to_half, widened
 from radedge_calibration.activations import METHODS
 from radedge_calibration.graphs import OrtRunner, stored_in_half, with_outputs
-from radedge_calibration.headroom import Peaks, near_overflow
+from radedge_calibration.headroom import near_overflow, peaks_of
 from radedge_calibration.int8 import Quantiser, quantisable
 from radedge_calibration.measures import relative_error
 
@@ -30,7 +30,7 @@ _READ = 15
 # The multiplications that measuring one error may take. It runs from 2 to 16 samples.
 _BUDGET = 5e10
 # And that the pass for INT8's ranges and rounding may take, unless that leaves too few samples.
-_STATISTICS, _LEAST_SAMPLES = 6e11, 12
+_STATISTICS, _LEAST_SAMPLES = 8e11, 12
 
 MAX_SAMPLES, MAX_BYTES = 128, 256 << 20  # For each stage.
 
@@ -74,7 +74,7 @@ class Stage:
         graph: GraphFile,
         precision: str,
         samples: Sequence[Tensors],
-        peaks: Peaks | None = None,
+        narrow: bool = False,
         output_error: Callable[[Tensors, Tensors], float] = relative_error,
         *,
         lower: bool = True,
@@ -89,8 +89,10 @@ class Stage:
         lowerable = quantisable(index) if precision == "int8" else halvable(index, precision)
         self.layers = list(dict.fromkeys(map(layer_of, lowerable))) if samples and lower else []
         """Those that may have the lower precision, in order."""
-        self.near_overflow = near_overflow(index, peaks or {})
-        """Those whose activations come too near FP16's limit."""
+        # INT8 has few layers in FP16, and the gate measures those again.
+        measured = samples[: None if precision == "fp16" else _LEAST_SAMPLES] if narrow else ()
+        self.near_overflow = near_overflow(index, peaks_of(self._model, measured) if measured else {})
+        """Those whose activations come too near FP16's limit, if a GPU would ``narrow`` them."""
         self.method: str | None = None
         self._quantiser: Quantiser | None = None
 

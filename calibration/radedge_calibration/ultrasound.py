@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,8 @@ from radedge.bundle import Bundle
 from radedge.core.geometry import Box
 from radedge.core.results import RANKINGS, Classification, Unanswered
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError, UsageError
-from radedge.pipelines.domain import DISTANCE, NEAR_THE_LIMIT
+from radedge.pipelines.domain import NEAR_THE_LIMIT, Reference
+from radedge.pipelines.radformer import windows
 from radedge.pipelines.radformer.lexicon import word_count
 from radedge.pipelines.radformer.model import RadFormerModel
 from radedge.pipelines.radformer.settings import Settings
@@ -32,12 +34,14 @@ from radedge_calibration.measures import (
     mean_square,
 )
 
+T = TypeVar("T")
+
 _WORDS = 10
 _FRAMES = 8  # Of a cine, evenly spaced. It counts once, since its frames are no independent evidence.
 
-# The second look's margin: this many times the largest movement seen, and enough for another engine's
-# rounding. But a second look costs a whole FP32 frame, so at most this share of the cases may need one.
-_SPARE, _LEAST_MARGIN, _MOST_LOOKS = 2.0, 0.05, 0.1
+# A margin is this many times the largest movement that calibration saw, or its root mean square, which says
+# more of a few cases. At the least, it covers another engine's rounding.
+_SPARE, _SPREADS, _LEAST_LOGITS, _LEAST_DISTANCE = 1.5, 5.0, 0.05, 0.01
 
 
 class Outcome(NamedTuple):
@@ -50,7 +54,10 @@ class Outcome(NamedTuple):
     words: NDArray[Any]
     """Ids, a row for each of ``RANKINGS``."""
     maps: NDArray[Any]
-    logits: NDArray[Any]
+    logits: Mapping[str, NDArray[Any]]
+    """By head."""
+    call: int
+    """The label's index."""
     second_look: bool
     features: Sequence[NDArray[np.float32]]
     """By pane."""
@@ -58,13 +65,23 @@ class Outcome(NamedTuple):
     @classmethod
     def of(cls, result: Classification, place: int) -> Outcome:
         words = np.array([result.rankings[rank].ids for rank in RANKINGS])
-        maps, logits, again = result.word_maps.copy(), result.logits["fusion"], bool(result.second_look)
-        window, box = result.analysed_area, result.roi.input_box
-        return cls(place, window, result.probabilities, box, words, maps, logits, again, _panes(result))
+        return cls(
+            place,
+            result.analysed_area,
+            result.probabilities,
+            result.roi.input_box,
+            words,
+            result.word_maps.copy(),
+            result.logits,
+            result.classes.index(result.label),
+            bool(result.second_look),
+            [] if result.stage_means is None else list(result.stage_means),
+        )
 
 
 class UltrasoundComparator(Comparator):
     unit, timed_runs, most_cases = "frame", 30, 128
+    peaks_of_every_run = True
     backbone = Backbone("global", kept=0.95)
 
     def __init__(self, bundle: Bundle, *, region: bool = False) -> None:
@@ -102,19 +119,22 @@ class UltrasoundComparator(Comparator):
             if result.second_look == "overflow":  # It was seen this time, but it might not be the next.
                 raise NonFiniteError(result.provenance.overflow("FP32 answered instead"))
             return Outcome.of(result, expected.place)
-        results = _results(model, case)
+        results = _by_frame(model, case)
         place = max(results, key=lambda place: results[place].suspicion)
         return Outcome.of(results[place], place)
 
     def features(self, model: RadFormerModel, case: Case) -> Sequence[NDArray[np.float32]]:
-        return [pane for result in _results(model, case).values() for pane in _panes(result)]
+        return [pane for panes in _by_frame(model.stage_means, case).values() for pane in panes]
 
     def compare(
         self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]
     ) -> Comparison:
         pairs = [(old, new) for old, new in zip(expected, found, strict=True) if new]
         decisions = compare_decisions(
-            [old.probabilities for old, _ in pairs], [new.probabilities for _, new in pairs], self._classes
+            [old.probabilities for old, _ in pairs],
+            [new.probabilities for _, new in pairs],
+            self._classes,
+            [(old.call, new.call) for old, new in pairs],
         )
         # The frame's verdict counts whichever window gave it. Explanations are compared window for window.
         answered, pairs = pairs, [(old, new) for old, new in pairs if old.window == new.window]
@@ -149,8 +169,25 @@ class UltrasoundComparator(Comparator):
     ) -> Margins:
         with load(draft, precision) as model:
             found = outcomes_of(self, model, cases, expected, "for their margins")
-        pairs = [(a, b) for a, b in zip(expected, found, strict=True) if b and a.window == b.window]
-        return {"logits": margin_for([(a.logits, b.logits) for a, b in pairs]), DISTANCE: NEAR_THE_LIMIT}
+        answered = [(old, new) for old, new in zip(expected, found, strict=True) if new]
+        pairs = [(old.logits, new.logits) for old, new in answered if old.window == new.window]
+        fusion, scout = (
+            margin_for([_lead_moved(old[head], new[head]) for old, new in pairs], _LEAST_LOGITS)
+            for head in ("fusion", "global")
+        )
+        distance = NEAR_THE_LIMIT  # For a reference that is added later.
+        if reference := Reference.of(draft):
+            panes = (each for old, new in answered for each in zip(old.features, new.features, strict=True))
+            # As a ratio, which says how far it would move at the limit.
+            moves = [reference.distance(new) / reference.distance(old) - 1 for old, new in panes]
+            distance = margin_for(moves, _LEAST_DISTANCE)
+        return windows.Margins(fusion, scout, distance)._asdict()
+
+    def second_look_text(self, margins: Margins) -> str:
+        return (
+            "FP32 takes a second look where a class leads by under {logits:g} in logits, a side window is "
+            "within {scout:g} of counting, or the distance is within {distance:g} of its limit."
+        ).format(**margins)
 
     def workload(self, case: Case, expected: Outcome) -> tuple[Callable[[RadFormerModel], object], int]:
         lazy = case.item[expected.place]
@@ -164,36 +201,33 @@ class UltrasoundComparator(Comparator):
         return {os.path.realpath(row.path): row for row in labels.with_classes(rows, self._classes)[0]}
 
 
-def margin_for(logits: Sequence[tuple[NDArray[Any], NDArray[Any]]]) -> float:
-    """From FP32's logits and the variant's. A class changes only where its lead is less than it moved."""
-    if not logits:
-        return _LEAST_MARGIN
-    old, new = np.moveaxis(np.array(logits, float), 1, 0)
-    rows, (second, best) = np.arange(len(new)), np.argsort(new)[:, -2:].T
-    rival = np.where(old.argmax(axis=1) == best, second, old.argmax(axis=1))
-    moved = np.abs((new - old)[rows, best] - (new - old)[rows, rival])
-    affordable = np.quantile(new[rows, best] - new[rows, second], _MOST_LOOKS)
-    return max(round(float(min(max(_SPARE * moved.max(), _LEAST_MARGIN), affordable)), 3), 0.001)
+def margin_for(moves: Sequence[float], least: float) -> float:
+    """How far a value may be expected to move, with room to spare, on other inputs like these."""
+    largest, spread = max(map(abs, moves), default=0.0), math.sqrt(mean_square(moves))
+    return round(max(_SPARE * largest, _SPREADS * spread, least), 3)
 
 
-def _results(model: RadFormerModel, case: Case) -> dict[int, Classification]:
+def _lead_moved(old: NDArray[Any], new: NDArray[Any]) -> float:
+    """That of FP32's best class, over whichever is the variant's best of the others."""
+    best = int(old.argmax())
+    rival = max((each for each in range(len(new)) if each != best), key=lambda each: new[each])
+    return float(new[best] - new[rival] - old[best] + old[rival])
+
+
+def _by_frame(run: Callable[[object], T], case: Case) -> dict[int, T]:
     """By their frames' places. If every frame is blank or declined, it raises the last one's error."""
     results = {}
     for place, frame in enumerate(case.item):
         try:
-            results[place] = model(frame)
+            results[place] = run(frame)
         except (BlankFrameError, DeclinedError):
             if place == len(case.item) - 1 and not results:
                 raise
     return results
 
 
-def _panes(result: Classification) -> list[NDArray[np.float32]]:
-    return [] if result.stage_means is None else list(result.stage_means)
-
-
 def _call(outcome: Outcome | None) -> int:
-    return int(outcome.probabilities.argmax()) if outcome else -1
+    return outcome.call if outcome else -1
 
 
 def _correlations(old: Outcome, new: Outcome) -> Iterator[float]:

@@ -1,6 +1,5 @@
 """What the gate admits and refuses, and how the fallback mends it."""
 
-from collections import defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +12,7 @@ from radedge.bundle import Bundle
 from radedge.core.geometry import Box
 from radedge.engines.graphs import layer_of
 from radedge_calibration.cases import Case, distinct, split, unseen
-from radedge_calibration.gate import Gate, comparator_of
+from radedge_calibration.gate import comparator_of
 from radedge_calibration.measures import compare_decisions, failures_of, judge, malignant_classes
 from radedge_calibration.stages import MAX_SAMPLES, Fallback, Sampler, Stage
 from radedge_calibration.tomosynthesis import Found, match
@@ -37,7 +36,6 @@ def tamper(monkeypatch):
 
         monkeypatch.setattr(Stage, "lowered", lowered)
         monkeypatch.setattr(Stage, "calibrate", lambda stage, method: None)
-        monkeypatch.setattr(Gate, "peaks", defaultdict(dict))
 
     return install
 
@@ -120,12 +118,10 @@ def test_a_hopeless_variant_does_not_replace_one_that_passed(cli, demo, scans, t
     assert contents(demo) == before
 
 
-def test_the_margin_covers_twice_the_largest_movement_but_few_cases():
-    clear = [(np.array([9.0, 0, -5]), np.array([9.0, 0, -1]))] * 30  # A class far behind does not count.
-    assert margin_for(clear) == 0.05
-    changed = np.array([0.1, 0, -5]), np.array([0, 0.2, -5])
-    assert margin_for([*clear, changed]) == 0.6
-    assert margin_for([*clear, *[changed] * 10]) == 0.2
+def test_a_margin_leaves_room_beyond_the_largest_movement_and_more_when_cases_are_few():
+    assert margin_for([], 0.05) == 0.05
+    assert margin_for([0.01] * 99 + [-0.4], 0.05) == 0.6
+    assert margin_for([0.4, -0.4], 0.05) == 2
 
 
 def test_an_overflow_fails_the_gate_even_if_it_is_rare():

@@ -5,9 +5,12 @@ from __future__ import annotations
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
+
+_LOG_SECONDS = 30
 
 
 def printable(text: str) -> str:
@@ -55,7 +58,7 @@ def show_logs() -> None:
 
 @contextmanager
 def counter(unit: str) -> Iterator[Callable[[int], None]]:
-    """A running count with the time taken, on a terminal. Gives the function that adds to it."""
+    """A running count, which off a terminal is a line now and then. Gives the function that adds to it."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -70,4 +73,13 @@ def counter(unit: str) -> Iterator[Callable[[int], None]]:
         redirect_stdout=sys.stdout.isatty(),
     ) as progress:
         task = progress.add_task(unit, total=None)
-        yield lambda count: progress.advance(task, count)
+        due = time.monotonic() + _LOG_SECONDS
+
+        def advance(count: int) -> None:
+            nonlocal due
+            progress.advance(task, count)
+            if progress.disable and time.monotonic() > due:
+                due = time.monotonic() + _LOG_SECONDS
+                say(f"{progress.tasks[0].completed:.0f} {unit}")
+
+        yield advance

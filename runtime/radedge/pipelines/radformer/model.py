@@ -11,21 +11,22 @@ from itertools import groupby
 import numpy as np
 from PIL import Image
 
+from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Orientation, Window
-from radedge.core.results import RANKINGS, Classification, Unanswered
+from radedge.core.results import RANKINGS, Classification, Floats, Unanswered
 from radedge.core.scan_area import PaneTracker, find_panes
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download
 from radedge.errors import BlankFrameError, DeclinedError, InputError, UsageError
-from radedge.execution.host import ON_A_GPU
+from radedge.execution.host import ON_A_GPU, HostRunner
 from radedge.execution.model import Model, Setup
 from radedge.execution.sequence import Outputs, Picture, Runner
 from radedge.execution.stream import feed, run_many, run_stream_in_slots
 from radedge.pipelines.domain import Reference
 from radedge.pipelines.inputs import check_stream, is_frames, pixels_of, single
 from radedge.pipelines.radformer.clips import decide, shown_panes
-from radedge.pipelines.radformer.layout import Framing, Layout, Pane, region_of
+from radedge.pipelines.radformer.layout import BLANK, Framing, Layout, Pane, region_of
 from radedge.pipelines.radformer.lexicon import Lexicon, word_count
 from radedge.pipelines.radformer.sequence import RadFormerSequence
 from radedge.pipelines.radformer.settings import Settings
@@ -131,6 +132,25 @@ class RadFormerModel(Model):
             # With no batch of frames asked for, each frame's windows are a batch, as in a single call.
             for rows, alike in groupby(jobs, lambda job: self._rows(job[0][0].size) if size == 1 else size):
                 yield from self._outcomes(self._runner(rows), alike)
+
+    def stage_means(self, image: object) -> list[Floats]:
+        """What a reference is made of: a row for each pane that is not blank. Raises ``InputError``."""
+        frame, pixels = self._decode(image, 0)
+        try:
+            if isinstance(pixels, InputError):
+                raise pixels
+            runner, found = self._runner(1), list[Outputs]()
+            for pane in self._framing(frame, pixels).panes:
+                centre = [pane.picture(pane.windows[0])]
+                if isinstance(runner, HostRunner):
+                    found += runner.run(centre, runner.sequence.run_global)
+                else:
+                    found += run_many(runner, centre)
+            if means := [outputs[STAGE_MEANS] for outputs in found if not outputs["blank"][0]]:
+                return means
+            raise BlankFrameError(BLANK)
+        except InputError as error:
+            raise _named(frame, error) from None
 
     def _clip(self, frames: Sequence[Frame]) -> Classification:
         lines, panes = [], []

@@ -85,6 +85,13 @@ class RadFormerSequence:
             self._locally(steps, engines, frames, buffers)
         return going_on
 
+    def run_global(
+        self, steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, b: Mapping[str, B]
+    ) -> bool:
+        """All that a reference needs. The outputs of the later stages are stale."""
+        self._globally(steps, engines, frames, b)
+        return True
+
     def _globally(
         self, steps: Steps[F, B], engines: Mapping[str, Callable[[], None]], frames: F, b: Mapping[str, B]
     ) -> None:
