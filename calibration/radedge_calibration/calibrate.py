@@ -42,6 +42,7 @@ from radedge_calibration.stages import Fallback, Plan, Sampler, Stage
 
 log = logging.getLogger(__name__)
 
+_BLAME_CASES = 24  # Enough to tell which stage drifts.
 _MOST_LOOKS = 0.25  # Beyond this share of second looks, raising a few layers costs less than they do.
 
 
@@ -172,7 +173,9 @@ class Calibrator:
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
             drafts = Drafts(bundle, precision, stages, Path(scratch))
             raiser = Fallback(
-                stages, runs, lambda plan: observed.compare(drafts.bundle(plan), precision).drift
+                stages,
+                runs,
+                lambda plan: observed.first(_BLAME_CASES).compare(drafts.bundle(plan), precision).drift,
             )
             own = self._gate(observed.cases, self._target) if self._target.gpu else observed
             attempts = self._attempts(own, drafts, stages, raiser if fallback else None)

@@ -6,6 +6,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -199,6 +200,12 @@ class Gate:
                     log.warning("failed: %s", error)
                     self.failures += 1
                 advance(1)
+
+    def first(self, count: int) -> Gate:
+        """The same, on no more than so many of its cases."""
+        part = copy(self)
+        part.cases, part._expected = self.cases[:count], self._expected[:count]
+        return part
 
     def at_best(self) -> Comparison:
         """What a perfect variant would get."""
