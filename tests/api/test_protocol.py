@@ -121,7 +121,7 @@ def test_concurrent_frames_are_batched_and_too_many_get_503(rig, model, scans):
 
 def parse(header, data=b"", inputs=RadFormerTensors.inputs):
     text = json.dumps(header).encode()
-    return protocol.parse(bytearray(text + data), str(len(text)), inputs, [protocol.RESULT])
+    return protocol.parse(memoryview(text + data), str(len(text)), inputs, [protocol.RESULT])
 
 
 @pytest.mark.parametrize("data", [[0, 256], [-1, 0], [0.5, 1], [True, 1], ["1", 1], [None, 1], [[1], 2], [1]])

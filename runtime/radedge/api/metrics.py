@@ -52,3 +52,7 @@ class Metrics:
         )
         self.ready = Gauge("radedge_model_ready", "1 if the model can answer.", ["model"], registry=registry)
         self.model = Info("radedge_model", "What is being served.", ["model"], registry=registry)
+
+    def count_request(self, route: str, code: int, seconds: float) -> None:
+        self.requests.labels(route, code).inc()
+        self.seconds.labels(route).observe(seconds)

@@ -9,6 +9,7 @@ import json
 import math
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ MAX_JSON = 32 << 20  # It holds a 1920×1080 RGB frame as numbers. Parsing takes
 # Every model has it, for what its other tensors leave out.
 RESULT = OutputTensor("result", "BYTES", (1,), lambda result: json.dumps(result.to_dict()))
 
-_DTYPES = {"UINT8": "u1", "UINT16": "<u2", "INT32": "<i4", "FP32": "<f4", "BYTES": "O"}
+_CODES = {"UINT8": "u1", "UINT16": "<u2", "INT32": "<i4", "FP32": "<f4", "BYTES": "O"}
+_DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(code) for name, code in _CODES.items()}
 _LENGTH = struct.Struct("<I")
 _MAX_RANK, _MAX_TEXTS = 8, 1024
 _UNSUPPORTED = {"shared_memory_region", "classification"}
@@ -40,7 +42,10 @@ class Inference(NamedTuple):
 
 
 def parse(
-    body: bytearray, header_length: str | None, inputs: Sequence[InputTensor], outputs: Sequence[OutputTensor]
+    body: memoryview,
+    header_length: str | None,
+    inputs: Sequence[InputTensor],
+    outputs: Sequence[OutputTensor],
 ) -> Inference:
     """Raises ``UsageError`` for a request that is malformed, or is not for these tensors."""
     header, rest = _split(body, header_length)
@@ -82,17 +87,16 @@ def encode(request: Inference, result: object, about: Mapping[str, Any]) -> tupl
     """A response's body and HTTP headers. ``about`` has the keys that name the model."""
     entries, parts = [], []
     for spec, binary in request.outputs:
-        values = np.atleast_1d(np.asarray(spec.of(result), _DTYPES[spec.datatype]))
-        shape = values.shape if values.size else [max(length, 0) for length in spec.shape]
-        entry: dict[str, Any] = {"name": spec.name, "datatype": spec.datatype, "shape": shape}
+        values = np.asarray(spec.of(result), _DTYPES[spec.datatype])
+        shape = (values.shape or (1,)) if values.size else tuple(max(length, 0) for length in spec.shape)
         if binary:
             parts.append(_to_binary(values))
-            entry["parameters"] = {"binary_data_size": len(parts[-1])}
+            entries.append(_binary_entry(spec.name, spec.datatype, shape, len(parts[-1])))
         else:
-            entry["data"] = values.ravel().tolist()
-        entries.append(entry)
-    named = {} if request.id is None else {"id": request.id}
-    header = json.dumps({**about, **named, "outputs": entries}).encode()
+            entry = {"name": spec.name, "datatype": spec.datatype, "shape": shape}
+            entries.append(json.dumps(entry | {"data": values.ravel().tolist()}))
+    opening = json.dumps(about if request.id is None else {**about, "id": request.id}).removesuffix("}")
+    header = f'{opening}, "outputs": [{", ".join(entries)}]}}'.encode()
     if not parts:
         return header, {"Content-Type": "application/json"}
     headers = {"Content-Type": "application/octet-stream", HEADER_LENGTH: str(len(header))}
@@ -113,7 +117,7 @@ def config_of(tensors: Sequence[InputTensor] | Sequence[OutputTensor]) -> list[d
     ]
 
 
-def _split(body: bytearray, header_length: str | None) -> tuple[Any, memoryview]:
+def _split(body: memoryview, header_length: str | None) -> tuple[Any, memoryview]:
     length = len(body)
     if header_length is not None:
         if not (header_length.isdecimal() and len(header_length) < 12 and int(header_length) <= length):
@@ -122,7 +126,7 @@ def _split(body: bytearray, header_length: str | None) -> tuple[Any, memoryview]
     if length > MAX_JSON:
         raise UsageError(f"The JSON is over {MAX_JSON >> 20} MiB. Send the tensors as binary data.")
     try:
-        return json.loads(body[:length]), memoryview(body)[length:]
+        return json.loads(bytes(body[:length])), body[length:]
     except (ValueError, RecursionError):
         raise UsageError(
             f"The body does not start with JSON. If binary data follows it, give its length as "
@@ -179,7 +183,8 @@ def _from_binary(spec: InputTensor, data: memoryview) -> NDArray[Any]:
         if spec.datatype == "BYTES":
             return np.array(list(_texts(data)), object)
         # The header may have any length, and libraries expect wider values to be aligned.
-        return np.require(np.frombuffer(data, _DTYPES[spec.datatype]), requirements="A")
+        values = np.frombuffer(data, _DTYPES[spec.datatype])
+        return values if values.flags.aligned else values.copy()
     except (ValueError, struct.error):
         raise UsageError(f"The binary data of {spec.name} are not whole values of {spec.datatype}.") from None
 
@@ -196,7 +201,13 @@ def _texts(data: memoryview) -> Iterator[str]:
     raise ValueError("a text is cut short, or there are too many")
 
 
+@lru_cache(maxsize=256)  # A stream's answers are alike, and every microsecond here is added to a frame.
+def _binary_entry(name: str, datatype: str, shape: tuple[int, ...], size: int) -> str:
+    parameters = {"binary_data_size": size}
+    return json.dumps({"name": name, "datatype": datatype, "shape": shape, "parameters": parameters})
+
+
 def _to_binary(values: NDArray[Any]) -> bytes:
-    if values.dtype != object:
+    if not values.dtype.hasobject:
         return values.tobytes()
     return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, values.flat))

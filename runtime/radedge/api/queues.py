@@ -55,12 +55,15 @@ class Admission:
 @dataclass(eq=False)
 class Work:
     item: Any
-    future: asyncio.Future[Any]
+    loop: asyncio.AbstractEventLoop
+    done: asyncio.Event
+    outcome: Any = None
 
     def finish(self, outcome: object) -> None:
         """From any thread. An exception is raised in the handler."""
+        self.outcome = outcome
         with suppress(RuntimeError):  # The server has stopped.
-            self.future.get_loop().call_soon_threadsafe(self.future.set_result, outcome)
+            self.loop.call_soon_threadsafe(self.done.set)
 
 
 class WorkQueue:
@@ -72,19 +75,24 @@ class WorkQueue:
         self._closed = False
 
     async def submit(self, item: object) -> Any:
-        work = Work(item, asyncio.get_running_loop().create_future())
+        work = Work(item, asyncio.get_running_loop(), asyncio.Event())
         with self._changed:
             self._waiting.append(work)
             self._changed.notify()
         try:
-            outcome = await asyncio.shield(work.future)
+            await work.done.wait()
         except asyncio.CancelledError:
             if not self._withdraw(work):  # It keeps its files and its place until it is done.
-                await asyncio.wait([work.future])
+                await work.done.wait()
             raise
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        # An exception's traceback holds this frame, and a cycle would keep the scan in memory.
+        outcome, work.outcome = work.outcome, None
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+        finally:
+            del outcome
 
     def take(self, count: Callable[[int], int], timeout: float | None = None) -> list[Work] | None:
         """``count`` is told how many wait. It gives None once the queue is both closed and empty."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import re
 import shutil
@@ -16,6 +17,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from aiohttp import BodyPartReader, web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -114,10 +116,10 @@ class Api:
             code = response.status
             return response
         finally:
-            resource = request.match_info.route.resource
+            resource, seconds = request.match_info.route.resource, time.perf_counter() - started
             route = resource.canonical if resource else "other"
-            self._metrics.requests.labels(route, code).inc()
-            self._metrics.seconds.labels(route).observe(time.perf_counter() - started)
+            # It is counted once the answer has been sent, so the client does not wait for that.
+            asyncio.get_running_loop().call_soon(self._metrics.count_request, route, code, seconds)
 
     async def analyse(self, request: web.Request) -> web.Response:
         upload, candidates = _options_of(request), self._candidates(request.query.get("model"))
@@ -143,10 +145,7 @@ class Api:
         limit = min(self._limits.size, _tensors_of(model).max_bytes + protocol.MAX_JSON)
         remedy = _LARGER if limit == self._limits.size else "The model takes no larger input."
         with self._tensors[model.name].admit(request.content_length) as count:
-            body = bytearray()
-            async for piece in pieces(request, limit, remedy):
-                count(len(piece))
-                body += piece
+            body = await _body_of(request, limit, remedy, count)
             model = self._model_of(request)  # The version may have changed during the upload.
             tensors, about = _tensors_of(model), model.about
             try:
@@ -284,6 +283,18 @@ class Api:
             reason = "The request has no file. Send its bytes as the body: curl --data-binary @FILE."
             raise HttpError(HTTPStatus.BAD_REQUEST, reason)
         return [paths[0].rename(folder / UPLOAD)]
+
+
+async def _body_of(request: web.Request, limit: int, remedy: str, count: Callable[[int], None]) -> memoryview:
+    """In one allocation if its length is declared, as growing a buffer costs a large frame milliseconds."""
+    body, size = np.empty(min(request.content_length or 0, limit), np.uint8), 0
+    async for piece in pieces(request, limit, remedy):
+        count(len(piece))
+        if size + len(piece) > len(body):  # It is chunked or compressed.
+            body = np.concatenate([body[:size], np.empty(size + len(piece), np.uint8)])
+        body.data[size : size + len(piece)] = piece
+        size += len(piece)
+    return body.data[:size]
 
 
 async def _files_of(request: web.Request, limit: int) -> AsyncIterator[AsyncIterator[bytes]]:
