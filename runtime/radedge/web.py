@@ -110,7 +110,8 @@ def guard(access: Access, public: Collection[str], token_remedy: str) -> Middlew
         if request.headers.get("Origin") not in (None, f"http://{host}", f"https://{host}"):
             raise HttpError(HTTPStatus.FORBIDDEN, "Other sites may not use this server.")
         if not (access.admits(request.headers.get("Authorization")) or request.path in public):
-            raise HttpError(HTTPStatus.UNAUTHORIZED, token_remedy, {"WWW-Authenticate": "Bearer"})
+            reason = "The token is wrong. " * ("Authorization" in request.headers) + token_remedy
+            raise HttpError(HTTPStatus.UNAUTHORIZED, reason, {"WWW-Authenticate": "Bearer"})
 
     @web.middleware
     async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:

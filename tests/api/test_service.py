@@ -21,7 +21,8 @@ from radedge.api.scratch import scratch_in
 from radedge.api.server import Api
 from radedge.bundle import Bundle
 from radedge.pipelines.domain import SETTING
-from support.programs import program, run
+from radedge.web import Access
+from support.programs import program, run, self_signed
 from support.shared import ROOT
 from support.variants import manifest_of
 
@@ -84,6 +85,12 @@ def test_a_bundle_that_cannot_decline_or_is_of_another_kind_is_not_taken_up(rig,
     assert "takes no parameters" in rig.post(LOAD, '{"parameters": {"config": "{}"}}')[1]["error"]
 
 
+def test_a_further_name_is_known_even_behind_a_proxy():
+    access = Access("127.0.0.1", TOKEN, ("Cart.example",))
+    assert access.knows("cart.EXAMPLE:443")
+    assert not access.knows("other.example")
+
+
 def test_the_description_has_every_route(rig):
     described = json.loads(rig.request("GET", "/openapi.json")[1])["paths"]
     routes = Api([], rig.limits, rig.uploads, Metrics()).routes()
@@ -125,12 +132,9 @@ def test_the_cpp_client_calls_the_command_over_tls_with_a_token(model, scans, pn
         [program("c++"), "-E", "-xc++", "-"], input=headers.encode(), capture_output=True
     ).returncode:
         pytest.skip("needs two libraries: apt-get install libcurl4-openssl-dev nlohmann-json3-dev")
-    client, certificate, key = tmp_path / "client", tmp_path / "site.pem", tmp_path / "site.key"
+    client, (certificate, key) = tmp_path / "client", self_signed(tmp_path, "site")
     source = ROOT / "runtime/radedge/api/client.cpp"
     run("c++", "-std=c++17", "-Wall", "-Wextra", "-Werror", source, "-lcurl", "-o", client)
-    subject = "-subj", "/CN=site", "-addext", "subjectAltName=IP:127.0.0.1"
-    curve = "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"
-    run("openssl", "req", "-x509", *curve, *subject, "-keyout", key, "-out", certificate)
     Image.fromarray(scans[2]).save(frame := tmp_path / "frame.pgm")
     (scratch := tmp_path / "scratch").mkdir()
 
@@ -176,3 +180,13 @@ def test_the_cpp_client_calls_the_command_over_tls_with_a_token(model, scans, pn
     assert server.returncode == 0
     assert "not diagnosis" in errors
     assert not list(scratch.iterdir())
+
+
+def test_the_benchmark_times_both_routes_on_both_sizes(capsys):
+    from radedge_bench import api
+
+    api.main(str(DEMO), runs=1, clients=2, device="cpu", precision="fp32")
+    rows = [row.split() for row in capsys.readouterr().out.splitlines()[2:7]]
+    assert [row[0] for row in rows] == ["/v2"] * 3 + ["/v1/analyse"] * 2
+    for *_, python, http, _, added, _ in rows:
+        assert float(added) == pytest.approx(float(http) - float(python), abs=0.02)

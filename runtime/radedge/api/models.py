@@ -45,6 +45,13 @@ class Loading:
     workers: int = 1
     batch: int | None = None
 
+    def checked_config(self, bundle: Path) -> RunConfig:
+        """Refuses a bundle that could not decline what it is unfit to judge."""
+        config = self.config_of(bundle)
+        if not config.options.get("any_image", True):  # A pipeline with no such switch has no reference.
+            require_reference(Bundle.open(bundle))
+        return config
+
 
 class Version:
     """One bundle, loaded and checked against its known answers.
@@ -88,9 +95,7 @@ class Version:
             worker.close()
 
     def _load(self, folder: Path, loading: Loading, stack: ExitStack) -> None:
-        config = replace(loading.config_of(folder), working_folder=str(folder))
-        if not config.options.get("any_image", True):  # A pipeline with no such switch has no reference.
-            require_reference(Bundle.open(folder))
+        config = replace(loading.checked_config(folder), working_folder=str(folder))
         share = max(usable_cores() // loading.workers, 1) if loading.workers > 1 else None
         for _ in range(loading.workers):
             worker = stack.enter_context(closing(ProcessWorker(f"The worker of {self._name}", share)))

@@ -10,7 +10,7 @@ import ssl
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from http import HTTPStatus
@@ -63,7 +63,8 @@ class Server(HttpServer):
         self, bundles: Sequence[Path], loading: Loading, limits: Limits, scratch: Path
     ) -> Iterator[Sequence[ServedModel]]:
         """Loads the bundles, and then serves them. Uploads lie in ``scratch`` until they are answered."""
-        names = [Bundle.open(path).manifest.name for path in bundles]
+        # Every bundle is checked before the first is loaded, which can take minutes.
+        names = [Bundle.open(loading.checked_config(path).bundle).manifest.name for path in bundles]
         if len(set(names)) < len(names):
             raise UsageError("Two bundles have the same name, by which clients call them. Serve them apart.")
         with ExitStack() as stack:
@@ -123,22 +124,13 @@ class Api:
 
     async def analyse(self, request: web.Request) -> web.Response:
         upload, candidates = _options_of(request), self._candidates(request.query.get("model"))
-        with self._files.admit(request.content_length) as count, self._folder() as folder:
-            upload = replace(upload, files=await self._receive(request, folder, count))
-            answers: list[tuple[ServedModel, Answer]] = []
-            for model in candidates:
-                try:
-                    answers.append((model, await model.current.uploads.submit(upload)))
-                except UsageError as error:
-                    raise HttpError(HTTPStatus.BAD_REQUEST, str(error)) from None
-                if not answers[-1][1].foreign:
-                    break
-            model, answer = min(answers, key=lambda pair: pair[1].foreign)
-            for status, inputs in answer.statuses.items():
-                self._metrics.inputs.labels(model.name, status).inc(inputs)
-            # A large answer is sent from its file, which outlives its name until aiohttp closes it.
-            body = answer.path.open("rb") if answer.path.stat().st_size > _PIECE else answer.path.read_bytes()
-            return web.Response(body=body, content_type="application/json")
+        with self._files.admit(request.content_length) as count:
+            async with self._folder() as folder:
+                upload = replace(upload, files=await self._receive(request, folder, count))
+                path = (await self._answer(upload, candidates)).path
+                # A large answer is sent from its file, which outlives its name until aiohttp closes it.
+                body = path.open("rb") if path.stat().st_size > _PIECE else path.read_bytes()
+        return web.Response(body=body, content_type="application/json")
 
     async def infer(self, request: web.Request) -> web.Response:
         model = self._model_of(request)
@@ -250,14 +242,30 @@ class Api:
             raise HttpError(HTTPStatus.BAD_REQUEST, reason)
         return sorted(models, key=lambda model: not model.pipeline.plain_pictures)
 
-    @contextmanager
-    def _folder(self) -> Iterator[Path]:
+    async def _answer(self, upload: Upload, candidates: Sequence[ServedModel]) -> Answer:
+        """If no model takes the files, the first says why."""
+        answers: list[tuple[ServedModel, Answer]] = []
+        for model in candidates:
+            try:
+                answers.append((model, await model.current.uploads.submit(upload)))
+            except UsageError as error:
+                raise HttpError(HTTPStatus.BAD_REQUEST, str(error)) from None
+            if not answers[-1][1].foreign:
+                break
+        model, answer = min(answers, key=lambda pair: pair[1].foreign)
+        for status, inputs in answer.statuses.items():
+            self._metrics.inputs.labels(model.name, status).inc(inputs)
+        return answer
+
+    @asynccontextmanager
+    async def _folder(self) -> AsyncIterator[Path]:
         try:
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             try:
                 yield folder
             finally:
-                shutil.rmtree(folder, ignore_errors=True)
+                # Deleting a volume takes long enough to hold up other callers' frames.
+                await asyncio.shield(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise

@@ -9,7 +9,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,8 +21,10 @@ from radedge.cli.options import (
     Engine,
     Precision,
     Rank,
+    ScanArea,
     Timeout,
     Words,
+    parse_region,
 )
 from radedge.cli.runs import config_of
 from radedge.cli.terminal import say, say_running, show
@@ -77,6 +79,7 @@ def api(
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Precision = "auto",
+    region: ScanArea = None,
     rank: Rank = "contribution",
     words: Words = 10,
     as_published: AsPublished = False,
@@ -96,8 +99,11 @@ def api(
     from radedge.web import TOKEN, Access, is_loopback
 
     def configure(bundle: Path) -> RunConfig:
+        pipeline = pipeline_of(Bundle.open(bundle))
         given = {"rank": rank, "words": words, "as_published": as_published, "any_image": any_image}
-        own = {key: given[key] for key in given.keys() & pipeline_of(Bundle.open(bundle)).options.keys()}
+        own: dict[str, Any] = {key: given[key] for key in given.keys() & pipeline.options.keys()}
+        if region and pipeline.plain_pictures:  # Only a picture of a screen needs its scan area.
+            own["region"] = parse_region(region)
         how = {"device": device, "engine": engine, "timeout": timeout}
         return config_of(bundle, None, uploads, how, precision, **own)
 
