@@ -1,6 +1,7 @@
 """Panes, windows and declining. The demo is trained, so it can tell the phantoms' lesions apart."""
 
 import json
+from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
 
@@ -9,9 +10,15 @@ import pytest
 from PIL import Image
 
 import radedge
+from radedge.bundle import Bundle
+from radedge.bundle.folder import Early
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Orientation
+from radedge.engines.selection import ENGINES
 from radedge.errors import BlankFrameError, DeclinedError, UsageError
+from radedge.execution.sequence import Picture
+from radedge.execution.stream import run_many
+from radedge.execution.tracing import Trace
 from radedge.phantoms import ultrasound
 from radedge.pipelines.domain import Reference
 from radedge.pipelines.radformer.clips import UNLIKE, decide
@@ -79,6 +86,31 @@ def test_a_cancer_at_the_end_of_a_long_scan_decides(demo, squares, axis, way):
     start = 2 * side * (way > 0)
     lesion = Box(0, 0, side, side).shifted(start * axis, start * (1 - axis))
     assert result.analysed_area.shared_area(lesion) >= lesion.area / 2
+
+
+@pytest.mark.parametrize("colour", [False, True])
+def test_a_side_window_runs_each_stage_once_and_equals_a_run_of_its_own(demo, squares, colour):
+    wide = np.dstack([np.hstack([squares["normal"], squares["malignant"]])] * 3)
+    wide[5, -5, 0] += colour  # One pixel, which no sample would meet.
+    with (trace := Trace()).on():
+        result = demo(frame_of(wide))
+    stages = Counter(span.stage.name for span in trace.spans)
+    assert stages["global"] == len(result.windows) == 3
+    assert stages["fusion"] == sum(look.label is not None for look in result.windows)
+    window = next(each for each in windows_over(result.region) if each.area == result.analysed_area)
+    assert window != windows_over(result.region)[0]
+    (alone,) = run_many(demo._runner(1), [Picture(wide, window)])
+    assert np.array_equal(result.logits["fusion"], alone["logits"][2])
+
+
+def test_the_global_head_alone_gives_the_whole_fusions_logits():
+    graph = replace(Bundle.open(DEMO).graphs("int8")["fusion"], early=Early("global_pooled", "logits"))
+    buffers = {name: np.full((1, *shape), 0.5, "f4") for name, shape in graph.signature.tensors.items()}
+    (engine := ENGINES["openvino"].load_on_cpu(graph, buffers)).early()
+    early = buffers["logits"][0].copy()
+    engine()
+    assert np.array_equal(early[0], buffers["logits"][0, 0])
+    assert (early[1:] == 0.5).all()
 
 
 def test_either_pane_of_a_dual_view_decides(demo, squares):
