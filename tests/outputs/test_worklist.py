@@ -177,7 +177,7 @@ def test_a_cine_shows_its_most_suspicious_frame_and_its_gravest_label(show):
     assert "2 files · 3 frames: 1 benign, 2 normal" in page.inner_text(".row")
     row = opened(page)
     assert "Frame 2 decides" in row.inner_text()
-    assert "Signs that the model saw: thick wall" in row.inner_text()
+    assert "Signs behind it, strongest first: thick wall" in row.inner_text()
     assert "0.25" not in row.inner_text()
     assert texts(row, "td")[:3] == ["thick wall", "0", "0.25"]
     assert row.locator("img").count() == 0

@@ -23,14 +23,17 @@ function reviewCell({ group }) {
 
 function rowElement(row) {
   const [top, patient] = [row.group[0], patientOf(row)];
+  // A study's UID means nothing to a reader, so its patient or its most suspicious file comes first.
+  const lead = patient ? element("b", "lead patient", patient) : top.study && element("bdi", "lead", fileOf(top));
+  const chips = [...caveatChips(row.group, row.strays), ...(hasNotes(row) ? [chip("absent", "notes")] : [])];
   const made = button(
     "row cells",
     () => openRow(row),
     element("span", "place", isDone(top) && number(row.place)),
     suspicionCell(top),
     element("span", "verdict", verdictChip(row.verdict, top)),
-    element("span", "names", patient && element("b", "patient", patient), element("bdi", "name", nameOf(row))),
-    element("span", "content", caveatChips(row.group, row.strays), contentOf(row.group)),
+    element("span", "names", lead, element("bdi", "name", nameOf(row))),
+    element("span", "content", chips.length && element("span", "lead", chips), contentOf(row.group)),
     reviewCell(row),
   );
   return Object.assign(made, { row });
@@ -249,7 +252,10 @@ function showKeeping() {
   const unsaved = keeping.unsaved && marks.size > 0;
   const text = marks.size ? `${counted(marks.size, "mark")}${unsaved ? ", not yet saved to a file" : ", saved"}` : "No marks yet";
   for (const each of document.querySelectorAll(".tally")) fill(each, text);
-  for (const each of document.querySelectorAll(".save")) each.classList.toggle("due", unsaved);
+  for (const each of document.querySelectorAll(".save")) {
+    each.classList.toggle("due", unsaved);
+    enable(each, marks.size > 0);
+  }
   const orphans = counted(keeping.orphans.size, "earlier mark");
   byId("orphans").hidden = !keeping.orphans.size;
   fill(byId("orphans").firstElementChild, `Not shown: ${orphans} on results that have since changed or been replaced.`);
@@ -258,7 +264,7 @@ function showKeeping() {
 }
 
 function offerMarks() {
-  for (const each of document.querySelectorAll(".save")) each.onclick = saveMarks;
+  for (const each of document.querySelectorAll(".save")) each.onclick = () => marks.size && saveMarks();
   byId("save-orphans").onclick = saveOrphans;
   byId("discard-orphans").onclick = () => confirm("Discard the earlier marks for good?") && discardOrphans();
   byId("load").onclick = () => byId("file").click();

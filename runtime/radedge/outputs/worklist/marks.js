@@ -133,9 +133,13 @@ function download(name, table) {
 function saveMarks() {
   const items = rows.flatMap((row) => row.group.flatMap(itemsOf)).filter((item) => marks.has(item.id));
   download("marks.csv", items.map((item) => cellsOf(item, marks.get(item.id))));
+  noteSaved();
+  keeping.onChange();
+}
+
+function noteSaved() {
   stored((storage) => storage.removeItem(UNSAVED));
   keeping.unsaved = keeping.changedHere = false;
-  keeping.onChange();
 }
 
 const saveOrphans = () => download("earlier-marks.csv", [...keeping.orphans.values()]);
@@ -176,7 +180,7 @@ function parseMarks(bytes) {
 async function loadMarks(file) {
   const table = file.size <= MOST_BYTES && parseMarks(new Uint8Array(await file.arrayBuffer()));
   if (!table) return `${file.name} is not a table of marks. Choose the marks.csv that "Save marks" wrote.`;
-  const counts = new Map();
+  const [counts, hadNone] = [new Map(), !marks.size];
   const load = ([mark, name, time, runId, id]) => {
     const [item, label] = [itemWithId(id), CLASSES.find((each) => folded(each) === folded(name))];
     if (runId !== run.id) return "left out, from another run";
@@ -188,6 +192,7 @@ async function loadMarks(file) {
     return "loaded";
   };
   for (const outcome of table.map(load)) counts.set(outcome, (counts.get(outcome) || 0) + 1);
+  if (hadNone) noteSaved(); // The file has them all.
   keeping.onChange();
   const said = [...counts].map(([outcome, count]) => `${counted(count, "mark")} ${outcome}`);
   return `${file.name}: ${said.join("; ") || "it has no marks"}.`;

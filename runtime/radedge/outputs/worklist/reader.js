@@ -171,11 +171,11 @@ function aboutImage({ input }) {
   const [faults, clip] = [input.faults ?? [], framesOf(input) > 1];
   const left = unanswered(input) - faults.filter(([, frame]) => frame !== null).length;
   const words = gravityOf(input.label ?? input.verdict) ? (input.words ?? []) : [];
-  const named = [...new Set(words.map(([, , term]) => term).filter(Boolean))];
+  const named = [...new Set(words.map(([, weight, term]) => weight > 0 && term).filter(Boolean))];
   return [
     [
       line(verdictChip(input.verdict, input), `Suspicion ${share(input.suspicion)}`),
-      named.length && line(`Signs that the model saw: ${named.join("; ")}`),
+      named.length && line(`Signs behind it, strongest first: ${named.join("; ")}`),
       clip && line(`Frame ${input.frame + 1} decides. Frames: ${tally([input])}`),
       ...faults.map(([status, frame, reason]) =>
         line(element("b", "", `${frame === null ? "The file" : `Frame ${frame + 1}`} ${status}: `), reason)),
@@ -198,7 +198,7 @@ function showFacts() {
   const { input } = item;
   const about = item.finding ? aboutFinding : !isDone(input) ? aboutUnanswered : input.slices ? aboutVolume : aboutImage;
   const [first, technical] = about(item);
-  const missing = caveatChips([input]).filter((each) => each.textContent !== "notes");
+  const missing = caveatChips([input]);
   fill(
     byId("facts"),
     element("h2", "", titleOf(item)),

@@ -81,7 +81,7 @@ function titleOf({ input, finding }) {
 function sizeOf({ input: { spacing }, finding }) {
   if (!spacing || !finding) return "";
   const [x0, y0, x1, y1] = finding.box;
-  return `${Math.round((x1 - x0) * spacing[1])} × ${Math.round((y1 - y0) * spacing[0])} mm`;
+  return `${Math.round((x1 - x0) * spacing[1])} × ${Math.round((y1 - y0) * spacing[0])} mm box`;
 }
 
 /** The file that holds a finding's slice, in a series of one file a slice. */
@@ -108,10 +108,10 @@ function caveats(group, strays = 0) {
     skipped && ["absent", `${number(skipped)} of ${frames} skipped`],
     count((input) => input.truncated) && ["warning", "findings truncated"],
     count((input) => input.stride) && ["warning", "not every slice searched"],
-    count((input) => input.notes) && ["absent", "notes"],
   ].filter(Boolean);
 }
 
+const hasNotes = (row) => row.group.some((input) => input.notes);
 const caveatChips = (group, strays) => caveats(group, strays).map(([tone, text]) => chip(tone, text));
 
 function tally(group) {
@@ -155,5 +155,5 @@ function textOfInput(input) {
 
 function textOfRow(row) {
   const missing = caveats(row.group, row.strays).map(([, text]) => text);
-  return (row.text ??= searchable(row.verdict, contentOf(row.group), missing));
+  return (row.text ??= searchable(row.verdict, contentOf(row.group), missing, hasNotes(row) && "notes"));
 }

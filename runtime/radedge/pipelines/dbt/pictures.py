@@ -48,7 +48,7 @@ def draw_finding(
     pen = ImageDraw.Draw(canvas)
     verdict(pen, finding, _LEFTS[2], _SIZE[0] - MARGIN)
     box = finding.box
-    size = f"{box.width * spacing[1]:.0f} x {box.height * spacing[0]:.0f} mm" if spacing else ""
+    size = f"{box.width * spacing[1]:.0f} x {box.height * spacing[0]:.0f} mm box" if spacing else ""
     facts = view[:40], size, f"Finding {number + 1} of {len(result.findings)}"
     write(pen, (MARGIN, 96), " · ".join(filter(None, facts)), TEXT, 20)
 
