@@ -65,7 +65,7 @@ class DbtProgram(Program):
         """Single slices, spread through every volume."""
         count = -(-_CALIBRATION_SLICES // len(self.inputs))
         return [
-            _one_slice(volume, index)
+            volume.part([index])
             for volume, reference in zip(self.inputs, self.job.inputs, strict=True)
             for index in dict.fromkeys(
                 reference.shown[(len(reference.shown) * n) // (count + 1)] for n in range(1, count + 1)
@@ -73,7 +73,7 @@ class DbtProgram(Program):
         ]
 
     def first_result(self) -> None:
-        self.attempt(_one_slice(self.inputs[0], self.job.inputs[0].middle))
+        self.attempt(self.inputs[0].part([self.job.inputs[0].middle]))
 
     def warm_up(self) -> None:
         """One slice prepares for a volume's shape. radedge's windows, and a GPU's decoder, need all."""
@@ -82,7 +82,7 @@ class DbtProgram(Program):
                 self._baseline.warm_up(volume)
             else:
                 whole = self.job.options.get("region") or self.job.on_gpu or self._screens
-                self.attempt(volume if whole else _one_slice(volume, reference.middle))
+                self.attempt(volume if whole else volume.part([reference.middle]))
 
     def reference(self, count: int) -> list[Any]:
         from radedge_bench.researcher import read_in_parallel
@@ -110,6 +110,7 @@ class Tomosynthesis(Workload):
     title, time_unit = "Tomosynthesis, file to findings", ("s", 1e-3)
     agreement_columns: Mapping[str, str] = {
         "findings_kept": "the share of FP32's findings that it has too",
+        "findings_changed": "how many of FP32's it lost, or moved by over a pixel or 0.005 in score",
         "findings_added": "its other findings, as a share of FP32's",
         "same_class": "the share of the kept findings with the same class",
         "same_prototype": "the share of them with the same top prototypes",
@@ -137,13 +138,17 @@ class Tomosynthesis(Workload):
         return volumes, failures
 
     def options(self, model: Any) -> Json:
-        return {"region": model.region, "stride": model.stride}
+        """A second look brings its own region, which is none of the other contenders' business."""
+        return {"region": None if model.margins else model.region, "stride": model.stride}
 
     def facts(self, job: Job) -> Json:
         return {**job.options, "slices": sum(volume.slices for volume in job.inputs)}
 
     def figures(self, runs: Sequence[Run]) -> Json:
-        return {"volumes_an_hour": 3600 / float(np.mean([run.seconds for run in runs]))}
+        figures = {"volumes_an_hour": 3600 / float(np.mean([run.seconds for run in runs]))}
+        if looks := [run.answer for run in runs if run.answer and run.answer.second_look]:
+            figures["second_looks"] = sum(r.second_look.fp32 for r in looks) / sum(r.searched for r in looks)
+        return figures
 
     def agreement(
         self, bundle: Bundle, found: Sequence[Screening], expected: Sequence[Screening]
@@ -159,11 +164,8 @@ class Tomosynthesis(Workload):
         return TomosynthesisComparator(bundle).compare(cases, old, new).values
 
     def notes(self, report: Json, ours: Json) -> Iterator[str]:
-        yield f"Searched: {'the breast' if report['region'] else 'whole slices'}, stride {report['stride']}"
+        where = {True: "the breast", False: "whole slices", None: "as each precision's gate allows"}
+        yield f"Searched: {where[report['region']]}, stride {report['stride']}"
         if alone := ours.get("seconds_alone"):
             parts = ", ".join(f"{part} {seconds:.2f}" for part, seconds in alone.items())
             yield f"Seconds for the first volume, each part alone: {parts}"
-
-
-def _one_slice(volume: Volume, index: int) -> Volume:
-    return replace(volume, depths=(0,), decode=lambda _: volume.decode(index), codestreams=None)

@@ -6,7 +6,6 @@ import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -168,7 +167,7 @@ class Calibrator:
         gate = self._gate(held_out, self._target)
         if fallback and (refusal := self._too_few(gate, ", or keep an unproven variant with --no-fallback")):
             return refusal
-        observed, stages, runs = self._observe(chosen, method, data)
+        observed, stages, runs = self._observe(comparator.thinned(chosen), method, data)
 
         with tempfile.TemporaryDirectory(prefix="radedge-") as scratch:
             drafts = Drafts(bundle, precision, stages, Path(scratch))
@@ -223,7 +222,6 @@ class Calibrator:
                 self._precision,
                 sampler.of(name),
                 narrow,
-                partial(self._comparator.output_error, name),
                 lower=lower,
             )
             stages[name].calibrate(method)

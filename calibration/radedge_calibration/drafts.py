@@ -129,17 +129,22 @@ def store(
     old, variant = bundle.manifest, source.manifest.variants[precision]
     files, added = dict(old.files), added_files(original, bundle)
 
-    def adopt(path: Path, name: str, checksum: str) -> str:
+    def adopt(path: Path, name: str, checksum: str, folder: str = precision) -> str:
         """Under the name of an equal file, or else under one that no file has."""
         for twin in (bundle.path / other for other in old.files if old.files[other] == checksum):
             if twin.is_file() and sha256_of(twin) == checksum:
                 return twin.relative_to(bundle.path).as_posix()
-        name = unused_name(original, f"{precision}/{Path(name).name}", files)
+        name = unused_name(original, f"{folder}/{Path(name).name}", files)
         files[name], added[name] = checksum, path
         return name
 
-    def take(name: str) -> str:
-        return adopt(source.path / name, name, source.manifest.files[name])
+    def take(name: str, folder: str = precision) -> str:
+        return adopt(source.path / name, name, source.manifest.files[name], folder)
+
+    # A second look may need FP32's known answers for further sizes.
+    fp32, further = old.variants["fp32"], source.manifest.variants["fp32"].answers
+    answers = {key: take(file, "fp32") for key, file in further.items() if precision != "fp32"}
+    fp32 = replace(fp32, answers={**fp32.answers, **answers})
 
     gate, reports = variant.gate, {False: variant.reports, True: variant.modes.get(REGION, ())}
     for sheet, plot in plots:
@@ -157,7 +162,7 @@ def store(
         reports=reports[False],
         modes={REGION: reports[True]},
     )
-    variants = {**old.variants, precision: new}
+    variants = {**old.variants, "fp32": fp32, precision: new}
     used = {name for each in variants.values() for name in _files(each)}
     dropped = (_files(old.variants[precision]) if precision in old.variants else set()) - used
     kept = {name: checksum for name, checksum in files.items() if name not in dropped}

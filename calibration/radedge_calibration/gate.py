@@ -35,7 +35,6 @@ from radedge_calibration.measures import (
     compare_distances,
     mean,
     mode_of,
-    relative_error,
 )
 from radedge_calibration.timing import interleave
 
@@ -69,6 +68,7 @@ class Comparator(ABC):
     unit: str
     """What is timed."""
     timed_runs: int
+    """Of its ``workload``. With none, only ``milliseconds`` gives a speed."""
     most_cases: int
     """How many are worth calibrating on."""
     kept_in_fp32: tuple[str, ...] = ()
@@ -109,6 +109,10 @@ class Comparator(ABC):
         features: Sequence[NDArray[np.float32]] = self.run(model, case).features
         return features
 
+    def thinned(self, cases: Sequence[Case]) -> Sequence[Case]:
+        """Calibration's own cases, less any parts of them that would add only time."""
+        return cases
+
     def margins(
         self, draft: Bundle, precision: str, cases: Sequence[Case], expected: Sequence[Any], load: Loader
     ) -> Margins:
@@ -126,10 +130,6 @@ class Comparator(ABC):
     def sample_weight(self, stage: str, buffers: Tensors) -> float:
         """How much more than usual this run's input is wanted for calibrating the stage."""
         return 1.0
-
-    def output_error(self, stage: str, found: Tensors, expected: Tensors) -> float:
-        """How far one run of a lowered stage is from FP32's."""
-        return relative_error(found, expected)
 
     def with_answers(self, bundle: Bundle, precision: str, folder: Path) -> Bundle:
         """The bundle with any further known answers that ``options`` need. ``folder`` is for their files."""
@@ -241,7 +241,8 @@ class Gate:
 
     def milliseconds(self, bundle: Bundle, precision: str, *, region: bool = False) -> dict[str, float]:
         """The median for a unit with no second look, by mode. Empty where the precision is only emulated."""
-        if not self.cases or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
+        timed = self.cases and self._comparator.timed_runs
+        if not timed or self.engine_for(precision) is EMULATOR or _overflows(bundle, precision):
             return {}
         run, units = self._comparator.workload(self.cases[0], self._expected[0])
         variant = replace(bundle.manifest.variants[precision], second_look=None, margins={})
@@ -301,7 +302,8 @@ class Gate:
         verdicts = comparator.compare(cases, expected, answers)
         moves = compare_distances(before, after, margin)
         values = verdicts.values | moves.values | {"declined": len(found) - len(kept)}
-        if margin is not None:  # With its reference, the variant also takes one near the limit.
+        # With its reference, the variant also takes one near the limit.
+        if margin is not None and "second_looks" in values:
             values["second_looks"] = mean(
                 [
                     new.second_look
@@ -317,7 +319,7 @@ class Gate:
     def _load(self, bundle: Bundle, precision: str, region: bool = False, **more: Any) -> Any:
         engine, options = self.engine_for(precision), self._comparator_for(bundle, region).options
         return load(
-            _as_if_passed(without_reference(bundle), precision),
+            _as_if_passed(without_reference(bundle), precision, region),
             self._target.device,
             precision,
             engine=engine,
@@ -326,11 +328,11 @@ class Gate:
         )
 
 
-def _as_if_passed(bundle: Bundle, precision: str) -> Bundle:
+def _as_if_passed(bundle: Bundle, precision: str, region: bool) -> Bundle:
     """A variant's old verdicts are not this run's, and would only raise warnings."""
     variant, passed = bundle.manifest.variants[precision], Report("", "", "passed", None, {})
     gate = "reference" if precision == "fp32" else "passed"
-    cleared = replace(variant, gate=gate, reports=(), modes={REGION: (passed,)})
+    cleared = replace(variant, gate=gate, reports=(), modes={REGION: (passed,) * region})
     return replace(bundle, manifest=bundle.manifest.with_variant(precision, cleared))
 
 

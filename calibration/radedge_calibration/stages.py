@@ -75,11 +75,9 @@ class Stage:
         precision: str,
         samples: Sequence[Tensors],
         narrow: bool = False,
-        output_error: Callable[[Tensors, Tensors], float] = relative_error,
         *,
         lower: bool = True,
     ) -> None:
-        self._output_error = output_error
         self.name, self._precision, self._samples = graph.name, precision, samples
         self._answers, self.metric = KnownAnswers.load(graph), graph.metric
         model = onnx.load(graph.path, load_external_data=False)
@@ -169,7 +167,7 @@ class Stage:
             return math.inf
         with np.errstate(all="ignore"):
             errors = [
-                self._output_error(run(inputs), expected)
+                relative_error(run(inputs), expected)
                 for inputs, expected in zip(self._samples, self._expected, strict=False)
             ]
         return float(np.nan_to_num(np.mean(errors), nan=math.inf))

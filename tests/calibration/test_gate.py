@@ -15,8 +15,9 @@ from radedge_calibration.cases import Case, distinct, split, unseen
 from radedge_calibration.gate import comparator_of
 from radedge_calibration.measures import compare_decisions, failures_of, judge, malignant_classes
 from radedge_calibration.stages import MAX_SAMPLES, Fallback, Sampler, Stage
-from radedge_calibration.tomosynthesis import Found, match
+from radedge_calibration.tomosynthesis import Found, Outcome, match
 from radedge_calibration.ultrasound import margin_for
+from support.shared import ROOT
 from support.variants import contents, failures_in, manifest_of, measures_of
 
 FAST = "--method", "minmax", "--device", "cpu"
@@ -72,20 +73,36 @@ def test_a_variant_that_moves_the_region_is_refused(cli, demo, scans, tamper):
     assert "roi_iou" in failed(demo)
 
 
-@pytest.mark.parametrize(("factor", "faults"), [(1, []), (0.55, ["findings_kept", "cancers_missed"])])
-def test_a_variant_that_squashes_detector_scores_is_refused(cli, demo_dbt, slices, tamper, factor, faults):
+@pytest.mark.parametrize(("factor", "faults"), [(0.9, []), (0.01, ["boxes_screened"])])
+def test_a_screener_that_squashes_scores_gets_a_wider_margin_or_is_refused(
+    cli, demo_dbt, slices, tamper, factor, faults
+):
     tamper(lambda model, _: after(model, "_confidence", "Mul", np.array(factor, "f4")))
     status, *_ = cli("calibrate", demo_dbt, slices, "--labels", slices, "--no-fallback", *FAST)
-    assert (status, failed(demo_dbt)[:2]) == (1 if faults else 0, faults)
-    measures = measures_of(demo_dbt)
-    assert measures["sensitivity_fp32"] > 0.9
-    assert (measures["sensitivity"] < measures["sensitivity_fp32"]) == bool(faults)
+    assert failed(demo_dbt) == faults
+    assert status == len(faults)
+    assert (manifest_of(demo_dbt)["variants"]["int8"]["margins"]["score"] > 0.8) == (not faults)
+    assert measures_of(demo_dbt)["sensitivity"] > 0.9
 
 
-def test_a_variant_that_moves_the_prototypes_boxes_is_refused(cli, demo_dbt, slices, tamper):
-    tamper(lambda model, _: after(model, "_maps", "Gather", np.roll(np.arange(7), 3), axis=3))
-    assert cli("calibrate", demo_dbt, slices, "--no-fallback", *FAST)[0] == 1
-    assert failed(demo_dbt) == ["prototype_iou"]
+@pytest.mark.parametrize(
+    ("change", "faults"),
+    [
+        ({"box": Box(1, 0, 51, 50), "score": 0.604}, []),
+        ({"box": Box(2, 0, 50, 50)}, ["findings_changed"]),
+        ({"score": 0.606}, ["findings_changed"]),
+        ({"label": "benign"}, ["same_class", "malignant_lost"]),
+        ({"detector_class": "mass"}, ["same_class"]),
+        ({"prototypes": {0: Box(20, 20, 40, 40)}}, ["prototype_iou"]),
+    ],
+)
+def test_a_finding_must_keep_its_box_score_class_and_prototypes(change, faults):
+    found = Found(
+        Box(0, 0, 50, 50), 0, 0.6, np.array([0.4, 0.6]), {0: Box(0, 0, 9, 9)}, (0, 0), label="cancer"
+    )
+    old, new = ([Outcome([each], [])] * 50 for each in (found, found._replace(**change)))
+    comparator = comparator_of(Bundle.open(ROOT / "engines/demo-dbt"))
+    assert failures_of(judge(comparator.compare([Case(range(1), "")] * 50, old, new).values, {})) == faults
 
 
 def test_the_fallback_finds_the_one_layer_that_does_harm(cli, demo, scans, tamper):

@@ -127,7 +127,8 @@ class Variant:
         """A mode may fall back on the usual way for some inputs, so the variant must have passed that too."""
         passed = all(report.gate == "passed" for report in self.reports)  # Or there are none.
         usual = self.gate if passed else _verdict(self.reports, engine, device)
-        if mode is None or usual not in ("passed", "reference"):
+        # A mode that the second look uses was part of what the gate judged.
+        if mode is None or self.margins.get(mode) or usual not in ("passed", "reference"):
             return usual
         return _verdict(reports, engine, device) if (reports := self.modes.get(mode)) else "not run"
 

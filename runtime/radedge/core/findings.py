@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -173,6 +173,16 @@ class Finding(Lesion):
         }
 
 
+class SecondLook(NamedTuple):
+    """How a variant shared a volume's slices between its lower precision and FP32."""
+
+    screened: int
+    fp32: int
+    """How many ran in FP32, screened or not. Every finding is from one of those."""
+    reason: Literal["candidates", "busy", "few slices", "distance"]
+    """Why they did: for what the screener found, as screening would not pay, or to decide a decline."""
+
+
 @dataclass(frozen=True, eq=False)
 class Screening:
     """Everything that was found in one volume."""
@@ -202,6 +212,10 @@ class Screening:
     """How unlike the bundle's own images the volume is, if it has a reference. The limit is 1."""
     stage_means: Floats | None = field(default=None, repr=False)
     """The features behind ``distance``: a row for each slice that was searched."""
+    second_look: SecondLook | None = None
+    """None unless the variant has one."""
+    boxes: Sequence[Any] = field(default=(), repr=False)
+    """What the findings were linked from. For each slice, rows of a box as the models saw it, and a score."""
 
     def to_dict(self) -> dict[str, Any]:
         """One line of ``results.jsonl``."""
@@ -218,5 +232,6 @@ class Screening:
             "truncated": self.truncated,
             "notes": list(self.notes),
             **({} if self.distance is None else {"distance": self.distance}),
+            **({"second_look": self.second_look._asdict()} if self.second_look else {}),
             **self.provenance.to_dict(),
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -100,3 +100,15 @@ class Volume(Sequence[Slice]):
         if isinstance(index, slice):
             return [Slice(self, each) for each in range(len(self))[index]]
         return Slice(self, range(len(self))[index])
+
+    def part(self, indices: Sequence[int]) -> Volume:
+        """Some slices as a volume of their own, in this order, with the same side and padding."""
+        shades = self.shades
+        return replace(
+            self,
+            depths=tuple(range(len(indices))),
+            decode=lambda index: self.decode(indices[index]),
+            display=lambda index: self.display(indices[index]),
+            codestreams=None,
+            shades=(lambda index, span: shades(indices[index], span)) if shades else None,
+        )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -153,7 +152,7 @@ def as_volume(item: object) -> Volume:
     if isinstance(item, Volume):
         return item
     if isinstance(item, Slice):
-        return _alone(item.volume, item.index)
+        return item.volume.part([item.index])
     if isinstance(item, Frames | ImageFrame) and item.image:
         with reading(item.source):
             return item.image.volume(item.source, item.index if isinstance(item, ImageFrame) else None)
@@ -171,17 +170,6 @@ def as_volume(item: object) -> Volume:
     raise InputError(
         f"the input is of type {type(item).__name__}, not a volume. Give what radedge.read() returns, or a "
         "NumPy array."
-    )
-
-
-def _alone(volume: Volume, index: int) -> Volume:
-    return replace(
-        volume,
-        depths=(0,),
-        decode=lambda _: volume.decode(index),
-        display=lambda _: volume.display(index),
-        codestreams=None,
-        shades=(lambda _, span: shades(index, span)) if (shades := volume.shades) else None,
     )
 
 

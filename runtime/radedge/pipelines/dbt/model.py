@@ -8,7 +8,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from itertools import islice
+from functools import partial
+from itertools import islice, product, takewhile
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +36,8 @@ from radedge.pipelines.dbt.lesions import (
 )
 from radedge.pipelines.dbt.previews import Previews, around
 from radedge.pipelines.dbt.region import Regions, regions_of
-from radedge.pipelines.dbt.search import SearchConfig, VolumeSearch, subject_of
+from radedge.pipelines.dbt.search import Detectors, SearchConfig, VolumeSearch, subject_of
+from radedge.pipelines.dbt.second_look import Margins, SecondLookSearch
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, REGION, SIDE, USUAL_SLICE, Settings
 from radedge.pipelines.dbt.slices import DecoderError, GpuSlices, SliceMemory
@@ -47,6 +50,7 @@ log = logging.getLogger(__name__)
 
 MAX_FINDINGS = 1000
 _SHAPES_KEPT = 2  # BCS-DBT has two widths. Each costs hundreds of megabytes.
+_PIXELS_KEPT = 6 * 1280**2  # With a second look, over all shapes. At that size they take up to 3 GB.
 # One slice fills a GPU with fewer processors, whose memory a batch's activations would also strain.
 _LARGE_GPU, _SLICES_AT_ONCE = 100, 4
 # Of one volume's slices on a GPU. They get an eighth of its free memory if that is less.
@@ -68,7 +72,10 @@ class DbtModel(Model):
         super().__init__(setup, as_published, any_image)
         bundle, gpu = setup.bundle, setup.target.gpu
         self.stride, self.settings = stride, Settings.of(bundle)
-        self._regions = _regions_for(setup, region)
+        self.margins = Margins.of(bundle.manifest.variants[setup.precision].margins)
+        """Those of the variant's second look, if it has one."""
+        self._regions = _regions_for(setup, region, self.margins)
+        self._deciding = "fp32" if self.margins else setup.precision  # What gives boxes and classes.
         self._memories: list[SliceMemory] = []
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if setup.batch is None else setup.batch
@@ -80,7 +87,7 @@ class DbtModel(Model):
         self.concurrency = 3 if large else 2 if gpu else 1
         """How many volumes it works on at once. Further threads wait. On the CPU, one takes every core."""
         self._classifier(self._batch)
-        self._verify_once(lambda: self._detectors(USUAL_SLICE))  # That size always has known answers.
+        self._verify_once(lambda: self._prepare([None]))  # That size always has known answers.
         if gpu and (decoder := open_decoder(gpu.ordinal)):
             with gpu.current():
                 budget = min(gpu.free_memory() // 8, _MOST_BYTES)
@@ -134,9 +141,15 @@ class DbtModel(Model):
 
     def prepare(self) -> None:
         """Build and check the detectors now, for the usual size of slice and for each window."""
-        with self._detecting:
-            for window in (None, *(self._regions.shapes if self._regions else ())):
-                self._detectors(USUAL_SLICE, window)
+        self._prepare([None, *(self._regions.shapes if self._regions else ())])
+
+    def search(self, volume: Volume) -> SecondLookSearch:
+        """For calibration, which runs its passes one by one. Only a variant with a second look has it."""
+        search = self._search(
+            volume, None, CropCache(volume, self.settings, False), lambda slices: None, None
+        )
+        assert isinstance(search, SecondLookSearch)
+        return search
 
     def close(self) -> None:
         super().close()
@@ -168,14 +181,13 @@ class DbtModel(Model):
         self, volume: Volume, on_gpu: GpuSlices | None, progress: Callable[[int], None], previews: bool
     ) -> Screening:
         settings, published = self.settings, self.provenance.as_published
-        switches = published, self.provenance.any_image
-        config = SearchConfig(self._lend_detectors, self._regions, self.stride, self._reference, *switches)
         cache = CropCache(volume, settings, published)
         held = Previews(volume) if previews else None
-        search = VolumeSearch(volume, config, on_gpu, cache, progress, held)
+        search = self._search(volume, on_gpu, cache, progress, held)
         search.run()
         boxes = search.boxes, volume.depths, search.shape, settings.merge_iou
         merging = nms_3d(*boxes, settings.merge_reach) if published else link_3d(*boxes, search.blank)
+        merging = takewhile(lambda found: found.score >= settings.least_score, merging)
         merged = list(islice(merging, MAX_FINDINGS))
         crowded = next(merging, None) is not None
         lesions = self._classify(self._crops(merged, search, cache, on_gpu), self._batch)
@@ -194,8 +206,20 @@ class DbtModel(Model):
             previews=_previews(around((each.slice for each in merged), volume.depths), held, on_gpu),
             distance=search.distance,
             stage_means=search.stage_means,
+            second_look=search.second_look,
+            boxes=search.boxes,
         )
         return decided(screening, settings)
+
+    def _search(self, volume: Volume, *means: Any) -> VolumeSearch:
+        switches = self.provenance.as_published, self.provenance.any_image
+        detectors = Detectors(self._lend_detectors, self._regions)
+        config = SearchConfig(detectors, self.stride, self._reference, *switches)
+        if not self.margins:
+            return VolumeSearch(volume, config, *means)
+        tight = self._regions and self._regions.for_second_look()
+        screener = Detectors(partial(self._lend_detectors, screening=True), tight)
+        return SecondLookSearch(self.settings, self.margins, screener, volume, config, *means)
 
     def _crops(
         self, findings: Sequence[Detection], search: VolumeSearch, cache: CropCache, on_gpu: GpuSlices | None
@@ -228,25 +252,43 @@ class DbtModel(Model):
         return lesions
 
     def _classifier(self, batch: int) -> Runner:
-        return self._runners.get(self.provenance.precision, "crops", batch, ClassificationSequence)
+        return self._runners.get(self._deciding, "crops", batch, ClassificationSequence)
+
+    def _prepare(self, windows: Sequence[Size | None]) -> None:
+        with self._detecting:
+            for screening, window in product((True, False) if self.margins else (False,), windows):
+                self._detectors(USUAL_SLICE, window, screening=screening)
 
     @contextmanager
-    def _lend_detectors(self, shape: Size, window: Size | None) -> Iterator[tuple[DetectionSequence, Runner]]:
+    def _lend_detectors(
+        self, shape: Size, window: Size | None, *, screening: bool = False
+    ) -> Iterator[tuple[DetectionSequence, Runner]]:
         """To one volume at a time, so that volumes in flight are at different stages."""
         with self._detecting:
-            yield self._detectors(shape, window)
+            yield self._detectors(shape, window, screening=screening)
 
-    def _detectors(self, shape: Size, window: Size | None = None) -> tuple[DetectionSequence, Runner]:
+    def _detectors(
+        self, shape: Size, window: Size | None = None, *, screening: bool = False
+    ) -> tuple[DetectionSequence, Runner]:
         key = window or tuple(detector.canvas(shape) for detector in self.settings.detectors)
-        precision = self.provenance.precision
+        precision, settings = self._deciding, self.settings
+        if screening and self.margins:
+            precision, settings = self.provenance.precision, self.margins.for_screening(settings)
 
         def make(graphs: Graphs) -> DetectionSequence:
-            return DetectionSequence(self.bundle, self.settings, graphs, shape, window, precision)
+            return DetectionSequence(self.bundle, settings, graphs, shape, window, precision)
 
-        # Every window stays, or an archive would prepare them again and again. Few breasts fit none.
-        keep = len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT
-        runner = self._runners.get(precision, key, self._slices_at_once, make, keep=keep)
+        runner = self._runners.get(precision, key, self._slices_at_once, make, keep=self._shapes_kept())
         return runner.sequence, runner
+
+    def _shapes_kept(self) -> int:
+        """Every window stays, or an archive would prepare them again and again. Few breasts fit none."""
+        shapes = len(self._regions.shapes) + 1 if self._regions else _SHAPES_KEPT
+        if not self.margins:
+            return shapes
+        # Those of two precisions may not all fit. A volume needs few, and the CPU loads another quickly.
+        pixels = max(rows * columns for rows, columns in (each.limit for each in self.settings.detectors))
+        return 2 * shapes if self.target.gpu else min(max(_PIXELS_KEPT // pixels, 2), 2 * shapes)
 
     @contextmanager
     def _overflow_of(self, subject: str) -> Iterator[None]:
@@ -256,8 +298,10 @@ class DbtModel(Model):
             raise NonFiniteError(f"{subject}: {self.provenance.overflow(error)}") from None
 
 
-def _regions_for(setup: Setup, wanted: bool | None) -> Regions | None:
+def _regions_for(setup: Setup, wanted: bool | None, margins: Margins | None) -> Regions | None:
     """By default, the breast region is searched only if the variant has passed its gate that way."""
+    if margins and margins.region and wanted is not False:
+        return regions_of(setup.bundle).for_second_look(margins.region)
     gate = setup.bundle.manifest.variants[setup.precision].gate_on(*setup.target.where, REGION)
     if not (gate == "passed" if wanted is None else wanted):
         return None
@@ -269,7 +313,7 @@ def _regions_for(setup: Setup, wanted: bool | None) -> Regions | None:
             setup.precision,
             gate,
         )
-    return regions
+    return regions.for_second_look() if margins else regions
 
 
 def _previews(indices: Sequence[int], held: Previews | None, on_gpu: GpuSlices | None) -> dict[int, Pixels]:
@@ -303,9 +347,9 @@ def _notes(search: VolumeSearch, crowded: bool) -> Iterator[str]:
         yield f"Only the best {MAX_FINDINGS} findings were kept."
 
 
-def _listed(indices: Sequence[int]) -> str:
+def _listed(indices: Iterable[int]) -> str:
     """As people count them, such as "slices 1, 4 to 9"."""
-    numbers = np.sort(indices) + 1
+    numbers = np.array(sorted(indices)) + 1
     runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
     parts = (f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"slice{'s' * (len(numbers) > 1)} {', '.join(parts)}"

@@ -6,7 +6,7 @@ pixel and every cell in it is the whole slice's, and only the context differs.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from radedge.bundle import Bundle
 from radedge.core.geometry import Box, Letterbox, Size, Window
@@ -17,26 +17,34 @@ from radedge.pipelines.dbt.settings import Settings
 # this one searches least of 103 real slices, and a sixth shape would save only 1% more.
 _UNITS, _MARGIN = 40, 1
 _SHAPES = ((40, 16), (34, 19), (40, 20), (40, 23), (40, 28))
+# For a second look, with 128 pixels around the breast, these search 71%. Each is held in two precisions.
+_FEWER_SHAPES = ((40, 16), (40, 19), (40, 22), (40, 26))
 
 
 @dataclass(frozen=True)
 class Regions:
     limit: Size
     step: int
+    margin: int = 0
+    """How many of the detectors' pixels a window has around the tissue, if more than a fortieth."""
+    units: tuple[Size, ...] = _SHAPES
 
     @property
     def shapes(self) -> list[Size]:
         def side(units: int, limit: int) -> int:
             return -(-units * limit // (_UNITS * self.step)) * self.step
 
-        shapes = {(side(rows, self.limit[0]), side(columns, self.limit[1])) for rows, columns in _SHAPES}
+        shapes = {(side(rows, self.limit[0]), side(columns, self.limit[1])) for rows, columns in self.units}
         return sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape))
+
+    def for_second_look(self, margin: int = 0) -> Regions:
+        return replace(self, margin=margin, units=_FEWER_SHAPES)
 
     def around(self, tissue: Box, shape: Size) -> Region | None:
         """The least window that holds ``tissue`` and a margin, in a slice of ``shape``. None if none does."""
         canvas = Letterbox.least_canvas(shape, self.limit, self.step)
         place = Letterbox.fit(shape, self.limit, canvas)
-        margin, step = -(-_MARGIN * max(self.limit) // _UNITS), self.step
+        margin, step = max(-(-_MARGIN * max(self.limit) // _UNITS), self.margin), self.step
 
         def needed(low: int, high: int, size: int, scaled: int, offset: int, end: int) -> range:
             """In steps. Resizing spreads a pixel as far as its neighbours' centres."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.findings import SecondLook
 from radedge.core.geometry import Box, Size
 from radedge.core.results import Floats
 from radedge.core.volumes import Volume
@@ -24,27 +26,36 @@ from radedge.pipelines.dbt.previews import Previews
 from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
-from radedge.pipelines.dbt.slices import GpuSlices, Slices, on_cpu
+from radedge.pipelines.dbt.slices import GpuSlices, Halved, Slices, on_cpu
 from radedge.pipelines.dbt.tissue import Surveyed, read_slice
 from radedge.pipelines.domain import Reference
 
 _SAMPLE = 6  # If each of so many slices is unlike the reference, the rest are not searched.
 
 
-class SearchConfig(NamedTuple):
-    detectors: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]]
-    """Lends the sequence and the runner for slices of a shape, or for a window of them."""
+class Detectors(NamedTuple):
+    """In one precision, at one threshold."""
+
+    lend: Callable[[Size, Size | None], AbstractContextManager[tuple[DetectionSequence, Runner]]]
+    """The sequence and the runner for slices of a shape, or for a window of them."""
     regions: Regions | None
+
+
+class SearchConfig(NamedTuple):
+    detectors: Detectors
     stride: int
     reference: Reference | None
     as_published: bool
     any_image: bool
 
 
-class _SliceJob(NamedTuple):
+class SliceJob(NamedTuple):
     number: int
     slice: Surveyed
     region: Region | None
+
+
+Take = Callable[[SliceJob, Outputs, DetectionSequence], None]
 
 
 class VolumeSearch:
@@ -78,9 +89,13 @@ class VolumeSearch:
         self.blank: list[int] = []
         self.full: list[int] = []
         """The slices on which a detector had more boxes than it keeps."""
-        self.set_aside: dict[str, list[int]] = defaultdict(list)
+        self.set_aside: dict[str, set[int]] = defaultdict(set)
         """What was removed as not tissue, and from which slices."""
         self.distance: float | None = None
+
+    @property
+    def second_look(self) -> SecondLook | None:
+        return None
 
     @property
     def searched(self) -> int:
@@ -102,13 +117,8 @@ class VolumeSearch:
         volume, config = self._volume, self._config
         reach = 1 if config.as_published else link_reach(len(volume))  # So that a lesion is searched whole.
         for indices in rounds(volume.depths, config.stride, self._done, self._leads_on, reach):
-            opening = not self._done
-            order = _sample_first(indices, volume.depths) if opening and self._gate else indices
-            slices = (
-                self._on_gpu.decode(order) if self._on_gpu else on_cpu(volume, order, config.as_published)
-            )
-            with closing(slices):
-                self._detect(self._orienting(slices, order) if opening else slices)
+            self._search(indices)
+        self._settle()
         if skipped := len(volume) - len(self._done):
             self._advance(skipped)
         if not self.searched:
@@ -121,6 +131,13 @@ class VolumeSearch:
             self.distance = config.reference.distance(means)
             if self._gate and self.distance > 1:
                 raise self._declined(self.distance)
+
+    def _search(self, indices: Sequence[int]) -> None:
+        order = sample_first(indices, self._volume.depths) if self._gate and not self._done else indices
+        self._detect(order, self._config.detectors, self._take)
+
+    def _settle(self) -> None:
+        """For a search whose first pass can leave doubts."""
 
     def _leads_on(self, index: int) -> bool:
         """A blank slice says nothing about what lies beside it."""
@@ -144,33 +161,39 @@ class VolumeSearch:
             else:  # It was read out of turn, above.
                 self._keep(later, item, np.empty((0, 5)))
 
-    def _detect(self, slices: Slices) -> None:
-        for size, jobs in groupby(self._jobs(slices), lambda job: job[0].region and job[0].region.size):
-            with (
-                self._config.detectors(self.shape, size) as (sequence, runner),
-                closing(run_stream(runner, jobs, streaming=self._on_gpu is None)) as answers,
-            ):
-                for job, outputs in answers:
-                    if isinstance(outputs, InputError):
-                        raise outputs
-                    self._take(job, outputs, sequence)
+    def _detect(
+        self, order: Sequence[int], detectors: Detectors, take: Take, halved: Halved | None = None
+    ) -> None:
+        """With ``halved``, the CPU decodes at half size where it can. The first slices must not be."""
+        volume, published = self._volume, self._config.as_published
+        slices = self._on_gpu.decode(order) if self._on_gpu else on_cpu(volume, order, published, halved)
+        jobs = self._jobs(slices if any(self.shape) else self._orienting(slices, order), detectors.regions)
+        with closing(slices):
+            for size, alike in groupby(jobs, lambda job: job[0].region and job[0].region.size):
+                with (
+                    detectors.lend(self.shape, size) as (sequence, runner),
+                    closing(run_stream(runner, alike, streaming=self._on_gpu is None)) as answers,
+                ):
+                    for job, outputs in answers:
+                        if isinstance(outputs, InputError):
+                            raise outputs
+                        take(job, outputs, sequence)
 
-    def _jobs(self, slices: Slices) -> Iterator[tuple[_SliceJob, Picture]]:
-        regions = self._config.regions
+    def _jobs(self, slices: Slices, regions: Regions | None) -> Iterator[tuple[SliceJob, Picture]]:
         for index, item in slices:
             for name in item.set_aside:
-                self.set_aside[name].append(index)
+                self.set_aside[name].add(index)
             if item.blank:
                 self.blank.append(index)
                 self._finish(index)
-            else:
-                region = regions.around(item.tissue(self.turned), self.shape) if regions else None
-                yield (
-                    _SliceJob(index, item, region),
-                    item.picture(region.window if region else None, self.turned),
-                )
+                continue
+            factor = 1 if item.shape == self.shape else 2
+            tissue = Box(*(factor * end for end in item.tissue(self.turned))).within(self.shape)
+            region = regions.around(tissue, self.shape) if regions else None
+            window = replace(region.window, region=Box.whole(item.shape)) if region else None
+            yield SliceJob(index, item, region), item.picture(window, self.turned)
 
-    def _take(self, job: _SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
+    def _take(self, job: SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
         index, means = job.number, outputs.get(STAGE_MEANS)
         flags = [outputs[f"{name}_flags"][0] for name in sequence.graphs]
         if NOT_FINITE in flags or (means is not None and not np.isfinite(means).all()):
@@ -179,16 +202,19 @@ class VolumeSearch:
             self.full.append(index)
         self.boxes[index] = in_pixels(outputs[sequence.found], self.shape)
         self.named[index] = sequence.named(outputs, self.shape)
-        area = job.region.area if job.region else Box.whole(self.shape)
-        self._area = area.joined(self._area or area)
-        self._keep(index, job.slice, self.boxes[index])
-        self._finish(index)
+        self._searched(job, self.boxes[index])
         if means is not None:
             self._means[index] = means
             if self._gate and len(self._means) == _SAMPLE:
                 distances = [self._gate.distance(row) for row in self._means.values()]
                 if min(distances) > 1:
                     raise self._declined(float(np.median(distances)))
+
+    def _searched(self, job: SliceJob, boxes: NDArray[np.float64]) -> None:
+        area = job.region.area if job.region else Box.whole(self.shape)
+        self._area = area.joined(self._area or area)
+        self._keep(job.number, job.slice, boxes)
+        self._finish(job.number)
 
     def _keep(self, index: int, item: Surveyed, boxes: NDArray[np.float64]) -> None:
         """For cutting its crops later, and for pictures."""
@@ -202,8 +228,8 @@ class VolumeSearch:
             self._cache.offer(index, values, item.survey.span, boxes)
 
     def _finish(self, index: int) -> None:
+        self._advance(int(index not in self._done))
         self._done.add(index)
-        self._advance(1)
 
     def _declined(self, distance: float) -> DeclinedError:
         return DeclinedError(
@@ -234,7 +260,7 @@ def rounds(
         indices = {at_depth[depth] for depth in beside if depth in at_depth and at_depth[depth] not in done}
 
 
-def _sample_first(indices: Sequence[int], depths: Sequence[int]) -> list[int]:
+def sample_first(indices: Sequence[int], depths: Sequence[int]) -> list[int]:
     """After the first slice come a few from the middle half, since the outer ones are blurred."""
     by_depth = sorted(indices, key=depths.__getitem__)
     sample = [by_depth[int(place * len(indices))] for place in np.linspace(0.25, 0.75, _SAMPLE - 1)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from radedge.errors import BlankFrameError, DeclinedError, DeviceError, NonFinit
 from radedge.execution.stream import feed
 from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices
 from radedge.pipelines.dbt.previews import reduction
-from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice
+from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice, surveyed_half
 from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ _SHORT_BATCH = 8  # Slices decoded at once, if the volume does not fit.
 
 
 Slices = Generator[tuple[int, Surveyed], None, None]
+Halved = Callable[[int], Stored | None]  # As in ``Codestreams``.
 
 
 class DecoderError(Exception):
@@ -120,6 +121,7 @@ class GpuSlices:
 
     def decode(self, indices: Sequence[int]) -> Slices:
         """In order. The CPU decodes again any slice that comes back missing, blank or too bright."""
+        self._free += [self._held.pop(index).image.address for index in indices if index in self._held]
         coming: deque[tuple[Sequence[int], Future[list[_Decoded | None]]]] = deque()
         for start in range(0, len(indices), self._batch):
             batch = indices[start : start + self._batch]
@@ -237,9 +239,12 @@ class GpuSlices:
         return GpuImage(address, self._shape, strides, np.dtype(np.uint16), idle, None)
 
 
-def on_cpu(volume: Volume, indices: Sequence[int], as_published: bool) -> Slices:
+def on_cpu(
+    volume: Volume, indices: Sequence[int], as_published: bool, halved: Halved | None = None
+) -> Slices:
     def read(item: Slice, position: int) -> tuple[int, Surveyed]:
-        return item.index, read_slice(volume, item.index, as_published)
+        small = surveyed_half(halved(item.index), volume.padding, as_published) if halved else None
+        return item.index, small or read_slice(volume, item.index, as_published)
 
     return feed([volume[index] for index in indices], read, _decoders())
 

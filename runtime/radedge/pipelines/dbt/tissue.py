@@ -94,6 +94,17 @@ def read_slice(volume: Volume, index: int, as_published: bool = False) -> Survey
     return surveyed(values) if as_published else cleaned(values, volume.padding)
 
 
+def surveyed_half(values: Stored | None, padding: Span | None, as_published: bool) -> Surveyed | None:
+    """A slice at half its size. None unless it is plain at that size that it is neither blank nor unclean."""
+    if values is None:
+        return None
+    cells = Cells.of(values)
+    faint = cells.span[1] - cells.span[0] < 8  # The wavelet can widen a blank slice's span.
+    if faint or (not as_published and may_need_cleaning(cells, padding)):
+        return None
+    return Surveyed(values, _survey(values, cells))
+
+
 def is_turned(volume: Volume, laterality: str | None, as_published: bool = False) -> bool:
     """As a search decides it: by the first slice that is not blank."""
     slices = (read_slice(volume, index, as_published) for index in range(len(volume) if laterality else 0))
