@@ -1,13 +1,19 @@
-import json
 import sys
 
 import pytest
+
+from support.runs import finding, volume_line, write_run
 
 HEADERS = {
     "predictions": "StudyUID,View,X,Y,Width,Height,Z,Depth,Score",
     "boxes": "StudyUID,View,X,Y,Width,Height,Slice,VolumeSlices",
     "labels": "StudyUID,View,Cancer",
 }
+
+
+@pytest.fixture(autouse=True)
+def _in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
@@ -39,16 +45,17 @@ def run(tmp_path, tables):
 
     def write(predictions, screened, *, complete=True, slices=40, tail=""):
         table, boxes, labels = tables(predictions)
-        folder = tmp_path / "run"
-        folder.mkdir(exist_ok=True)
-        table.replace(folder / table.name)
-        (folder / "run.json").write_text(json.dumps({"format": 1, "command": "screen", "complete": complete}))
         lines = [
-            {"status": "ok", "study": study, "view": "lcc", "slices": slices}
-            | {"findings": [{} for row in predictions if row.startswith(f"{study or ''},")]}
+            volume_line(
+                study, "lcc", [finding(0.5) for row in predictions if row.startswith(f"{study or ''},")]
+            )
+            | {"slices": slices}
             for study in screened
         ]
-        (folder / "results.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines) + tail)
+        folder = write_run(tmp_path / "run", lines, "screen", complete=complete)
+        table.replace(folder / table.name)
+        with (folder / "results.jsonl").open("a") as file:
+            file.write(tail)
         return "evaluate", folder, "--boxes", boxes, "--labels", labels
 
     return write

@@ -9,15 +9,10 @@ import radedge
 from radedge.errors import UsageError, WrongKindError
 from radedge.evaluation import evaluate_classifications
 from radedge.outputs.folder import RunFolder
+from support.runs import frame_line, unanswered, write_run
 
-CLASSES = ("normal", "benign", "malignant")
 NORMAL, BENIGN, MALIGNANT = [2, 0, 0], [0, 2, 0], [0, 0, 2]
 NOTICE = r"Demonstration weights, $\for$ tests."
-
-
-@pytest.fixture(autouse=True)
-def _in_tmp(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def label(*rows, header="path,label,split,x,y,width,height"):
@@ -34,22 +29,11 @@ def classified(*results, **description):
     folder = RunFolder(Path("run"))
     folder.make()
     folder.clear()
-    folder.describe(
-        {"command": "classify", "complete": True, "working_folder": str(Path.cwd()), **description}
-    )
     lines = [
-        {
-            "source": source,
-            "status": "ok" if logits else "failed",
-            "probabilities": dict.fromkeys(CLASSES, 0),
-            "logits": {"fusion": logits},
-            "roi": {"box": [50, 0, 90, 50]},
-            "region": [0, 0, 200, 100],
-            "analysed_area": [50, 0, 150, 100],
-        }
-        for source, logits in results
+        frame_line(source, logits, frame=n) if logits else unanswered(source, frame=n)
+        for n, (source, logits) in enumerate(results)
     ]
-    Path("run/results.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    write_run("run", lines, **description)
 
 
 def evaluated(**options):
@@ -63,7 +47,7 @@ def test_a_run_gets_figures_and_plots_that_force_clears(cli):
     assert status == 0
     assert "warning" not in err
     assert out.startswith(NOTICE)
-    assert re.search(r"accuracy +0.667 +95% interval 0.208 to 0.939", out)
+    assert re.search(r"accuracy +0.667 +\(0.000 to 1.000\) +2 of 3", out)
     assert re.search(r"normal +0 +n/a +0.667 +0.000 +n/a", out)
     report = json.loads(Path("run/evaluation.json").read_text())
     assert (report["notice"], report["split"], report["classifier"]["auc"]) == (NOTICE, "val", 0.75)
@@ -77,7 +61,7 @@ def test_a_run_gets_figures_and_plots_that_force_clears(cli):
             "area_of_input": 0.2,
         }
     )
-    for name in ("roc.png", "confusion.png"):
+    for name in ("roc.png", "confusion.png", "verdicts.png", "reliability.png"):
         with pytest.raises(WrongKindError):
             radedge.read(f"run/{name}")
 
@@ -89,9 +73,9 @@ def test_a_run_gets_figures_and_plots_that_force_clears(cli):
 def test_every_plot_has_the_notice_and_none_is_stale(cli, drawn):
     classified(("data/a.png", BENIGN), ("data/b.png", MALIGNANT), notice=NOTICE)
     assert cli(*label("a.png,benign", "b.png,malignant"))[0] == 0
-    assert drawn == [NOTICE] * 2
+    assert drawn == [NOTICE] * 4
     assert cli(*label("a.png,benign"))[0] == 0  # One class has no ROC.
-    assert [path.name for path in Path("run").glob("*.png")] == ["confusion.png"]
+    assert {path.name for path in Path("run").glob("*.png")} == {"confusion.png", "reliability.png"}
 
 
 @pytest.mark.usefixtures("no_plot")
@@ -102,10 +86,10 @@ def test_images_without_a_result_count_as_wrong_unless_left_out(cli):
     assert status == 1
     assert out.startswith("INCOMPLETE")
     assert "no result: 2 (data/b.png" in err
-    assert re.search(r"accuracy +0.333.*sensitivity +0.000.*malignant +0 +0 +0 +2\n.*mIoU +0.500", out, re.S)
+    assert re.search(r"sensitivity +0.000.*accuracy +0.333.*malignant +0 +0 +0 +2\n.*mIoU +0.500", out, re.S)
     status, out, _ = cli(*arguments, "--screened-only")
     assert status == 0
-    assert re.search(r"accuracy +1.000.*sensitivity +n/a.*mIoU +1.000", out, re.S)
+    assert re.search(r"sensitivity +n/a.*accuracy +1.000.*mIoU +1.000", out, re.S)
     classified(("data/a.png", BENIGN), complete=False)
     assert cli(*arguments, "--screened-only")[0] == 1
 
@@ -117,7 +101,13 @@ def test_a_cine_counts_once_by_its_most_suspicious_frame():
     assert result.measures.confusion[2] == (0, 0, 1)
     assert not result.complete
     assert "Clips with frames that failed: 1" in result.warnings[0]
-    assert evaluated(positive="benign").measures.confusion[2] == (0, 1, 0)
+    assert list(evaluated(positive="benign").levels["images"].counts.values()) == [0, 0, 0, 0, 1, 0]
+
+
+def test_a_mild_verdict_on_part_of_a_clip_is_no_verdict():
+    label("a.png,benign", "b.png,benign")
+    classified(("data/a.png", BENIGN), ("data/a.png", None), ("data/b.png", BENIGN))
+    assert evaluated().measures.unanswered == (0, 1, 0)
 
 
 def test_an_image_with_several_boxes_counts_once():
@@ -207,8 +197,9 @@ def test_wrong_calls(cli):
         assert status == 2, err
         assert out == ""
         assert message in err
-    for logits, message in [([1, 2], "line 1: it is damaged"), (None, "no image was classified")]:
-        classified(("data/a.png", logits))
+    damaged = frame_line("data/a.png", BENIGN) | {"logits": {"fusion": [1, 2]}}
+    for line, message in [(damaged, "line 1: it is damaged"), (unanswered("a"), "no input has a verdict")]:
+        write_run("run", [line])
         status, _, err = cli("evaluate", "run", *labels)
         assert status == 2, err
         assert message in err

@@ -7,6 +7,7 @@ from PIL import Image
 
 import radedge
 from radedge.errors import WrongKindError
+from support.runs import unanswered
 
 HIT, FALSE = "S1,lcc,100,100,50,50,20,1,0.9", "S3,lcc,900,900,50,50,20,1,0.7"
 ALL = ["S1", "S2", "S3"]
@@ -18,7 +19,7 @@ def test_a_run_folder_gets_private_figures_and_a_plot(cli, run, tmp_path):
         status, out, err = cli(*arguments)
         assert status == 0
         assert "warning" not in err
-    assert re.search(r"mean sensitivity +0.500\n", out)
+    assert re.search(r"mean sensitivity +0.500 ", out)
     assert re.search(r"recall +0.500 +1 of 2 boxes", out)
     figures, plot = tmp_path / "run/evaluation.json", tmp_path / "run/froc.png"
     assert json.loads(figures.read_text())["curves"]["all"] == {
@@ -32,9 +33,8 @@ def test_a_run_folder_gets_private_figures_and_a_plot(cli, run, tmp_path):
         radedge.read(plot)
 
 
-def test_a_table_writes_only_where_it_is_told(cli, tables, tmp_path, monkeypatch):
+def test_a_table_writes_only_where_it_is_told(cli, tables, tmp_path):
     predictions, boxes, labels = tables([HIT])
-    monkeypatch.chdir(tmp_path)
     status, out, err = cli("evaluate", predictions, "--boxes", boxes)
     assert status == 0
     assert "needs --labels" in out
@@ -66,7 +66,7 @@ def test_other_files_are_kept(cli, run, tmp_path, name):
 
 @pytest.mark.usefixtures("no_plot")
 def test_volumes_without_a_result_count_unless_left_out(cli, run):
-    arguments = run([HIT], ["S1"], tail='{"status": "failed"}\n{"status": "skipped"}\n')
+    arguments = run([HIT], ["S1"], tail=json.dumps(unanswered("a")) + "\n")
     status, out, err = cli(*arguments)
     assert status == 1
     assert out.startswith("INCOMPLETE")

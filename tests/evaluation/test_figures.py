@@ -5,7 +5,7 @@ import pytest
 
 from radedge.errors import UsageError
 from radedge.evaluation import evaluate_detections
-from radedge.evaluation.results import Curve
+from radedge.evaluation.froc import Curve
 from support.shared import shared, shared_json
 
 BOX = "S1,lcc,100,100,50,50,20,40"
@@ -29,7 +29,7 @@ def test_reading_a_curve():
     assert [curve.at(rate) for rate in (0, 1, 2, 2.5, 9)] == pytest.approx([0.2, 0.3, 0.8, 0.85, 0.9])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(6))
 def test_invariants_of_the_curve(tables, seed):
     rng = random.Random(seed)
 

@@ -10,9 +10,10 @@ from PIL import Image
 from radedge.core.contrast import equalise, stretch
 from radedge.errors import UsageError
 from radedge.evaluation import evaluate_crops
+from support.runs import finding, volume_line, write_run
 
 NOTICE = "Demonstration weights, not for diagnosis."
-BENIGN, CANCER = [1, 0], [0, 1]
+CANCER = [0, 1]
 
 
 @pytest.fixture
@@ -20,22 +21,15 @@ def screened(run, tmp_path):
     """One turned volume, with true boxes at x = 100, 500 and 900 of these classes."""
 
     def write(*classes):
-        findings = [(1300, 0.9, BENIGN), (110, 0.8, CANCER), (100, 0.7, BENIGN), (500, 0.6, CANCER)]
+        findings = [(1300, 0.9, -1), (110, 0.8, 1), (100, 0.7, -1), (500, 0.6, 1)]
         rows = [f"S1,lcc,{x},100,50,50,20,1,{score}" for x, score, _ in findings]
         command, folder, _, boxes, *_ = run(rows, ["S1"])
-        line = {"status": "ok", "study": "S1", "view": "lcc", "slices": 40, "shape": [1000, 2000]}
-        line["turned"], line["findings"] = (
-            True,
-            [
-                {"box": [1950 - x, 850, 2000 - x, 900], "slice": 20, "score": score, "logits": logits}
-                | {"probabilities": {"benign": 0, "cancer": 0}}
-                for x, score, logits in findings
-            ],
-        )
-        (folder / "results.jsonl").write_text(json.dumps(line) + "\n")
-        (folder / "run.json").write_text(
-            json.dumps({"command": "screen", "complete": True, "notice": NOTICE})
-        )
+        found = [
+            finding(score, odds) | {"box": [1950 - x, 850, 2000 - x, 900]} for x, score, odds in findings
+        ]
+        table = (folder / "predictions.csv").read_text()
+        write_run(folder, [volume_line("S1", "lcc", found, turned=True)], "screen", notice=NOTICE)
+        (folder / "predictions.csv").write_text(table)
         rows = [
             f"S1,lcc,{x},100,50,50,20,40,{name}" for x, name in zip((100, 500, 900), classes, strict=True)
         ]
@@ -54,7 +48,7 @@ def test_a_found_box_takes_the_label_of_its_best_hit(cli, screened, tmp_path, dr
     report = json.loads((folder / "evaluation.json").read_text())
     assert report["classifier"]["confusion"] == [[0, 1], [0, 1]]
     assert report["classifier"]["balanced_accuracy"] == 0.5
-    assert [out.splitlines()[0], report["notice"], *drawn] == [NOTICE] * 5
+    assert [out.splitlines()[0], report["notice"], *drawn] == [NOTICE] * 6
     out = cli(command, folder / "predictions.csv", *boxes)[1]
     assert NOTICE in out
     assert "Classifier" not in out

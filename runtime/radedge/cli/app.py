@@ -12,6 +12,7 @@ import typer
 
 from radedge._version import __version__
 from radedge.cli.api import api
+from radedge.cli.compare import compare
 from radedge.cli.compile import compile_bundle
 from radedge.cli.demo import demo
 from radedge.cli.doctor import doctor
@@ -42,7 +43,7 @@ def new_app() -> typer.Typer:
 def program() -> typer.Typer:
     app = new_app()
     app.callback()(_root)
-    for command in (demo, classify, screen, live, serve, api, evaluate, lexicon):
+    for command in (demo, classify, screen, live, serve, api, evaluate, compare, lexicon):
         app.command()(command)
     app.command("compile")(compile_bundle)
     app.command()(doctor)

@@ -32,6 +32,8 @@ class Decision:
     """A finding with a lower detection score is not listed."""
     target: str = ""
     """What the operating point was fitted for, such as "95% sensitivity"."""
+    data: str = ""
+    """A digest of the labelled cases, by which `evaluate` can tell that they are those of the fit."""
 
     def __post_init__(self) -> None:
         optional = [value for value in (self.slope, self.threshold) if value is not None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -366,6 +366,11 @@ MALIGNANT = ("malignant", "cancer")  # Two names for one class.
 
 def class_index(classes: Sequence[str], name: str) -> int | None:
     """Letter case does not matter, and malignant and cancer stand in for each other."""
+    return _class_index(tuple(classes), name)
+
+
+@lru_cache(256)  # Every result asks again.
+def _class_index(classes: tuple[str, ...], name: str) -> int | None:
     names, name = [each.casefold() for each in classes], name.casefold()
     spellings = (name, *MALIGNANT) if name in MALIGNANT else (name,)
     return next((names.index(spelling) for spelling in spellings if spelling in names), None)
@@ -390,20 +395,27 @@ def suspicion(logits: ArrayLike, classes: Sequence[str]) -> float:
 
     With no logits, nothing has classified the finding and so nothing has cleared it.
     """
-    row = np.asarray(logits, np.float64)[None]
-    if not row.size:
+    if not (row := np.asarray(logits, np.float64).tolist()):
         return _CERTAIN
-    if (index := positive_class(classes)) is not None:
-        return float(log_odds(row, index)[0])
-    if (index := class_index(classes, "normal")) is not None:
-        return -float(log_odds(row, index)[0])
-    return float(log_odds(row, len(classes) - 1)[0])
+    index, sign = _suspected(classes)
+    # As ``log_odds``, but several times quicker on one row.
+    own = row.pop(index)
+    *others, highest = sorted(each - own for each in row)
+    return float(-sign * (highest + math.log1p(sum(math.exp(min(each - highest, 0)) for each in others))))
 
 
 def gravities(classes: Sequence[str]) -> list[int]:
     """By class: 2 if suspicion counts it, 0 if it is normal, and else 1."""
-    normal, certain = class_index(classes, "normal"), 100 * np.eye(len(classes))
-    return [2 if suspicion(row, classes) > 0 else int(index != normal) for index, row in enumerate(certain)]
+    (own, sign), normal = _suspected(classes), class_index(classes, "normal")
+    return [2 if (index == own) == (sign > 0) else int(index != normal) for index in range(len(classes))]
+
+
+def _suspected(classes: Sequence[str]) -> tuple[int, int]:
+    """The class that suspicion is of, and 1; or the class that it is against, and -1."""
+    if (positive := positive_class(classes)) is not None:
+        return positive, 1
+    normal = class_index(classes, "normal")
+    return (len(classes) - 1, 1) if normal is None else (normal, -1)
 
 
 def decision_of(classes: Sequence[str]) -> Decision | None:

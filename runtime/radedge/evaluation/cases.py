@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-import numpy as np
-
 from radedge.core.results import class_index
 from radedge.errors import UsageError
-from radedge.evaluation.dbtex import Floats, Volume
-from radedge.evaluation.measures import Measures, measure
+from radedge.evaluation.dbtex import Volume
 from radedge.readers.labels import Case, with_classes
 
 ALL = "all"
@@ -21,8 +18,9 @@ ALL = "all"
 
 def in_classes(cases: Sequence[Case], classes: Sequence[str]) -> list[Case]:
     """As ``with_classes``, and a label of malignant fits a class named cancer, or the reverse."""
-    indices = [class_index(classes, case.label) for case in cases]
-    renamed = [c if i is None else replace(c, label=classes[i]) for c, i in zip(cases, indices, strict=True)]
+    indices = {label: class_index(classes, label) for label in {case.label for case in cases}}
+    names = {label: classes[i] for label, i in indices.items() if i is not None and label != classes[i]}
+    renamed = [replace(case, label=names[case.label]) if case.label in names else case for case in cases]
     return with_classes(renamed, classes)[0]
 
 
@@ -47,19 +45,7 @@ def in_split(
     return chosen, split, about(trained, "Training images", "They flatter a model that learnt from them.")
 
 
-def measure_cases(
-    answers: Sequence[tuple[Case, Floats | None]], classes: Sequence[str], positive: str | None
-) -> Measures:
-    return measure(
-        [classes.index(case.label) for case, logits in answers if logits is not None],
-        np.array([logits for _, logits in answers if logits is not None]),
-        classes,
-        positive,
-        unanswered=[classes.index(case.label) for case, logits in answers if logits is None],
-    )
-
-
-def about_missing(missing: Collection[Path], unit: str, *, left_out: bool) -> list[str]:
+def about_missing(missing: Collection[Path | str], unit: str, *, left_out: bool) -> list[str]:
     what = f"Labelled {unit} that failed or have no result"
     if left_out:
         return about(missing, f"{what}, and are left out")
@@ -77,22 +63,17 @@ def some(items: Collection[Path | str | Volume]) -> str:
 
 
 def match_sources(
-    sources: Collection[str], start: Path | None, files: Collection[Path], root: Path
-) -> tuple[dict[str, Path], list[str]]:
-    """The file of each source that has one, and warnings.
+    places: Mapping[str, str | None], cases: Sequence[Case], root: Path
+) -> tuple[dict[Path, str], list[str]]:
+    """The source of each labelled file that has one, and warnings.
 
-    ``start`` is the run's working folder, if known. ``root`` is where the labels' paths start.
+    ``places`` has each source's real path, if that is known. ``root`` is where the labels' paths start.
     """
-    real = {os.path.realpath(file): file for file in files}
-    places = {
-        source: os.path.realpath(Path(start or "", source))
-        for source in sources
-        if start or Path(source).is_absolute()
-    }
-    if same := {source: real[place] for source, place in places.items() if place in real}:
+    sources, files = {place: source for source, place in places.items()}, {case.path for case in cases}
+    if same := {file: sources[real] for file in files if (real := os.path.realpath(file)) in sources}:
         return same, []
     # A source that is still where it was is another file, whatever its name.
-    moved = [source for source in sources if not os.path.exists(places.get(source, ""))]  # noqa: PTH110
+    moved = [source for source, place in places.items() if not os.path.exists(place or "")]  # noqa: PTH110
     doubt = (
         "The images are not where the run read them, so they are matched by the ends of their paths. "
         "Check that they are the same images."
@@ -100,7 +81,7 @@ def match_sources(
     return _by_ends(moved, files, root), [doubt]
 
 
-def _by_ends(sources: Collection[str], files: Collection[Path], root: Path) -> dict[str, Path]:
+def _by_ends(sources: Collection[str], files: Collection[Path], root: Path) -> dict[Path, str]:
     """The file's path ends in the whole source, or the source in the file's path from ``root``'s name on.
 
     A shorter end, such as ``benign/1.png``, is shared by the splits of many data sets.
@@ -113,7 +94,7 @@ def _by_ends(sources: Collection[str], files: Collection[Path], root: Path) -> d
         by_name[file.name].append((file, whole.parts, own.parts))
 
     claims: dict[Path, str] = {}
-    remedy = "Run `radedge classify` again on the images where they are now."
+    remedy = "Make the run again, on the images where they are now."
     for source in sources:
         path = PurePosixPath(os.path.normpath(source.replace("\\", "/")).replace("\\", "/"))
         typed = tuple(part for part in path.parts if part != "..")
@@ -126,4 +107,4 @@ def _by_ends(sources: Collection[str], files: Collection[Path], root: Path) -> d
             raise UsageError(f"{source}: this result could be for any of {some(fits)}. {remedy}")
         if fits and (rival := claims.setdefault(fits[0], source)) != source:
             raise UsageError(f"{fits[0]}: its result could be that of {rival} or of {source}. {remedy}")
-    return {source: file for file, source in claims.items()}
+    return claims

@@ -1,34 +1,34 @@
-"""A classifier against labels: a run of `radedge classify`, or a DBT bundle on annotated boxes."""
+"""A run's verdicts against labels, or a DBT bundle's classifier on annotated boxes."""
 
 from __future__ import annotations
 
 import logging
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from radedge.core.geometry import Box
-from radedge.core.results import log_odds, suspicion
+from radedge.core.results import Line, gravities
 from radedge.errors import InputError, UsageError
-from radedge.evaluation.cases import (
-    about,
-    about_missing,
-    in_classes,
-    in_split,
-    match_sources,
-    measure_cases,
-    some,
+from radedge.evaluation.cases import about, about_missing, in_classes, in_split
+from radedge.evaluation.intervals import Floats
+from radedge.evaluation.levels import Cases, measure_levels
+from radedge.evaluation.measures import (
+    Answers,
+    Placed,
+    against_the_rest,
+    measure_answers,
+    measure_roi,
+    positive_index,
 )
-from radedge.evaluation.dbtex import Floats
-from radedge.evaluation.measures import Placed, measure_roi, positive_index
-from radedge.evaluation.results import ClassifierEvaluation
-from radedge.evaluation.run import CUT_SHORT, checked_logits, read_run
+from radedge.evaluation.results import ClassifierEvaluation, Evaluation
+from radedge.evaluation.run import DAMAGE, Run
+from radedge.evaluation.truth import Truth, read_marks, read_truth
 from radedge.outputs.folder import RESULTS
+from radedge.outputs.studies import GRAVE
 from radedge.readers import read_volume
 from radedge.readers.labels import Case, read_cases
 
@@ -37,16 +37,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-
-class _Frame(NamedTuple):
-    source: str
-    classes: tuple[str, ...]
-    logits: Floats
-    placed: Placed
-    decides: bool
+_MARKED = (
+    "These labels are a reader's marks. The reader saw the model's answers and chose which to mark, "
+    "which flatters the figures."
+)
 
 
-def evaluate_classifications(
+def evaluate_run(
     run: str | PathLike[str],
     labels: str | PathLike[str],
     *,
@@ -54,122 +51,96 @@ def evaluate_classifications(
     split: str | None = None,
     positive: str | None = None,
     screened_only: bool = False,
-) -> ClassifierEvaluation:
-    """``labels`` and ``images`` are as for ``read_cases``. Read the result's ``warnings`` with its figures.
+) -> Evaluation:
+    """The verdicts of any run. Read the result's ``warnings`` with its figures.
 
-    An image with no result counts as wrong, unless ``screened_only`` leaves it out.
+    ``labels`` names files, as for ``read_cases``, or studies, breasts or views. A case with no verdict
+    counts as wrong, unless ``screened_only`` leaves it out. Labelled ultrasound images give a
+    ``ClassifierEvaluation``.
     """
-    folder, table, root = Path(run), Path(labels), None if images is None else Path(images)
-    record = read_run(folder, "classify", _frame)
-    if len(kinds := {frame.classes for frame in record.results}) != 1:
-        cause = "its results have different classes" if kinds else "no image was classified"
-        raise UsageError(f"{folder / RESULTS}: {cause}. Read it, then run `radedge classify` again.")
-    classes, positive = kinds.pop(), positive or record.positive
-    cases = _one_per_image(in_classes(read_cases(table, root), classes))
-
-    frames = _deciding(record.results, classes, positive)
-    frames |= {copy: frames[first] for copy, first in record.copies.items() if first in frames}
-    declined = set(record.declined) - frames.keys()
-    declined |= {copy for copy, first in record.copies.items() if first in declined}
-    files, warnings = match_sources(
-        list(dict.fromkeys([*frames, *record.failed, *declined])),
-        record.working_folder,
-        [case.path for case in cases],
-        table if table.is_dir() else root or table.parent,
-    )
-    found = {files[source]: frame for source, frame in frames.items() if source in files}
-    if not found:
+    record, table = Run.open(Path(run)), Path(labels)
+    if not any(each.outcome.status == "ok" for each in record.inputs):
         raise UsageError(
-            f"{folder}: none of its results ({some(frames)}) is for a file in {table} "
-            f"({some([case.path for case in cases])}). Classify those files, or give the labels of these."
+            f"{record.folder / RESULTS}: no input has a verdict. "
+            f"Read it, then run `radedge {record.pipeline.command}` again."
         )
-    met = set(files.values())
-    cases, split, cautions = in_split(cases, [case for case in cases if case.path in met], split, table)
-    missing = {case.path for case in cases} - found.keys()
-    if len(missing) == len(cases):
-        raise UsageError(f"{folder}: it has no result in split {split!r}. Classify it, or change --split.")
-    refused = missing & {files[source] for source in declined if source in files}
-    coverage, missing = 1 - len(missing) / len(cases), missing - refused
-    if screened_only:
-        cases = [case for case in cases if case.path in found]
-
-    answers = [(case, found.get(case.path)) for case in cases]
-    failed = set(record.failed)
-    partial = [case.path for case, frame in answers if frame and frame.source in failed]
-    boxed = [(case.box, frame.placed if frame else None) for case, frame in answers if case.box]
-    astray = [
-        c.path for c, frame in answers if c.box and frame and not c.box.shared_area(frame.placed.region)
-    ]
-    warnings += [
-        *([] if record.complete else [CUT_SHORT]),
-        *cautions,
-        *about_missing(missing, "images", left_out=screened_only),
-        *about(
-            refused,
-            "Images that were declined",
-            "They are left out." if screened_only else "They count as wrong.",
+    truth = read_truth(record, table, None if images is None else Path(images), split)
+    levels, warnings = truth.levels()
+    missing, _, partial = truth.lacking()
+    marks = read_marks(truth, table)
+    shared: dict[str, Any] = {
+        "complete": record.complete and (screened_only or not (missing or partial)),
+        "warnings": (
+            *truth.warnings,
+            *truth.about_gaps(screened_only=screened_only),
+            *warnings,
+            *[_MARKED] * bool(marks),
         ),
-        *about(partial, "Clips with frames that failed", "They count by their other frames."),
-        *about(frames.keys() - files.keys(), "Results that have no label, and are left out"),
-        *about(astray, "Images whose box is outside the tissue region", "Give boxes in stored pixels."),
-    ]
-    return ClassifierEvaluation(
-        measures=measure_cases(
-            [(c, frame.logits if frame else None) for c, frame in answers], classes, positive
-        ),
-        roi=measure_roi(boxed) if boxed else None,
-        coverage=coverage,
-        declined=len(refused),
-        unit="images",
-        split=split,
-        complete=record.complete and (screened_only or not (missing or partial)),
-        warnings=tuple(warnings),
-        notice=record.notice,
-    )
+        "notice": record.notice,
+        "split": truth.split,
+        "marks": marks,
+        "truth": truth,
+    }
+    if not any(cases.answered.any() for cases in levels.values()):
+        raise UsageError(f"{table}: no case has both a label and a verdict. {' '.join(shared['warnings'])}")
+    if any("logits" in record.inputs[place].line for place in truth.inputs if place < len(record.inputs)):
+        return _of_images(truth, levels, positive, screened_only, shared)
+    if positive is not None:
+        raise UsageError("--positive is for labelled images or boxes. Leave it out.")
+    return Evaluation(levels=measure_levels(levels, screened_only=screened_only), **shared)
 
 
-def _frame(line: Any) -> _Frame:
-    classes, boxes = tuple(line["probabilities"]), (line["roi"]["box"], line["region"], line["analysed_area"])
-    placed = Placed(*(Box(*map(int, box)) for box in boxes))
-    if any(min(box.width, box.height) < 1 for box in placed[1:]):
-        raise ValueError("an area is empty")
-    return _Frame(
-        os.fspath(line["source"]),
-        classes,
-        checked_logits(line["logits"]["fusion"], classes),
-        placed,
-        "decides" in line,
-    )
+def evaluate_classifications(
+    run: str | PathLike[str], labels: str | PathLike[str], **options: Any
+) -> ClassifierEvaluation:
+    """As ``evaluate_run``, for a run of `radedge classify` and labels that name its files."""
+    Run.open(Path(run), "classify")
+    if not isinstance(result := evaluate_run(run, labels, **options), ClassifierEvaluation):
+        raise UsageError(f"{labels}: it labels studies, and not files. Use evaluate_run.")
+    return result
 
 
-def _deciding(frames: Sequence[_Frame], classes: Sequence[str], positive: str | None) -> dict[str, _Frame]:
-    """By source: the frame that `classify` marked. A run from before 0.7 goes by its most suspicious."""
-    index = None if positive is None else positive_index(classes, positive)
-
-    def score(frame: _Frame) -> float:
-        return (
-            suspicion(frame.logits, classes) if index is None else log_odds(frame.logits[None], index).item()
-        )
-
-    best: dict[str, _Frame] = {}
-    for frame in frames:
-        best[frame.source] = max(best.get(frame.source, frame), frame, key=lambda f: (f.decides, score(f)))
-    return best
-
-
-def _one_per_image(cases: Sequence[Case]) -> list[Case]:
-    """An image has one verdict and one ROI, so several rows become one, whose box encloses theirs."""
-    kept: dict[str, Case] = {}
-    for case in cases:
-        first = kept.setdefault(real := os.path.realpath(case.path), case)
-        if (first.label, first.split) != (case.label, case.split):
-            raise UsageError(
-                f"{case.where}: {case.path.name} has another label or split at {first.where}. "
-                "Remove one of the two."
-            )
+def _of_images(
+    truth: Truth, levels: dict[str, Cases], positive: str | None, screened_only: bool, shared: dict[str, Any]
+) -> ClassifierEvaluation:
+    classes, images = truth.run.classes, levels[truth.unit]
+    if not images.answered.any():
+        raise UsageError(f"{truth.run.folder}: no labelled image has a whole verdict. Read its {RESULTS}.")
+    index, kept = positive_index(classes, positive), images.only(images.answered) if screened_only else images
+    rows, boxed, nothing = [], [], np.zeros(len(classes))
+    for (place,), answered, patient in zip(kept.inputs, kept.answered, kept.patients, strict=True):
+        case, line = truth.rows[place], truth.run.inputs[place].line if answered else {}
+        label = classes.index(truth.outcomes[place].label) if answered else -1
+        rows.append((classes.index(case.label), label, line.get("logits", nothing), patient))
         if case.box:
-            kept[real] = replace(first, box=case.box.joined(first.box or case.box))
-    return list(kept.values())
+            boxed.append((case.path, case.box, _placed(line, truth.run) if line else None))
+    answers = Answers.of(rows)
+    if index is not None and gravities(classes)[index] != GRAVE:  # A study has no verdict on that class.
+        levels = {truth.unit: against_the_rest(index, truth.unit, answers, classes)}
+    astray = [path for path, box, found in boxed if found and not box.shared_area(found.region)]
+    shared["warnings"] += tuple(
+        about(astray, "Images whose box is outside the tissue region", "Give boxes in stored pixels.")
+    )
+    return ClassifierEvaluation(
+        measures=measure_answers(answers, classes, positive),
+        roi=measure_roi([(box, found) for _, box, found in boxed]) if boxed else None,
+        coverage=float(images.answered.mean()),
+        declined=len(truth.lacking()[1]),
+        unit=truth.unit,
+        levels=measure_levels(levels, screened_only=screened_only),
+        **shared,
+    )
+
+
+def _placed(line: Line, run: Run) -> Placed:
+    try:
+        boxes = line["roi"]["box"], line["region"], line["analysed_area"]
+        placed = Placed(*(Box(*map(int, box)) for box in boxes))
+        if min(side for box in placed[1:] for side in (box.width, box.height)) >= 1:
+            return placed
+    except DAMAGE:
+        pass
+    raise run.damaged(line["number"])
 
 
 def evaluate_crops(
@@ -187,35 +158,42 @@ def evaluate_crops(
     A box that cannot be classified counts as wrong, unless ``screened_only`` leaves it out.
     """
     table, classes = Path(labels), model.settings.classes
-    positive_index(classes, positive)  # A slip shows before the work.
+    index = positive_index(classes, positive)  # A slip shows before the work.
     rows = read_cases(table, None if images is None else Path(images))
     if not (cases := in_classes([case for case in rows if case.box], classes)):
         raise UsageError(f"{table}: it has no boxes. Give a table with the columns x, y, width and height.")
     cases, split, warnings = in_split(cases, cases, split, table)
     warnings += about([case.path for case in rows if not case.box], "Rows that have no box, and are left out")
 
-    answers: list[tuple[Case, Floats | None]] = []
+    found, missing = [], []
     for case in cases:
         try:
-            answers.append((case, _classify(model, case)))
+            logits = _classify(model, case)
+            label = int(logits.argmax())
         except InputError as error:
             log.warning("failed: %s: %s", case.where, error)
-            answers.append((case, None))
+            logits, label = np.zeros(len(classes)), -1
+            missing.append(case.path)
+        if label >= 0 or not screened_only:
+            found.append(
+                (classes.index(case.label), label, logits, case.patient or case.study or str(case.path))
+            )
         progress(1)
-    missing = [case.path for case, logits in answers if logits is None]
     if len(missing) == len(cases):
         raise UsageError(f"{table}: no box could be classified. Mend the faults that are listed.")
-    if screened_only:
-        answers = [(case, logits) for case, logits in answers if logits is not None]
+    answers, unit = Answers.of(found), "boxes"
     return ClassifierEvaluation(
-        measures=measure_cases(answers, classes, positive),
+        measures=measure_answers(answers, classes, positive),
         roi=None,
         coverage=1 - len(missing) / len(cases),
         declined=0,
-        unit="boxes",
+        unit=unit,
+        levels=measure_levels(
+            {} if index is None else {unit: against_the_rest(index, unit, answers, classes)}
+        ),
         split=split,
         complete=screened_only or not missing,
-        warnings=(*warnings, *about_missing(missing, "boxes", left_out=screened_only)),
+        warnings=(*warnings, *about_missing(missing, unit, left_out=screened_only)),
         notice=model.provenance.notice,
     )
 

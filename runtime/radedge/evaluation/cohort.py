@@ -11,8 +11,9 @@ import numpy as np
 
 from radedge.errors import UsageError
 from radedge.evaluation.cases import about, some
-from radedge.evaluation.dbtex import Floats, Volume, read_boxes, read_labels, read_predictions
-from radedge.evaluation.run import CUT_SHORT, Run, Screened, notice_beside, read_screened
+from radedge.evaluation.dbtex import Volume, read_boxes, read_labels, read_predictions
+from radedge.evaluation.intervals import Floats
+from radedge.evaluation.run import CUT_SHORT, Run, notice_beside, read_screened
 from radedge.outputs.folder import PREDICTIONS
 
 
@@ -25,7 +26,7 @@ class Cohort:
     predictions: dict[Volume, Floats]
     complete: bool
     warnings: tuple[str, ...]
-    run: Run[Screened] | None
+    run: Run | None
     notice: str
 
 
@@ -35,7 +36,7 @@ def read_cohort(source: Path, boxes_path: Path, labels_path: Path | None, *, scr
         raise UsageError(f"{source}: a table cannot tell which volumes were screened. Give the run folder.")
     volumes, boxes, warnings = _read_truth(boxes_path, labels_path)
     predictions = read_predictions(source / PREDICTIONS if run else source)
-    screened = {line.volume for line in run.results} if run else set()
+    screened = {each.volume for each in run.inputs if each.outcome.status == "ok"} if run else set()
     met = predictions.keys() | screened
 
     twins = _case_twins(volumes | met)
@@ -116,21 +117,22 @@ def _read_truth(
 
 
 def _run_warnings(
-    run: Run[Screened], volumes: set[Volume], boxes: dict[Volume, Floats], predictions: dict[Volume, Floats]
+    run: Run, volumes: set[Volume], boxes: dict[Volume, Floats], predictions: dict[Volume, Floats]
 ) -> Iterator[str]:
     if not run.complete:
         yield CUT_SHORT
-    if run.failed:
-        yield f"Inputs that failed in the run: {len(run.failed):,}."
-    if run.declined:
-        yield f"Volumes that were declined, and so not screened: {len(run.declined):,}."
+    statuses = Counter(each.outcome.status for each in run.inputs)
+    if statuses["failed"]:
+        yield f"Inputs that failed in the run: {statuses['failed']:,}."
+    if statuses["declined"]:
+        yield f"Volumes that were declined, and so not screened: {statuses['declined']:,}."
     times: Counter[Volume] = Counter()
     findings: Counter[Volume] = Counter()
     other_depth = set()
-    for volume, slices, count, _ in run.results:
+    for _, line, volume, _ in (each for each in run.inputs if each.outcome.status == "ok"):
         times[volume] += 1
-        findings[volume] += count
-        if volume in boxes and (boxes[volume][:, -1] != slices).any():
+        findings[volume] += len(line["findings"])
+        if volume in boxes and (boxes[volume][:, -1] != line["slices"]).any():
             other_depth.add(volume)
     yield from about(
         [volume for volume in volumes if times[volume] > 1],

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.errors import UsageError
+from radedge.evaluation.intervals import Floats
 from radedge.readers.tables import Row, read_table
 
 Volume = tuple[str, str]  # StudyUID, View
-Floats = NDArray[np.float64]
 
 _VOLUME = ("StudyUID", "View")
 _PREDICTION = ("X", "Y", "Width", "Height", "Z", "Depth", "Score")

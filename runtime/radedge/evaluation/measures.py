@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -14,10 +13,25 @@ from numpy.typing import NDArray
 from radedge.core.geometry import Box
 from radedge.core.results import class_index, log_odds, positive_class
 from radedge.errors import UsageError
+from radedge.evaluation.intervals import Floats, Interval, Patients, wilson
+from radedge.evaluation.levels import Cases, roc_counts
 
 FIGURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
 
-_Z = 1.959963984540054  # 95% of a normal distribution lies within this many deviations.
+
+class Answers(NamedTuple):
+    """A classifier's, with an item or a row for each case. Classes go by their indices."""
+
+    truth: NDArray[np.intp]
+    predicted: NDArray[np.intp]
+    """-1 for a case with no verdict, whose logits mean nothing."""
+    logits: Floats
+    patients: NDArray[Any]
+
+    @classmethod
+    def of(cls, rows: Sequence[tuple[int, int, Floats, str]]) -> Answers:
+        truth, predicted, logits, patients = zip(*rows, strict=True)
+        return cls(np.array(truth), np.array(predicted), np.array(logits), np.array(patients, object))
 
 
 @dataclass(frozen=True)
@@ -41,8 +55,8 @@ class Measures:
     positive: str | None
     """The class that ``sensitivity``, ``specificity``, ``precision`` and ``auc`` set against the rest."""
     accuracy: float
-    accuracy_interval: tuple[float, float]
-    """Wilson's, at 95%. It takes the cases to be independent."""
+    accuracy_interval: Interval
+    """At 95%. An evaluation's is by patient. That of ``measure`` takes the cases to be independent."""
     balanced_accuracy: float | None
     """The mean sensitivity of the classes that have cases, if two or more do."""
     sensitivity: float | None
@@ -54,6 +68,7 @@ class Measures:
     unanswered: tuple[int, ...]
     """By true class, the cases with no prediction, which ``confusion`` leaves out."""
     per_class: tuple[ClassMeasures, ...]
+    balanced_accuracy_interval: Interval | None = None
 
     @property
     def cases(self) -> int:
@@ -72,11 +87,13 @@ def measure(
     positive: str | None = None,
     *,
     unanswered: Sequence[int] = (),
+    predicted: Sequence[int] | None = None,
 ) -> Measures:
-    """``truth`` indexes ``classes``, and ``logits`` is cases×classes. The largest logit is the prediction.
+    """``truth`` indexes ``classes``, and ``logits`` is cases×classes.
 
     ``positive`` defaults to the bundle's, or to the class named malignant or cancer. ``unanswered`` gives the
     true classes of further cases, which have no logits. Each counts as wrong in every figure.
+    ``predicted`` defaults to the class with the largest logit.
     """
     true, scores, count = np.asarray(truth), np.asarray(logits, np.float64), len(classes)
     if not len(true) or count < 2 or scores.shape != (len(true), count):
@@ -84,16 +101,17 @@ def measure(
             f"There are {len(true)} cases, {count} classes and logits of shape {scores.shape}. "
             "Give one or more cases, two or more classes, and a row of logits for each case."
         )
-    if true.ndim != 1 or not np.isin([*true, *unanswered], range(count)).all():
+    if true.ndim != 1 or not np.isin(np.append(true, unanswered), range(count)).all():
         raise UsageError(f"A true class is not from 0 to {count - 1}. Give indices into the classes.")
     if not np.isfinite(scores).all():
         raise UsageError("A logit is not finite, so the model overflowed. Check its weights and precision.")
     index = positive_index(classes, positive)
 
     confusion = np.zeros((count, count), np.int64)
-    np.add.at(confusion, (true.astype(np.intp), scores.argmax(axis=1)), 1)
+    calls = scores.argmax(axis=1) if predicted is None else np.asarray(predicted, np.intp)
+    np.add.at(confusion, (true.astype(np.intp), calls), 1)
     lost = np.asarray(unanswered, np.intp)
-    per_class = tuple(_of_class(own, true, scores, lost) for own in range(count))
+    per_class = tuple(_of_class(own, true, calls, scores, lost) for own in range(count))
     recalls = [each.sensitivity for each in per_class if each.sensitivity is not None]
     chosen = ClassMeasures(0, None, None, None, None, ()) if index is None else per_class[index]
     right, cases = int(confusion.trace()), len(true) + len(lost)
@@ -101,7 +119,7 @@ def measure(
         classes=tuple(classes),
         positive=None if index is None else classes[index],
         accuracy=right / cases,
-        accuracy_interval=_wilson(right, cases),
+        accuracy_interval=wilson(right / cases, cases),
         balanced_accuracy=sum(recalls) / len(recalls) if len(recalls) > 1 else None,
         sensitivity=chosen.sensitivity,
         specificity=chosen.specificity,
@@ -120,12 +138,50 @@ def positive_index(classes: Sequence[str], positive: str | None) -> int | None:
     return index
 
 
+def against_the_rest(index: int, unit: str, answers: Answers, classes: Sequence[str]) -> Cases:
+    """One class, with the model's own probability of it for suspicion."""
+    odds = log_odds(answers.logits, index)
+    suspicion = np.where(answers.predicted < 0, np.nan, np.exp(-np.logaddexp(0, -odds)))
+    truth, called = answers.truth == index, answers.predicted == index
+    return Cases(unit, classes[index], truth, called, suspicion, odds, answers.patients)
+
+
+def measure_answers(answers: Answers, classes: Sequence[str], positive: str | None) -> Measures:
+    """As ``measure``, with intervals by patient."""
+    truth, predicted, logits, names = answers
+    given = predicted >= 0
+    measures = measure(
+        truth[given].tolist(),
+        logits[given],
+        classes,
+        positive,
+        unanswered=truth[~given].tolist(),
+        predicted=predicted[given].tolist(),
+    )
+    patients, right = Patients(names), truth == predicted
+    accuracy, balanced = patients.estimate(
+        {
+            "accuracy": patients.share(right, np.ones_like(right)),
+            "balanced": patients.mean_share(right, [truth == index for index in np.unique(truth)]),
+        }
+    ).values()
+    assert accuracy
+    assert balanced
+    return replace(
+        measures,
+        accuracy_interval=(accuracy.low, accuracy.high),
+        balanced_accuracy_interval=None
+        if measures.balanced_accuracy is None
+        else (balanced.low, balanced.high),
+    )
+
+
 def _of_class(
-    index: int, true: NDArray[Any], logits: NDArray[np.float64], lost: NDArray[np.intp]
+    index: int, true: NDArray[Any], predicted: NDArray[Any], logits: Floats, lost: NDArray[np.intp]
 ) -> ClassMeasures:
     own = np.concatenate([true, lost]) == index
     # A case with no answer gets the worst one that it could have had.
-    calls = np.concatenate([logits.argmax(axis=1) == index, lost != index])
+    calls = np.concatenate([predicted == index, lost != index])
     odds = np.concatenate([log_odds(logits, index), np.where(lost == index, -np.inf, np.inf)])
     cases, others, right, called = (int(each.sum()) for each in (own, ~own, own & calls, calls))
     auc, roc = _roc(own, odds) if cases and others else (None, ())
@@ -139,20 +195,11 @@ def _of_class(
     )
 
 
-def _roc(own: NDArray[np.bool_], odds: NDArray[np.float64]) -> tuple[float, tuple[tuple[float, float], ...]]:
+def _roc(own: NDArray[np.bool_], odds: Floats) -> tuple[float, tuple[tuple[float, float], ...]]:
     """Equal scores make one diagonal step, so a tied pair counts a half."""
-    levels, level = np.unique(-odds, return_inverse=True)
-    false, true = (np.bincount(level[kind] + 1, minlength=len(levels) + 1).cumsum() for kind in (~own, own))
+    false, true = (np.append(0, counts) for counts in roc_counts(own, odds)[1:])
     area = (np.diff(false) * (true[1:] + true[:-1])).sum() / (2 * false[-1] * true[-1])
     return float(area), tuple(zip((false / false[-1]).tolist(), (true / true[-1]).tolist(), strict=True))
-
-
-def _wilson(right: int, cases: int) -> tuple[float, float]:
-    def low(count: int) -> float:
-        spread = _Z * math.sqrt(count * (cases - count) / cases + _Z**2 / 4)
-        return (count + _Z**2 / 2 - spread) / (cases + _Z**2) if count else 0.0
-
-    return low(right), 1 - low(cases - right)
 
 
 class Placed(NamedTuple):

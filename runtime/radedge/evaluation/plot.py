@@ -1,9 +1,11 @@
-"""The FROC, ROC and confusion plots. Importing this needs matplotlib."""
+"""The plots of an evaluation. Importing this needs matplotlib."""
 
 from __future__ import annotations
 
 import io
 import textwrap
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 from matplotlib import style
@@ -11,21 +13,26 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from radedge.core.frames import PICTURE_MARK
+from radedge.evaluation.froc import Curve
+from radedge.evaluation.intervals import Estimate
+from radedge.evaluation.levels import Level
 from radedge.evaluation.measures import Measures
 from radedge.evaluation.results import (
+    ALL_VOLUMES,
+    FOUND,
+    MEAN,
     NO_RESULT,
-    RATE_ALL,
-    RATES,
-    Curve,
+    WITH_BOXES,
     DetectionEvaluation,
     Evaluation,
     classifier_of,
 )
-from radedge.outputs.folder import CONFUSION, FIGURES, FROC, ROC
+from radedge.outputs.folder import CONFUSION, FIGURES, FROC, RELIABILITY, ROC, VERDICTS
 
 _BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct with any colour vision.
 _OTHERS = (_BLUE, "#009e73", "#cc79a7", "#56b4e9", "#e69f00", "0.3")
-_RIGHT = RATES[-1] + 1
+_RIGHT = max(WITH_BOXES.values()) + 1
+_MARKED = (0.5, 0.7, 0.8, 0.9, 0.95, 1)  # The thresholds that first reach these sensitivities are named.
 
 
 def plots(result: Evaluation) -> dict[str, bytes]:
@@ -39,6 +46,13 @@ def plots(result: Evaluation) -> dict[str, bytes]:
             figures[CONFUSION] = _confusion(*classifier)
             if any(each.roc for each in classifier[0].per_class):
                 figures[ROC] = _roc(*classifier)
+        levels = _distinct([level for unit, level in result.levels.items() if unit != FOUND])
+        if ranked := {title: level for title, level in levels.items() if level.thresholds}:
+            figures[VERDICTS] = _panels(ranked, _verdicts, "Suspicion is marked at some thresholds. ")
+        if result.fit and (fitted := result.fit.level):
+            levels[f"{fitted.cases.unit.capitalize()} with the fit, cross-validated"] = fitted
+        if binned := {title: level for title, level in levels.items() if level.reliability}:
+            figures[RELIABILITY] = _panels(binned, _reliability, "A point is a group of cases. ")
         return {name: _png(figure, result) for name, figure in figures.items()}
 
 
@@ -61,6 +75,72 @@ def _png(figure: Figure, result: Evaluation) -> bytes:
     png = io.BytesIO()
     figure.savefig(png, format="png", backend="agg", metadata={"Software": PICTURE_MARK})
     return png.getvalue()
+
+
+def _distinct(levels: Sequence[Level]) -> dict[str, Level]:
+    """By title. Where every study has one input, they share a panel."""
+    alike = [list(own) for _, own in groupby(levels, lambda level: level.cases.inputs)]
+    return {" = ".join(each.cases.unit for each in own).capitalize(): own[0] for own in alike}
+
+
+def _panels(levels: Mapping[str, Level], draw: Callable[[Axes, Level], str], caption: str) -> Figure:
+    """``draw`` gives a panel's figure in words."""
+    figure = Figure(figsize=(max(4.6 * len(levels), 6), 5.8), dpi=150, layout="constrained")
+    for (title, level), axes in zip(
+        levels.items(), figure.subplots(1, len(levels), squeeze=False)[0], strict=True
+    ):
+        axes.plot([0, 1], [0, 1], color="0.7", lw=1, ls=":")
+        cases = level.cases
+        counts = f"{cases.truth.sum():,} {cases.positive}, {(~cases.truth).sum():,} other"
+        counts += f", {lost:,} with no verdict" if (lost := (~cases.answered).sum()) else ""
+        axes.set_title(f"{title}\n{counts}\n{draw(axes, level)}", loc="left", size=11)
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(color="0.9")
+    figure.supxlabel(f"{caption}Bars are 95% intervals, by patient.", size=9)
+    return figure
+
+
+def _verdicts(axes: Axes, level: Level) -> str:
+    _, sensitivity, specificity = np.transpose(level.thresholds)
+    start = level.counts["negative_no_verdict"] / (~level.cases.truth).sum()
+    across, up = [0, start, *1 - specificity], [0, 0, *sensitivity]
+    axes.plot(across, up, color=_BLUE, lw=2, label="ROC")
+    last = None
+    for each in level.thresholds_for(_MARKED):
+        point = np.array([1 - each.specificity, each.sensitivity])
+        if last is None or (np.abs(point - last) > (0.15, 0.045)).any():
+            axes.plot(*point, "o", color=_BLUE, ms=4)
+            name, last = each.shown(3), point
+            axes.annotate(name, tuple(point), (7, -11), textcoords="offset points", color=_BLUE, size=9)
+    found, cleared = level.figures["sensitivity"], level.figures["specificity"]
+    assert found
+    assert cleared
+    point_and_bars = 1 - cleared.value, found.value, _bar(found), _bar(cleared)[::-1]
+    label = f"The verdicts: sensitivity {found.value:.2f},\nspecificity {cleared.value:.2f}"
+    axes.errorbar(*point_and_bars, fmt="o", color=_ORANGE, lw=1, capsize=3, label=label)
+    axes.set(xlabel="1 - specificity", ylabel="Sensitivity")
+    axes.legend(loc="lower right", frameon=False, fontsize=9)
+    return _in_words("AUC", level.figures["auc"])
+
+
+def _reliability(axes: Axes, level: Level) -> str:
+    cases = level.cases
+    counts, edges = np.histogram(cases.suspicion[cases.answered], 20, (0, 1))
+    axes.stairs(0.15 * counts / counts.max(), edges, fill=True, color="0.85")
+    means, observed = [each.suspicion for each in level.reliability], [e.observed for e in level.reliability]
+    bars = np.hstack([_bar(each) for each in observed])
+    axes.errorbar(means, [each.value for each in observed], bars, fmt="o-", color=_BLUE, lw=1, capsize=3)
+    axes.set(xlabel="Mean suspicion (grey: its histogram)", ylabel=f"Share that are {cases.positive}")
+    return _in_words("Brier score", level.figures["brier"])
+
+
+def _bar(figure: Estimate) -> list[list[float]]:
+    return [[figure.value - figure.low], [figure.high - figure.value]]
+
+
+def _in_words(name: str, figure: Estimate | None) -> str:
+    return f"{name} {figure.value:.3f} ({figure.low:.3f} to {figure.high:.3f})" if figure else ""
 
 
 def _roc(measures: Measures, scope: str) -> Figure:
@@ -101,19 +181,27 @@ def _confusion(measures: Measures, scope: str) -> Figure:
 
 
 def _froc(result: DetectionEvaluation) -> Figure:
-    mean = result.figures["mean_sensitivity_positive"]
-    figure, axes = _new(7, 5.2, f"DBTex FROC: mean sensitivity {mean:.3f}")
+    figure, axes = _new(7, 5.2, _in_words("DBTex FROC: mean sensitivity", result.intervals[MEAN]))
     axes.set(xlim=(-0.05, _RIGHT), ylim=(-0.01, 1.02))
-    _draw(axes, result.positive, RATES, "Volumes with boxes", _BLUE, inner=False)
+    _draw(axes, result, result.positive, WITH_BOXES, "Volumes with boxes", _BLUE, inner=False)
     if result.overall:
-        _draw(axes, result.overall, (RATE_ALL,), "All volumes", _ORANGE, inner=True)
+        _draw(axes, result, result.overall, ALL_VOLUMES, "All volumes", _ORANGE, inner=True)
     axes.set(xlabel="False positives per volume", ylabel=f"Sensitivity (true boxes: {result.boxes:,})")
     axes.grid(color="0.9")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
     return figure
 
 
-def _draw(axes: Axes, curve: Curve, rates: tuple[int, ...], name: str, colour: str, *, inner: bool) -> None:
+def _draw(
+    axes: Axes,
+    result: DetectionEvaluation,
+    curve: Curve,
+    rates: Mapping[str, int],
+    name: str,
+    colour: str,
+    *,
+    inner: bool,
+) -> None:
     """An ``inner`` curve is thinner, so that both show where they coincide, and is labelled above."""
     width, size = (1.3, 6) if inner else (3, 10)
     axes.plot(
@@ -121,8 +209,11 @@ def _draw(axes: Axes, curve: Curve, rates: tuple[int, ...], name: str, colour: s
     )
     if (end := curve.false_positives[-1]) < _RIGHT:  # No threshold reaches this part.
         axes.plot([end, _RIGHT], [curve.sensitivity[-1]] * 2, color=colour, lw=width / 1.5, ls=":")
-    for rate in rates:
-        value = curve.at(rate)
+    for figure, rate in rates.items():
+        estimate = result.intervals[figure]
+        assert estimate
+        value = estimate.value
+        axes.errorbar(rate + 0.04 * inner, value, _bar(estimate), color=colour, lw=0.8, capsize=2)
         axes.plot(rate, value, "o", color=colour, markeredgecolor="white", ms=size, clip_on=False, zorder=3)
         # Above and to the left, or below and to the right, is clear of a rising curve.
         offset = (-5, 6) if inner else (5, -13 if value > 0.06 else 6)

@@ -1,79 +1,130 @@
-"""What an evaluation gives, and the same as lines of text."""
+"""What an evaluation gives."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from itertools import islice
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
-
-from radedge.evaluation.dbtex import MIN_IOU, Floats
+from radedge.bundle import Bundle
+from radedge.core.decision import Decision
+from radedge.evaluation.froc import Curve, Matches
+from radedge.evaluation.intervals import RESAMPLES, SEED, Estimate
+from radedge.evaluation.levels import Level
 from radedge.evaluation.measures import Measures, RoiMeasures
+from radedge.evaluation.truth import Truth
 
-RATES = (1, 2, 3, 4)  # False positives per volume, over volumes with boxes.
-RATE_ALL = 2
+# The DBTex figures, each with its false positives a volume.
+WITH_BOXES = {f"sensitivity_at_{rate}_fps_positive": rate for rate in (1, 2, 3, 4)}
+ALL_VOLUMES = {"sensitivity_at_2_fps_all": 2}
+MEAN = "mean_sensitivity_positive"
+
+FOUND = "found boxes"
+NO_RESULT = "no verdict"
+
+_FITTED_HERE = "The bundle was fitted on these same cases, which flatters the figures. Evaluate it on others."
+
+Estimates = Mapping[str, Estimate | None]
 
 
 @dataclass(frozen=True)
-class Curve:
-    """A point for each threshold, from keeping nothing (inf) to keeping everything (-inf)."""
+class Fit:
+    """Its figures are cross-validated: each patient is judged by a fit that was made without them."""
 
-    thresholds: Floats
-    false_positives: Floats  # Per volume.
-    sensitivity: Floats
-    volumes: int
-
-    def at(self, false_positives: float) -> float:
-        """Linear between points, the top of a vertical step, and flat past the end."""
-        top = max(0, int(np.searchsorted(self.false_positives, false_positives, side="right")) - 1)
-        segment = slice(top, top + 2)
-        return float(np.interp(false_positives, self.false_positives[segment], self.sensitivity[segment]))
+    bundle: Bundle = field(repr=False)
+    decision: Decision
+    level: Level | None
+    """None if only a detection score was fitted."""
+    findings: Estimates
+    """For a least score: the sensitivity to true boxes, and the false positives a volume."""
+    folds: int
+    run_bundle: str
+    """The hash of the bundle that made the run."""
+    warnings: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "volumes": self.volumes,
-            "thresholds": [score if math.isfinite(score) else None for score in self.thresholds.tolist()],
-            "false_positives": self.false_positives.tolist(),
-            "sensitivity": self.sensitivity.tolist(),
+            "decision": self.decision.to_dict(),
+            "folds": self.folds,
+            "cross_validated": self.level and self.level.to_dict(),
+            "findings": _as_dict(self.findings) or None,
+            "warnings": list(self.warnings),
         }
 
 
-@dataclass(frozen=True)
-class DetectionEvaluation:
+@dataclass(frozen=True, kw_only=True)
+class Evaluation:
+    levels: Mapping[str, Level]
+    """By unit, such as "images", "volumes", "breasts" and "studies"."""
+    complete: bool
+    """False if the run was cut short, or cases count that lack a result."""
+    warnings: tuple[str, ...]
+    notice: str
+    """What the bundle says about its weights."""
+    split: str = ""
+    """Empty if the labels have none."""
+    marks: tuple[Mapping[str, int], Estimate | None] | None = None
+    """Of a reader's marks: how many there are of each, and the share of the decided ones that are right."""
+    fit: Fit | None = None
+    truth: Truth | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        decision = self.truth and self.truth.run.classes.decision
+        if (
+            self.truth
+            and decision
+            and decision.data == self.truth.digest
+            and _FITTED_HERE not in self.warnings
+        ):
+            object.__setattr__(self, "warnings", (*self.warnings, _FITTED_HERE))
+
+    def to_dict(self) -> dict[str, Any]:
+        decision = self.truth and self.truth.run.classes.decision
+        return {
+            "notice": self.notice or None,
+            "complete": self.complete,
+            "warnings": list(self.warnings),
+            "split": self.split or None,
+            "bootstrap": {"resamples": RESAMPLES, "seed": SEED, "confidence": 0.95},
+            "decision": decision and decision.to_dict(),
+            "levels": {unit: level.to_dict() for unit, level in self.levels.items()},
+            "marks": self.marks and {**self.marks[0], **_as_dict({"share_right": self.marks[1]})},
+            "fit": self.fit and self.fit.to_dict(),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class DetectionEvaluation(Evaluation):
     positive: Curve  # Over volumes with boxes.
     overall: Curve | None  # Over all volumes, which only labels can list.
+    intervals: Estimates  # Of the FROC's ``figures``.
+    listed: Estimates  # The sensitivity and the false positives a volume, with every prediction kept.
+    matches: Matches = field(repr=False)
     boxes: int
     predictions: int
     min_score: float
     true_positives: int  # These two are by the paper's rule.
     false_positives: int
-    complete: bool  # False if the run was cut short, or volumes count that it did not screen.
-    warnings: tuple[str, ...]
     classifier: Measures | None  # Over the true boxes that were found, if they have a Class.
-    notice: str  # What the bundle says about its weights.
 
     @property
     def figures(self) -> dict[str, float | None]:
         """None where a figure is not defined."""
-        positive = {f"sensitivity_at_{rate}_fps_positive": self.positive.at(rate) for rate in RATES}
+        positive = {name: self.positive.at(rate) for name, rate in WITH_BOXES.items()}
         kept = self.true_positives + self.false_positives
         return {
-            f"sensitivity_at_{RATE_ALL}_fps_all": self.overall.at(RATE_ALL) if self.overall else None,
+            **{name: self.overall.at(rate) if self.overall else None for name, rate in ALL_VOLUMES.items()},
             **positive,
-            "mean_sensitivity_positive": sum(positive.values()) / len(RATES),
+            MEAN: sum(positive.values()) / len(positive),
             "recall": self.true_positives / self.boxes,
             "precision": self.true_positives / kept if kept else None,
         }
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "notice": self.notice or None,
+        return super().to_dict() | {
             "figures": self.figures,
-            "complete": self.complete,
-            "warnings": list(self.warnings),
+            "intervals": {name: each and [each.low, each.high] for name, each in self.intervals.items()},
+            "listed": _as_dict(self.listed),
             "boxes": self.boxes,
             "predictions": self.predictions,
             "min_score": self.min_score,
@@ -87,142 +138,49 @@ class DetectionEvaluation:
         }
 
 
-@dataclass(frozen=True)
-class ClassifierEvaluation:
+@dataclass(frozen=True, kw_only=True)
+class ClassifierEvaluation(Evaluation):
     measures: Measures
     roi: RoiMeasures | None  # Only for ultrasound images with boxes.
     coverage: float  # The share of the labelled cases that got a verdict.
     declined: int
     unit: str  # What a case is: "images" or "boxes".
-    split: str  # Empty if the labels have none.
-    complete: bool  # False if the run was cut short, or cases count that lack a result.
-    warnings: tuple[str, ...]
-    notice: str  # What the bundle says about its weights.
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "notice": self.notice or None,
-            "complete": self.complete,
-            "warnings": list(self.warnings),
+        return super().to_dict() | {
             "coverage": self.coverage,
             "declined": self.declined,
             "unit": self.unit,
-            "split": self.split or None,
             "roi": asdict(self.roi) if self.roi else None,
             "classifier": _in_full(self.measures),
         }
 
 
-Evaluation = DetectionEvaluation | ClassifierEvaluation
+def classifier_of(result: Evaluation) -> tuple[Measures, str] | None:
+    """The classifier's measures, and the cases that they cover, in words."""
+    if isinstance(result, ClassifierEvaluation):
+        split = f", split {result.split}" if result.split else ""
+        return result.measures, f"{result.measures.cases:,} labelled {result.unit}{split}"
+    if isinstance(result, DetectionEvaluation) and result.classifier:
+        return result.classifier, f"{result.classifier.cases:,} found of {result.boxes:,} true boxes"
+    return None
+
+
+def _as_dict(estimates: Estimates) -> dict[str, Any]:
+    return {name: each and each.to_dict() for name, each in estimates.items()}
 
 
 def _in_full(measures: Measures) -> dict[str, Any]:
+    balanced = measures.balanced_accuracy_interval
     return {
         "cases": measures.cases,
         "classes": list(measures.classes),
         "positive": measures.positive,
         **measures.to_dict(),
         "accuracy_interval": list(measures.accuracy_interval),
+        "balanced_accuracy_interval": balanced and list(balanced),
         "unanswered": list(measures.unanswered),
-        "per_class": dict(zip(measures.classes, map(asdict, measures.per_class), strict=True)),
+        "per_class": dict(
+            zip(measures.classes, (dict(vars(each)) for each in measures.per_class), strict=True)
+        ),
     }
-
-
-NO_RESULT = "no result"
-
-_OF_A_CLASS = ("sensitivity", "specificity", "precision", "AUC")
-
-
-def summary(result: Evaluation) -> Iterator[str]:
-    if not result.complete:
-        unit = "volumes" if isinstance(result, DetectionEvaluation) else result.unit
-        yield f"INCOMPLETE: the run was cut short, or lacks some of these {unit}."
-    yield from result.notice.splitlines()
-    if isinstance(result, DetectionEvaluation):
-        yield from _detections(result)
-    if classifier := classifier_of(result):
-        lines = _classifier(*classifier)
-        yield from islice(lines, 2)  # The title and the accuracy.
-        if not isinstance(result, DetectionEvaluation):
-            yield _line(
-                "coverage", result.coverage, f"the share with a verdict; {result.declined:,} declined"
-            )
-        yield from lines
-    if not isinstance(result, DetectionEvaluation) and result.roi:
-        yield from _roi(result.roi)
-
-
-def classifier_of(result: Evaluation) -> tuple[Measures, str] | None:
-    """The classifier's measures, and the cases that they cover, in words."""
-    if not isinstance(result, DetectionEvaluation):
-        split = f", split {result.split}" if result.split else ""
-        return result.measures, f"{result.measures.cases:,} labelled {result.unit}{split}"
-    if result.classifier:
-        return result.classifier, f"{result.classifier.cases:,} found of {result.boxes:,} true boxes"
-    return None
-
-
-def _detections(result: DetectionEvaluation) -> Iterator[str]:
-    def at(rate: int) -> str:
-        return f"sensitivity at {rate} FP per volume"
-
-    figures, found, overall = result.figures, result.true_positives, result.overall
-    yield f"DBTex FROC, volumes with boxes ({result.positive.volumes:,})"
-    yield from (_line(at(rate), result.positive.at(rate)) for rate in RATES)
-    yield _line("mean sensitivity", figures["mean_sensitivity_positive"])
-    yield f"DBTex FROC, all volumes{f' ({overall.volumes:,})' if overall else ''}"
-    yield (
-        _line(at(RATE_ALL), overall.at(RATE_ALL)) if overall else _line(at(RATE_ALL), None, "needs --labels")
-    )
-    yield f"IoU above {MIN_IOU} and score at least {result.min_score:g}, volumes with boxes"
-    yield _line("recall", figures["recall"], f"{found:,} of {result.boxes:,} boxes")
-    kept = found + result.false_positives
-    yield _line("precision", figures["precision"], f"{found:,} of {kept:,} predictions")
-
-
-def _classifier(measures: Measures, scope: str) -> Iterator[str]:
-    low, high = measures.accuracy_interval
-    yield f"Classifier, {scope}"
-    yield _line("accuracy", measures.accuracy, f"95% interval {low:.3f} to {high:.3f}")
-    absent = [name for name, each in zip(measures.classes, measures.per_class, strict=True) if not each.cases]
-    yield _line(
-        "balanced accuracy", measures.balanced_accuracy, f"no cases of {', '.join(absent)}" * bool(absent)
-    )
-    remark = f"{measures.positive} against the rest" if measures.positive else "needs --positive"
-    yield from (_line(name, getattr(measures, name.lower()), remark) for name in _OF_A_CLASS)
-
-    yield "Each class against the rest"
-    rows = [
-        [f"{each.cases:,}", *(_figure(getattr(each, name.lower())) for name in _OF_A_CLASS)]
-        for each in measures.per_class
-    ]
-    yield from _table(measures.classes, ["cases", *_OF_A_CLASS], rows)
-
-    yield "Confusion matrix: true classes down, predicted across"
-    columns = [*measures.classes, *[NO_RESULT] * any(measures.unanswered)]
-    counts = zip(measures.confusion, measures.unanswered, strict=True)
-    rows = [[f"{count:,}" for count in (*row, lost)[: len(columns)]] for row, lost in counts]
-    yield from _table(measures.classes, columns, rows)
-
-
-def _roi(roi: RoiMeasures) -> Iterator[str]:
-    yield f"ROI, images with boxes ({roi.images:,})"
-    yield _line("mIoU", roi.mean_iou)
-    yield _line("mean intersection", roi.mean_intersection, "the share of the true box that is covered")
-    yield _line("ROI area / image area", roi.area_of_image, "the scan area")
-    yield _line("ROI area / input area", roi.area_of_input, "the window that decided")
-
-
-def _table(names: Sequence[str], columns: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    first = max(map(len, names))
-    widths = [max(map(len, cells)) for cells in zip(columns, *rows, strict=True)]
-    for name, cells in zip(["", *names], [columns, *rows], strict=True):
-        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)])
-
-
-def _line(name: str, value: float | None, remark: str = "") -> str:
-    return f"  {name:<32}{_figure(value):<7}{remark}".rstrip()
-
-
-def _figure(value: float | None) -> str:
-    return "n/a" if value is None else f"{value:.3f}"

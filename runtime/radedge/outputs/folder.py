@@ -20,7 +20,8 @@ RESULTS, RUN, LEDGER = "results.jsonl", "run.json", "ledger.sqlite"
 INPUTS, STUDIES, FINDINGS = "inputs.csv", "studies.csv", "findings.csv"
 PREDICTIONS, REPORT = "predictions.csv", "report.html"
 FIGURES, FROC, ROC, CONFUSION = "evaluation.json", "froc.png", "roc.png", "confusion.png"
-EVALUATION = (FIGURES, FROC, ROC, CONFUSION)  # From `radedge evaluate`.
+VERDICTS, RELIABILITY = "verdicts.png", "reliability.png"
+EVALUATION = (FIGURES, FROC, ROC, CONFUSION, VERDICTS, RELIABILITY)  # From `radedge evaluate`.
 
 _LEDGER_FILES = {LEDGER, f"{LEDGER}-wal", f"{LEDGER}-journal"}
 

@@ -186,6 +186,14 @@ class Pipeline(ABC, Generic[M]):
     def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
         """One input's verdict, from its ``ok`` lines. There is at least one. They can be read only once."""
 
+    def tipping_point(self, lines: Sequence[Line], classes: Sequence[str], least_score: float) -> float:
+        """The highest threshold at which the input of these ``ok`` lines would get the positive class.
+
+        It is in the model's own log odds, whatever was fitted before. Findings below ``least_score`` do not
+        count. A pipeline has it only if its model applies a ``Decision``.
+        """
+        raise UsageError(f"Nothing can be fitted for {self.images}. Leave out --fit.")
+
     def name_lines(self) -> Callable[[Identity, Sequence[Line]], list[Line]]:
         """A function that adds each input's study and view to its lines. It is given a run's in order."""
         return lambda identity, lines: [line | identity.names for line in lines]

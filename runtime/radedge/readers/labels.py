@@ -72,9 +72,7 @@ class Case:
         return row | ({} if self.frame_index is None else {"frame": self.frame_index}) | cells_of(self.box)
 
 
-def read_cases(
-    source: Path, images: Path | None = None, gone: Mapping[str, Path] | None = None
-) -> list[Case]:
+def read_cases(source: Path, images: Path | None = None, gone: Mapping[str, str] | None = None) -> list[Case]:
     """The labels are as written: pass the cases to ``with_classes``. Paths start from ``images``.
 
     ``gone`` has the paths that need not exist, by how a table may write them.
@@ -113,7 +111,7 @@ def mark_of(row: Row) -> str:
     return mark
 
 
-def _case_of(row: Row, images: Path | None, gone: Mapping[str, Path]) -> Case:
+def _case_of(row: Row, images: Path | None, gone: Mapping[str, str]) -> Case:
     if not row[LABEL]:
         raise row.error(LABEL, "every image needs one. Fill it in, or remove the row.")
     try:
@@ -121,7 +119,7 @@ def _case_of(row: Row, images: Path | None, gone: Mapping[str, Path]) -> Case:
     except UsageError:
         if row[PATH] not in gone:
             raise
-        path = gone[row[PATH]]
+        path = Path(gone[row[PATH]])
     names = {"study": row[STUDY], "view": row[VIEW], "finding": row["finding"] if row[MARK] else ""}
     frame = row.number("frame") if row["frame"] else None
     if frame is not None and (frame < 0 or frame % 1):

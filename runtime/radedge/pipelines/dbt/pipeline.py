@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
 from radedge.core.findings import suspicion_of
-from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion
+from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion, weighed
 from radedge.core.volumes import Identity
 from radedge.errors import InputError, MachineError
 from radedge.outputs.writer import Writer
@@ -111,6 +111,11 @@ class DbtPipeline(Pipeline["DbtModel"]):
             return [line | {"study": study, "view": f"{view}-{repeat}" if repeat > 1 else view}]
 
         return named
+
+    def tipping_point(self, lines: Sequence[Line], classes: Sequence[str], least_score: float) -> float:
+        listed = (each for line in lines for each in line["findings"] if each["score"] >= least_score)
+        odds = (weighed(suspicion(each["logits"], classes), each["score"]) for each in listed)
+        return float(max(odds, default=-math.inf))
 
     def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
         (line,) = lines

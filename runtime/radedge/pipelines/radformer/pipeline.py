@@ -25,7 +25,7 @@ from radedge.core.results import (
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role
-from radedge.pipelines.radformer.clips import decide
+from radedge.pipelines.radformer.clips import decide, tipping_point
 from radedge.pipelines.radformer.review import Place, write_files
 from radedge.readers import Frames
 from radedge.readers.files import read_frames
@@ -117,6 +117,9 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                     yield drawing.popleft().result()
             while drawing:
                 yield drawing.popleft().result()
+
+    def tipping_point(self, lines: Sequence[Line], classes: Sequence[str], least_score: float) -> float:
+        return tipping_point(lines, classes)
 
     def summarise(self, lines: Iterable[Line], classes: Sequence[str]) -> Summary:
         labels: Counter[str] = Counter()

@@ -149,14 +149,14 @@ class Judge:
                 and margin_of(centre.outputs["logits"][FUSION], ()) <= windows.margins.logits
             ):
                 centre = windows.again(centre, "window")
-        floor = self._gravity_of(centre) if centre else -1
-        # A lower threshold spares no window, so a fit that is made from this result has them all.
+        # A low threshold spares no window: a side may be far more suspicious than a centre that passes it.
         own = self._gravity[int(centre.outputs["logits"][FUSION].argmax())] if centre else -1
-        graver = np.greater(self._gravity, min(floor, own))
+        floor = min(self._gravity_of(centre), own) if centre else -1
+        graver = np.greater(self._gravity, floor)
         answers = [centre, *(self._of_side(pane, side, graver, floor, windows) for side in sides)]
         if not (found := [answer for answer in answers if answer]):
             return None
-        rivals = [answer for answer in answers[1:] if answer and self._gravity_of(answer) > floor]
+        rivals = [answer for answer in found if self._gravity_of(answer) > floor]
         looks = [
             Look(window.area, self.settings.classes[self._class_of(answer)] if answer else None)
             for window, answer in zip(pane.windows, answers, strict=True)
