@@ -10,7 +10,6 @@ from radedge.cli.options import parse_region
 from radedge.core.decision import Decision
 from radedge.core.geometry import Box
 from radedge.core.results import Classes
-from radedge.core.scan_area import find_panes
 from radedge.errors import DeclinedError, UsageError
 from radedge.live.messages import STUCK
 from radedge.live.scans import WHOLE_FRAME, ScanArea, Stillness, thumbnail
@@ -18,7 +17,6 @@ from radedge.live.session import ANALYSING, LATE, STALLED, Meter, Session
 from radedge.live.sources import Gap, open_source, parse_size
 from radedge.live.verdicts import HOLD, SMOOTHING, WINDOW, Refusal, Smoother
 from support.screens import NAME, noisy, screen, write
-from support.shared import shared
 from support.video import write_clip
 
 LOST = Gap("lost", "It has gone silent.")
@@ -87,7 +85,8 @@ def test_a_lesion_that_comes_into_view_is_another_scene_but_a_sway_is_not(start,
         np.random.default_rng(0),
     )
     first = rig.feed(pixels := sweeps["normal"][0]).scan
-    assert all(rig.feed(later).scan.resembles(first) for later in sweeps["normal"][1:6])
+    assert all(rig.feed(later).scan.resembles(first) for later in sweeps["normal"][1:])
+    assert not rig.feed(np.roll(pixels, 70, axis=1)).scan.resembles(first)
     for x in random.integers(40, 440, 8).tolist():
         inside = cv2.circle(np.zeros_like(pixels), (x, 160), 30, 1, -1)
         assert not rig.feed(np.where(inside, pixels // 5, pixels)).scan.resembles(first)
@@ -193,10 +192,10 @@ def test_a_picture_that_is_stuck_in_h264_is_noticed(tmp_path, sweeps, quality, n
     assert unchanged(decoded[:12]) < 0.1
 
 
-def test_a_probe_that_is_held_still_is_not_stuck():
-    frames = radedge.read(shared("data/screens/clips/flowave_DemoMuscleContraction_NoTAMean.mov"))
-    (pane,) = find_panes(np.asarray(frames[0]))
-    assert unchanged(np.asarray(frames[number])[pane.slices] for number in range(60)) < STUCK
+def test_a_probe_that_is_held_still_is_not_stuck_while_its_speckle_lives(sweeps):
+    pixels, random = sweeps["benign"][0], np.random.default_rng(0)
+    speckle = (cv2.blur(random.standard_normal(pixels.shape, np.float32), (5, 3)) for _ in range(60))
+    assert unchanged(cv2.add(pixels, 24 * each, dtype=cv2.CV_8U) for each in speckle) < STUCK / 4
 
 
 def test_a_region_is_analysed_in_place_and_holds_only_for_one_size(start, model, scans, caplog):

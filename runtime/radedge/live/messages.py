@@ -17,13 +17,13 @@ from radedge.core.results import (
     Floats,
     about_probabilities,
     decision_of,
-    gravities,
     positive_class,
     softmax,
 )
 from radedge.live.scans import Scan
 from radedge.live.verdicts import WINDOW, Analysis
-from radedge.outputs.drawing import colour_of
+from radedge.outputs.drawing import HEAT, colour_of
+from radedge.pipelines.radformer.pictures import is_clear, named_first
 
 Message = dict[str, Any]
 
@@ -96,7 +96,7 @@ def _verdict(result: Classification, probabilities: Sequence[float], *, maps: bo
         "cut_off": decision and decision.cut_off is not None and [positive_class(classes), decision.cut_off],
         "covered": [box for box in result.covered if box not in result.panes],
         "notes": result.notes,
-        "lesion": _lesion(result, maps=maps) if gravities(classes)[classes.index(result.label)] else None,
+        "lesion": None if is_clear(result) else _lesion(result, maps=maps),
         "details": {
             "meaning": about_probabilities(classes),
             "heads": [[head, classes[odds.argmax()], float(odds.max())] for head, odds in heads.items()],
@@ -109,17 +109,25 @@ def _verdict(result: Classification, probabilities: Sequence[float], *, maps: bo
 
 
 def _lesion(result: Classification, *, maps: bool) -> Message:
-    """What points at a part of the scan. A normal verdict has none, since it would read as a finding."""
+    """All that points at a part of the scan. Words that share a term are one reason."""
+    words = result.words
     groups: dict[str, list[int]] = {}
-    for index, word in sorted(enumerate(result.words), key=lambda each: not each[1].lexicon):
-        groups.setdefault(word.lexicon or f"Pattern {word.id}", []).append(index)
+    for place in named_first(words):
+        groups.setdefault(words[place].lexicon or f"Unnamed pattern {words[place].id}", []).append(place)
+    weights = {name: sum(words[place].weight for place in places) for name, places in groups.items()}
+    strongest = max(*weights.values(), 1e-30)
     return {
         "roi": result.roi.box,
+        "colours": HEAT.tolist(),
         "heat": _map(result.heat_map, result.analysed_area),
         "reasons": [
-            {"name": name, "named": bool(result.words[rows[0]].lexicon)}
-            | ({"heat": _map(result.word_maps[rows].sum(axis=0), result.word_area)} if maps else {})
-            for name, rows in groups.items()
+            {
+                "name": name,
+                "named": bool(words[places[0]].lexicon),
+                "strength": max(weights[name] / strongest, 0),
+                "heat": maps and _map(result.word_maps[places].sum(axis=0), result.word_area),
+            }
+            for name, places in groups.items()
         ],
     }
 

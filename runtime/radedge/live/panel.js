@@ -1,6 +1,6 @@
 // The words and numbers beside the scan. Text from the server only ever goes into text nodes.
 
-const LIVE_REASONS = 3;
+const LIVE_REASONS = 3, WEAK = 0.25; // Beside the strongest reason.
 const SVG = "http://www.w3.org/2000/svg";
 const DOUBTS = { distance: "it was near the limit of what the model knows", overflow: "it overflowed" };
 
@@ -38,22 +38,28 @@ export function writeVerdict({ label, classes, probabilities, calibrated, cut_of
     if (bar.classList.toggle("cut", Boolean(cut) && cut[0] === index)) bar.style.setProperty("--cut", percent(cut[1]));
     bar.style.color = path.style.color = colour;
     if (name === label) $("label").style.color = colour;
-    if (trace) path.setAttribute("d", pathOf([...trace, [1, probabilities]], index));
+    if (trace) path.setAttribute("d", pathOf(trace, index));
   });
   const rule = cut && `${classes[cut[0]][0]} from ${+(100 * cut[1]).toPrecision(2)}%`;
   const basis = [trace && "last 10 s, smoothed", calibrated ? "calibrated" : "not calibrated", rule];
   write("basis", sentence(basis.filter(Boolean).join("; ")));
 }
 
+// The classes are stacked, so the colour of each moment is its verdict's.
 function pathOf(points, index) {
-  return points.map(([x, values], at) => (values ? `${points[at - 1]?.[1] ? "L" : "M"}${x} ${1 - values[index]}` : "")).join("");
+  const step = ([x, values], at) => {
+    const top = values.slice(0, index).reduce((sum, value) => sum + value, 0);
+    return `M${x} ${top}H${points[at + 1]?.[0] ?? 1}v${values[index]}H${x}z`;
+  };
+  return points.map((point, at) => (point[1] ? step(point, at) : "")).join("");
 }
 
 // With `onChoice`, every reason is listed, as a button that shows where it is.
 export function writeReasons({ lesion }, onChoice) {
-  const all = lesion?.reasons ?? [], listed = onChoice ? all : all.slice(0, LIVE_REASONS);
-  const nodes = listed.map(({ name, named, heat }) => {
+  const all = lesion?.reasons ?? [], listed = onChoice ? all : all.filter(({ strength }) => strength >= WEAK).slice(0, LIVE_REASONS);
+  const nodes = listed.map(({ name, named, strength, heat }) => {
     const node = element(onChoice ? "button" : "span", named ? "" : "unnamed", name);
+    node.style.setProperty("--share", percent(strength));
     if (onChoice) {
       node.ariaPressed = "false";
       node.onclick = () => {
@@ -64,7 +70,7 @@ export function writeReasons({ lesion }, onChoice) {
     }
     return node;
   });
-  write("seen", !all.length ? "" : onChoice ? "What the model saw. Tap to see where." : "What the model sees");
+  write("seen", !listed.length ? "" : onChoice ? "What the model saw. Tap to see where." : "What the model sees");
   $("reasons").replaceChildren(...nodes);
 }
 

@@ -1,6 +1,5 @@
 // Draws the scan and its overlay.
 
-const HEAT = [[150, 20, 130], [240, 70, 40], [255, 170, 20], [255, 245, 150]]; // As in the saved pictures.
 const HEAT_SIDE = 56;
 
 const canvas = document.getElementById("scan"), frame = canvas.parentElement;
@@ -40,7 +39,7 @@ export function draw({ picture, frame: index, aspect, region }, verdict, heat) {
     pen.globalCompositeOperation = "saturation"; // To grey, so that Doppler colour is not mistaken for the map.
     pen.fillRect(...place(area));
     pen.globalCompositeOperation = "source-over";
-    pen.drawImage(heatOf(levels), ...place(area));
+    pen.drawImage(heatOf(levels, lesion.colours), ...place(area));
   }
   for (const box of verdict.covered) outline(box, "#8f97a3", line);
   if (lesion) {
@@ -49,19 +48,19 @@ export function draw({ picture, frame: index, aspect, region }, verdict, heat) {
   }
 }
 
-function heatOf(levels) {
+function heatOf(levels, colours) {
   const image = heatPen.createImageData(HEAT_SIDE, HEAT_SIDE);
   const between = (values, at) => {
     const place = Math.min(Math.max(at, 0), values.length - 1), low = Math.floor(place);
     return values[low] + (values[Math.ceil(place)] - values[low]) * (place - low);
   };
   const cell = (pixel) => ((pixel + 0.5) * levels.length) / HEAT_SIDE - 0.5;
-  const channels = [0, 1, 2].map((channel) => HEAT.map((colour) => colour[channel]));
+  const channels = [0, 1, 2].map((channel) => colours.map((colour) => colour[channel]));
   for (let x = 0; x < HEAT_SIDE; x++) {
     const column = levels.map((row) => between(row, cell(x)));
     for (let y = 0; y < HEAT_SIDE; y++) {
       const level = between(column, cell(y)) / 100, at = 4 * (y * HEAT_SIDE + x);
-      channels.forEach((stops, channel) => (image.data[at + channel] = between(stops, level * (HEAT.length - 1))));
+      channels.forEach((stops, channel) => (image.data[at + channel] = between(stops, level * (colours.length - 1))));
       image.data[at + 3] = 130 * (level - 0.1); // Fainter than in a saved picture, as the scan is read through it.
     }
   }

@@ -36,6 +36,7 @@ WHOLE_FRAME = "With --as-published and no --region, the whole frame is shown and
 WITHHELD = "No scan was found. The verdict is of the whole screen, which is not shown as it may bear a name."
 
 _CELLS, _SAMPLES = 32, 256  # Along each side of a thumbnail, and of the pixels that it averages.
+_SWAY = 2  # Cells by which a picture may slide under an overlay, which still marks the same lesion.
 _CONTRAST = 32.0  # Grey levels. A fan's black corners must not make a lesion seem faint beside them.
 _FLICKER, _CHANGE = 1.5, 5.0  # Grey levels, in a tenth of a thumbnail's cells.
 _FLICKERS_A_SECOND = 6
@@ -67,13 +68,17 @@ class Scan:
     def resembles(self, other: Scan) -> bool:
         """Whether a verdict on one can stand beside the other.
 
-        Speckle and a probe's sway move no part by as much as the picture's own contrast. Another scene does,
-        and so does a lesion that comes into view.
+        Once a probe's sway is taken out, no part may differ by more than the picture's own contrast. Speckle
+        does not. Another scene does, and so does a lesion that comes into view.
         """
         if self.panes != other.panes:
             return False
-        moved = np.abs(cv2.blur(self.thumbnail - other.thumbnail, (3, 3))).max()
-        return bool(moved <= min(self.thumbnail.std(), other.thumbnail.std(), _CONTRAST))
+        own, theirs = self.thumbnail, other.thumbnail
+        errors = cv2.matchTemplate(own, theirs[_SWAY:-_SWAY, _SWAY:-_SWAY], cv2.TM_SQDIFF)
+        x, y = (at - _SWAY for at in cv2.minMaxLoc(errors)[2])
+        shared = Box.whole(own.shape).shifted(x, y).within(own.shape[:2])
+        difference = cv2.blur(own[shared.slices] - theirs[shared.shifted(-x, -y).slices], (3, 3))
+        return bool(np.abs(difference).max() <= min(own.std(), theirs.std(), _CONTRAST))
 
 
 class Screen(NamedTuple):

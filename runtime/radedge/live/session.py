@@ -26,7 +26,7 @@ from radedge.live.verdicts import WINDOW, Analysis, Refusal, Smoother
 
 log = logging.getLogger(__name__)
 
-ANALYSING = Gap("analysing", "Hold the probe still for a moment.")
+ANALYSING = Gap("analysing", "The picture has changed since the last verdict.")
 LATE = Gap("late", "The model's answers come too late to be current. Use a faster one, or raise --max-age.")
 STALLED = Gap("stalled", "No frame has come from the source. Check the scanner and its cable.")
 _BLANK = Gap("blank", "The scan area is blank, so it gets no verdict. Check the probe.")

@@ -211,12 +211,11 @@ def _write(frozen: Frozen, folder: Path) -> None:
     scan, result = frozen.scan, frozen.result
     if frozen.warning:
         result = replace(result, notes=(frozen.warning, *result.notes))
-    origin = replace(result.provenance, notice=f"{frozen.warning} {result.provenance.notice}")
     writer = Writer(folder, {str(result.source): 0})
     line = result.to_dict() | {
         "captured": scan.clock.isoformat(timespec="milliseconds"),
         **({"stuck": True} if frozen.warning else {}),
-        "picture": writer.add_picture(result.source, draw(scan.pixels, replace(result, provenance=origin))),
+        "picture": writer.add_picture(result.source, draw(scan.pixels, result, warning=frozen.warning)),
         "arrays": writer.add_arrays(result.source, result.frame, result.to_arrays()),
         "scan": SCAN,
     }
