@@ -93,7 +93,9 @@ def test_pruned_pickles_of_either_layout_and_format(build, tmp_path, berti, zipp
         original, tmp_path / "10_3prune0.7.pth", owners, dropout=berti, zipped=zipped
     )
     expected = original(torch.from_numpy(CROP / np.float32(127.5) - 1).expand(1, 3, -1, -1))
-    with radedge.load(build(classifier=path).path, "cpu") as model:
+    with radedge.load(
+        build(classifier=path, **{} if berti else {"mean": [0.5], "std": [0.5]}).path, "cpu"
+    ) as model:
         lesion = model.classify_crop(CROP)
     np.testing.assert_allclose(lesion.logits, expected["logits"][0], atol=1e-4)
     np.testing.assert_allclose(lesion.similarity_maps, expected["similarity_maps"][0], atol=1e-4)

@@ -67,7 +67,9 @@ def test_a_state_dicts_normalisation_is_recorded_or_given(tmp_path):
     torch.save(chen.state, bare := tmp_path / "bare.pth")
     assert load_protopnet(tmp_path / "recorded.pth").model.normalisation == CHEN
     assert load_protopnet(bare, mean=IMAGENET[0], std=IMAGENET[1]).model.normalisation == CHEN
-    assert load_protopnet(bare).model.normalisation == BERTI
+    assert load_protopnet(bare, mean=[127.5], std=[127.5]).model.normalisation == BERTI
+    with pytest.raises(CheckpointError, match="does not record how crops were normalised"):
+        load_protopnet(bare)
     with pytest.raises(CheckpointError, match="Give --mean and --std"):
         load_protopnet(bare, mean=[0.3], std=[0])
 

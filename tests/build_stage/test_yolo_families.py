@@ -105,7 +105,8 @@ def test_of_two_heads_the_one_that_ultralytics_takes_is_built(weights, tmp_path)
     bundle = build_dbt([weights["yolo26"]], None, tmp_path / "usual")
     assert_finds(bundle, SLICES[2], predicted(weights["yolo26"], SLICES[2]))
     model = import_ultralytics().YOLO(weights["yolo26"]).model
-    model.end2end = True
+    model.end2end, model.args = True, import_ultralytics().cfg.get_cfg()
+    model.criterion = model.init_criterion()  # As in a checkpoint from the middle of a training.
     torch.save({"model": model.fuse(verbose=False), "train_args": {"imgsz": SIZE}}, tmp_path / "fused.pt")
     bundle = build_dbt([tmp_path / "fused.pt"], None, tmp_path / "fused")
     assert_finds(bundle, SLICES[2], predicted(weights["yolo26"], SLICES[2], nms=False))

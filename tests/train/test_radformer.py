@@ -279,6 +279,10 @@ def test_a_half_finished_folder_of_format_1_resumes_with_the_recipe_that_it_bega
         archive.extractall(tmp_path, filter="data")
     monkeypatch.setitem(presets.RADFORMER, "tiny", replace(presets.RADFORMER["tiny"], hidden=4, thrifty=True))
     run, data = tmp_path / "training", tmp_path / "labelled/labels.csv"
+    header, *lines = (
+        data.read_text().splitlines()
+    )  # Columns that were ignored then must not change the split.
+    data.write_text("\n".join([f"{header},study,frame", *(f"{line},S1,x" for line in lines)]))
     history, before = rows(run / "history.csv"), torch.load(run / "state.pt")["model"]
     assert "seed 0, not 1" in train(run, "--seed", 1, data=data)[2]
     stop_after("local 2/2")

@@ -89,7 +89,7 @@ def build_dbt(
     examples: list[Example] = []
     names: tuple[str, ...] = ()
     if classifier:
-        model, owners, checkpoint, examples, normalised = load_protopnet(
+        model, owners, checkpoint, examples = load_protopnet(
             classifier, weights=weights, pictures=prototypes, mean=mean, std=std, notes=notes
         )
         check_clahe(checkpoint, crop_clahe)
@@ -104,12 +104,6 @@ def build_dbt(
         )
         if not owners:
             notes.assumed.append(f"{classifier.name}: each class has an equal run of the prototypes")
-        if not (normalised or any(norm for _, norm in model.units)):
-            log.warning(
-                "%s has Chen's add-on layers. Crops will be scaled from −1 to 1, but Chen's own code uses "
-                "ImageNet's statistics. Give --prototypes, which shows which it had, or --mean and --std.",
-                classifier,
-            )
         if not examples:
             log.warning("Without --prototypes, pictures cannot show what each prototype looks like.")
     elif any((prototypes, weights, classes, positive, crop_clahe, mean, std)):

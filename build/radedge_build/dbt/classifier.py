@@ -75,8 +75,6 @@ class Loaded(NamedTuple):
     """None if the file does not record them."""
     checkpoint: Checkpoint
     examples: list[Example]
-    normalised: bool
-    """Whether anything said how its crops were normalised."""
 
 
 def load_protopnet(
@@ -114,6 +112,13 @@ def load_protopnet(
             owners = tuple(identity.argmax(1).tolist())
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
+    bertis = any(norm for _, norm in model.units) or (module and "current_in_channels" in module.state)
+    if not (normalisation or pictures or bertis):
+        raise CheckpointError(
+            f"{path}: it comes from Chen's code, which does not record how crops were normalised. If it was "
+            "unchanged, give --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225; for crops from −1 to 1, "
+            "give --mean 0.5 --std 0.5. `radedge build` can also tell from --prototypes."
+        )
     model.normalisation = normalisation or BERTI
     examples: list[Example] = []
     if pictures:
@@ -132,7 +137,7 @@ def load_protopnet(
     (notes.read if module else notes.assumed).append(
         f"{path.name}: torchvision's strides, for a {MAP_SIDE}×{MAP_SIDE} grid; ReLUs, and a last sigmoid"
     )
-    return Loaded(model, owners, checkpoint, examples, bool(normalisation or pictures))
+    return Loaded(model, owners, checkpoint, examples)
 
 
 def check_clahe(checkpoint: Checkpoint, wanted: bool) -> None:

@@ -120,6 +120,8 @@ def radformer(
     chosen |= {key: value for key, value in (("crop", crop), ("binarisation", binarisation)) if value}
     cases = [case for source in data for case in read_cases(source, images)]
     cases += [replace(case, split="val") for case in (read_cases(val, images) if val else ())]
+    if begun:  # It began with whole clips, split with no regard to studies.
+        cases = [replace(case, study="", of_frame="") for case in cases]
     cases, names = with_classes(cases, class_names(classes))
     try:
         settings = Settings(names, positive=spelt_as_class(positive, names), anatomy=anatomy, **chosen)

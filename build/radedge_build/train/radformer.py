@@ -306,7 +306,7 @@ def _options(
     seed: int,
 ) -> dict[str, Any]:
     data = fingerprint(
-        (s.path, (s.label, split, *[s.box] * recipe.boxes, *[s.frame_index] * (s.frame_index is not None)))
+        (s.path, (s.label, split, *[s.box] * recipe.boxes, *filter(None, [s.of_frame])))
         for s, split in zip(samples, splits, strict=True)
     )
     return {"model": model, "seed": seed, "data": data, **asdict(settings), **asdict(recipe)}
@@ -315,7 +315,7 @@ def _options(
 def _rows(samples: Sequence[Sample], splits: Sequence[str]) -> list[dict[str, Any]]:
     return list(
         {
-            (s.path, s.frame_index): s.to_row() | {"split": split}
+            (s.path, s.of_frame): s.to_row() | {"split": split}
             for s, split in zip(samples, splits, strict=True)
         }.values()
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -60,7 +61,7 @@ def samples_of(cases: Sequence[Case]) -> list[Sample]:
     """Decodes every frame once, so that a bad one is found now and not hours into training."""
     files: dict[object, list[Case]] = defaultdict(list)
     for case in cases:
-        (rows := files[os.path.realpath(case.path), case.frame_index]).append(case)
+        (rows := files[os.path.realpath(case.path), case.of_frame]).append(case)
         for name in ("label", "patient", "split"):
             if getattr(case, name) not in ("", getattr(rows[0], name)):
                 raise UsageError(f"{case.where}: its image has another {name} at {rows[0].where}. Mend one.")
@@ -161,11 +162,8 @@ def _usable(rows: Sequence[Case]) -> list[Sample]:
     try:
         frames = case.read()
         chosen = np.unique(((np.arange(FRAMES_PER_CINE) + 0.5) * len(frames) / FRAMES_PER_CINE).astype(int))
-        named = case.frame_index if len(frames) > 1 else None  # An exported frame may keep its number.
-        if named is not None and named >= len(frames):
-            raise InputError(
-                f"{case.path.name} has frames 0 to {len(frames) - 1}, and no {named}. Mend the row."
-            )
+        # A frame that was exported alone may have kept its number.
+        named = _frame_named(case, len(frames)) if case.of_frame and len(frames) > 1 else None
         if case.study and not case.patient:  # A worklist's marks hold no ID from a header.
             case = replace(case, patient=InputFile(case.path, named=True).inspect().identity.patient)
         for frame in (frames[index] for index in (chosen.tolist() if named is None else [named])):
@@ -184,6 +182,15 @@ def _usable(rows: Sequence[Case]) -> list[Sample]:
     if not samples:
         raise UsageError(f"{case.where}: {case.path} is blank. Check the export, or leave it out.")
     return samples
+
+
+def _frame_named(case: Case, count: int) -> int:
+    whole = re.fullmatch(r"(\d{1,9})([.,]0*)?", case.of_frame)  # pandas writes 7.0 in a column with gaps.
+    if not whole or int(whole[1]) >= count:
+        raise InputError(
+            f"{case.path.name} has frames 0 to {count - 1}, and no {case.of_frame[:20]}. Mend the row."
+        )
+    return int(whole[1])
 
 
 def _pane(frame: Frame, pixels: Pixels, lesion: Box | None) -> Box:

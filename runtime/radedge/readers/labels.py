@@ -54,8 +54,8 @@ class Case:
     view: str = field(default="", kw_only=True)
     finding: str = field(default="", kw_only=True)
     """If the row is a reader's mark on one finding of a volume, that finding's number."""
-    frame_index: int | None = field(default=None, kw_only=True)
-    """From 0, if the row is about one frame of a clip."""
+    of_frame: str = field(default="", kw_only=True)
+    """If the row is about one frame of a clip, its number from 0, as written."""
 
     def read(self) -> Frames:
         """Raises ``InputError``."""
@@ -69,7 +69,7 @@ class Case:
             "patient": self.patient,
             "split": self.split,
         }
-        return row | ({} if self.frame_index is None else {"frame": self.frame_index}) | cells_of(self.box)
+        return row | ({"frame": self.of_frame} if self.of_frame else {}) | cells_of(self.box)
 
 
 def read_cases(source: Path, images: Path | None = None, gone: Mapping[str, str] | None = None) -> list[Case]:
@@ -121,12 +121,8 @@ def _case_of(row: Row, images: Path | None, gone: Mapping[str, str]) -> Case:
             raise
         path = Path(gone[row[PATH]])
     names = {"study": row[STUDY], "view": row[VIEW], "finding": row["finding"] if row[MARK] else ""}
-    frame = row.number("frame") if row["frame"] else None
-    if frame is not None and (frame < 0 or frame % 1):
-        raise row.error("frame", "frames are counted from 0. Give a whole number, or leave it empty.")
-    index = None if frame is None else int(frame)
     return Case(
-        path, row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row), **names, frame_index=index
+        path, row[LABEL], row.where, row[PATIENT], split_of(row), box_of(row), **names, of_frame=row["frame"]
     )
 
 
@@ -182,7 +178,7 @@ def with_classes(cases: Sequence[C], classes: Sequence[str] | None = None) -> tu
                 f"{case.where}: the label {case.label[:60]!r} is unknown. Use one of {', '.join(names)}."
             )
         case = replace(case, label=known[case.label.casefold()])
-        first = kept.setdefault((os.path.realpath(case.path), case.frame_index, case.box), case)
+        first = kept.setdefault((os.path.realpath(case.path), case.of_frame, case.box), case)
         if (first.label, first.patient, first.split) != (case.label, case.patient, case.split):
             raise UsageError(
                 f"{case.where}: {case.path.name} has another label, patient or split at {first.where}. "
