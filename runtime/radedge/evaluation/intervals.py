@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,8 @@ class Figure(NamedTuple):
 
     statistic: Callable[[Floats], Floats]
     """From resamples×patients, which says how often each is drawn. NaN where it is not defined."""
-    least: Callable[[float], Interval]
+    least: Callable[[float, float], Interval]
+    """From its value, and its variance over the resamples."""
     counts: tuple[int, int] | tuple[()] = ()
 
 
@@ -88,7 +90,7 @@ class Patients:
         whole, patients = int(cases.sum()), self.among(cases > 0)
         return Figure(
             self.ratio(right, cases),
-            lambda value: least_of_share(value, whole, patients),
+            partial(_least_of_share, whole, patients),
             (int(right.sum()), whole),
         )
 
@@ -101,13 +103,13 @@ class Patients:
         )
         return Figure(
             lambda drawn: np.mean([share(drawn) for share in shares], axis=0),
-            lambda value: least_of_share(value, cases, patients),
+            partial(_least_of_share, cases, patients),
         )
 
     def mean(self, values: Floats, cases: Flags) -> Figure:
         """Of values from 0 to 1."""
         patients = self.among(cases)
-        return Figure(self.ratio(np.where(cases, values, 0), cases), lambda value: (value, unseen(patients)))
+        return Figure(self.ratio(np.where(cases, values, 0), cases), lambda value, _: (value, unseen(patients)))
 
     def rate(self, events: ArrayLike, cases: Flags) -> Figure:
         """Events for each case. It varies no less than a Poisson count."""
@@ -116,7 +118,7 @@ class Patients:
         middle, spread = count + Z**2 / 2, Z * math.sqrt(count + Z**2 / 4)
         return Figure(
             self.ratio(events, cases),
-            lambda _: (max(middle - spread, 0) / whole, (middle + spread) / whole),
+            lambda *_: (max(middle - spread, 0) / whole, (middle + spread) / whole),
             (count, whole),
         )
 
@@ -125,7 +127,7 @@ class Patients:
         room = unseen(self.among(cases))
         return Figure(
             self.ratio(np.where(cases, gained, 0), cases),
-            lambda value: (max(value - room, -1), min(value + room, 1)),
+            lambda value, _: (max(value - room, -1), min(value + room, 1)),
         )
 
     def auc(self, positive: Flags, scores: Floats) -> Figure:
@@ -140,8 +142,8 @@ class Patients:
             pairs = np.einsum("ij,ij->i", weights, passed.take(first, axis=1) + passed.take(last, axis=1))
             return np.asarray(pairs / (2 * weights.sum(axis=1) * passed[:, -1]))
 
-        def least(value: float) -> Interval:
-            low, high = newcombe(value, len(own), len(others))
+        def least(value: float, variance: float) -> Interval:
+            low, high = newcombe(value, len(own), len(others), variance)
             perfect, _ = newcombe(1, self.among(positive), self.among(~positive))
             return min(low, perfect), max(high, 1 - perfect)
 
@@ -153,8 +155,10 @@ def unseen(patients: float) -> float:
     return Z**2 / (patients + Z**2)
 
 
-def least_of_share(value: float, cases: float, patients: float) -> Interval:
+def _least_of_share(cases: float, patients: float, value: float, variance: float) -> Interval:
     """Wilson's interval. But however many cases, no patients prove more than if all had been right."""
+    if 0 < value < 1 and variance:  # Cases that are alike count as fewer, after Korn and Graubard (1998).
+        cases = min(cases, max(value * (1 - value) / variance, patients))
     low, high = wilson(value, cases)
     return min(low, 1 - unseen(patients)), max(high, unseen(patients))
 
@@ -167,16 +171,23 @@ def wilson(share: float, cases: float) -> Interval:
     return low(share * cases), 1 - low((1 - share) * cases)
 
 
-def newcombe(auc: float, positives: int, negatives: int) -> Interval:
-    """Wilson's idea for an AUC, with Hanley and McNeil's variance: method 5 of Newcombe (2006)."""
-    others = (positives + negatives) / 2 - 1
+def newcombe(auc: float, positives: int, negatives: int, variance: float = 0) -> Interval:
+    """Wilson's idea for an AUC, with Hanley and McNeil's variance: method 5 of Newcombe (2006).
+
+    That variance is scaled up to ``variance``, if it is less.
+    """
+
+    def expected(true: float) -> float:
+        shape = 1 + ((positives + negatives) / 2 - 1) * ((1 - true) / (2 - true) + true / (1 + true))
+        return true * (1 - true) * shape / (positives * negatives)
+
+    scale = max(variance / expected(auc), 1) if 0 < auc < 1 else 1
 
     def low(seen: float) -> float:
         under, over = 0.0, seen
         for _ in range(50):
             true = (under + over) / 2
-            shape = 1 + others * ((1 - true) / (2 - true) + true / (1 + true))
-            if (seen - true) ** 2 > Z**2 * true * (1 - true) * shape / (positives * negatives):
+            if (seen - true) ** 2 > Z**2 * scale * expected(true):
                 under = true
             else:
                 over = true
@@ -188,6 +199,7 @@ def newcombe(auc: float, positives: int, negatives: int) -> Interval:
 def _estimate(figure: Figure, value: float, resamples: Floats) -> Estimate | None:
     if not math.isfinite(value):
         return None
-    percentiles = np.percentile(resamples[np.isfinite(resamples)], (2.5, 97.5)).tolist()
-    low, high = figure.least(value)
+    defined = resamples[np.isfinite(resamples)]
+    percentiles = np.percentile(defined, (2.5, 97.5)).tolist()
+    low, high = figure.least(value, float(defined.var()))
     return Estimate(value, min(low, percentiles[0], value), max(high, percentiles[1], value), *figure.counts)
