@@ -83,11 +83,13 @@ def test_a_paired_test_goes_by_patient(cli, order):
 
 
 def test_wrong_calls(cli):
-    write_run("a", [frame_line("1.png", BENIGN)])
+    write_run("a", [frame_line("1.png", BENIGN, study="1.2.3")])
     write_run("other", [frame_line("2.png", BENIGN)])
+    write_run("namesake", [frame_line("x/1.png", BENIGN, study="1.2.4")])
     write_run("dbt", [volume_line("S1", "lcc")], "screen")
     for arguments, message in [
         (["other"], "share no input"),
+        (["namesake"], "share no input"),
         (["dbt"], "a is of ultrasound and dbt of tomosynthesis"),
         (["gone"], "no such folder"),
         (["a", "--split", "val"], "are for --labels"),

@@ -226,6 +226,7 @@ def test_a_fitted_ultrasound_bundle_decides_in_every_output(cli):
     assert before.label == "benign"
     assert line["label"] == "malignant"
     assert line["probabilities"]["malignant"] == pytest.approx(expected, rel=1e-4)
+    assert "overrules the model's benign" in line["notes"][-1]
     assert line["decision"] == decision.to_dict()
     assert suspicion(line["logits"]["fusion"], THREE) == pytest.approx(before.suspicion, abs=1e-4)
     for name in ("inputs.csv", "studies.csv"):

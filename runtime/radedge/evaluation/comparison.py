@@ -146,6 +146,7 @@ def _pair_inputs(a: Run, b: Run) -> tuple[dict[int, int], list[str]]:
         }
         for run in (a, b)
     ]
+    outcomes = [[each.outcome for each in run.inputs] for run in (a, b)]
     pairs, warnings = _unique(paths, lambda run, place: paths[run][place]), []
     if not pairs and (roots := _roots(paths)):
         below = [
@@ -153,6 +154,10 @@ def _pair_inputs(a: Run, b: Run) -> tuple[dict[int, int], list[str]]:
             for own, r in zip(paths, roots, strict=True)
         ]
         pairs = _unique(below, lambda run, place: below[run][place].removeprefix(roots[run]))
+        # Scanners give every study's files the same names.
+        pairs = {
+            p: q for p, q in pairs.items() if len({outcomes[0][p].study, outcomes[1][q].study} - {""}) < 2
+        }
         warnings.append(
             f"The runs read other folders, so files are matched by their paths below {roots[0] or './'} and "
             f"{roots[1] or './'}. Check that they are the same images."
@@ -161,7 +166,6 @@ def _pair_inputs(a: Run, b: Run) -> tuple[dict[int, int], list[str]]:
         warnings += about(
             [path for path in sizes if len(sizes[path]) > 1], "Matched files whose sizes differ"
         )
-    outcomes = [[each.outcome for each in run.inputs] for run in (a, b)]
     named = [[place for place in own if run[place].study] for own, run in zip(paths, outcomes, strict=True)]
     # With no view, a study's one file in each run could be two different images.
     seen = _unique(named, lambda run, place: (outcomes[run][place].study, outcomes[run][place].view))

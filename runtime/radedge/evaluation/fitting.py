@@ -21,7 +21,7 @@ from radedge.core.results import positive_class
 from radedge.errors import UsageError
 from radedge.evaluation.froc import Matches
 from radedge.evaluation.intervals import SEED, Flags, Floats, Patients
-from radedge.evaluation.levels import Cases, Level, measure_level
+from radedge.evaluation.levels import Cases, Level, as_suspicion, measure_level
 from radedge.evaluation.results import DetectionEvaluation, Evaluation, Fit
 from radedge.evaluation.run import Run
 from radedge.evaluation.truth import BREASTS, STUDIES, Truth
@@ -137,7 +137,7 @@ def platt(scores: Floats, truth: Flags) -> tuple[float, float]:
     weights = np.array([0, math.log((positives + 1) / (negatives + 1))])
     least = loss(weights)
     for _ in range(100):  # Newton's method, with its step halved until it helps.
-        fitted = _probabilities(rows @ weights)
+        fitted = as_suspicion(rows @ weights)
         curvature = (rows.T * (fitted * (1 - fitted))) @ rows + 1e-12 * np.eye(2)
         step = np.linalg.solve(curvature, rows.T @ (fitted - targets))
         while np.abs(step).max() > 1e-7 and (trial := loss(weights - step)) >= least:
@@ -251,7 +251,7 @@ def _fit_verdicts(
         odds[held & scored] = own_slope * scores[held & scored] + own_intercept
         if own_threshold is not None:
             called[held] = scores[held] >= own_threshold
-    level = measure_level(replace(cases, called=called, suspicion=_probabilities(odds), odds=odds))
+    level = measure_level(replace(cases, called=called, suspicion=as_suspicion(odds), odds=odds))
     # Calibration keeps the order of the cases, and pooled folds would only blur it.
     fitted = (level.figures.keys() - {"auc"}) if target else {"brier"}
     level = replace(
@@ -305,7 +305,7 @@ def _cautions(cases: Cases, scores: Floats, fitted: Level) -> Iterator[str]:
             f"The fit rests on {fewer} patients of the rarer kind, where {_AMPLE} are advised. "
             "Go by the intervals, and confirm it on other patients."
         )
-    before, after = np.mean((_probabilities(scores) - cases.truth) ** 2), fitted.figures["brier"]
+    before, after = np.mean((as_suspicion(scores) - cases.truth) ** 2), fitted.figures["brier"]
     if after and after.value > before:
         yield (
             f"Calibration did not help here: the Brier score is {after.value:.3f} with it, "
@@ -324,7 +324,3 @@ def _about_the_run(run: Run) -> Iterator[str]:
     options += [f"--stride {stride}"] if (stride := settings.get("stride", 1)) > 1 else []
     if options:
         yield f"The run used {' and '.join(options)}, so the fit holds only for runs that do too."
-
-
-def _probabilities(odds: Floats) -> Floats:
-    return np.asarray(np.exp(-np.logaddexp(0, -odds)))

@@ -109,7 +109,9 @@ class Patients:
     def mean(self, values: Floats, cases: Flags) -> Figure:
         """Of values from 0 to 1."""
         patients = self.among(cases)
-        return Figure(self.ratio(np.where(cases, values, 0), cases), lambda value, _: (value, unseen(patients)))
+        return Figure(
+            self.ratio(np.where(cases, values, 0), cases), lambda value, _: (value, unseen(patients))
+        )
 
     def rate(self, events: ArrayLike, cases: Flags) -> Figure:
         """Events for each case. It varies no less than a Poisson count."""

@@ -124,6 +124,10 @@ class Level:
         }
 
 
+def as_suspicion(odds: Floats) -> Floats:
+    return np.asarray(np.exp(-np.logaddexp(0, -odds)))
+
+
 def measure_levels(levels: Mapping[str, Cases], *, screened_only: bool = False) -> dict[str, Level]:
     """``screened_only`` leaves out the cases with no verdict."""
     kept = {unit: cases.only(cases.answered) if screened_only else cases for unit, cases in levels.items()}

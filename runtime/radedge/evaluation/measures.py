@@ -14,7 +14,7 @@ from radedge.core.geometry import Box
 from radedge.core.results import class_index, log_odds, positive_class
 from radedge.errors import UsageError
 from radedge.evaluation.intervals import Floats, Interval, Patients, wilson
-from radedge.evaluation.levels import Cases, roc_counts
+from radedge.evaluation.levels import Cases, as_suspicion, roc_counts
 
 FIGURES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "auc")
 
@@ -141,7 +141,7 @@ def positive_index(classes: Sequence[str], positive: str | None) -> int | None:
 def against_the_rest(index: int, unit: str, answers: Answers, classes: Sequence[str]) -> Cases:
     """One class, with the model's own probability of it for suspicion."""
     odds = log_odds(answers.logits, index)
-    suspicion = np.where(answers.predicted < 0, np.nan, np.exp(-np.logaddexp(0, -odds)))
+    suspicion = np.where(answers.predicted < 0, np.nan, as_suspicion(odds))
     truth, called = answers.truth == index, answers.predicted == index
     return Cases(unit, classes[index], truth, called, suspicion, odds, answers.patients)
 

@@ -41,6 +41,7 @@ def summary(result: Evaluation) -> Iterator[str]:
     yield INTERVALS
     if result.truth and result.truth.run.classes.decision:
         yield about_probabilities(result.truth.run.classes)
+        yield "These figures are fair only if the fit had none of these patients."
     levels = [level for unit, level in result.levels.items() if unit != FOUND]
     for level in reversed(levels):
         yield from _level(

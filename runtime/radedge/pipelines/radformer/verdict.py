@@ -99,6 +99,10 @@ class Judge:
             second_look = "overflow" if "overflow" in windows.doubts else "window"
         # Rows are taken by number, since iterating over an array costs a microsecond.
         logits = {head: outputs["logits"][row] for row, head in enumerate(HEADS)}
+        if self.provenance.decision and self._class_of(best) != (own := int(logits["fusion"].argmax())):
+            # The graph takes its gradient for the largest logit.
+            name = self.settings.classes[own]
+            notes += (f"The operating point overrules the model's {name}, which the visual words explain.",)
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
         ids, weights, maps = outputs["word_ids"], outputs["word_weights"], outputs["word_maps"]
