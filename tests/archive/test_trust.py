@@ -311,7 +311,8 @@ def test_a_declined_input_stands_like_a_result(toy, tmp_path):
     os.utime(folder / "empty.txt", (1, 1))
     toy(folder)
     assert toy.analysed == []
-    toy(moved := folder.rename(tmp_path / "moved"))
+    (tmp_path / "moved").mkdir()
+    toy(moved := folder.rename(tmp_path / "moved" / "in"))  # A note's folder names its study.
     assert toy.analysed == []
     (row,) = toy.table("inputs.csv")
     assert row["status"] == "declined"
