@@ -39,7 +39,7 @@ def test_it_gets_worker_processes_tables_and_a_worklist(toy, notes):
         verdicts = ["malignant", "incomplete: normal", "normal", "skipped"]
         assert page.locator(".verdict").all_text_contents() == verdicts
         assert page.locator(".suspicion").first.inner_text() == "0.865"
-        page.locator("summary").first.click()
+        page.locator(".row").first.click()
         assert page.locator("img").evaluate("image => image.decode().then(() => image.naturalWidth)") == 16
         assert tab.errors == []
 

@@ -59,6 +59,7 @@ def test_a_run_folder_holds_what_the_api_returns(classify, scans, small_bundle, 
                 assert {"contribution_ids", "local_contribution_weights", "local_logits", "heat_map"} < set(
                     arrays
                 )
+            assert line.pop("review")["boxes"] == [line["roi"]["box"]]
             assert line == result.to_dict()
     run = json.loads((tmp_path / "out/run.json").read_text())
     assert (run["format"], run["complete"]) == (1, True)
@@ -113,8 +114,8 @@ def test_blank_frames_are_skipped_unless_there_is_nothing_else(classify, tmp_pat
 def test_a_cine_gets_one_picture_of_its_most_suspicious_frame(classify, tmp_path, monkeypatch):
     drawn = []
     monkeypatch.setattr(
-        "radedge.pipelines.radformer.pipeline.draw",
-        lambda *seen: drawn.append(seen) or Image.new("L", (1, 1)),
+        "radedge.pipelines.radformer.review.draw",
+        lambda *seen, side: drawn.append(seen) or Image.new("L", (1, 1)),
     )
     _, lines, _ = classify(write_ultrasound(tmp_path / "cine", [scan(seed) for seed in range(6)]))
     worst = max(lines, key=lambda line: line["probabilities"]["malignant"])["frame"]
@@ -131,6 +132,7 @@ def test_nothing_of_the_banner_or_the_header_reaches_an_output(classify, tmp_pat
         _, (line,), messages = classify(source, "--npz", out=tmp_path / out)
     assert line["region"] == [30, 60, 270, 240]
     assert (tmp_path / "a" / line["picture"]).read_bytes() == (tmp_path / "b" / line["picture"]).read_bytes()
+    assert len({path.read_bytes() for path in tmp_path.glob("*/review/*.jpg")}) == 1
     written = messages.encode() + b"".join(path.read_bytes() for path in (tmp_path / "b").rglob("*.*"))
     assert PATIENT_NAME[:8].encode() not in written
     assert BIRTH_DATE.encode() not in written

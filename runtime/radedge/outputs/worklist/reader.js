@@ -115,7 +115,8 @@ function showFrames() {
   byId("slider").classList.toggle("idle", frames.length < 2 || isExplained());
   if (!stack) return;
   const view = isZoomed() ? closeUpOf(item.input, focusOf(item)) : wholeOf(item.input);
-  stack.show(frame, view, { ...options, ahead: frames.slice(Math.max(place - PRELOADED, 0), place + PRELOADED + 1) });
+  const ahead = frames.slice(Math.max(place - PRELOADED, 0), place + PRELOADED + 1);
+  stack.show(frame, view, { ...options, ahead, alone: isZoomed() });
   byId("slider").setAttribute("aria-valuetext", stack.caption.textContent);
 }
 
@@ -171,14 +172,16 @@ function aboutImage({ input }) {
   const [faults, clip] = [input.faults ?? [], framesOf(input) > 1];
   const left = unanswered(input) - faults.filter(([, frame]) => frame !== null).length;
   const words = gravityOf(input.label ?? input.verdict) ? (input.words ?? []) : [];
-  const named = [...new Set(words.map(([, weight, term]) => weight > 0 && term).filter(Boolean))];
+  const named = [...new Set(words.flatMap(([, weight, term]) => (weight > 0 && term ? term.split(" / ") : [])))];
   return [
     [
-      line(verdictChip(input.verdict, input), `Suspicion ${share(input.suspicion)}`),
+      line(verdictChip(input.verdict, input), `Suspicion\u00a0${share(input.suspicion)}`),
       named.length && line(`Signs behind it, strongest first: ${named.join("; ")}`),
       clip && line(`Frame ${input.frame + 1} decides. Frames: ${tally([input])}`),
-      ...faults.map(([status, frame, reason]) =>
-        line(element("b", "", `${frame === null ? "The file" : `Frame ${frame + 1}`} ${status}: `), reason)),
+      ...faults.map(([status, frame, reason], index) => {
+        const subject = element("b", "", `${frame === null ? "The file" : `Frame ${frame + 1}`} ${status}: `);
+        return quiet(subject, reason === faults[index - 1]?.[2] ? "the same." : reason);
+      }),
       left > 0 && line(`${counted(left, "more frame")} gave no result: see results.jsonl.`),
     ],
     [
@@ -239,7 +242,9 @@ function showItems() {
     items.length > 1 && items.map(entry),
     turn(row.group[start + part.length], `${number(row.group.length - start - part.length)} more`),
   );
-  if (focused) (byId("items").querySelector("[aria-pressed=true]") ?? byId("study")).focus();
+  const [list, current] = [byId("items"), byId("items").querySelector("[aria-pressed=true]")];
+  if (current) list.scrollTop = current.offsetTop - (list.clientHeight - current.offsetHeight) / 2;
+  if (focused) (current ?? byId("study")).focus({ preventScroll: true });
 }
 
 function showMarks() {

@@ -52,19 +52,21 @@ function regionOf({ review }, frame) {
   return review.boxes && gravityOf(review.labels[place]) ? review.boxes[place] : null;
 }
 
-function overlayOf(input, frame, current, size) {
+/** With `alone`, only the current finding has a box. */
+function overlayOf(input, frame, size, { current, alone }) {
   const region = regionOf(input, frame);
   if (region) return [shape("rect", { ...placed(input, region), class: "box region" })];
   return itemsOf(input).flatMap((item) => {
     const { finding } = item;
     const seen = finding && frame >= finding.range[0] && frame < finding.range[1];
-    if (!finding || !(seen || item === current)) return [];
+    if (!finding || !(item === current || (seen && !alone))) return [];
     const { x, y, width, height } = placed(input, finding.box);
     const gap = size / 80; // So that the line does not hide the lesion's margin.
-    const kind = `${toneOf(finding.label)} ${frame === finding.slice ? "own" : seen ? "seen" : "unseen"}`;
+    const depth = frame === finding.slice ? "own" : seen ? "seen" : "unseen";
+    const kind = `${toneOf(finding.label)} ${depth} ${item === current ? "current" : "other"}`;
     return [
       shape("rect", { x: x - gap, y: y - gap, width: width + 2 * gap, height: height + 2 * gap, class: `box ${kind}` }),
-      shape("text", { x: x - gap, y: y - 2 * gap, "font-size": size / 22, class: kind }, String(finding.number)),
+      shape("text", { x: x - gap, y: y - 2 * gap, "font-size": size / 26, class: kind }, String(finding.number)),
     ];
   });
 }
@@ -104,13 +106,13 @@ class Stack {
   }
 
   /** `current` is the item that is being read, and `ahead` the frames that may be wanted next. */
-  show(frame, view, { overlay, current, ahead = [] }) {
+  show(frame, view, { overlay, ahead = [], ...boxes }) {
     const { input } = this;
     for (const each of [frame, ...ahead]) if (!this.images.has(each)) this.load(each);
     for (const [each, image] of this.images) image.setAttribute("visibility", each === frame ? "visible" : "hidden");
     this.frame = frame;
     this.svg.setAttribute("viewBox", [view.x, view.y, view.width, view.height].join(" "));
-    this.overlay.replaceChildren(...(overlay ? overlayOf(input, frame, current, Math.max(view.width, view.height)) : []));
+    this.overlay.replaceChildren(...(overlay ? overlayOf(input, frame, Math.max(view.width, view.height), boxes) : []));
     const total = input.slices ?? framesOf(input);
     const label = overlay && input.review.labels?.[input.review.runs[0].indexOf(frame)];
     const place = total > 1 && `${capital(terms.step_noun)} ${frame + 1} of ${number(total)}`;
