@@ -154,7 +154,8 @@ def test_earlier_results_are_replaced_only_on_request(classify, scans, tmp_path)
 
 def test_our_own_pictures_are_never_taken_for_scans(classify, scans):
     assert [line["status"] for line in classify(scans, out=scans)[1]] == ["ok", "ok"]
-    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * 7
+    written = len(list(scans.rglob("*.*"))) - 2
+    assert [line["status"] for line in classify(scans)[1]] == ["ok", "ok"] + ["skipped"] * written
 
 
 def test_a_users_own_pictures_folder_is_still_read(classify, scans):

@@ -267,7 +267,7 @@ def test_marks_survive_a_moved_and_resumed_run_and_are_labels(cli, fresh, clip, 
     assert json.loads((run / "evaluation.json").read_text())["classifier"]["accuracy"] == 0.5
 
 
-def test_marked_findings_are_boxes_to_train_on(fresh, study, tmp_path):
+def test_marked_findings_are_labels_and_boxes_to_train_on(cli, fresh, study, tmp_path):
     from radedge_build.train.marks import read_marks
 
     page = fresh.visit(study)
@@ -276,7 +276,10 @@ def test_marked_findings_are_boxes_to_train_on(fresh, study, tmp_path):
     press(page, "r", "ArrowRight", "u")
     page.get_by_text("Right MLO · Finding 1").click()
     press(page, "1")
-    marks, _ = read_marks(saved(page, tmp_path), None, None, ("benign", "cancer"))
+    table = saved(page, tmp_path)
+    status, _, messages = cli("evaluate", study.parent, "--labels", table, "-o", tmp_path)
+    assert status == 0, messages
+    marks, _ = read_marks(table, None, None, ("benign", "cancer"))
     (found,) = (each["findings"][0] for each in lines_of(study) if each["view"] == "rcc")
     confirmed, dismissed = sorted(marks, key=lambda mark: mark.label)
     assert (confirmed.path.name, confirmed.patient, confirmed.label) == ("rcc.dcm", "P-17", "cancer")

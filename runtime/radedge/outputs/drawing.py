@@ -36,6 +36,7 @@ _CHECKS = {
 }
 
 MARGIN = 24
+_FOOTER_WIDTH = 1280  # Within the narrowest picture.
 _NOTICE_LINE, _NOTICE_PAD = 28, 10
 
 
@@ -73,11 +74,17 @@ def how_it_ran(precision: str, gate: str) -> str:
 
 
 def footer(pen: ImageDraw.ImageDraw, y: int, origin: Provenance, classes: Sequence[str]) -> None:
-    """Two lines, which end at ``y``."""
+    """Up to three lines, which end at ``y``."""
     meaning = about_probabilities(classes) if classes else ""
-    write(pen, (MARGIN, y - 20), f"Research use only, not a diagnosis. {meaning}", MUTED, 13)
     made_by = f"Model {origin.bundle_hash[:8]} ran {how_it_ran(origin.precision, origin.gate)}."
-    write(pen, (MARGIN, y), made_by, MUTED, 13)
+    lines = [*_footer_lines(meaning), made_by]
+    for row, line in enumerate(reversed(lines)):
+        write(pen, (MARGIN, y - 18 * row), line, MUTED, 13)
+
+
+@lru_cache(4)
+def _footer_lines(meaning: str) -> list[str]:
+    return wrap(f"Research use only, not a diagnosis. {meaning}".strip(), font(13), _FOOTER_WIDTH, 2)
 
 
 def with_notice(picture: Image.Image, origin: Provenance, warning: str = "") -> Image.Image:

@@ -139,7 +139,7 @@ function suspicionOf(input) {
   return input.labels || input.suspicion ? share(input.suspicion) : "0";
 }
 
-const searchable = (...texts) => texts.flat().filter(Boolean).map(folded).join("\n");
+const searchable = (...texts) => folded(texts.flat().filter(Boolean).join(" | "));
 
 function textOfInput(input) {
   const items = input.findings ? itemsOf(input) : [];

@@ -36,7 +36,7 @@ _SLICE, _CLOSE_UP = (340, _HEIGHT), (380, _HEIGHT)
 _CLOSE_UP_LEFT = MARGIN + _SLICE[0] + _GAP
 _HEADINGS = ("In this lesion,", "this part", "looks like this part", "of a training case")
 _LEFTS = [_CLOSE_UP_LEFT + _CLOSE_UP[0] + MARGIN + n * (_TILE + _GAP) for n in range(len(_HEADINGS) + 1)]
-_SIZE = (_LEFTS[-1] + 180 + MARGIN, _TOP + _HEIGHT + 96)
+_SIZE = (_LEFTS[-1] + 180 + MARGIN, _TOP + _HEIGHT + 108)
 
 
 def draw_finding(
