@@ -175,7 +175,7 @@ function aboutImage({ input }) {
   const named = [...new Set(words.flatMap(([, weight, term]) => (weight > 0 && term ? term.split(" / ") : [])))];
   return [
     [
-      line(verdictChip(input.verdict, input), `Suspicion\u00a0${share(input.suspicion)}`),
+      line(verdictChip(input.verdict, input), element("span", "unbroken", `Suspicion ${share(input.suspicion)}`)),
       named.length && line(`Signs behind it, strongest first: ${named.join("; ")}`),
       clip && line(`Frame ${input.frame + 1} decides. Frames: ${tally([input])}`),
       ...faults.map(([status, frame, reason], index) => {
