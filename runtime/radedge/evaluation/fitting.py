@@ -61,6 +61,8 @@ def fit_decision(
     # What a run did not list cannot be brought back, so its least score stays.
     decision, aims, findings = Decision(least_score=before.least_score, data=truth.digest), [], {}
     folds, measured = 0, None
+    if isinstance(evaluation, DetectionEvaluation) and not evaluation.overall:
+        warnings.append("Only volumes with boxes count, so the fit has no normal ones. Add --labels.")
     if false_positives is not None:
         if not isinstance(evaluation, DetectionEvaluation):
             raise UsageError("--false-positives needs the true boxes. Give --boxes, or leave it out.")
