@@ -42,7 +42,8 @@ from radedge_calibration.stages import Fallback, Plan, Sampler, Stage
 log = logging.getLogger(__name__)
 
 _BLAME_CASES = 24  # Enough to tell which stage drifts.
-_MOST_LOOKS = 0.25  # Beyond this share of second looks, raising a few layers costs less than they do.
+_SAVED = 2 / 3  # Of a layer's time, by a lower precision.
+_MOST_LOOKS = 0.25  # Beyond this share of second looks, raising a few layers may cost less than they do.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,12 @@ class _Attempt(NamedTuple):
     margins: Margins
     failed: Sequence[str] = ()
     """The measures that calibration's own cases found wanting."""
+    cost: float = 0.0
+    """Roughly, a case's mean time with its second looks, where FP32's is 1."""
+
+    @property
+    def is_sound(self) -> bool:
+        return not set(self.failed) - {"second_looks"}
 
 
 class Calibrator:
@@ -178,8 +185,8 @@ class Calibrator:
             )
             own = self._gate(observed.cases, self._target) if self._target.gpu else observed
             attempts = self._attempts(own, drafts, stages, raiser if fallback else None)
-            # If none was good enough, the fastest is kept.
-            plan, margins, _ = min(attempts, key=lambda attempt: bool(attempt.failed))
+            # The fastest of those that were good enough, or else of all.
+            plan, margins, *_ = min(attempts, key=lambda attempt: (not attempt.is_sound, attempt.cost))
             calibration = {
                 "radedge": __version__,
                 "inputs": " ".join(case.digest for case in observed.cases),
@@ -248,12 +255,18 @@ class Calibrator:
                 {name: value for name, value in values.items() if name not in COUNTS}, self._limits
             )
             failed = failures_of(list(map(with_slack, measures)))
-            costly = (values.get("second_looks") or 0) > _MOST_LOOKS
-            attempts.append(_Attempt(plan, margins, failed + ["second_looks"] * costly))
+            looks = values.get("second_looks") or 0
+            cost = 1 - _SAVED * raiser.share(plan) + looks
+            attempts.append(_Attempt(plan, margins, failed + ["second_looks"] * (looks > _MOST_LOOKS), cost))
             verdict = f"wanting in {', '.join(names)}" if (names := attempts[-1].failed) else "good"
             log.info("Attempt %d, on calibration's own inputs: %s", len(attempts), verdict)
             symptoms = {RULES[name].drift for name in names} - {""}
             plan = raiser.after(plan, symptoms) if symptoms else None
+            # Even with no second look, the next would be slower than one that is good enough.
+            if plan and any(
+                each.is_sound and each.cost <= 1 - _SAVED * raiser.share(plan) for each in attempts
+            ):
+                break
         return attempts
 
     def _read(self, data: Data) -> list[Case]:

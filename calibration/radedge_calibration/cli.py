@@ -41,10 +41,10 @@ def calibrate(
     images: Images = None,
     paths: Paths = None,
     fallback: Annotated[
-        bool, typer.Option(help="Raise layers' precision until the gate passes, or keep the first variant.")
+        bool, typer.Option(help="Keep in float the layers that calibration's inputs need, or lower them all.")
     ] = True,
     method: Annotated[
-        str, typer.Option(help="For INT8's ranges: auto, minmax, percentile or entropy.")
+        str, typer.Option(help="For INT8's ranges: auto (which is mse), mse, minmax, percentile or entropy.")
     ] = "auto",
     limit: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Tighten a limit, as in roi_iou=0.95.")
@@ -59,7 +59,11 @@ def calibrate(
     device: Device = "auto",
     engine: Engine = "auto",
 ) -> None:
-    """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers for FP32's reasons."""
+    """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers for FP32's reasons.
+
+    Some of the inputs choose its ranges, its layers and when it takes a second look in FP32. The others then
+    judge it, once. Give about 200 images, or volumes with 70 findings.
+    """
     from radedge.bundle import Bundle
     from radedge_calibration.calibrate import Calibrator
     from radedge_calibration.cases import Data
@@ -97,6 +101,8 @@ def calibrate(
         say(f"The {precision} variant is in {done.folder}, and its plot is {done.plot}")
         if not first.region and first.report.gate != "passed":
             say(f"It is not used here by default. To run it anyway, give --precision {precision}.")
+            if fallback and not gate_only:
+                say("For a more careful variant, give more inputs, or tighten a limit with --limit.")
         elif not done.passed:
             say("By default it searches whole slices here. To use the region anyway, give --region.")
         elif not first.region and (speed_up := first.report.speed_up) is not None and speed_up <= 1:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, Tensors, error_of, probes_of
@@ -51,20 +50,19 @@ class Drafts:
                 if (key := (name, frozenset(layers))) not in self._written:
                     stage = self._stages[name]
                     shared = stage.shares_file(layers)
-                    self._written[key] = (
-                        (graphs[name], {}) if shared else self._write(name, stage.lowered(layers))
-                    )
+                    self._written[key] = (graphs[name], {}) if shared else self._write(name, layers)
                 graphs[name], own = self._written[key]
                 answers |= own
         narrowed = tuple(name for name in plan if plan[name] and graphs[name] == reference[name])
-        # Even a draft must say where a GPU may not use FP16.
-        stages = {name: {"near_overflow": bool(each.near_overflow)} for name, each in self._stages.items()}
+        # Even a draft must say where a device may use 16 bits.
+        stages = {name: each.describe(plan.get(name, ())) for name, each in self._stages.items()}
         record = calibration or {"stages": stages}
         variant = Variant("passed", graphs, answers, record, narrowed=narrowed, margins=margins or {})
         return Bundle(self._folder, manifest.with_variant(self._precision, variant, dict(self._files)))
 
-    def _write(self, name: str, model: onnx.ModelProto) -> tuple[str, dict[str, str]]:
-        if faults := lint(model):
+    def _write(self, name: str, layers: Collection[str]) -> tuple[str, dict[str, str]]:
+        stage = self._stages[name]
+        if faults := lint(model := stage.lowered(layers)):
             raise RadedgeError(
                 f"The {self._precision} graph of {name} is unsound: {faults[0]}. Please report this."
             )
@@ -72,11 +70,12 @@ class Drafts:
         (self._folder / place).mkdir()
         (self._folder / (graph := f"{place}/{name}.onnx")).write_bytes(model.SerializeToString())
         run, own = OrtRunner.of(model), {}
+        others = [OrtRunner.of(narrow)] if (narrow := stage.with_bf16(model, layers)) else []
         for file in self._bundle.manifest.files:  # A detector has answers for several sizes.
             if file == signature.answers or file.startswith(f"answers/{name}-"):
                 inputs = probes_of(self._bundle.file(file), signature.inputs)
                 own[file] = f"{place}/{Path(file).name}"
-                answers_of(run, inputs, self._stages[name].metric).save_own(self._folder / own[file])
+                answers_of(run, inputs, stage.metric, others).save_own(self._folder / own[file])
         self._files |= {file: sha256_of(self._folder / file) for file in (graph, *own.values())}
         return graph, own
 
@@ -104,15 +103,18 @@ def added_files(bundle: Bundle, draft: Bundle) -> dict[str, Path]:
     }
 
 
-def answers_of(run: OrtRunner, inputs: Tensors, metric: Callable[[str], Metric]) -> KnownAnswers:
+def answers_of(
+    run: OrtRunner, inputs: Tensors, metric: Callable[[str], Metric], others: Sequence[OrtRunner] = ()
+) -> KnownAnswers:
+    """``others`` are further right ways to run the graph."""
     answers, random = KnownAnswers.record(inputs, run(inputs)), np.random.default_rng(0)
     noise = dict.fromkeys(answers.outputs, 0.0)
-    for _ in range(_SHAKES):
+    for runner in (*[run] * _SHAKES, *others):
         shaken = {
             key: x * (1 + _SHAKE * random.standard_normal(x.shape, np.float32)) for key, x in inputs.items()
         }
         with np.errstate(all="ignore"):
-            for name, value in KnownAnswers.record(shaken, run(shaken)).outputs.items():
+            for name, value in KnownAnswers.record(shaken, runner(shaken)).outputs.items():
                 noise[name] = max(noise[name], _MARGIN * error_of(value, answers.outputs[name], metric(name)))
     return replace(answers, noise=noise)
 

@@ -7,6 +7,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import deepcopy
 from functools import cache, cached_property
 from typing import Any
 
@@ -126,6 +127,14 @@ class Stage:
             model = to_half(self._model, self._precision, layers)
         return stored_in_half(model) if self._was_half else model
 
+    def with_bf16(self, model: onnx.ModelProto, layers: Collection[str]) -> onnx.ModelProto | None:
+        """A lowered graph as a CPU with BF16 runs it, if that differs."""
+        convs = {layer_of(node) for node in self._index.nodes if node.op_type == "Conv"}
+        raised = convs.intersection(self.layers).difference(layers)
+        if self._precision != "int8" or not raised:
+            return None
+        return to_half(widened(deepcopy(model)), "bf16", raised)
+
     def shares_file(self, layers: Collection[str]) -> bool:
         """Whether FP32's file, narrowed on loading, can serve for these layers, with FP32's known answers."""
         if not (self._precision == "fp16" and self._was_half and set(layers) == set(self.layers)):
@@ -143,6 +152,7 @@ class Stage:
             "share": sum(self.work[layer] for layer in lowered) / (sum(self.work.values()) or 1.0),
             "raised": [layer for layer in self.layers if layer not in lowered],
             "always_float": [layer for layer in self.work if layer not in self.layers],
+            "bf16": self._precision == "int8",  # Its known answers allow for raised layers in BF16.
             "near_overflow": bool(self.near_overflow),
         }
 

@@ -14,6 +14,7 @@ from radedge.bundle.answers import KnownAnswers, error_of
 from radedge.bundle.folder import sha256_of
 from radedge.engines.graphs import Index, gpu_model, layer_of
 from radedge.engines.openvino.compiling import compile_model, import_openvino
+from radedge.engines.openvino.int8 import narrow_raised
 from radedge.engines.selection import ENGINES
 from radedge.engines.tensorrt import build_plan
 from radedge.errors import UsageError
@@ -29,7 +30,7 @@ from radedge_calibration.rounding import largest_pair, nearest, round_filters
 from support.models import scan
 from support.places import PLACES, options_for
 from support.shared import ROOT
-from support.variants import stage_of
+from support.variants import lowered, stage_of
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
 
@@ -95,6 +96,22 @@ def test_openvino_runs_every_quantised_layer_of_a_detector_in_int8(dbt_bundle, v
         index = Index(onnx.load(graph.path))
         quantised = [n for n in index.nodes if n.op_type == "Conv" and index.made_by(n.input[1], DQ)]
         assert executed(graph)["i8"] == len(quantised) > 3
+
+
+def test_a_cpu_with_bf16_runs_raised_layers_in_it_and_gives_the_known_answers(
+    small_bundle, tmp_path, monkeypatch
+):
+    counts = []
+    monkeypatch.setenv("RADEDGE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("radedge.engines.openvino._has_bf16", lambda: True)
+    monkeypatch.setattr(
+        "radedge.engines.openvino.narrow_raised", lambda *given: counts.append(narrow_raised(*given))
+    )
+    bundle = Bundle.open(lowered(small_bundle, "int8", tmp_path / "mixed", lambda layers: layers[::2]))
+    radedge.load(bundle, "cpu", "int8", engine="openvino").close()
+    graphs = bundle.graphs("int8")
+    assert sorted(counts) == sorted([0, len(graphs["global"].raised), len(graphs["local"].raised)])
+    assert max(counts) > 3
 
 
 def test_boxes_scores_distances_and_sums_stay_in_float(small_bundle, dbt_bundle, variant_of):

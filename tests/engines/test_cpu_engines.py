@@ -11,7 +11,8 @@ from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, compare
 from radedge.engines.graphs import gpu_model
 from radedge.engines.openvino.compiling import compile_model, import_openvino
-from radedge.engines.openvino.rewrites import apply_winograd, by_digits, rewrite_yolo, tile_products
+from radedge.engines.openvino.int8 import by_digits
+from radedge.engines.openvino.rewrites import apply_winograd, rewrite_yolo, tile_products
 from radedge.engines.selection import ENGINES
 from radedge.engines.torch.program import Program
 from radedge.pipelines.base import graphs_of

@@ -73,6 +73,8 @@ class GraphFile:
     early: Early | None = None
     narrowed: bool = False
     """Whether a GPU runs the file's float layers in FP16. ``engines.graphs.gpu_model`` converts them."""
+    raised: tuple[str, ...] = ()
+    """The layers of an INT8 graph that a CPU may run in BF16. Its known answers allow for that."""
     metric: Callable[[str], Metric] = field(default=plain_metric, compare=False)
 
     @property
@@ -146,6 +148,7 @@ class Bundle:
                 self.path / signature.answers,
                 self.own_answers(precision, signature.answers),
                 narrowed=manifest.narrows(precision, name),
+                raised=_raised(manifest.variants[precision].record_of(name)),
                 metric=metric,
             )
             for name, signature in manifest.graphs.items()
@@ -167,6 +170,11 @@ class Bundle:
         except OSError as error:
             raise BundleError(f"{path}: {error.strerror}. Check the disk and the permissions.") from None
         return path
+
+
+def _raised(record: Mapping[str, object]) -> tuple[str, ...]:
+    layers = record.get("raised") if record.get("bf16") else None
+    return tuple(map(str, layers)) if isinstance(layers, list) else ()
 
 
 def damaged(path: Path, cause: str) -> BundleError:

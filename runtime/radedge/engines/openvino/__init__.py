@@ -1,4 +1,4 @@
-"""The CPU engine. compiling.py talks to OpenVINO, and rewrites.py and sparse_boxes.py spare it arithmetic."""
+"""The CPU engine. compiling.py talks to OpenVINO, and the other modules spare it arithmetic."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from radedge.engines.openvino.compiling import (
     import_openvino,
     import_plan,
 )
-from radedge.engines.openvino.rewrites import lower_int8
+from radedge.engines.openvino.int8 import lower_int8, narrow_raised
 from radedge.engines.openvino.sparse_boxes import SparseBoxes, find_branches, split_detector
 from radedge.system.cache import key_of_code
 from radedge.system.cores import cpu_info
@@ -42,7 +42,7 @@ class OpenVino(Engine):
     def accelerates(self, gpu: Device | None, precision: str) -> bool:
         if precision == "int8":
             return platform.machine().lower() in ("x86_64", "amd64")
-        return precision == "bf16" and "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+        return precision == "bf16" and _has_bf16()
 
     def installation(self) -> object:
         """Another OpenVINO, another CPU, or any change to the rewrites and their settings makes new plans."""
@@ -56,15 +56,8 @@ class OpenVino(Engine):
         """Buffers are contiguous, except that an N×C×H×W output may have its channels last in memory."""
         shapes = {name: buffers[name].shape for name in graph.signature.inputs}
         turned = [name for name in graph.signature.outputs if not buffers[name].flags.c_contiguous]
-        key = (
-            graph.sha256,
-            graph.precision,
-            shapes,
-            turned,
-            graph.sparse is None,
-            graph.early,
-            self.installation(),
-        )
+        parts = graph.sparse is None, graph.early, graph.raised
+        key = graph.sha256, graph.precision, shapes, turned, parts, self.installation()
         plan = cached_plan(
             self.name,
             graph.name,
@@ -104,12 +97,18 @@ class _Compiled(Executable):
             self._run.complete()
 
 
+def _has_bf16() -> bool:
+    return "BF16" in core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 def _compile(graph: GraphFile, shapes: Mapping[str, Shape], turned: Sequence[str]) -> Plan:
     model = core().read_model(graph.path)
     _widen_weights(model)
     model.reshape(shapes)
     if graph.precision == "int8":
         lower_int8(model, import_openvino().opset13)
+        if graph.raised and _has_bf16():
+            narrow_raised(model, import_openvino().opset13, graph.raised)
     for name in turned:
         result = model.output(name).get_node()
         value = result.input_value(0)
