@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -68,10 +69,6 @@ class _Attempt(NamedTuple):
     """The measures that calibration's own cases found wanting."""
     cost: float = 0.0
     """Roughly, a case's mean time with its second looks, where FP32's is 1."""
-
-    @property
-    def is_sound(self) -> bool:
-        return not set(self.failed) - {"second_looks"}
 
 
 class Calibrator:
@@ -186,7 +183,7 @@ class Calibrator:
             own = self._gate(observed.cases, self._target) if self._target.gpu else observed
             attempts = self._attempts(own, drafts, stages, raiser if fallback else None)
             # The fastest of those that were good enough, or else of all.
-            plan, margins, *_ = min(attempts, key=lambda attempt: (not attempt.is_sound, attempt.cost))
+            plan, margins, *_ = min(attempts, key=lambda attempt: (bool(attempt.failed), attempt.cost))
             calibration = {
                 "radedge": __version__,
                 "inputs": " ".join(case.digest for case in observed.cases),
@@ -251,21 +248,21 @@ class Calibrator:
             if raiser is None or not self._comparator.raises_layers:
                 return [_Attempt(plan, margins)]
             values = own.compare(drafts.bundle(plan, margins=margins), precision).values
-            measures = judge(
-                {name: value for name, value in values.items() if name not in COUNTS}, self._limits
-            )
-            failed = failures_of(list(map(with_slack, measures)))
+            measured = {
+                name: each for name, each in values.items() if name not in COUNTS and each is not None
+            }
+            failed = failures_of(list(map(with_slack, judge(measured, self._limits))))
             looks = values.get("second_looks") or 0
             cost = 1 - _SAVED * raiser.share(plan) + looks
-            attempts.append(_Attempt(plan, margins, failed + ["second_looks"] * (looks > _MOST_LOOKS), cost))
-            verdict = f"wanting in {', '.join(names)}" if (names := attempts[-1].failed) else "good"
+            attempts.append(_Attempt(plan, margins, failed, cost))
+            verdict = f"wanting in {', '.join(failed)}" if failed else f"good, with {looks:.0%} second looks"
             log.info("Attempt %d, on calibration's own inputs: %s", len(attempts), verdict)
-            symptoms = {RULES[name].drift for name in names} - {""}
+            wanting = [*failed, "second_looks"] if looks > _MOST_LOOKS else failed
+            symptoms = {RULES[name].drift for name in wanting} - {""}
             plan = raiser.after(plan, symptoms) if symptoms else None
             # Even with no second look, the next would be slower than one that is good enough.
-            if plan and any(
-                each.is_sound and each.cost <= 1 - _SAVED * raiser.share(plan) for each in attempts
-            ):
+            best = min((each.cost for each in attempts if not each.failed), default=math.inf)
+            if plan and best <= 1 - _SAVED * raiser.share(plan):
                 break
         return attempts
 

@@ -54,7 +54,7 @@ RULES = {
     "word_map_correlation": Rule("Word map correlation, mean"),
     "same_prototype": Rule("Same top prototypes", ">=", 0.95),
     "prototype_iou": Rule("Their boxes' IoU, mean", ">=", 0.8),
-    "second_looks": Rule("Second looks, share", drift="decision"),
+    "second_looks": Rule("Second looks, share", "<=", 0.5, "decision"),  # Or margins could hide any fault.
     "labelled": Rule("Labelled inputs"),
     "accuracy_fp32": Rule("Accuracy in FP32"),
     "accuracy": Rule("Accuracy"),
