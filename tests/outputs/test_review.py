@@ -314,6 +314,14 @@ def test_a_mark_never_passes_to_another_result_or_run_and_is_not_lost(show, tmp_
     assert sorted(row["source"] for row in rows_of(saved(page, tmp_path, "#save-orphans"))) == ["a", "b"]
 
 
+def test_like_runs_of_an_earlier_release_keep_their_marks_apart(show):
+    lines = [frame("a", [0, 0, 9])]
+    opened(page := show(run_of("classify", id=None), lines, "one.html"))
+    press(page, "r")
+    assert texts(show(run_of("classify", id=None), lines, "two.html"), ".review") == [""]
+    assert texts(show(run_of("classify", id=None), lines, "one.html"), ".review") == ["1 right"]
+
+
 def test_a_table_loads_as_a_spreadsheet_saves_it(show, tmp_path):
     names = ['=1+1,"é";.png', "b", "c"]
     page = show(run_of("classify"), [frame(name, [0, 0, 9 - n]) for n, name in enumerate(names)])

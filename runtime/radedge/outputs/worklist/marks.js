@@ -13,8 +13,9 @@ const CLASSES = [...new Set([NORMAL, ...(gravity.size ? gravity.keys() : ["benig
 );
 const MOST_BYTES = 64 << 20;
 
-const keyOf = (runId, id) => `radedge mark ${runId} ${id}`;
-const UNSAVED = `radedge unsaved ${run.id}`;
+// Two runs of an earlier release can have one id, so there the page's path tells them apart.
+const OWN = run.unique ? run.id : run.id + location.pathname;
+const UNSAVED = `radedge unsaved ${OWN}`;
 const RUNS_HERE = `radedge runs ${location.pathname}`;
 
 const marks = new Map(); // By item id: its cells.
@@ -43,14 +44,14 @@ function readMarks() {
   marks.clear();
   keeping.orphans.clear();
   stored((storage) => {
-    const runs = new Set([...JSON.parse(storage.getItem(RUNS_HERE) ?? "[]"), run.id]);
+    const runs = new Set([...JSON.parse(storage.getItem(RUNS_HERE) ?? "[]"), OWN]);
     keeping.unsaved = keeping.unkept.size > 0 || storage.getItem(UNSAVED) !== null;
     for (const key of Object.keys(storage)) {
       const [, runId, id] = key.match(/^radedge mark (\S+) (\S+)$/) ?? [];
       if (!runs.has(runId)) continue;
       const values = JSON.parse(storage.getItem(key));
       const cells = Object.fromEntries(COLUMNS.map((column, index) => [column, values[index]]));
-      if (runId === run.id && itemWithId(id)) marks.set(id, cells);
+      if (runId === OWN && itemWithId(id)) marks.set(id, cells);
       else keeping.orphans.set(key, cells);
     }
     storage.setItem(RUNS_HERE, JSON.stringify([...runs]));
@@ -79,7 +80,7 @@ function cellsOf(item, { mark, label, time }) {
 
 /** With no `call`, the mark is removed. */
 function putMark(item, call) {
-  const [key, cells] = [keyOf(run.id, item.id), call && cellsOf(item, call)];
+  const [key, cells] = [`radedge mark ${OWN} ${item.id}`, call && cellsOf(item, call)];
   if (cells) marks.set(item.id, cells);
   else marks.delete(item.id);
   const kept = stored((storage) => {

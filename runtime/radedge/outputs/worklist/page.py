@@ -64,6 +64,7 @@ def _about(run: Mapping[str, Any], pipeline: Reporter, classes: Classes) -> dict
         **{key: run[key] for key in _SHOWN if key in run},
         # A run from before 0.7 has no id.
         "id": run.get("id") or _fingerprint(run["bundle"], run["settings"], run.get("working_folder")),
+        "unique": bool(run.get("id")),
         "ran": how_it_ran(run["precision"], run["gate"]),
         "probabilities": about_probabilities(classes) if classes else "",
         "gravity": list(zip(classes, gravities(classes), strict=True)),
