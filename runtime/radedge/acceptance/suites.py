@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
 from radedge.bundle.folder import DEMO_ULTRASOUND
@@ -29,6 +28,7 @@ from radedge.phantoms import breast, ultrasound
 from radedge.pipelines.dbt import settings as dbt
 from radedge.pipelines.dbt.cuda_steps import SOURCE as DBT_KERNELS
 from radedge.pipelines.dbt.cuda_steps import CudaSlices
+from radedge.pipelines.dbt.previews import mean_of_squares
 from radedge.pipelines.dbt.sequence import ClassificationSequence, DetectionSequence
 from radedge.pipelines.dbt.settings import CONFIDENCE
 from radedge.pipelines.dbt.tissue import Cells, surveyed
@@ -160,7 +160,7 @@ class _Tomosynthesis(Suite):
         """Those that measure, cut and reduce a slice that was decoded on the GPU."""
         values, square = self.phantoms[0][1], Box(100, 200, 171, 271)
         survey, shades = surveyed(values).survey, stretch(np.arange(1024, dtype=np.uint16))
-        preview = np.asarray(Image.fromarray(shades[values]).reduce(3))
+        preview = mean_of_squares(shades[values], 3)
         with closing(Gpu(device)) as gpu, gpu.in_use():
             steps, stored, scratch = CudaSlices(gpu), *(gpu.array(values.shape, np.uint16) for _ in range(2))
             crop, reduced = (

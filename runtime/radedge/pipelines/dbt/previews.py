@@ -24,6 +24,16 @@ def reduction(shape: Size) -> int:
     return max(max(shape) // _SIDE, 1)
 
 
+def mean_of_squares(pixels: Pixels, factor: int) -> Pixels:
+    """What the GPU's ``reduce`` must give. Pillow's own rounds differently from one version to the next."""
+    rows, columns = (np.arange(0, side, factor) for side in pixels.shape)
+    sums, counts = (
+        np.add.reduceat(np.add.reduceat(each, rows, dtype=np.int32), columns, axis=1)
+        for each in (pixels, np.ones_like(pixels))
+    )
+    return np.asarray((sums + counts // 2) // counts, np.uint8)
+
+
 def around(slices: Iterable[int], depths: Sequence[int]) -> list[int]:
     """The stored indices that a reader is shown, by depth: those near ``slices``, or else the middle one."""
     by_depth = sorted(range(len(depths)), key=depths.__getitem__)

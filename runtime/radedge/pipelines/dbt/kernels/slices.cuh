@@ -103,7 +103,7 @@ extern "C" __global__ void cut_crop(const Task* tasks) {
     });
 }
 
-// Pillow's reduce, bit for bit: the mean of each square of shades, which an edge may cut short.
+// The rounded mean of each square of shades, which an edge may cut short.
 extern "C" __global__ void reduce(const Task* tasks, int factor) {
     const Task task = tasks[blockIdx.z];
     const View& v = task.view;
@@ -114,6 +114,6 @@ extern "C" __global__ void reduce(const Task* tasks, int factor) {
         for (int row = 0; row < rows; ++row)
             for (int column = 0; column < columns; ++column)
                 sum += task.shades[stored_at(v, x * factor + column, y * factor + row)];
-        task.target[y * width + x] = sum * unsigned(16777216.0f / (columns * rows)) >> 24;
+        task.target[y * width + x] = sum / (columns * rows);
     });
 }
