@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from radedge.bundle import Bundle
+from radedge.core import decision
 from radedge.core.results import Provenance
 from radedge.engines.base import Engine
 from radedge.errors import DeclinedError
@@ -104,6 +105,7 @@ class Program(ABC):
         job, contender = self.job, self.contender
         published = {"as_published": not contender.defaults, "any_image": not contender.defaults}
         start = partial(load, device=job.device, **job.options, **published)
+        bundle = bundle if contender.defaults else without_decision(bundle)
         engine: str | Engine = contender.engine
         precision = contender.precision if contender.kind in (OURS, "onnxruntime") else "fp32"
         if contender.kind in TUNED:
@@ -225,6 +227,12 @@ class Workload(ABC):
     def notes(self, report: Json, ours: Json) -> Iterator[str]:
         """Lines under the table. ``ours`` is the chosen radedge's row."""
         return iter(())
+
+
+def without_decision(bundle: Bundle) -> Bundle:
+    """The research code has no operating point, so answers are compared without one."""
+    settings = {key: value for key, value in bundle.manifest.settings.items() if key != decision.SETTING}
+    return replace(bundle, manifest=replace(bundle.manifest, settings=settings))
 
 
 def baseline_provenance(bundle: Bundle, device: str) -> Provenance:

@@ -17,7 +17,7 @@ from radedge.bundle import Bundle
 from radedge.engines.static import StaticGraph
 from radedge.execution.tracing import Span, Stage
 from radedge.system.files import create
-from radedge_bench.contender import EAGER, OURS, TUNED, Contender, Json, Workload
+from radedge_bench.contender import EAGER, OURS, TUNED, Contender, Json, Workload, without_decision
 from radedge_bench.dbt import Tomosynthesis
 from radedge_bench.radformer import Ultrasound
 from radedge_bench.trials import Trial, Trials
@@ -137,7 +137,7 @@ def save(content: Json, path: Path) -> None:
 def _agreement(workload: Workload, bundle: Bundle, each: Trial, expected: list[Any]) -> Json:
     """A benchmark has too few inputs for the gate's least numbers of cases, so those limits are left out."""
     found = [run.answer for run in each.runs[: len(expected)]]
-    values = workload.agreement(bundle, found, expected[: len(found)])
+    values = workload.agreement(without_decision(bundle), found, expected[: len(found)])
     measured = {name: value for name, value in values.items() if value is not None and name not in COUNTS}
     failed = failures_of(judge(dict(measured), {}))
     return {"agreement": dict(values), "limits_failed": failed, "agrees": not failed}
