@@ -13,6 +13,9 @@ from support.models import save, small_radformer
 from support.places import simulated
 from support.shared import shared
 
+# Tests share few cores, so an idle thread must not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # A background job ignores Ctrl-C, and so would the commands that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

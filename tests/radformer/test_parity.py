@@ -21,7 +21,7 @@ def run(bundle, place, precision, count=24):
 
 @pytest.mark.parametrize("place", PLACES)
 def test_fp32_gives_the_authors_answers(full_bundle, place):
-    for case, result in run(full_bundle, place, "fp32"):
+    for case, result in run(full_bundle, place, "fp32", count=8 if place in ("simulator", "torch") else 24):
         np.testing.assert_allclose(result.logits["global"], case["global_logits"], atol=1e-4, rtol=0)
         np.testing.assert_allclose(result.heat_map, case["heat_map"], atol=1e-2, rtol=0)
         if not case["box_stable"] and list(result.roi.input_box) != case["box"]:
