@@ -141,7 +141,7 @@ def dbt(
         str | None,
         typer.Option(
             help="What the classifier's crops had subtracted: one number, or three with commas. "
-            "Default: as recorded, as --prototypes shows, or 0.5 for Berti's."
+            "Default: as recorded, as the model or --prototypes shows, or 0.5."
         ),
     ] = None,
     std: Annotated[str | None, typer.Option(help="What they were then divided by, as for --mean.")] = None,

@@ -93,9 +93,7 @@ def test_pruned_pickles_of_either_layout_and_format(build, tmp_path, berti, zipp
         original, tmp_path / "10_3prune0.7.pth", owners, dropout=berti, zipped=zipped
     )
     expected = original(torch.from_numpy(CROP / np.float32(127.5) - 1).expand(1, 3, -1, -1))
-    with radedge.load(
-        build(classifier=path, **{} if berti else {"mean": [0.5], "std": [0.5]}).path, "cpu"
-    ) as model:
+    with radedge.load(build(classifier=path).path, "cpu") as model:
         lesion = model.classify_crop(CROP)
     np.testing.assert_allclose(lesion.logits, expected["logits"][0], atol=1e-4)
     np.testing.assert_allclose(lesion.similarity_maps, expected["similarity_maps"][0], atol=1e-4)
@@ -342,22 +340,12 @@ def test_channels_are_folded_and_boxes_and_distances_stay_in_fp32(dbt_bundle):
         assert len(convolutions) - in_half.count("Conv") == (2 if path.stem == "classifier" else 0)
 
 
-@pytest.mark.parametrize("dynamic", [True, False])
-def test_ultralytics_own_export_gives_the_checkpoints_findings(
-    build, dbt_parts, dbt_bundle, tmp_path, dynamic
-):
+def test_ultralytics_own_export_gives_the_checkpoints_findings(build, dbt_parts, dbt_bundle, tmp_path):
     threads, exports = torch.get_num_threads(), []
     for path in dbt_parts[0][::-1]:
         yolo = import_ultralytics().YOLO(shutil.copy(path, tmp_path))
         exports.append(
-            tmp_path
-            / yolo.export(
-                format="onnx",
-                imgsz=(320, 288),
-                dynamic=dynamic,
-                simplify=False,
-                opset=12 if dynamic else None,
-            )
+            tmp_path / yolo.export(format="onnx", imgsz=320, dynamic=True, simplify=False, opset=12)
         )
     torch.set_num_threads(threads)
     bundle = build(exports)

@@ -61,6 +61,14 @@ def test_tensorrt_builds_a_densenet(built):
     assert_rtx_builds(built("densenet")[1], "classifier")
 
 
+@pytest.mark.parametrize("normalisation", [BERTI, CHEN])
+@pytest.mark.parametrize("backbone", ["vgg_bn", "densenet"])
+def test_a_first_batch_norm_shows_the_normalisation(tmp_path, backbone, normalisation):
+    loaded = load_protopnet(Chen(backbone, normalisation).save(tmp_path / "a.pth"))
+    assert loaded.model.normalisation == normalisation
+    assert "first batch norm shows" in " ".join(loaded.checkpoint.notes.read)
+
+
 def test_a_state_dicts_normalisation_is_recorded_or_given(tmp_path):
     (chen := Chen("vgg")).save(tmp_path / "whole.pth")
     torch.save({"state_dict": chen.state, "mean": IMAGENET[0], "std": IMAGENET[1]}, tmp_path / "recorded.pth")
@@ -68,8 +76,7 @@ def test_a_state_dicts_normalisation_is_recorded_or_given(tmp_path):
     assert load_protopnet(tmp_path / "recorded.pth").model.normalisation == CHEN
     assert load_protopnet(bare, mean=IMAGENET[0], std=IMAGENET[1]).model.normalisation == CHEN
     assert load_protopnet(bare, mean=[127.5], std=[127.5]).model.normalisation == BERTI
-    with pytest.raises(CheckpointError, match="does not record how crops were normalised"):
-        load_protopnet(bare)
+    assert "--mean 0.485" in load_protopnet(bare).checkpoint.notes.assumed[0]
     with pytest.raises(CheckpointError, match="Give --mean and --std"):
         load_protopnet(bare, mean=[0.3], std=[0])
 

@@ -1,5 +1,6 @@
 """YOLO11, YOLO26, several classes and end-to-end exports, against Ultralytics' own predictions."""
 
+import csv
 import json
 import shutil
 
@@ -16,6 +17,7 @@ from radedge_build.dbt.build import build_dbt, restore_yolo
 from radedge_build.dbt.yolo import import_ultralytics
 from support.detectors import ClassicYolo, as_detected, assert_rtx_builds, export_onnx, make_yolo, phantom
 from support.places import PLACES, options_for
+from support.volumes import write_volume
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
@@ -165,3 +167,17 @@ def test_with_no_classifier_nothing_is_cleared(bundles):
     assert [finding.suspicion for finding in findings] == pytest.approx([each.score for each in findings])
     assert findings[0].detector_class in findings[0].headline
     assert max(np.ptp(finding.crop) for finding in findings) > 200
+
+
+def test_a_run_with_no_classifier_has_its_pictures_tables_and_dicom(cli, bundles, tmp_path):
+    volume, run = write_volume(tmp_path / "a.dcm", np.stack(SLICES[:1] * 2)), tmp_path / "run"
+    status, _, messages = cli("screen", bundles["yolo11"].path, volume, "-o", run, "--dicom", "--workers", 0)
+    assert status == 0, messages
+    studies, findings = (
+        list(csv.DictReader((run / name).read_text("utf-8-sig").splitlines()))
+        for name in ("studies.csv", "findings.csv")
+    )
+    assert {row["label"] for row in (*studies, *findings)} == {"unclassified"}
+    assert {row["detector_class"] for row in findings} <= set(CLASSES)
+    assert (run / findings[0]["picture"]).exists()
+    assert b"has no classifier" in next(run.glob("dicom/*-sr.dcm")).read_bytes()

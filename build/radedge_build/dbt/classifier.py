@@ -112,24 +112,25 @@ def load_protopnet(
             owners = tuple(identity.argmax(1).tolist())
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{path}: not a usable ProtoPNet checkpoint: {error}. {_REMEDY}") from None
-    bertis = any(norm for _, norm in model.units) or (module and "current_in_channels" in module.state)
-    if not (normalisation or pictures or bertis):
-        raise CheckpointError(
-            f"{path}: it comes from Chen's code, which does not record how crops were normalised. If it was "
-            "unchanged, give --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225; for crops from −1 to 1, "
-            "give --mean 0.5 --std 0.5. `radedge build` can also tell from --prototypes."
-        )
     model.normalisation = normalisation or BERTI
     examples: list[Example] = []
     if pictures:
         examples, owners = _read_examples(
             pictures, model, owners, [normalisation] if normalisation else [BERTI, CHEN]
         )
-    if not normalisation:
-        how = "by ImageNet's mean and std" if model.normalisation == CHEN else "from −1 to 1"
-        (notes.read if pictures else notes.assumed).append(
-            f"{(pictures or path).name}: crops are scaled {how}"
+    # Berti's fork is known by its batch norms among the add-on layers.
+    chens = not any(norm for _, norm in model.units)
+    fitted = _by_batch_norm(model) if chens and not (normalisation or pictures) else None
+    model.normalisation = fitted or model.normalisation
+    how = "by ImageNet's mean and std" if model.normalisation == CHEN else "from −1 to 1"
+    if not normalisation and (pictures or fitted):
+        evidence = "pictures show" if pictures else "first batch norm shows"
+        notes.read.append(f"{path.name}: crops are scaled {how}, as its {evidence}")
+    elif not normalisation:
+        remedy = (
+            ". If Chen's code trained it unchanged, give --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
         )
+        notes.assumed.insert(0, f"{path.name}: crops are scaled {how}{remedy * chens}")
     notes.read.append(
         f"{path.name}: a {model.features.name}; {len(model.units)} add-on layers; "
         f"{model.last_layer.in_features} prototypes"
@@ -181,6 +182,26 @@ def _normalisation(
             "Give --mean and --std as in its training."
         )
     return Normalisation(means, stds)
+
+
+def _by_batch_norm(model: ProtoPNet) -> Normalisation | None:
+    """The first batch norm's running mean is the first convolution's answer to the average crop.
+
+    That crop is some grey, and ImageNet's normalisation gives grey three unequal channels. None unless
+    one normalisation fits it closely, and the other far less so.
+    """
+    net = model.features
+    conv, norm = (net.conv1, net.bn1) if isinstance(net, ResNet) else net.features[:2]
+    if not isinstance(norm, nn.BatchNorm2d) or norm.running_mean is None:
+        return None
+    misfits = {}
+    for each in (BERTI, CHEN):
+        ends = (torch.tensor([[0.0], [1.0]]) - torch.tensor(each.mean)) / torch.tensor(each.std)
+        black, white = conv(ends[:, :, None, None].expand(-1, -1, SIDE, SIDE)).mean(dim=(2, 3))
+        way, found = white - black, norm.running_mean - black
+        misfits[each] = float((found - way * (found @ way / (way @ way)).clamp(0, 1)).norm())
+    best, other = sorted(misfits, key=misfits.__getitem__)
+    return best if misfits[best] < min(misfits[other], float(norm.running_mean.norm())) / 5 else None
 
 
 def _read_examples(
