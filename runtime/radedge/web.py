@@ -44,6 +44,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 _STALLED = 30  # Seconds after which a client that has stopped sending or reading is dropped.
+_READ = 1 << 20  # Bytes. A 640×480 RGB frame then arrives in one piece.
 
 # aiohttp's own messages quote a malformed request, which may hold a name or the token.
 _SILENT = logging.Logger("aiohttp", logging.CRITICAL + 1)
@@ -141,6 +142,8 @@ async def watched(request: web.Request, read: Callable[[], Awaitable[T]], limit:
     if (request.content_length or 0) <= limit:
         if request.transport is None:
             raise ConnectionResetError
+        # asyncio reads 256 KiB at a time, and has no option for it.
+        request.transport.max_size = _READ  # type: ignore[attr-defined]
         watchdog = asyncio.get_running_loop().call_later(_STALLED, request.transport.abort)
         try:
             found = await read()
@@ -229,7 +232,7 @@ class HttpServer:
             keepalive_timeout=idle,
             shutdown_timeout=grace,
             handler_cancellation=True,
-            read_bufsize=1 << 20,  # A frame then arrives without a pause.
+            read_bufsize=_READ,
         )
 
         async def start() -> None:

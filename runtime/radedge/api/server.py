@@ -295,11 +295,14 @@ class Api:
 
 async def _body_of(request: web.Request, limit: int, remedy: str, count: Callable[[int], None]) -> memoryview:
     """In one allocation if its length is declared, as growing a buffer costs a large frame milliseconds."""
-    body, size = np.empty(min(request.content_length or 0, limit), np.uint8), 0
+    body, size = np.empty(0, np.uint8), 0
     async for piece in pieces(request, limit, remedy):
         count(len(piece))
-        if size + len(piece) > len(body):  # It is chunked or compressed.
-            body = np.concatenate([body[:size], np.empty(size + len(piece), np.uint8)])
+        if not size and request.content.at_eof():
+            return memoryview(piece)
+        if size + len(piece) > len(body):  # A chunked or compressed one grows.
+            larger = np.empty(max(request.content_length or 0, 2 * size + len(piece)), np.uint8)
+            larger[:size], body = body[:size], larger
         body.data[size : size + len(piece)] = piece
         size += len(piece)
     return body.data[:size]
