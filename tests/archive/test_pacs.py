@@ -376,6 +376,11 @@ def test_credentials_go_to_the_pacs_and_nowhere_else(classify, year, orthanc, tm
         assert other.credentials == {None}
         assert SECRET.encode() not in everything(classify)
 
+        monkeypatch.setenv("RADEDGE_TO_TOKEN", "its-own")
+        other.tamper = lambda *_: (401, {}, b"")
+        assert classify(year.folder, *QUICK, "--tls-ca", certificate, "--to", other.url) == 2
+        assert other.credentials == {None, "Bearer its-own"}
+
         other.requests.clear()
         pacs.tamper = lambda path, *_: (302, {"Location": f"{other.url}?key={SECRET}"}, b"")
         assert classify(*command) == 2

@@ -59,8 +59,9 @@ class PacsOptions:
         str | None,
         typer.Option(
             metavar="PACS",
-            help="Store the --dicom objects there, each once: a DICOMweb URL, or TITLE@HOST:PORT. If the "
-            "inputs come from another URL, its credentials are in RADEDGE_TO_TOKEN and so on.",
+            help="Store the --dicom objects there, each once: a DICOMweb URL, or TITLE@HOST:PORT. Its "
+            "credentials are RADEDGE_TO_TOKEN and so on, or else RADEDGE_PACS_TOKEN and so on, unless the "
+            "inputs come from another server's URL.",
         ),
     ] = None
     send: Annotated[str, typer.Option(help="What --to gets, of the report, pictures and boxes.")] = "sr,sc,pr"
@@ -132,13 +133,14 @@ class PacsOptions:
         tls, secure = Tls(self.tls_cert, self.tls_key, self.tls_ca), bool(self.tls_cert or self.tls_ca)
         listens = self.listen and option == "INPUT"
         if re.fullmatch(_URL, address):
-            from radedge.pacs.dicomweb import DicomWeb, check_url, origin_of
+            from radedge.pacs.dicomweb import DicomWeb, authorization, check_url, origin_of
 
             origin = origin_of(url := check_url(address.strip()))
             if listens or (secure and origin[0] == "http"):
                 raise UsageError(f"{url} takes no {'--listen' if listens else 'TLS, as it is not https'}.")
             is_other = isinstance(source, DicomWeb) and origin_of(source.address) != origin
-            variables = "RADEDGE_TO" if is_other else "RADEDGE_PACS"
+            has_own = option == "--to" and authorization("RADEDGE_TO")
+            variables = "RADEDGE_TO" if is_other or has_own else "RADEDGE_PACS"
             return DicomWeb(url, self.patience, tls.context(server=False), variables)
         from radedge.pacs.dimse import Dimse, Listener
 
