@@ -8,6 +8,7 @@ import pytest
 
 from radedge.errors import UsageError
 from radedge.evaluation import evaluate_detections, evaluate_run
+from radedge.readers.series import UNCONFIRMED, UNCOUNTED
 from support.runs import finding, frame_line, unanswered, volume_line, write_run, write_table
 
 CANCER, BENIGN = finding(0.9, 3), finding(0.8, -3, x=500)
@@ -53,6 +54,15 @@ def test_each_level_has_the_worklists_verdicts():
     assert counts(evaluate_detections("run", boxes, "labels.csv")) == expected | {
         "found boxes": [1, 0, 0, 0, 1, 0]
     }
+
+
+def test_a_series_is_scored_unless_its_headers_show_it_short():
+    lines = [volume_line("S1", "lcc", notes=[UNCONFIRMED]), volume_line("S2", "lcc", notes=[UNCOUNTED])]
+    table = write_table("labels.csv", "StudyUID,View,Cancer", ["S1,lcc,0", "S2,lcc,0"])
+    write_run("series", lines, "screen")
+    result = evaluate_run("series", table)
+    assert counts(result)["studies"][-2:] == [1, 1]
+    assert "give no length: 1 (S1/lcc.dcm)" in " ".join(result.warnings)
 
 
 def test_cases_with_no_verdict_can_be_left_out():

@@ -19,7 +19,7 @@ from radedge.phantoms import breast as phantom
 from radedge.pipelines.base import Job
 from radedge.pipelines.dbt import pipeline
 from radedge.pipelines.radformer.model import RadFormerModel
-from radedge.readers.volumes import reopen
+from radedge.readers.volumes import read_volume
 from support.dicom import PATIENT_NAME, encode, picture, write_ultrasound
 from support.programs import dciodvfy_errors, run
 from support.shared import ROOT, shared
@@ -48,7 +48,7 @@ def objects(tmp_path, monkeypatch):
             return Screening(files[0], origin, len(volume), volume.decode(0).shape, False, findings)
 
         writer = Writer(tmp_path, {files[0]: 1}, dicom=True, settings={"stride": 1}, digest=lambda _: digest)
-        job = Job(1, files, reopen(files).laterality)
+        job = Job(1, files, (volume := read_volume(files)).laterality, volume.notes)
         ((line,),) = pipeline.PIPELINE.run(model, [job], writer, lambda count: None)
         return {name[:-4].rpartition("-")[2]: tmp_path / name for name in line["dicom"]}
 
@@ -144,7 +144,7 @@ def test_dcmtk_shows_a_frame_through_the_presentation_state_as_radedge_does(obje
     for index in range(2) if "per_frame" in options else [1]:
         run("dcmp2pgm", "-p", state, "-f", index + 1, source, tmp_path / "shown.pgm")
         shown = np.asarray(Image.open(tmp_path / "shown.pgm"), int)
-        assert np.abs(shown - reopen([str(source)]).display(index)).max() <= 1
+        assert np.abs(shown - read_volume(source).display(index)).max() <= 1
     assert not dciodvfy_errors(state)
 
 
@@ -204,11 +204,18 @@ def test_a_volume_with_no_findings_gets_a_report_that_says_so(objects, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("count", "total", "flag"),
-    [(5, None, "PARTIAL"), (5, 1, "PARTIAL"), (1, 1, "PARTIAL"), (5, 5, "COMPLETE")],
+    ("count", "header", "flag"),
+    [
+        (5, {}, "PARTIAL"),
+        (5, {"ImagesInAcquisition": 1}, "PARTIAL"),
+        (1, {"ImagesInAcquisition": 1}, "PARTIAL"),
+        (5, {"ImagesInAcquisition": 5}, "COMPLETE"),
+        (5, {"BodyPartThickness": 22}, "PARTIAL"),
+        (5, {"BodyPartThickness": 5}, "COMPLETE"),
+    ],
 )
-def test_a_series_is_complete_only_if_its_headers_give_its_total(objects, tmp_path, count, total, flag):
-    report = objects(write_series(tmp_path / "in", breast(count), ImagesInAcquisition=total))["sr"]
+def test_a_series_is_complete_only_if_its_headers_confirm_it(objects, tmp_path, count, header, flag):
+    report = objects(write_series(tmp_path / "in", breast(count), **header))["sr"]
     assert dcmread(report).CompletionFlag == flag
     assert ("No findings." in texts(report)) == (flag == "COMPLETE")
     assert ("MAY BE INCOMPLETE" in texts(report)) == (flag == "PARTIAL")
@@ -397,5 +404,5 @@ def test_a_finding_is_headlined_by_its_suspicion_and_explained_by_what_decided_i
     (card,) = pipeline.PIPELINE.summarise(
         [{"source": "a", "slices": 3, "findings": [doubtful.to_dict()]}], doubtful.classes
     ).details["findings"]
-    assert [number for number, *_ in card[7]] == [3, 2, 4]
+    assert [number for number, *_ in card[8]] == [3, 2, 4]
     assert card[9] == -6.5

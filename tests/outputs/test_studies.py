@@ -108,10 +108,10 @@ def test_each_table_has_its_own_kind_of_row(tmp_path):
 
 
 def test_a_series_that_may_lack_slices_is_never_clear(tmp_path):
-    read = tables(tmp_path, volume("a", notes=[f"No total, {UNCOUNTED}"]))
+    read = tables(tmp_path, volume("a", notes=[f"It was joined. No total, {UNCOUNTED}"]))
     assert read["inputs"].label[0] == read["studies"].label[0] == "incomplete: no findings"
     assert not read["inputs"].complete[0]
-    assert UNCOUNTED in read["studies"].reason[0]
+    assert read["studies"].reason[0].endswith(f": No total, {UNCOUNTED}")
 
 
 @pytest.mark.parametrize("listed", [False, True])

@@ -50,9 +50,21 @@ def test_a_series_is_one_volume(tmp_path, positions):
     assert "single slice" in read(paths[3]).notes[0]
 
 
-@pytest.mark.parametrize(("kept", "doubted"), [(6, False), (4, True), (1, True)])
-def test_a_series_with_no_total_is_whole_only_if_it_spans_the_breast(tmp_path, kept, doubted):
-    write_series(tmp_path, SLICES[:kept], BodyPartThickness=6)
+@pytest.mark.parametrize(
+    ("kept", "header", "doubted"),
+    [
+        (6, {}, False),
+        (4, {}, True),
+        (1, {}, True),
+        (6, {"positions": False, "SliceThickness": 1}, False),
+        (4, {"positions": False, "SliceThickness": 1}, True),
+        (4, {"SliceThickness": 3}, False),  # Slabs that overlap.
+        (2, {"positions": False, "SliceThickness": 3}, True),
+        (2, {"positions": False, "SliceThickness": 3, "SpacingBetweenSlices": 3}, False),
+    ],
+)
+def test_a_series_with_no_total_is_whole_only_if_it_spans_the_breast(tmp_path, kept, header, doubted):
+    write_series(tmp_path, SLICES[:kept], BodyPartThickness=6, **header)
     assert read(tmp_path).notes[-1].endswith(series.UNCOUNTED) == doubted
 
 

@@ -82,7 +82,7 @@ def evaluate_detections(
         classifier=classifier,
         levels=measure_levels(levels, screened_only=screened_only),
         complete=cohort.complete,
-        warnings=(*cohort.warnings, *cautions, *warnings),
+        warnings=(*cohort.warnings, *(truth.warnings if truth else ()), *cautions, *warnings),
         notice=cohort.notice,
         truth=truth,
     )

@@ -63,8 +63,12 @@ class Truth:
 
     @classmethod
     def of(cls, run: Run) -> Truth:
-        """With no labels yet."""
-        return cls(run, [each.outcome for each in run.inputs], listed=run.listed)
+        """With no labels yet. A series is scored unless its headers show that it is short."""
+        given = [each.outcome for each in run.inputs]
+        outcomes = [each._replace(partial=False) if each.unconfirmed else each for each in given]
+        unconfirmed = [each.source for each in given if each.unconfirmed]
+        warnings = about(unconfirmed, "Series whose headers give no length", "They are taken to be whole.")
+        return cls(run, outcomes, listed=run.listed, warnings=warnings)
 
     @property
     def unit(self) -> str:
@@ -289,7 +293,8 @@ def _by_path(truth: Truth, table: Path, images: Path | None, split: str | None) 
     # A volume may have lesions of several classes. An image has one.
     rows = rows if run.pipeline.by_breast else _one_per_image(in_classes(rows, run.classes))
     root = table if table.is_dir() else images or table.parent
-    files, truth.warnings = match_sources({each: run.place_of(each) for each in sources}, rows, root)
+    files, warnings = match_sources({each: run.place_of(each) for each in sources}, rows, root)
+    truth.warnings += warnings
     places = {file: sources[source] for file, source in files.items()}
     answered = {place for place, each in enumerate(truth.outcomes) if each.status == "ok"}
     if answered.isdisjoint(places.values()):

@@ -11,7 +11,7 @@ from itertools import chain, groupby
 from typing import NamedTuple, Protocol
 
 from radedge.core.results import Classes, Line, Summary, gravities
-from radedge.readers.series import UNCOUNTED
+from radedge.readers.series import UNCONFIRMED, UNCOUNTED
 
 GRAVE, NOTHING_FOUND = 2, -1  # Between them is the gravity of each other class.
 PARTIAL = "partial"  # How an input is counted if it has a verdict, but not from all of its frames or slices.
@@ -44,6 +44,8 @@ class Outcome(NamedTuple):
     """How many of its frames or findings have a label."""
     partial: bool = False
     """Whether it has a verdict although a part of it may not have been judged."""
+    unconfirmed: bool = False
+    """Whether that is only because a series' headers do not tell its length."""
 
     @classmethod
     def of(
@@ -59,7 +61,8 @@ class Outcome(NamedTuple):
             assert worst
             return cls(source, worst["status"], study, view, side, worst["reason"])
         gaps = [worst["reason"]] if worst and worst["status"] in _MISSING else []
-        gaps += [f"{source}: {note}" for note in summary.notes if note.endswith(UNCOUNTED)]
+        doubts = (note.rpartition(". ")[2] for note in summary.notes if note.endswith(UNCOUNTED))
+        gaps += [f"{source}: {doubt}" for doubt in doubts]
         if first.get("truncated"):
             gaps.append(f"{source}: it has more findings than there is room for.")
         results = sum(count for _, count in summary.labels)
@@ -67,7 +70,8 @@ class Outcome(NamedTuple):
         known = _gravity_by_label(tuple(classes), classes.positive if isinstance(classes, Classes) else None)
         gravity = known.get(summary.label, GRAVE if results else NOTHING_FOUND)
         judged = summary.label, summary.suspicion, summary.odds, gravity, results
-        return cls(source, "ok", study, view, side, " ".join(gaps), *judged, bool(gaps))
+        unconfirmed = len(gaps) == 1 and gaps[0].endswith(UNCONFIRMED)
+        return cls(source, "ok", study, view, side, " ".join(gaps), *judged, bool(gaps), unconfirmed)
 
     @property
     def verdict(self) -> str:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # How a note ends if nothing shows that a series is whole. Such a volume is never called clear.
 UNCOUNTED = "so slices missing from either end may go unnoticed."
+UNCONFIRMED = f"no total, {UNCOUNTED}"  # Nor does anything show that it is short.
 
 _AGAIN = "Copy or export the whole series again."
 # Two positions could be a mammogram and its retake.
@@ -48,6 +49,7 @@ class SliceFile(NamedTuple):
     """How many files the header says there are."""
     thickness: float | None
     """Of the compressed breast, in millimetres."""
+    slab: tuple[float, float]
     identity: Identity
     stack: Stack | InputError
     refusal: WrongKindError | None
@@ -153,8 +155,8 @@ class SeriesGrouper:
         except InputError as error:
             stack = error
         expected, identity = placement.expected(dataset), placement.identity(dataset)
-        thickness = placement.thickness(dataset)
-        member = SliceFile(found, series, number, depth, expected, thickness, identity, stack, refusal)
+        sizes = placement.thickness(dataset), placement.slab(dataset)
+        member = SliceFile(found, series, number, depth, expected, *sizes, identity, stack, refusal)
         self._groups[placement.group(dataset)].append(member)
         return []
 
@@ -348,13 +350,15 @@ def _check_count(members: list[SliceFile], unread: Path | None) -> str:
             f"{unread} cannot be read, and may be a slice of this series. Copy it again, or move it away."
         )
     depths, thickness = _depths(members), max(each.thickness or 0 for each in members)
-    if not (depths and thickness):
-        return f"{'Their headers give' if count > 1 else 'Its header gives'} no total, {UNCOUNTED}"
+    thick, step = members[0].slab
+    step = (depths[-1] - depths[0]) / (count - 1) if depths else step
+    if not (step and thickness):
+        return f"{'Their headers give' if count > 1 else 'Its header gives'} {UNCONFIRMED}"
     # Scanners reconstruct the whole thickness or a little more, and round it to a millimetre.
-    span = (depths[-1] - depths[0]) * count / (count - 1)
+    span = step * (count - 1) + max(step, thick)
     if span > thickness - 1:
         return ""
-    return f"They span {span:.3g} mm of a breast of {thickness:.3g} mm and give no total, {UNCOUNTED}"
+    return f"Only {span:.3g} mm of a breast of {thickness:.3g} mm is at hand, {UNCOUNTED}"
 
 
 def _suspects(unread: list[Path]) -> dict[tuple[Path, str], Path]:

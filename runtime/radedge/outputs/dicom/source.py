@@ -74,12 +74,6 @@ class Source:
         """The first image's, within the range that a valid object may have."""
         return min(max(placement.instance(self.dataset) or 1, 1), 2**31 - 1)
 
-    @property
-    def may_lack_slices(self) -> bool:
-        """Whether it is slices, one to a file, with no total in their headers that shows them to be all."""
-        count, total = len(self.headers), max(placement.expected(each.dataset) or 0 for each in self.headers)
-        return placement.is_single(self.dataset) and (count != total or count == 1)
-
     def copy_identity(self, result: Dataset) -> None:
         """Gives an object that was made from ``images`` the real patient, study and source class."""
         if (retired := self.headers[0].sop_class) in _SUCCESSORS:

@@ -17,6 +17,7 @@ from radedge.outputs.dicom.report import Entry, build_report
 from radedge.outputs.dicom.source import Objects, Source
 from radedge.outputs.writer import Writer
 from radedge.readers.dicom import placement
+from radedge.readers.series import UNCOUNTED
 
 
 def objects(
@@ -41,7 +42,7 @@ def _report(context: ResultContext, result: Screening, volume: Volume, pictures:
     labels = Counter(finding.label for finding in result.findings)
     found = ", ".join(f"{each} {label}" for label, each in sorted(labels.items()))
     summary = f"{count} finding{'s' * (count > 1)}: {found}." if count else "No findings."
-    if partial := context.source.may_lack_slices:
+    if partial := len(volume) == 1 or any(note.endswith(UNCOUNTED) for note in volume.notes):
         summary = (
             "MAY BE INCOMPLETE: the headers do not confirm that the series is whole. "
             f"The slices at hand have {summary[0].lower()}{summary[1:]}"

@@ -25,6 +25,7 @@ _VIEW_CODES = {
 }
 _VIEWS = {code: view for view, codes in _VIEW_CODES.items() for code in codes}
 _POSITIONS = {side + view: view for view in (*_VIEW_CODES, "xcc", "at", "cv") for side in ("", "l", "r")}
+_THICKEST_SLICE = 2  # Millimetres. Thicker ones are slabs, which overlap.
 
 
 class Groups:
@@ -100,6 +101,16 @@ def thickness(dataset: Dataset) -> float | None:
     """Of the compressed breast, in millimetres."""
     places = dataset, *items(dataset, "XRay3DAcquisitionSequence")
     return next(filter(None, (number(place, "BodyPartThickness") for place in places)), None)
+
+
+def slab(dataset: Dataset) -> tuple[float, float]:
+    """A slice's thickness and its distance from the next, in millimetres, or 0 if not known."""
+    groups = Groups(dataset)
+    thick, step = (
+        abs(next(iter(groups.numbers(0, "PixelMeasuresSequence", keyword)), 0))
+        for keyword in ("SliceThickness", "SpacingBetweenSlices")
+    )
+    return thick, step or thick * (thick <= _THICKEST_SLICE)
 
 
 def is_single(dataset: Dataset) -> bool:
