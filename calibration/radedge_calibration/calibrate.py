@@ -227,6 +227,7 @@ class Calibrator:
                 sampler.of(name),
                 narrow,
                 lower=lower,
+                bf16=not self._target.gpu and self._target.accelerates("bf16"),
             )
             stages[name].calibrate(method)
         return observed, stages, sampler.runs

@@ -23,6 +23,8 @@ LOSS = ".loss"  # Ends the name of the factors that undo a tensor's gains.
 _POWER = 0.5
 _FAINTEST = 1 / 16  # A channel that calibration hardly saw is taken to be this strong.
 
+_ROUNDED_READERS = ("Concat", "Conv", "Resize", "Slice", "Split")
+
 
 def passes_gain(index: Index, node: NodeProto) -> list[str]:
     """The inputs whose channels' gains become those of the node's result."""
@@ -46,14 +48,13 @@ def groups_of(index: Index) -> list[set[str]]:
             group = {node.output[0]}.union(*(groups.get(name, {name}) for name in sources))
             groups.update(dict.fromkeys(group, group))
 
+    def carries_gain(node: NodeProto) -> bool:
+        return takes_gain(index, node) or bool(passes_gain(index, node))
+
     def may_gain(name: str) -> bool:
-        node = index.maker.get(name)
-        convs = [
-            reader for reader in index.readers[name] if reader.op_type == "Conv" and index.is_weighted(reader)
-        ]
-        fed = node is not None and (takes_gain(index, node) or bool(passes_gain(index, node)))
-        joined = any(reader.op_type in ("Concat", "Resize", "Split") for reader in index.readers[name])
-        return fed and not joined and all(takes_gain(index, conv) for conv in convs)
+        # These may read it rounded. For any other reader, its gains can be undone.
+        readers = [each for each in index.readers[name] if each.op_type in _ROUNDED_READERS]
+        return name in index.maker and all(map(carries_gain, [index.maker[name], *readers]))
 
     return [group for name, group in groups.items() if name == min(group) and all(map(may_gain, group))]
 

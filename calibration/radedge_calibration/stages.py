@@ -78,7 +78,10 @@ class Stage:
         narrow: bool = False,
         *,
         lower: bool = True,
+        bf16: bool = False,
     ) -> None:
+        """``bf16`` is for a variant that is judged with its raised layers in BF16. No other may run so."""
+        self._bf16 = bf16 and precision == "int8"
         self.name, self._precision, self._samples = graph.name, precision, samples
         self._answers, self.metric = KnownAnswers.load(graph), graph.metric
         model = onnx.load(graph.path, load_external_data=False)
@@ -131,7 +134,7 @@ class Stage:
         """A lowered graph as a CPU with BF16 runs it, if that differs."""
         convs = {layer_of(node) for node in self._index.nodes if node.op_type == "Conv"}
         raised = convs.intersection(self.layers).difference(layers)
-        if self._precision != "int8" or not raised:
+        if not (self._bf16 and raised):
             return None
         return to_half(widened(deepcopy(model)), "bf16", raised)
 
@@ -152,7 +155,7 @@ class Stage:
             "share": sum(self.work[layer] for layer in lowered) / (sum(self.work.values()) or 1.0),
             "raised": [layer for layer in self.layers if layer not in lowered],
             "always_float": [layer for layer in self.work if layer not in self.layers],
-            "bf16": self._precision == "int8",  # Its known answers allow for raised layers in BF16.
+            "bf16": self._bf16,
             "near_overflow": bool(self.near_overflow),
         }
 

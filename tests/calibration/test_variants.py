@@ -12,7 +12,7 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.answers import KnownAnswers, error_of
 from radedge.bundle.folder import sha256_of
-from radedge.engines.graphs import Index, gpu_model, layer_of
+from radedge.engines.graphs import Index, gpu_model, layer_of, signed
 from radedge.engines.openvino.compiling import compile_model, import_openvino
 from radedge.engines.openvino.int8 import narrow_raised
 from radedge.engines.selection import ENGINES
@@ -24,12 +24,13 @@ from radedge.pipelines.dbt.settings import NARROW_SLICE, USUAL_SLICE, Settings
 from radedge.system import cache
 from radedge_calibration.activations import Activations
 from radedge_calibration.graphs import OrtRunner
-from radedge_calibration.int8 import Quantiser
+from radedge_calibration.int8 import Quantiser, quantisable
 from radedge_calibration.lint import lint
 from radedge_calibration.rounding import largest_pair, nearest, round_filters
 from support.models import scan
 from support.places import PLACES, options_for
 from support.shared import ROOT
+from support.sketches import Sketch
 from support.variants import lowered, stage_of
 
 Q, DQ = "QuantizeLinear", "DequantizeLinear"
@@ -107,11 +108,19 @@ def test_a_cpu_with_bf16_runs_raised_layers_in_it_and_gives_the_known_answers(
     monkeypatch.setattr(
         "radedge.engines.openvino.narrow_raised", lambda *given: counts.append(narrow_raised(*given))
     )
-    bundle = Bundle.open(lowered(small_bundle, "int8", tmp_path / "mixed", lambda layers: layers[::2]))
+    bundle = Bundle.open(
+        lowered(small_bundle, "int8", tmp_path / "mixed", lambda layers: layers[::2], bf16=True)
+    )
     radedge.load(bundle, "cpu", "int8", engine="openvino").close()
     graphs = bundle.graphs("int8")
     assert sorted(counts) == sorted([0, len(graphs["global"].raised), len(graphs["local"].raised)])
     assert max(counts) > 3
+
+
+def test_raised_layers_stay_in_fp32_if_they_were_judged_so(small_bundle, tmp_path):
+    bundle = Bundle.open(lowered(small_bundle, "int8", tmp_path, lambda layers: layers[::2]))
+    assert bundle.manifest.variants["int8"].record_of("local")["raised"]
+    assert bundle.graphs("int8")["local"].raised == ()
 
 
 def test_boxes_scores_distances_and_sums_stay_in_float(small_bundle, dbt_bundle, variant_of):
@@ -172,10 +181,10 @@ def test_a_lowered_detector_has_its_own_answers_for_both_widths(dbt_bundle, vari
 @pytest.mark.parametrize("bundle", ["small_bundle", "dbt_bundle"])
 def test_a_gpus_signed_graph_gives_the_same_as_the_stored_one(request, variant_of, bundle):
     for graph in Bundle.open(variant_of(request.getfixturevalue(bundle), "int8")).graphs("int8").values():
-        signed, known = gpu_model(replace(graph, narrowed=False)), KnownAnswers.load(graph)
-        assert lint(signed) == []
-        assert onnx.TensorProto.UINT8 not in {each.data_type for each in signed.graph.initializer}
-        found = KnownAnswers.record(known.inputs, OrtRunner.of(signed)(known.inputs)).outputs
+        model, known = gpu_model(replace(graph, narrowed=False)), KnownAnswers.load(graph)
+        assert lint(model) == []
+        assert onnx.TensorProto.UINT8 not in {each.data_type for each in model.graph.initializer}
+        found = KnownAnswers.record(known.inputs, OrtRunner.of(model)(known.inputs)).outputs
         for name, expected in known.outputs.items():  # Far less than another right engine may differ.
             assert error_of(found[name], expected, graph.metric(name)) <= known.noise[name] / 3 + 1e-6
 
@@ -234,6 +243,27 @@ def test_equalising_saves_a_faint_channel_that_matters(small_bundle, monkeypatch
     equalised = error()
     monkeypatch.setattr("radedge_calibration.equalising._POWER", 0)
     assert equalised < error() / 2
+
+
+@pytest.mark.parametrize("between", ["Concat", "Slice", "MaxPool", "Add"])
+def test_gains_and_offsets_are_undone_whatever_lies_between_two_layers(between):
+    s = Sketch(1, 8, 6, 6)
+    faint = (
+        np.random.default_rng(0).normal(size=(16, 8, 1, 1)) * np.geomspace(0.05, 1, 16)[:, None, None, None]
+    )
+    x = s.op("Relu", s.op("Conv", "x", faint.astype("f4"), np.zeros(16, "f4")))
+    y, channels = {
+        "Concat": lambda: (s.op("Concat", x, x, axis=1), 32),
+        "Slice": lambda: (s.op("Slice", x, [8], [16], [1]), 8),
+        "MaxPool": lambda: (s.op("MaxPool", x, kernel_shape=[2, 2]), 16),
+        "Add": lambda: (s.op("Relu", s.op("Add", s.op("Relu", s.conv(x, 16, 16)), x)), 16),
+    }[between]()
+    model = s.model(s.op("Relu", s.conv(y, 8, channels)))
+    stored = Quantiser(model, [{"x": s.x}], "minmax")(list(map(layer_of, quantisable(Index(model)))))
+    (expected,), (found,) = (OrtRunner.of(each)({"x": s.x}).values() for each in (model, stored))
+    (on_a_gpu,) = OrtRunner.of(signed(stored))({"x": s.x}).values()
+    assert 0 < np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
+    assert np.linalg.norm(on_a_gpu - found) < 0.002 * np.linalg.norm(expected)
 
 
 def test_the_shared_weights_give_the_gradient_of_the_rounded_model(small_bundle):

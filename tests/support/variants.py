@@ -11,18 +11,22 @@ from radedge_calibration.measures import Measure, failures_of
 from radedge_calibration.stages import Stage
 
 
-def stage_of(graph, precision, method="minmax"):
+def stage_of(graph, precision, method="minmax", **options):
     inputs = KnownAnswers.load(graph).inputs
     probes = len(next(iter(inputs.values())))
-    stage = Stage(graph, precision, [{k: v[n : n + 1] for k, v in inputs.items()} for n in range(probes)])
+    stage = Stage(
+        graph, precision, [{k: v[n : n + 1] for k, v in inputs.items()} for n in range(probes)], **options
+    )
     stage.calibrate(method)
     return stage
 
 
-def lowered(path, precision, folder, keep=lambda layers: layers):
+def lowered(path, precision, folder, keep=lambda layers: layers, **options):
     """A bundle whose variant is marked as passed. ``keep`` picks the layers to lower."""
     bundle = Bundle.open(path)
-    stages = {name: stage_of(graph, precision) for name, graph in graphs_of(bundle, "fp32").items()}
+    stages = {
+        name: stage_of(graph, precision, **options) for name, graph in graphs_of(bundle, "fp32").items()
+    }
     folder.mkdir(exist_ok=True)
     draft = Drafts(bundle, precision, stages, folder).bundle({n: keep(s.layers) for n, s in stages.items()})
     (folder / "manifest.json").write_text(draft.manifest.to_json())
