@@ -80,7 +80,7 @@ class Outcome(NamedTuple):
     boxes: Sequence[Boxes] = ()
     """By slice."""
     seconds: float = 0.0
-    """For a slice, from the file."""
+    """From the file."""
     looks: SecondLook | None = None
     audited: Sequence[bool] = ()
     """For some of FP32's boxes, whether the screener allowed for it."""
@@ -130,9 +130,9 @@ class TomosynthesisComparator(Comparator):
         return [replace(case, item=some(case.item)) if len(case.item) > most else case for case in cases]
 
     def run(self, model: DbtModel, case: Case, expected: Outcome | None = None) -> Outcome:
-        start = time.perf_counter()
+        start = time.perf_counter() - model.preparing
         result = model(case.item)
-        seconds, looks = (time.perf_counter() - start) / result.slices, result.second_look
+        seconds, looks = time.perf_counter() - model.preparing - start, result.second_look
         findings = [Found.of(finding, result.region is not None) for finding in result.findings]
         features = [] if result.stage_means is None else [result.stage_means]
         audited: Sequence[bool] = ()
@@ -171,11 +171,12 @@ class TomosynthesisComparator(Comparator):
     def milliseconds(
         self, expected: Sequence[Outcome], found: Sequence[Outcome | None]
     ) -> tuple[float, float] | None:
-        """Medians, as the first case of each size waits for its engines. None if both did the same work."""
-        if not any(each and each.spared for each in found):
+        """From the file, on average. None if both did the same work, as on single slices searched whole."""
+        pairs = [(old, new) for old, new in zip(expected, found, strict=True) if new]
+        if not any(new.spared for _, new in pairs):
             return None
-        old, new = ([each.seconds for each in side if each] for side in (expected, found))
-        return 1e3 * float(np.median(old)), 1e3 * float(np.median(new))
+        scale = 1e3 / sum(len(old.boxes) for old, _ in pairs)
+        return scale * sum(old.seconds for old, _ in pairs), scale * sum(new.seconds for _, new in pairs)
 
     def compare(
         self, cases: Sequence[Case], expected: Sequence[Outcome], found: Sequence[Outcome | None]

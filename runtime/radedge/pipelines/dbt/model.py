@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -76,6 +77,8 @@ class DbtModel(Model):
         """Those of the variant's second look, if it has one."""
         self._regions = _regions_for(setup, region, self.margins)
         self._deciding = "fp32" if self.margins else setup.precision  # What gives boxes and classes.
+        self.preparing = 0.0
+        """The seconds spent so far on making detectors for new sizes, which a timing should leave out."""
         self._memories: list[SliceMemory] = []
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if setup.batch is None else setup.batch
@@ -278,7 +281,9 @@ class DbtModel(Model):
         def make(graphs: Graphs) -> DetectionSequence:
             return DetectionSequence(self.bundle, settings, graphs, shape, window, precision)
 
+        start = time.perf_counter()
         runner = self._runners.get(precision, key, self._slices_at_once, make, keep=self._shapes_kept())
+        self.preparing += time.perf_counter() - start
         return runner.sequence, runner
 
     def _shapes_kept(self) -> int:
