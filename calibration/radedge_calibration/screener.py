@@ -27,7 +27,7 @@ PIXELS, SCORE = 1, 0.005  # How far a finding's sides and its score may be from 
 # As shares of the detectors' size. With a fortieth, trained detectors' boxes near the skin moved by 4 pixels.
 _REGION_MARGINS = (0.1, 0.2)
 _SCORE_MARGINS = np.arange(0, WIDEST, 0.1)
-_ROOM = 1.5  # A margin is so many times what calibration's own slices needed.
+_ROOM = 1.5  # How many times what calibration's own slices needed is allowed for.
 _LEAST_DISTANCE, _MOST_DISTANCE = 0.02, 0.2
 _MORE_CANDIDATES = 1.25  # Beyond this, decoding at half size costs more second looks than it saves.
 _SAME_PLACE = 0.1  # The IoU at which a candidate answers for a box, whose sides FP32 then gives.
@@ -61,8 +61,7 @@ def choose_margins(bundle: Bundle, seen: Sequence[Seen], load: Callable[[Margins
                 if reference and means is not None and (own := search.stage_means) is not None:
                     shift = max(shift, abs(reference.distance(own) - reference.distance(means)))
                 advance(1)
-        held = [sum(covered(*each, settings, margin).sum() for each in slices) for margin in _SCORE_MARGINS]
-        score = round(min(_ROOM * float(_SCORE_MARGINS[np.argmax(held)]) + 0.1, WIDEST), 3)
+        score = _score_margin(slices, settings)
         distance = round(max(2 * shift, _LEAST_DISTANCE), 3)
         count = sum(len(candidates(found, settings, score)) for _, found in slices)
         return _Trial(replace(margins, score=score, distance=distance), count)
@@ -103,6 +102,17 @@ def above_noise(score: float, settings: Settings) -> bool:
     """Whether a change that the gate allows could not take this score under a threshold."""
     least = settings.confidence / len(settings.detectors)  # A box with no partner has half its confidence.
     return score > max(least, settings.least_score) + SCORE
+
+
+def _score_margin(slices: Sequence[tuple[Boxes, Sequence[Boxes]]], settings: Settings) -> float:
+    """From FP32's boxes on each slice, and the screener's.
+
+    The errors have a long tail, of which a few dozen slices show little. With trained detectors, one box in
+    150 needed four times the margin that held 98% of them.
+    """
+    held = np.array([sum(covered(*each, settings, n).sum() for each in slices) for n in _SCORE_MARGINS])
+    most, every = (float(_SCORE_MARGINS[np.argmax(held >= share * held.max())]) for share in (0.98, 1))
+    return round(min(max(4 * most, _ROOM * every) + 0.3, WIDEST), 3)
 
 
 def _region_margin(bundle: Bundle, seen: Sequence[Seen], load: Callable[[Margins], DbtModel]) -> int:
