@@ -74,12 +74,12 @@ dbt() {
         -o demo-dbt --confidence 0.5 --half --force --notice "$notice" \
         --classifier-licence 'Apache-2.0; trained on phantoms, from ImageNet weights'
     radedge reference demo-dbt volumes/volumes --paths volumes/paths.csv --device cpu
-    local unseen=(unseen/volumes --paths unseen/paths.csv --labels unseen/labels.csv --device cpu)
-    radedge calibrate demo-dbt "${unseen[@]}" --precision fp16 --region
-    radedge calibrate demo-dbt "${unseen[@]}"
+    local tables=(--paths unseen/paths.csv --labels unseen/labels.csv --device cpu)
+    radedge calibrate demo-dbt unseen/volumes "${tables[@]}" --precision fp16
+    radedge calibrate demo-dbt unseen/volumes/phantom-3-{40..79}.dcm "${tables[@]}"
+    # A bundle that fails with the region is still sound: it searches whole slices.
+    radedge calibrate demo-dbt unseen/volumes "${tables[@]}" --region --precision fp32 || (($? == 1))
     for precision in fp32 int8; do
-        # A bundle that fails with the region is still sound: it searches whole slices.
-        radedge calibrate demo-dbt "${unseen[@]}" --region --precision $precision || (($? == 1))
         radedge screen demo-dbt unseen/volumes --paths unseen/paths.csv -o screened --precision $precision \
             --no-pictures --force >/dev/null
         radedge evaluate screened --boxes unseen/boxes.csv --labels unseen/labels.csv

@@ -230,7 +230,9 @@ class Calibrator:
                 bf16=not self._target.gpu and self._target.accelerates("bf16"),
             )
             stages[name].calibrate(method)
-        return observed, stages, sampler.runs
+        # A stage that is kept in FP32 is part of the second look, whose share is reported apart.
+        kept = self._comparator.kept_in_fp32
+        return observed, stages, {name: 0 if name in kept else sampler.runs[name] for name in stages}
 
     def _attempts(
         self, own: Gate, drafts: Drafts, stages: Mapping[str, Stage], raiser: Fallback | None

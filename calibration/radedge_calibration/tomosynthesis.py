@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -130,9 +129,9 @@ class TomosynthesisComparator(Comparator):
         return [replace(case, item=some(case.item)) if len(case.item) > most else case for case in cases]
 
     def run(self, model: DbtModel, case: Case, expected: Outcome | None = None) -> Outcome:
-        start = time.perf_counter() - model.preparing
+        start = model.clock()
         result = model(case.item)
-        seconds, looks = time.perf_counter() - model.preparing - start, result.second_look
+        seconds, looks = model.clock() - start, result.second_look
         findings = [Found.of(finding, result.region is not None) for finding in result.findings]
         features = [] if result.stage_means is None else [result.stage_means]
         audited: Sequence[bool] = ()

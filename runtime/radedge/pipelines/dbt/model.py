@@ -46,6 +46,7 @@ from radedge.pipelines.dbt.verdict import decided
 from radedge.pipelines.domain import Reference
 from radedge.pipelines.inputs import picture_of, single
 from radedge.readers import as_volume
+from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +78,7 @@ class DbtModel(Model):
         """Those of the variant's second look, if it has one."""
         self._regions = _regions_for(setup, region, self.margins)
         self._deciding = "fp32" if self.margins else setup.precision  # What gives boxes and classes.
-        self.preparing = 0.0
-        """The seconds spent so far on making detectors for new sizes, which a timing should leave out."""
+        self._preparing = 0.0  # By ``clock``.
         self._memories: list[SliceMemory] = []
         self._explain = Explainer(bundle, self.settings)
         self._batch = (8 if gpu else 1) if setup.batch is None else setup.batch
@@ -153,6 +153,14 @@ class DbtModel(Model):
         )
         assert isinstance(search, SecondLookSearch)
         return search
+
+    def clock(self) -> float:
+        """Seconds, for comparing runs that are minutes apart. It stops while detectors are being made.
+
+        On the CPU it is the process's time over its cores, which other programs hardly change.
+        """
+        now = time.perf_counter() if self.target.gpu else time.process_time() / usable_cores()
+        return now - self._preparing
 
     def close(self) -> None:
         super().close()
@@ -281,9 +289,9 @@ class DbtModel(Model):
         def make(graphs: Graphs) -> DetectionSequence:
             return DetectionSequence(self.bundle, settings, graphs, shape, window, precision)
 
-        start = time.perf_counter()
+        start = self.clock()
         runner = self._runners.get(precision, key, self._slices_at_once, make, keep=self._shapes_kept())
-        self.preparing += time.perf_counter() - start
+        self._preparing += self.clock() - start
         return runner.sequence, runner
 
     def _shapes_kept(self) -> int:
