@@ -170,6 +170,17 @@ def test_only_a_new_threshold_withdraws_the_gates(cli):
     assert Bundle.open("new").manifest.settings == original.settings
 
 
+def test_a_mode_and_the_usual_way_each_get_a_command_to_gate_them_again(cli):
+    variant, report = Bundle.open(DBT).manifest.variants["int8"], Bundle.open(ULTRASOUND).manifest
+    variant = replace(variant, modes={"region": report.variants["int8"].reports})
+    folder = Path(shutil.copytree(DBT, "gated"))
+    (folder / "manifest.json").write_text(Bundle.open(DBT).manifest.with_variant("int8", variant).to_json())
+    volumes(24)
+    _, _, err = cli("evaluate", "run", "--boxes", "boxes.csv", "--fit", folder, "--false-positives", 2)
+    assert "--precision int8 --gate-only\n" in err
+    assert "--precision int8 --gate-only --region\n" in err
+
+
 def test_an_earlier_release_refuses_a_fitted_bundle():
     manifest = Bundle.open(ULTRASOUND).manifest
     graphs = {name: replace(each, outputs={}) for name, each in manifest.graphs.items()}

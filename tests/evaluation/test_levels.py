@@ -120,18 +120,30 @@ def test_a_readers_marks_on_volumes_whose_files_are_gone(cli):
         ("S1/lcc", "cancer,S1,lcc,20,100,100,50,50,right,cancer,1"),
         ("S1/lmlo", "cancer,S1,lmlo,20,,,,,wrong,no findings,"),
         ("S1/rcc", ",S1,rcc,20,500,100,50,50,unsure,benign,1"),
-        ("S2/lcc", "normal,S2,lcc,20,,,,,wrong,cancer,1"),  # Its other finding has no mark.
+        ("S2/lcc", "benign,S2,lcc,20,,,,,right,benign,2"),  # The finding that raised the alarm has no mark.
         ("S3/lcc", "normal,S3,lcc,20,,,,,right,no findings,"),
     ]
     write_table("marks.csv", MARKS, [f"{Path.cwd()}/{name}.dcm,{cells},{name}.dcm" for name, cells in rows])
     status, out, err = cli("evaluate", "run", "--labels", "marks.csv")
     assert status == 0
-    assert "2 right, 2 wrong, 1 unsure" in out
+    assert "3 right, 1 wrong, 1 unsure" in out
     assert "findings with no mark, and are left out: 1" in err
     assert "flatters" in err
     report = json.loads(Path("run/evaluation.json").read_text())
     assert list(report["levels"]["volumes"]["counts"].values()) == [1, 1, 0, 0, 1, 0]
-    assert report["marks"]["share_right"]["value"] == 0.5
+    assert report["marks"]["share_right"]["value"] == 0.75
+
+
+def test_marks_never_hide_the_models_errors():
+    dismissed = "S2/lcc.dcm,normal,S2,lcc,20,,,,,wrong,cancer,1,"  # Its benign finding has no mark.
+    assert counts(labelled(MARKS, dismissed))["volumes"] == [0, 0, 0, 1, 0, 0]
+    with pytest.raises(UsageError, match="line 3: a result is marked wrong, but has no true class"):
+        labelled(MARKS, dismissed, "S3/lcc.dcm,,S3,lcc,20,,,,,wrong,no findings,,")
+
+
+@pytest.mark.parametrize(("columns", "cells"), [("view", "LCC"), ("laterality,view", "Left,CC")])
+def test_a_view_as_other_tables_write_it(columns, cells):
+    assert counts(labelled(f"study,{columns},label", f"S1,{cells},cancer"))["volumes"] == [1, 0, 0, 0, 0, 0]
 
 
 def test_ultrasound_studies_and_duplicates():

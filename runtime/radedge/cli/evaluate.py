@@ -179,12 +179,14 @@ def _rewritable(path: Path, copy: Path | None) -> Bundle:
 def _say_stored(before: Bundle, after: Bundle, state: str) -> None:
     say(f"{after.path} {state} now. Results that were made before do not change.")
     for name, variant in before.manifest.variants.items():
-        if (now := after.manifest.variants[name]) != variant:
-            modes = [mode for mode, reports in variant.modes.items() if reports != now.modes[mode]]
-            options = " ".join([name, *["--gate-only"] * (name != "fp32"), *(f"--{mode}" for mode in modes)])
+        now = after.manifest.variants[name]
+        # A mode's gate counts only beside the usual one, so each has a command.
+        usual = [""] * ((variant.gate, variant.reports) != (now.gate, now.reports))
+        for mode in usual + [f" --{mode}" for mode, own in variant.modes.items() if own != now.modes[mode]]:
+            options = f"--precision {name}{' --gate-only' * (name != 'fp32')}{mode}"
             say(
-                f"{' with '.join([name, *modes])} passed its gate at another operating point, and is not "
-                f"chosen until it passes again: radedge calibrate {after.path} DATA --precision {options}"
+                f"{name}{mode and f' with{mode}'} passed its gate at another operating point, and is not "
+                f"chosen until it passes again: radedge calibrate {after.path} DATA {options}"
             )
 
 

@@ -51,7 +51,8 @@ def evaluate_detections(
     }
     found = sum(count_overlapped(rows, cohort.boxes[volume]) for volume, rows in kept.items())
 
-    boxed, listed = read_study_rows(Path(boxes)), read_study_rows(labels_path) if labels_path else []
+    boxed = read_study_rows(Path(boxes), dbtex=True)
+    listed = read_study_rows(labels_path, dbtex=True) if labels_path else []
     truth = _truth(cohort.run, boxed, listed) if cohort.run else None
     patients = _patients(cohort, [*boxed, *listed], truth)
     matches = Matches.of(cohort.predictions, cohort.boxes, patients)

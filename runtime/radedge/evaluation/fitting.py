@@ -195,6 +195,8 @@ def _whole_cases(truth: Truth, level: str | None) -> Cases:
         raise UsageError(f"No {level} are labelled. Give --level with one of {', '.join(levels)}.")
     if not levels:
         raise _TooFewError("The labels have no classes. Give a table that says which cases are cancer.")
+    if not truth.run.classes:
+        raise _TooFewError("The bundle has no classifier, so only --false-positives can be fitted.")
     if positive_class(truth.run.classes) is None:
         raise _TooFewError("The bundle has no class named malignant or cancer. Build it with --positive.")
     cases = levels[level or next(unit for unit in (*usual, *levels) if unit in levels)]

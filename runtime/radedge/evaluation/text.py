@@ -67,8 +67,8 @@ def fit_summary(fit: Fit) -> Iterator[str]:
     yield ""
     yield "The fit"
     if fit.level and decision.slope is not None:
-        scaling = f"{decision.slope:.3f} × the model's {decision.intercept:+.3f}"
-        yield f"  Calibrated log odds are {scaling}, for {fit.level.cases.truth.mean():.1%} positive."
+        scaling = f"{decision.intercept:.3f} + {decision.slope:.3f} × the model's"
+        yield f"  Calibrated log odds are {scaling}, where {fit.level.cases.truth.mean():.1%} are positive."
     yield f"  {decision.describe(fit.level.cases.positive if fit.level else '') or 'Verdicts do not change.'}"
     held_out = f"with the fit, each patient left out of it ({fit.folds} folds)"
     if fit.findings:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from radedge.core.results import MALIGNANT, class_index, gravities
+from radedge.core.results import MALIGNANT, Line, class_index, gravities
 from radedge.errors import UsageError
 from radedge.evaluation.cases import about, about_missing, in_classes, in_split, match_sources, some
 from radedge.evaluation.intervals import Estimate, Patients
@@ -32,12 +32,13 @@ from radedge.readers.labels import (
     read_cases,
     split_of,
 )
-from radedge.readers.tables import has_columns, read_table
+from radedge.readers.tables import Row, has_columns, read_table
 
 BREASTS, STUDIES = "breasts", "studies"
 NAMED = ("patient ", "header ")  # How the name of a patient with an ID begins.
 
 _DBTEX_CLASSES = ("Cancer", "Benign", "Actionable", "Normal")  # Columns of 0 and 1, gravest first.
+_SIDES = "side|laterality"
 _SIDE = re.compile(r"l|r|left|right", re.IGNORECASE)
 _VIEW = re.compile(r"[lr](cc|ml|lm|xcc).*", re.IGNORECASE)
 _LEFT_OUT = ", and are left out"
@@ -206,17 +207,22 @@ def is_positive(label: str, classes: Sequence[str]) -> bool | None:
     return label.casefold() in MALIGNANT if known else None
 
 
-def read_study_rows(table: Path) -> list[Case]:
-    """A row's label is empty if it has none. Its path only names it."""
+def read_study_rows(table: Path, *, dbtex: bool = False) -> list[Case]:
+    """A row's label is empty if it has none. Its path only names it.
+
+    ``dbtex`` reads it as the challenge does: each view as it is written, and no splits.
+    """
     cases = []
-    for row in read_table(table, (STUDY,), (VIEW, LABEL, PATIENT, "split", *_DBTEX_CLASSES)):
+    for row in read_table(table, (STUDY,), (VIEW, _SIDES, LABEL, PATIENT, "split", *_DBTEX_CLASSES)):
         if not row[STUDY]:
             raise row.error(STUDY, "every row needs one. Fill it in, or remove the row.")
         flagged = (name for name in _DBTEX_CLASSES if row[name] and row.number(name))
         label = row[LABEL] or next(flagged, "Normal" if row["Cancer"] else "")
-        study, view = row[STUDY], row[VIEW]
+        study, view, split = row[STUDY], row[VIEW], ""
+        if not dbtex:  # A side and a view may each have a column, as in L and CC.
+            view, split = (view if side_of(view) else side_of(row[_SIDES]) + view).lower(), split_of(row)
         name = Path(f"{study}/{view}")
-        cases.append(Case(name, label, row.where, row[PATIENT], split_of(row), study=study, view=view))
+        cases.append(Case(name, label, row.where, row[PATIENT], split, study=study, view=view))
     return cases
 
 
@@ -245,14 +251,19 @@ def label_studies(truth: Truth, rows: Iterable[Case], meanings: Mapping[str, boo
 
 def read_marks(truth: Truth, table: Path) -> tuple[dict[str, int], Estimate | None] | None:
     """If the table is a reader's: how many of each mark, and the share of the decided ones that are right."""
-    if not (table.is_file() and has_columns(table, (PATH, MARK))):
+    if not (rows := _marked_rows(table)):
         return None
-    rows = [row for row in read_table(table, (PATH, MARK), (PATIENT, STUDY, "source")) if row[MARK]]
     marks = np.array([mark_of(row) for row in rows], object)
     names = [r[PATIENT] or truth.run.patients.get(r["source"]) or r[STUDY] or r[PATH] for r in rows]
     patients, counts = Patients(np.array(names, object)), Counter(marks.tolist())
     share = patients.estimate({"right": patients.share(marks == "right", marks != "unsure")})["right"]
-    return ({mark: counts[mark] for mark in MARKS}, share) if rows else None
+    return {mark: counts[mark] for mark in MARKS}, share
+
+
+def _marked_rows(table: Path) -> list[Row]:
+    if not (table.is_file() and has_columns(table, (PATH, MARK))):
+        return []
+    return [row for row in read_table(table, (PATH, MARK), (LABEL, PATIENT, STUDY, "source")) if row[MARK]]
 
 
 def _first_place(study: Study) -> int:
@@ -285,6 +296,12 @@ def _by_study(truth: Truth, table: Path, split: str | None) -> None:
 
 
 def _by_path(truth: Truth, table: Path, images: Path | None, split: str | None) -> None:
+    if bare := [row for row in _marked_rows(table) if mark_of(row) == "wrong" and not row[LABEL]]:
+        raise UsageError(
+            f"{bare[0].where}: a result is marked wrong, but has no true class ({len(bare):,} in all). "
+            "To leave out the model's errors would flatter every figure. Give each its class in the "
+            "worklist and save the marks again, or fill in the column label."
+        )
     run = truth.run
     sources = {each.outcome.source: run.originals.get(n, n) for n, each in enumerate(run.inputs)}
     # A run may outlive its files, and always outlives those that it fetched from a PACS.
@@ -316,7 +333,7 @@ def _by_path(truth: Truth, table: Path, images: Path | None, split: str | None) 
     for place, own in by_place.items():
         number, positive = place if isinstance(place, int) else None, any(meanings[row.label] for row in own)
         findings = run.inputs[number].line.get("findings", ()) if number is not None else ()
-        if doubt := _doubt(own, positive, len(findings)):
+        if doubt := _doubt(own, positive, findings, run.classes):
             doubts[doubt].append(own[0].path)
         if not doubt.endswith(_LEFT_OUT):
             truth.label(number, own[0], positive)
@@ -324,15 +341,19 @@ def _by_path(truth: Truth, table: Path, images: Path | None, split: str | None) 
     truth.warnings += [warning for doubt, paths in doubts.items() for warning in about(paths, doubt)]
 
 
-def _doubt(rows: Collection[Case], positive: bool, findings: int) -> str:
+def _doubt(rows: Collection[Case], positive: bool, findings: Sequence[Line], classes: Sequence[str]) -> str:
     """About all the rows that name one input, or its duplicates."""
     if (files := len({row.path for row in rows})) > 1:
         alike = len({(row.path, row.label) for row in rows}) == files * len({row.label for row in rows})
         return "Duplicates that count once" if alike else f"Duplicates whose labels differ{_LEFT_OUT}"
-    # To dismiss one finding says nothing of the others.
-    if not positive and all(row.finding for row in rows) and len({row.finding for row in rows}) < findings:
-        return f"Volumes that have findings with no mark{_LEFT_OUT}"
-    return ""
+    if positive or not all(row.finding for row in rows):
+        return ""
+    # To dismiss one finding says nothing of the others. But a reader often marks only those that raised the
+    # alarm, and to leave those volumes out would hide the false alarms.
+    alarms = {n for n, each in enumerate(findings, 1) if is_positive(each["label"], classes) is not False}
+    marked = {row.finding.partition(".")[0] for row in rows}  # pandas writes 2.0 in a column with gaps.
+    needed = set(map(str, alarms or range(1, len(findings) + 1)))
+    return "" if needed <= marked else f"Volumes that have findings with no mark{_LEFT_OUT}"
 
 
 def _one_per_image(cases: Sequence[Case]) -> list[Case]:
