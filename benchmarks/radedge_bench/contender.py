@@ -22,11 +22,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from radedge.bundle import Bundle
+from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core import decision
 from radedge.core.results import Provenance
 from radedge.engines.base import Engine
 from radedge.errors import DeclinedError
 from radedge.execution.tracing import Span, Trace
+from radedge.pipelines import domain
 from radedge.pipelines.loading import load
 from radedge_bench.runtimes import OnnxRuntime, PlainOpenVino, Samples
 
@@ -106,6 +108,7 @@ class Program(ABC):
         published = {"as_published": not contender.defaults, "any_image": not contender.defaults}
         start = partial(load, device=job.device, **job.options, **published)
         bundle = bundle if contender.defaults else without_decision(bundle)
+        bundle = bundle if contender.kind == OURS else _for_a_peer(bundle)
         engine: str | Engine = contender.engine
         precision = contender.precision if contender.kind in (OURS, "onnxruntime") else "fp32"
         if contender.kind in TUNED:
@@ -114,7 +117,7 @@ class Program(ABC):
             compiled = bundle.manifest.graphs if contender.kind == "compiled" else ()
             engine = tuned_engine(bundle, job.device, contender.precision, compiled)
         elif contender.kind == "onnxruntime":
-            engine, bundle = OnnxRuntime(job.device, job.threads), _without_second_look(bundle, precision)
+            engine = OnnxRuntime(job.device, job.threads)
         elif contender.kind == "plain":
             engine = PlainOpenVino(job.threads, contender.precision)
         elif contender.kind == "nncf":
@@ -240,11 +243,16 @@ def baseline_provenance(bundle: Bundle, device: str) -> Provenance:
     return Provenance(bundle.path.name, "", device, "PyTorch", "fp32", "not run", as_published=True)
 
 
-def _without_second_look(bundle: Bundle, precision: str) -> Bundle:
-    """A peer runs the variant's graphs alone."""
-    variant = replace(bundle.manifest.variants[precision], second_look=None, margins={})
-    variants = {**bundle.manifest.variants, precision: variant}
-    return replace(bundle, manifest=replace(bundle.manifest, variants=variants))
+def _for_a_peer(bundle: Bundle) -> Bundle:
+    """A peer runs the networks alone: with no second look, and no reference or features for one."""
+    manifest = bundle.manifest
+    settings = {key: value for key, value in manifest.settings.items() if key != domain.SETTING}
+    variants = {name: replace(each, second_look=None, margins={}) for name, each in manifest.variants.items()}
+    graphs = {
+        name: replace(each, outputs={key: shape for key, shape in each.outputs.items() if key != STAGE_MEANS})
+        for name, each in manifest.graphs.items()
+    }
+    return replace(bundle, manifest=replace(manifest, settings=settings, variants=variants, graphs=graphs))
 
 
 class FailedError(Exception):

@@ -8,6 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from radedge.bundle import Bundle
+from radedge.bundle.folder import DEMO_ULTRASOUND
 from radedge.core.frames import Frame
 from radedge.execution.tracing import Stage
 from radedge_bench import dbt, radformer
@@ -27,13 +28,15 @@ DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_tuned_radformer_agrees_with_eager(small_bundle, device):
+@pytest.mark.parametrize("demo", [False, True], ids=["small", "with a reference"])
+def test_tuned_radformer_agrees_with_eager(small_bundle, demo, device):
     if device != "cpu":
         real_gpu("torch")
-    bundle, frames = Bundle.open(small_bundle), [Frame("a", 0, scan(seed).view) for seed in range(3)]
+    bundle = Bundle.open(DEMO_ULTRASOUND if demo else small_bundle)
+    frames = [Frame("a", 0, scan(seed).view) for seed in range(3)]
     expected = EagerRadFormer(bundle, "cpu").batch(frames)
     program = radformer.RadFormerProgram(
-        Job(small_bundle, device, torch.get_num_threads(), frames), Contender("graphs", "fp32")
+        Job(bundle.path, device, torch.get_num_threads(), frames), Contender("graphs", "fp32")
     )
     with program.resources:
         agreed = radformer.Ultrasound().agreement(bundle, list(map(program.answer, frames)), expected)
