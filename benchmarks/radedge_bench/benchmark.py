@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 
 from radedge._version import __version__
@@ -254,10 +256,26 @@ def _machine(model: Model, threads: int) -> dict[str, Any]:
 def _products(side: int, precision: str, device: str) -> list[Callable[[], object]]:
     a, b = (4 * torch.randn(2, side, side, device=device)).to(TYPES.get(precision, torch.int8))
     if precision == "int8":
-        return [lambda: torch._int_mm(a, b.T)]
+        return [lambda: torch._int_mm(a, b.T)] if device != "cpu" else [_integer_product(a, b)]
     # The same product as a convolution goes to another library, which on AMD's CPUs is far faster.
     image, kernels = a.view(1, 32, -1, side).permute(0, 3, 1, 2), b[:, :, None, None]
     return [lambda: a @ b.T, *[lambda: torch.conv2d(image, kernels)] * (device == "cpu")]
+
+
+def _integer_product(a: torch.Tensor, b: torch.Tensor) -> Callable[[], object]:
+    """By ONNX Runtime, since PyTorch's is a plain loop on a CPU with no VNNI."""
+    from radedge_calibration.graphs import import_onnxruntime
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]> '
+        "product (uint8[N, N] a) => (int32[N, N] c) { c = MatMulInteger(a, b) }"
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(b.numpy(), "b"))
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return partial(session.run, None, {"a": a.numpy().view("uint8")})
 
 
 def _quickest(work: Callable[[], object], device: str) -> float:

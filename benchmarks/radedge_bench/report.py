@@ -97,7 +97,7 @@ def _timing(row: Json, runs: int) -> dict[str, str]:
 def _agreement(report: Json, timed: Mapping[str, Json]) -> Iterator[str]:
     columns = workload_of(report).agreement_columns
     rows = {
-        name: {key: "" if (value := row["agreement"].get(key)) is None else f"{value:.3f}" for key in columns}
+        name: {key: _measure(row["agreement"].get(key)) for key in columns}
         | {"agrees": "yes" if row["agrees"] else "no"}
         for name, row in timed.items()
         if "agreement" in row
@@ -110,6 +110,10 @@ def _agreement(report: Json, timed: Mapping[str, Json]) -> Iterator[str]:
         for name in rows:
             if failed := timed[name]["limits_failed"]:
                 yield f"{name} fails {', '.join(failed)}."
+
+
+def _measure(value: float | None) -> str:
+    return "" if value is None else str(value) if isinstance(value, int) else f"{value:.3f}"
 
 
 def _lead(row: Json, key: str) -> str:

@@ -15,6 +15,7 @@ from radedge.bundle import GraphFile
 from radedge.engines.base import Engine, Executable, HostBuffers
 from radedge.engines.openvino.compiling import import_openvino
 from radedge.engines.selection import ordinal_of
+from radedge.pipelines.dbt.settings import CLASSIFIER
 
 _MOST_SAMPLES = 300  # NNCF's own default.
 
@@ -99,8 +100,9 @@ class PlainOpenVino(Engine):
 
     def _read(self, graph: GraphFile) -> Any:
         model = self._core.read_model(graph.path)
-        # A classifier that no sample reached stays in float.
-        if self._precision == "int8" and self._samples and (samples := self._samples[graph.name]):
+        # ProtoPNet is a hundredth of the work, and NNCF's rounding makes its distances negative.
+        if self._precision == "int8" and self._samples and graph.name != CLASSIFIER:
+            samples = self._samples[graph.name]
             nncf = import_nncf()
             model = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples))
         return model
