@@ -5,7 +5,7 @@ GPU_PYTHON ?= 3.12
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo test lint gpu-kit
+.PHONY: demo test lint docs gpu-kit
 
 demo: $(VENV)/.runtime
 	$(BIN)/radedge demo $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.ready
+	$(BIN)/python docs/write_commands.py
 
 # What benchmarks/gpu.sh needs on a host with no network.
 gpu-kit: $(VENV)/.ready

@@ -1,20 +1,21 @@
 """The manual: its links lead somewhere, its commands parse, and what needs only the demo bundles runs."""
 
 import re
+import runpy
 import shlex
 import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 from typer.core import TyperCommand
 
 from radedge.phantoms import breast, ultrasound
 from radedge.phantoms.dicom import write_cine, write_volume
 from radedge.readers.labels import cells_of
+from radedge_build.train.phantoms import write_ultrasound
 from support.shared import ROOT
 
-MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"), key=lambda page: page.stem != "guide")]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -46,7 +47,7 @@ def test_links_lead_somewhere():
             links += [
                 (MANUAL[0], link) for link in re.findall(r"docs/[\w-]+\.md(?:#[\w-]+)?", source.read_text())
             ]
-    assert len(links) > 100
+    assert len(links) > 50
     for page, link in links:
         name, _, anchor = link.partition("#")
         target = page.parent / name if name else page
@@ -65,7 +66,6 @@ def test_every_command_parses(cli, monkeypatch):
         return invoke(command, context) if context.ignore_unknown_options else parsed.append(command.name)
 
     monkeypatch.setattr(TyperCommand, "invoke", only_delegate)
-    monkeypatch.setenv("RADEDGE_SOURCE", "/dev/video0")  # As in the service of the cart.
     calls = [call for page in MANUAL for call in commands(page)]
     for call in calls:
         status, _, messages = cli(*call)
@@ -73,29 +73,32 @@ def test_every_command_parses(cli, monkeypatch):
     assert len(parsed) == len(calls) > 30
 
 
+def test_the_command_reference_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/write_commands.py"))
+    assert generator["PAGE"].read_text() == generator["page"](), "Run: make docs"
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 18000
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """With the files that the examples name."""
+    """As the guide's first steps leave it, with fewer and thinner phantoms."""
     folder, random = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
     for name, bundle in (("gbc", "demo-ultrasound"), ("dbt", "demo-dbt")):
         shutil.copytree(ROOT / "engines" / bundle, folder / "engines" / name)
-    scans = {label: ultrasound.sweep(random, label)[0][0] for label in ultrasound.LABELS}
-    (folder / "scans").mkdir()
-    for label, pixels in scans.items():
-        Image.fromarray(pixels).save(folder / f"scans/{label}.png")
-    write_cine(folder / "cine.dcm", list(scans.values()))
+    write_ultrasound(folder / "scans", 60, 0)
+    write_cine(folder / "radedge-demo/phantom-cine.dcm", [ultrasound.sweep(random, "malignant")[0][0]] * 31)
     slices, (lesion,) = breast.volume(random, ["cancer"], "L")
-    for name in ("volume.dcm", "archive/1.dcm"):
+    for name in ("radedge-demo/phantom-volume.dcm", "archive/1.dcm"):
         write_volume(folder / name, slices[lesion.slice :][:2], "L", compressed=False)
-    Image.fromarray(slices[lesion.slice]).save(folder / "slice.png")
     box = ",".join(map(str, cells_of(lesion.box).values()))
     tables = {
-        "labels": ["path,label", *(f"scans/{label}.png,{label}" for label in scans)],
-        "terms": ["path,terms", "scans/malignant.png,spiculation"],
-        "file-paths": ["PatientID,StudyUID,View,descriptive_path", "P,S,lcc,archive/1.dcm"],
-        "volumes": ["StudyUID,View", "S,lcc"],
-        "boxes": ["StudyUID,View,X,Y,Width,Height,Slice,VolumeSlices", f"S,lcc,{box},0,2"],
-        "lesions": ["path,label,x,y,width,height", f"slice.png,cancer,{box}"],
+        "terms": ["path,terms", "scans/phantom-0-2.png,spiculation"],
+        "archive/paths": ["PatientID,StudyUID,View,descriptive_path", "P,S,lcc,archive/1.dcm"],
+        "archive/labels": ["StudyUID,View,Cancer", "S,lcc,1"],
+        "archive/boxes": ["StudyUID,View,X,Y,Width,Height,Slice,VolumeSlices", f"S,lcc,{box},0,2"],
     }
     for name, rows in tables.items():
         (folder / f"{name}.csv").write_text("\n".join(rows))
@@ -103,18 +106,17 @@ def folder(tmp_path_factory):
 
 
 def test_the_examples_run(folder, cli, monkeypatch):
+    """In the manual's order. Those that need a server, a checkpoint or minutes have tests of their own."""
     monkeypatch.chdir(folder)
-    calls = [call for page in MANUAL for call in commands(page) if "--scheduler" not in call]
-    ran = 0
-    # In the order in which they need each other's results. A lexicon makes another bundle, so it is last.
-    for name in ("classify", "screen", "evaluate", "python", "lexicon"):
-        for call in (call for call in calls if call[0] == name):
-            # The demo that stands in for the reader's bundle already has a lexicon.
-            more = {"classify": ["--workers", "0"], "screen": ["--workers", "0"], "lexicon": ["--force"]}
-            status, _, messages = cli(*call, *more.get(name, ()))
-            assert status == 0, f"radedge {shlex.join(call)}\n{messages}"
-            ran += 1
-        for code in (code for page in MANUAL for code in blocks(page, name)):
-            exec(code, {})
-            ran += 1
-    assert ran > 15
+    # The demo that stands in for the reader's bundle already has a lexicon.
+    more = {"classify": ["--workers", "0"], "screen": ["--workers", "0"], "lexicon": ["--force"]}
+    calls = [call for page in MANUAL for call in commands(page) if call[0] in (*more, "evaluate", "compare")]
+    calls = [call for call in calls if not re.search("--scheduler|://|@", " ".join(call))]
+    for call in calls:
+        status, _, messages = cli(*call, *more.get(call[0], ()))
+        assert status == 0, f"radedge {shlex.join(call)}\n{messages}"
+    programs = [code for page in MANUAL for code in blocks(page, "python") if "triton" not in code]
+    for code in programs:
+        exec(code, {})
+    assert len(calls) > 9
+    assert len(programs) > 4

@@ -233,7 +233,7 @@ def test_results_depend_neither_on_batch_mates_nor_on_other_volumes(dbt_bundle, 
 
 
 def test_a_volume_keeps_to_its_budgets_of_waits_and_bytes(dbt_bundle, simulator, tmp_path, monkeypatch):
-    """As docs/archives.md states them."""
+    """A wait stalls every volume in flight, and whole slices must stay on the GPU."""
     simulator.processors = 132
     monkeypatch.setattr("radedge.pipelines.dbt.previews._SIDE", 150)
     volume = radedge.read(write_volume(tmp_path / "a.dcm", np.stack([phantom(0, (1200, 340))] * 5)))

@@ -1,4 +1,9 @@
-"""The sizes, first weights and recipes of each model. docs/building.md says which are the papers'."""
+"""The sizes, first weights and recipes of each model.
+
+RadFormer's ``paper`` preset is that of section 4.2 of its paper. Berti's text gives no hyperparameters or
+model sizes. Its own are the slices, the split, the augmentation, the size of 1280, the ResNet-18, the pruning
+and the thresholds. ProtoPNet's layers are those of the authors' code. All other values are ours.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The manifest: all that decides a result. docs/api.md describes the format."""
+"""The manifest: all that decides a result. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

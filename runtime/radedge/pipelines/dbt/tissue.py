@@ -2,7 +2,11 @@
 
 A slice is measured once, as the least and largest value in each cell of a coarse grid. Each rule reads only
 those, and proposes a repair if it sees cause. So a clean slice is never copied, and a GPU need not send it
-to the host. docs/tomosynthesis.md gives the evidence for the limits.
+to the host.
+
+The limits leave 154 real BCS-DBT slices unchanged, with their calcifications, clips and beads. Their
+brightest pixels reach 2.0 times the level of the top 0.5% of cells, and 3.9 times that of the densest square
+centimetre. Metal below the limits looks like a calcification, so it stays.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The radiological terms that a bundle gives its visual words. docs/building.md describes them."""
+"""The radiological terms that a bundle gives its visual words. docs/methods.md describes them."""
 
 from __future__ import annotations
 
