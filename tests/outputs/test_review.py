@@ -370,6 +370,7 @@ def test_an_unclassified_finding_is_grave_and_can_be_given_a_class(show, tmp_pat
     press(page, "3")
     (row,) = rows_of(saved(page, tmp_path))
     assert (row["mark"], row["label"], row["width"]) == ("right", "cancer", "29")
+    assert (row["finding"], row["findings"]) == ("1", "1")
 
 
 def test_the_main_path_in_firefox(study, tmp_path):

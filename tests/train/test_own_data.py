@@ -27,7 +27,8 @@ from support.models import save, small_radformer
 from support.volumes import breast, write_series, write_volume
 
 HEADER = (
-    "path,label,patient,study,view,frame,slice,x,y,width,height,mark,predicted,finding,source,time,run,result"
+    "path,label,patient,study,view,frame,slice,x,y,width,height,"
+    "mark,predicted,finding,source,time,run,result,findings"
 )
 STILL = "--preset", "tiny", "--epochs", 1, "--rate", 1e-12
 
@@ -123,11 +124,12 @@ def test_marks_give_the_frames_that_they_name_and_keep_a_patient_together(tmp_pa
 def test_marks_give_boxes_on_their_own_slices_and_no_doubtful_negatives(tmp_path):
     values, box = breast(6), {"x": 4, "y": 6, "width": 10, "height": 12}
     first = write_series(tmp_path / "series", values)[0]
-    missed = write_volume(tmp_path / "missed.dcm", values)
+    missed, unfinished = (write_volume(tmp_path / f"{name}.dcm", values) for name in ("missed", "unfinished"))
     table = marks_table(
         tmp_path / "marks.csv",
         {"path": first, "label": "cancer", "slice": 4, "mark": "right", "finding": 1, **box},
-        {"path": first, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2},
+        {"path": first, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2, "findings": 2},
+        {"path": unfinished, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2, "findings": 2},
         {"path": missed, "slice": 2, "mark": "right", "finding": 1, **box},
         {"path": missed, "label": "normal", "slice": 5, "mark": "wrong", "finding": 2},
         {"path": missed, "label": "cancer", "slice": 3, "mark": "wrong"},

@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 
 SHARES = {"train": 0.64, "val": 0.16, "test": 0.2}
 UNLABELLED = "lesion"
+_FINDING = ("finding", "findings")  # The number of a marked finding, and how many its view has.
 
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ def read_marks(
         files = FilePaths.read(paths).locate(root)
         marks = [_in_collection(row, files, f"{paths} names under {root}") for row in rows]
     else:
-        rows = read_table(table, BOX, (PATH, LABEL, PATIENT, "split", "slice", STUDY, MARK, "finding"))
+        rows = read_table(table, BOX, (PATH, LABEL, PATIENT, "split", "slice", STUDY, MARK, *_FINDING))
         if not any(row[PATH] for row in rows):
             studies = any(row[STUDY] for row in rows)
             remedy = "Give BCS-DBT's file-paths table with --paths." if studies else "Add one."
@@ -145,6 +146,14 @@ def _teaching(rows: Sequence[Row]) -> list[Row]:
     kept = {row.where for row in decided if not row[MARK] or row[BOX[0]] or is_clear(row)}
     # A lesion that was missed, or that is in doubt, may lie on the very slice that has a false finding.
     doubtful = {row[PATH] for row in rows if row.where not in kept}
+    # So may a finding that has no mark, unless the reader has cleared the whole view.
+    marked = defaultdict(set)
+    for row in rows:
+        marked[row[PATH]].add(row["finding"])
+    for row in rows:
+        own = marked[row[PATH]]
+        if row[MARK] and row["findings"] and "" not in own and len(own) < row.number("findings"):
+            doubtful.add(row[PATH])
     taught = [
         row
         for row in decided

@@ -6,7 +6,7 @@
 const CALLS = ["right", "wrong", "unsure"];
 const COLUMNS = [
   ...["path", "label", "patient", "study", "view", "frame", "slice", "x", "y", "width", "height"],
-  ...["mark", "predicted", "finding", "source", "time", "run", "result"],
+  ...["mark", "predicted", "finding", "source", "time", "run", "result", "findings"],
 ];
 const CLASSES = [...new Set([NORMAL, ...(gravity.size ? gravity.keys() : ["benign", "cancer"])])].filter(
   (name) => gravity.has(name) || inputs.some((input) => input.slices),
@@ -70,7 +70,7 @@ function cellsOf(item, { mark, label, time }) {
   const shown = input.review?.runs.flat() ?? [];
   return {
     ...{ mark, label, time, patient: input.patient, study: input.study, view: input.view, source: input.source },
-    ...{ predicted: item.label, finding: finding?.number, run: run.id, result: item.id },
+    ...{ predicted: item.label, finding: finding?.number, findings: input.findings?.length, run: run.id, result: item.id },
     ...(x !== undefined && { x, y, width: right - x, height: bottom - y }),
     path: relative ? `${run.working_folder}/${input.source}` : input.source,
     frame: framesOf(input) > 1 ? input.frame : undefined,
