@@ -196,6 +196,7 @@ def test_the_scan_area_is_seen_while_it_is_dragged_out_and_applies_at_once(start
     page = visit(rig.server.url)
     rig.feed(pixels)
     reaches(page, "live")
+    page.tap("#details")
     page.tap("#area")
     reaches(page, "screen")
     assert not page.is_visible("#label")
@@ -231,7 +232,9 @@ def test_the_scan_area_is_seen_while_it_is_dragged_out_and_applies_at_once(start
     chosen = Box(*outlined().round().astype(int).tolist())
     page.locator("#box button").first.press("ArrowUp")
     page.wait_for_selector(f"#pick:has-text('--size 1280x720 --region {chosen.x0},{chosen.y0 - 4},')")
-    page.tap("#freeze")
+    page.keyboard.press("Escape")  # The details are out of sight, so it is not they that close.
+    page.wait_for_selector("body:not([data-state=screen])")
+    page.tap("#details")
     assert rig.feed(pixels).scan.panes == (chosen._replace(y0=chosen.y0 - 4),)
     page.wait_for_selector("#hand")
     page.wait_for_timeout(BOUNCE)

@@ -267,7 +267,7 @@ document.onkeydown = (event) => {
   const key = event.key.toLowerCase(), button = [...document.querySelectorAll("nav button")].find((each) => each.ariaKeyShortcuts === key);
   if (button) press(button, event);
   else if (key === " " && event.target === body) press($("freeze"), event);
-  else if (key === "escape" && !$("facts").hidden) toggle("details", showDetails);
+  else if (key === "escape" && !$("facts").hidden && state() !== "screen") toggle("details", showDetails);
   else if (key === "escape" && isHeld()) press($("freeze"), event);
 };
 // A hidden page's timers are put off, so it would come back with its last verdict.
