@@ -10,8 +10,10 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
+from radedge.core.decision import Decision
 from radedge.core.findings import Finding, Prototype, Screening
 from radedge.core.geometry import Box
+from radedge.core.results import Classes
 from radedge.outputs import drawing
 from radedge.outputs.drawing import BACKGROUND, MARGIN, NOTICE, font, legible, wrap
 from radedge.pipelines.dbt.pictures import draw_finding
@@ -69,6 +71,24 @@ def test_pictures_show_the_whole_notice_and_lose_nothing_to_it(result, kind):
         assert letters.sum() == letters[4:-4, MARGIN - 2 : 2 - MARGIN].sum()
         ink.append(letters.sum())
     assert ink[1] > 8 * ink[0] > 0
+
+
+@pytest.mark.parametrize("kind", ["ultrasound", "dbt"])
+def test_a_picture_says_when_the_operating_point_overrules_the_model(result, kind, monkeypatch):
+    def words_on(threshold):
+        written, decision = [], Decision(threshold=threshold)
+        monkeypatch.setattr(drawing, "write", lambda pen, place, text, *_, **__: written.append(text))
+        if kind == "dbt":
+            found = screening(result.provenance)
+            finding = replace(found.findings[0], classes=Classes(("benign", "cancer"), None, decision))
+            draw_finding(scan(), replace(found, findings=(finding,)), 0)
+        else:
+            logits = {"fusion": np.float32([0, 0, 2])}
+            draw(scan(), replace(result, classes=Classes(result.classes, None, decision), logits=logits))
+        return " ".join(written)
+
+    assert "overrules" not in words_on(-5)
+    assert f"overrules the model's {'cancer' if kind == 'dbt' else 'malignant'}" in words_on(5)
 
 
 def test_bench_reports_the_notice(cli, bundle, tmp_path, quick_bench):

@@ -8,6 +8,7 @@ import unicodedata
 import pytest
 from PIL import Image
 
+from radedge.core.decision import OVERRULES
 from radedge.core.results import gravities
 from radedge.outputs.drawing import view_name
 from radedge.outputs.worklist import write_worklist
@@ -170,6 +171,19 @@ def test_a_missing_picture_is_named(show, tab):
     tab.errors[:] = [error for error in tab.errors if "ERR_FILE_NOT_FOUND" not in error]
 
 
+def test_signs_are_the_weighty_terms_of_the_class_that_the_words_explain(show):
+    weights = [(0.3, "smooth"), (0.2, "shadow / irregular"), (0.2, "irregular"), (0.05, "regular")]
+    words = [{"id": n, "weight": weight, "lexicon": term} for n, (weight, term) in enumerate(weights)]
+    notes = [f"{OVERRULES} {name}." for name in ("normal", "benign")]
+    lines = [
+        frame("cine", [1, 0, 0], label="malignant", notes=notes[:1]),
+        frame("cine", [0, 2, 1], 1, label="malignant", notes=notes[1:], words=words, decides=True),
+    ]
+    facts = opened(show(run_of("classify"), lines)).locator("#facts").inner_text()
+    assert "Signs behind the model's benign, strongest first: irregular; smooth; shadow\n" in facts
+    assert [note for note in notes if note in facts] == notes[1:]
+
+
 def test_a_cine_shows_its_most_suspicious_frame_and_its_gravest_label(show):
     lines = [frame("cine", [0, 9, -9], study="s"), frame("cine", [5, 0, 1], 1, term="thick wall", study="s")]
     page = show(run_of("classify"), [*lines, frame("still", [9, 0, 0], study="s")])
@@ -267,8 +281,7 @@ def test_a_partial_search_says_so(show):
     assert texts(page, ".verdict") == ["incomplete: benign", "no findings"]
     assert texts(page, ".content .chip") == ["findings truncated", "not every slice searched"]
     assert "Not every slice was searched in 1 volume" in page.inner_text("#banners")
-    opened(page).get_by_text("Whole view").click()
-    assert "15 less suspicious findings not shown" in page.inner_text("#facts")
+    assert opened(page).locator(".item").count() == len(many) + 1
     assert "11 of 22 slices searched" in opened(page, 1).inner_text()
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SETTING = "decision"  # In the settings of a manifest or a run. It needs bundle format 4.
+OVERRULES = "The operating point overrules the model's"  # The class with the largest logit follows.
 
 Odds = TypeVar("Odds", float, NDArray[np.float64])
 

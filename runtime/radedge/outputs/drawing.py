@@ -12,6 +12,7 @@ from itertools import chain
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from radedge.core.decision import OVERRULES
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
 from radedge.core.results import Classification, Floats, Provenance, about_probabilities
@@ -66,6 +67,11 @@ def verdict(pen: ImageDraw.ImageDraw, result: Classification | Finding, left: in
         colour = colour_of(name) if name == result.label else MUTED
         pen.rectangle((start, y - 6, start + (end - start) * probability, y + 6), colour)
         write(pen, (right, y), f"{probability:.1%}", TEXT, 16, right=True)
+    logits = result.logits if isinstance(result, Finding) else result.logits["fusion"]
+    if len(logits) and (own := result.classes[int(logits.argmax())]) != result.label:
+        # A finding's prototypes are weighed anew for its label. Visual words cannot be.
+        explained = ", which the patterns explain" * isinstance(result, Classification)
+        write(pen, (left, y + 21), f"{OVERRULES} {own[:14]}{explained}.", _WARNING, 15)
 
 
 def how_it_ran(precision: str, gate: str) -> str:

@@ -219,7 +219,7 @@ function describeRun() {
 function offerFilters() {
   const option = (value, text) => Object.assign(element("option", "", text), { value });
   const group = (label, options) => Object.assign(element("optgroup", "", options), { label });
-  for (const [status, { name, tone }] of [["", { name: "inputs" }], ...STATUSES]) {
+  for (const [status, { name, tone }] of [["", { name: inputs.length === 1 ? "input" : "inputs" }], ...STATUSES]) {
     const count = inputs.filter((input) => !status || input.status === status).length;
     const tile = button(tone, () => filterBy({ show: status }), element("b", "", number(count)), " ", name);
     if (count || !tone) byId("counts").append(Object.assign(tile, { value: status }));

@@ -1,6 +1,7 @@
 // One study on the whole screen: its views, the result that is being read, and the buttons and keys that mark it.
 
 const INPUTS_AT_ONCE = 12; // An archive that reuses a study UID can put thousands in one row.
+const WEAK = 0.25; // Beside the strongest sign, as on the live page.
 
 const reading = { row: null, item: null, part: [], stack: null, hung: new Map(), frames: new Map() };
 const display = { overlay: true, zoom: true, why: false };
@@ -130,6 +131,16 @@ function table(headings, lines) {
   return element("table", "", cells("th", headings), lines.map((texts) => cells("td", texts)));
 }
 
+/** The terms that carry weight, strongest first. A faint one often contradicts the others. */
+function signsOf(words) {
+  const weights = new Map();
+  for (const [, weight, terms] of words) {
+    for (const term of terms?.split(" / ") ?? []) weights.set(term, (weights.get(term) ?? 0) + weight);
+  }
+  const ranked = [...weights].sort(([, a], [, b]) => b - a);
+  return ranked.filter(([, weight]) => weight > 0 && weight >= WEAK * ranked[0][1]).map(([term]) => term);
+}
+
 // Each of these gives what a reader needs first, and then the technical details.
 
 function aboutFinding(item) {
@@ -153,7 +164,6 @@ function aboutFinding(item) {
 }
 
 function aboutVolume({ input }) {
-  const left = resultsOf(input) - (input.findings?.length ?? 0);
   const searched = input.searched !== undefined && `${number(input.searched)} of ${counted(input.slices, "slice")} searched`;
   const shown = input.review?.runs.flat().length;
   const [x0, y0, x1, y1] = input.region ?? [];
@@ -161,7 +171,6 @@ function aboutVolume({ input }) {
     [
       line(verdictChip(input.verdict, input), tally([input])),
       line(searched || counted(input.slices, "slice")),
-      left > 0 && line(`${counted(left, "less suspicious finding")} not shown: see findings.csv.`),
       shown < input.slices && quiet(`Only ${counted(shown, "slice")} can be seen here. Read the whole view in your viewer.`),
     ],
     [input.region && line(`Searched within x ${x0} to ${x1}, y ${y0} to ${y1}`), input.stride && line(`Stride ${input.stride}`)],
@@ -172,11 +181,11 @@ function aboutImage({ input }) {
   const [faults, clip] = [input.faults ?? [], framesOf(input) > 1];
   const left = unanswered(input) - faults.filter(([, frame]) => frame !== null).length;
   const words = gravityOf(input.label ?? input.verdict) ? (input.words ?? []) : [];
-  const named = [...new Set(words.flatMap(([, weight, term]) => (weight > 0 && term ? term.split(" / ") : [])))];
+  const [signs, called] = [signsOf(words), input.explained ? `the model's ${input.explained}` : "it"];
   return [
     [
       line(verdictChip(input.verdict, input), element("span", "unbroken", `Suspicion ${share(input.suspicion)}`)),
-      named.length && line(`Signs behind it, strongest first: ${named.join("; ")}`),
+      signs.length && line(`Signs behind ${called}, strongest first: ${signs.join("; ")}`),
       clip && line(`Frame ${input.frame + 1} decides. Frames: ${tally([input])}`),
       ...faults.map(([status, frame, reason], index) => {
         const subject = element("b", "", `${frame === null ? "The file" : `Frame ${frame + 1}`} ${status}: `);

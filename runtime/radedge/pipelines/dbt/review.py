@@ -25,7 +25,6 @@ from radedge.pipelines.base import Job, Progress
 from radedge.pipelines.dbt.pictures import draw_finding
 
 CAPTURES = 10  # So many of the best findings get a DICOM picture. Each is 3.7 MB.
-_LISTED = 25  # Findings of one volume on the worklist.
 _PLAUSIBLE_MM = (0.01, 1)  # Exports write a spacing of 1 where they know none.
 _GRID = 8  # Pixels of a preview. The breast's outline is no sharper than this.
 
@@ -107,12 +106,9 @@ def write_files(writer: Writer, job: Job, volume: Volume, result: Screening, pro
 def details_of(line: Line, order: Sequence[int], suspicions: Sequence[float]) -> dict[str, Any]:
     """``order`` has the findings' places, most suspicious first."""
     pictures, strided = dict(enumerate(line.get("pictures", ()))), line.get("stride", 1) > 1
-    listed = {place: line["findings"][place] for place in order[:_LISTED]}
-    files = line.get("slice_files", {})
     return {
-        "findings": [_card(n, each, suspicions[n], pictures.get(n)) for n, each in listed.items()],
-        "files": {key: files[key] for each in listed.values() if (key := str(each["slice"])) in files}
-        or None,
+        "findings": [_card(n, line["findings"][n], suspicions[n], pictures.get(n)) for n in order],
+        "files": line.get("slice_files") or None,
         "stride": line["stride"] if strided else None,
         "searched": line.get("searched") if strided else None,
         **{

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
+from radedge.core.decision import OVERRULES
 from radedge.core.frames import Frame
 from radedge.core.results import (
     Classification,
@@ -135,13 +136,16 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
         if not marked and len(labels) > 1:  # A run from before 0.7 judged a clip by its worst frame.
             verdict = max(labels, key=dict(zip(classes, gravities(classes), strict=True)).__getitem__)
         frame = f" (frame {line['frame'] + 1})" if labels.total() > 1 else ""
+        logits = line["logits"]["fusion"]
+        own = classes[logits.index(max(logits))]
         return Summary(
             verdict,
             probability(odds),
             odds,
             headline=f"{label:<10} {line['probabilities'][label]:.3f}  {line['source']}{frame}",
             labels=labels.most_common(),
-            notes=list(notes),
+            # Of a clip's frames, only the one that decides has its words shown.
+            notes=[note for note in notes if not note.startswith(OVERRULES) or note in line.get("notes", ())],
             details={
                 "frame": line["frame"],
                 "review": line.get("review"),
@@ -149,6 +153,7 @@ class RadFormerPipeline(Pipeline["RadFormerModel"]):
                 "words": [
                     [w["id"], short(w["weight"], 3), w["lexicon"]] for w in line["words"][:_WORDS_LISTED]
                 ],
+                "explained": own if own != label else None,
                 "picture": url_of(line.get("picture")),
             },
         )

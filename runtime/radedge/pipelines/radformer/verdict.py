@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.decision import OVERRULES
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Window
 from radedge.core.results import (
@@ -102,7 +103,7 @@ class Judge:
         if self.provenance.decision and self._class_of(best) != (own := int(logits["fusion"].argmax())):
             # The graph takes its gradient for the largest logit.
             name = self.settings.classes[own]
-            notes += (f"The operating point overrules the model's {name}, which the visual words explain.",)
+            notes += (f"{OVERRULES} {name}, which the visual words explain.",)
         x0, y0, x1, y1, threshold = outputs["roi"].tolist()
         box = Box(x0, y0, x1, y1)
         ids, weights, maps = outputs["word_ids"], outputs["word_weights"], outputs["word_maps"]
