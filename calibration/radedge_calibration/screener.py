@@ -62,7 +62,8 @@ def choose_margins(bundle: Bundle, seen: Sequence[Seen], load: Callable[[Margins
                     shift = max(shift, abs(reference.distance(own) - reference.distance(means)))
                 advance(1)
         score = _score_margin(slices, settings)
-        distance = round(max(2 * shift, _LEAST_DISTANCE), 3)
+        # A reference may be added later, and nothing was measured against that.
+        distance = round(max(2 * shift, _LEAST_DISTANCE), 3) if reference else _MOST_DISTANCE
         count = sum(len(candidates(found, settings, score)) for _, found in slices)
         return _Trial(replace(margins, score=score, distance=distance), count)
 
@@ -78,24 +79,19 @@ def choose_margins(bundle: Bundle, seen: Sequence[Seen], load: Callable[[Margins
     return replace(half.margins, score=score, distance=distance)
 
 
-def audit(model: DbtModel, volume: Volume, boxes: Sequence[Boxes], indices: Sequence[int]) -> list[bool]:
-    """For each of FP32's boxes on these slices, whether the screener allows for it.
+def audit(model: DbtModel, volume: Volume, indices: Sequence[int]) -> dict[int, Boxes]:
+    """The screener's candidates on these slices.
 
     The gate needs this, as the variant screens no single slice, and little of a busy volume.
     """
     assert model.margins is not None
     (search := model.search(volume)).screen(indices, partial(_halved, volume))
-    margin, found = model.margins.score, search.screened
-    return [
-        bool(each) for index in found for each in covered(boxes[index], found[index], model.settings, margin)
-    ]
+    return {n: candidates(found, model.settings, model.margins.score) for n, found in search.screened.items()}
 
 
-def covered(boxes: Boxes, screened: Sequence[Boxes], settings: Settings, margin: float) -> Boxes:
+def covered(boxes: Boxes, rows: Boxes) -> Boxes:
     """Whether each of FP32's boxes has a candidate in its place, whose highest score is no less."""
-    rows = candidates(screened, settings, margin)
-    highest = ((overlaps(boxes, rows) >= _SAME_PLACE) * rows[:, 4]).max(axis=1, initial=0)
-    return np.asarray(highest >= boxes[:, 4])
+    return np.asarray(((overlaps(boxes, rows) >= _SAME_PLACE) & (rows[:, 4] >= boxes[:, 4:])).any(axis=1))
 
 
 def above_noise(score: float, settings: Settings) -> bool:
@@ -110,7 +106,11 @@ def _score_margin(slices: Sequence[tuple[Boxes, Sequence[Boxes]]], settings: Set
     The errors have a long tail, of which a few dozen slices show little. With trained detectors, one box in
     150 needed four times the margin that held 98% of them.
     """
-    held = np.array([sum(covered(*each, settings, n).sum() for each in slices) for n in _SCORE_MARGINS])
+
+    def count(margin: float) -> int:
+        return sum(covered(boxes, candidates(found, settings, margin)).sum() for boxes, found in slices)
+
+    held = np.array(list(map(count, _SCORE_MARGINS)))
     most, every = (float(_SCORE_MARGINS[np.argmax(held >= share * held.max())]) for share in (0.98, 1))
     return round(min(max(4 * most, _ROOM * every) + 0.3, WIDEST), 3)
 

@@ -34,7 +34,7 @@ from radedge_calibration.drafts import link_files
 from radedge_calibration.gate import Backbone, Comparator, Loader
 from radedge_calibration.graphs import OrtRunner
 from radedge_calibration.measures import Comparison, Values, against_truth, high, malignant_classes, mean
-from radedge_calibration.screener import PIXELS, SCORE, Seen, above_noise, audit, choose_margins
+from radedge_calibration.screener import PIXELS, SCORE, Seen, above_noise, audit, choose_margins, covered
 
 _PEAK_SLICES = 2
 _AUDITED_SLICES = 6  # Of a volume in the gate.
@@ -59,6 +59,8 @@ class Found(NamedTuple):
     in_region: bool = False
     label: str = ""
     detector_class: str | None = None
+    screened: bool = True
+    """False if the screener has no candidate for it, so that it is lost wherever its slice is screened."""
 
     @classmethod
     def of(cls, finding: Finding, in_region: bool = False) -> Found:
@@ -137,7 +139,13 @@ class TomosynthesisComparator(Comparator):
         audited: Sequence[bool] = ()
         if looks and expected:
             indices = list(dict.fromkeys(each.slice for each in expected.findings))[:_AUDITED_SLICES]
-            audited = audit(model, case.item, expected.boxes, indices)
+            rows = audit(model, case.item, indices)
+            audited = [bool(held) for n in rows for held in covered(expected.boxes[n], rows[n])]
+            for place, each in enumerate(findings):
+                if each.slice in rows:
+                    box = each.box.turned(result.shape) if result.turned else each.box
+                    (led,) = covered(np.array([[*box, self._settings.least_score]]), rows[each.slice])
+                    findings[place] = each._replace(screened=bool(led))
         spared = not looks or bool(looks.screened or result.region)
         return Outcome(findings, features, result.boxes, seconds, looks, audited, spared)
 
@@ -185,7 +193,7 @@ class TomosynthesisComparator(Comparator):
         for case, old, new in zip(cases, before, after, strict=True):
             pairs += match(old, new, settings.merge_iou, settings.merge_reach * len(case.item))
         wanted = [each for findings in before for each in findings]
-        total, close = len(wanted), [old for old, new in pairs if old.is_close_to(new)]
+        total, close = len(wanted), [old for old, new in pairs if new.screened and old.is_close_to(new)]
         clear, kept = (sum(above_noise(each.score, settings) for each in some) for some in (wanted, close))
         values: Values = {
             "findings": total,
@@ -216,7 +224,7 @@ class TomosynthesisComparator(Comparator):
         cancers = sum(map(self._is_cancer, wanted))
         return {
             "malignant": cancers,
-            "cancers_missed": cancers - sum(self._is_cancer(old) for old, _ in pairs),
+            "cancers_missed": cancers - sum(self._is_cancer(old) and new.screened for old, new in pairs),
             "malignant_lost": sum(self._is_cancer(old) and new.label != old.label for old, new in pairs),
             "probability_shift": high([np.abs(a.probabilities - b.probabilities).max() for a, b in pairs]),
             "same_prototype": mean([old.top == new.top for old, new in pairs]),

@@ -73,14 +73,16 @@ def test_a_variant_that_moves_the_region_is_refused(cli, demo, scans, tamper):
     assert "roi_iou" in failed(demo)
 
 
-@pytest.mark.parametrize(("factor", "faults"), [(0.9, []), (0.01, ["boxes_screened"])])
+@pytest.mark.parametrize(
+    ("factor", "faults"), [(0.9, []), (0.01, ["findings_changed", "cancers_missed", "boxes_screened"])]
+)
 def test_a_screener_that_squashes_scores_gets_a_wider_margin_or_is_refused(
     cli, demo_dbt, slices, tamper, factor, faults
 ):
     tamper(lambda model, _: after(model, "_confidence", "Mul", np.array(factor, "f4")))
     status, *_ = cli("calibrate", demo_dbt, slices, "--labels", slices, "--no-fallback", *FAST)
     assert failed(demo_dbt) == faults
-    assert status == len(faults)
+    assert status == bool(faults)
     assert (manifest_of(demo_dbt)["variants"]["int8"]["margins"]["score"] > 0.8) == (not faults)
     assert measures_of(demo_dbt)["sensitivity"] > 0.9
 
@@ -91,6 +93,7 @@ def test_a_screener_that_squashes_scores_gets_a_wider_margin_or_is_refused(
         ({"box": Box(1, 0, 51, 50), "score": 0.604}, []),
         ({"box": Box(2, 0, 50, 50)}, ["findings_changed"]),
         ({"score": 0.606}, ["findings_changed"]),
+        ({"screened": False}, ["findings_changed", "cancers_missed"]),
         ({"label": "benign"}, ["same_class", "malignant_lost"]),
         ({"detector_class": "mass"}, ["same_class"]),
         ({"prototypes": {0: Box(20, 20, 40, 40)}}, ["prototype_iou"]),

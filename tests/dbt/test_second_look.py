@@ -100,6 +100,13 @@ def test_any_screener_within_its_margin_gives_fp32s_findings_and_spares_most_sli
     assert looks < 20 * count / 2
 
 
+def test_a_faint_box_that_a_neighbour_only_just_absorbs_gets_a_second_look():
+    rows = {depth: [0, 0, 100, 100, 0.9 if depth == 6 else 0.6] for depth in range(2, 9)}
+    rows[4] = [60, 0, 160, 100, 0.2]  # Its IoU with the others is 0.25, so FP32 lists it apart.
+    screened = {depth: candidates([np.array([row])] * 2, SETTINGS, 1.0) for depth, row in rows.items()}
+    assert 4 in doubtful({}, screened, (), 12, SETTINGS)
+
+
 def test_a_quiet_volume_is_screened_and_has_fp32s_findings(fp32, int8):
     done = []
     result = int8(QUIET, done.append)
@@ -155,6 +162,12 @@ def test_a_decline_is_always_fp32s(fp32, int8):
         assert str(found.value) == str(expected.value)
 
 
+def test_a_volume_unlike_the_reference_is_not_screened_even_with_any_image():
+    foreign = np.random.default_rng(0).integers(1, 600, QUIET[:4].shape, np.uint16) * (QUIET[:4] > 0)
+    with radedge.load(with_margins(region=0), "cpu", "int8", any_image=True) as model:
+        assert model(foreign).second_look == (0, 4, "busy")
+
+
 def test_a_volume_that_may_be_near_the_limit_runs_whole_in_fp32(fp32):
     with radedge.load(with_margins(region=0, distance=1.0), "cpu", "int8") as model:
         result = model(QUIET)
@@ -179,6 +192,16 @@ def test_slices_are_screened_at_half_size_unless_they_need_cleaning(tmp_path, mo
     assert result.notes == expected.notes != ()
     assert 1 in decoded
     assert len(decoded) <= result.second_look.fp32 + 1 < len(slices)
+
+
+def test_no_slice_is_halved_once_a_whole_one_has_needed_cleaning(tmp_path, monkeypatch):
+    monkeypatch.setattr(second_look, "can_halve", lambda settings, shape: True)
+    slices = _CLEAR[:6].copy()
+    slices[0, 300:304, 100:104] = 4095
+    volume = radedge.read(write_volume(tmp_path / "a.dcm", slices, BitsStored=12))
+    streams = volume.codestreams._replace(halved=lambda index: pytest.fail(f"slice {index} was halved"))
+    with radedge.load(with_margins(halved=True, region=0), "cpu", "int8", any_image=True) as model:
+        assert model(replace(volume, codestreams=streams)).second_look.screened
 
 
 def test_a_gpu_that_holds_the_slices_takes_the_same_second_look(simulator, tmp_path, fp32):

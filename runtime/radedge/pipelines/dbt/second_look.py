@@ -103,7 +103,8 @@ def doubtful(
 
     usual = linked(s.merge_iou, faint=False)
     others = linked(s.merge_iou + _SLACK, faint=False) + linked(max(s.merge_iou - _SLACK, 0), faint=True)
-    wanted = {each.slice for each in (*usual, *others)}
+    # A faint box that a neighbour only just absorbs may be a finding of its own.
+    wanted = {each.slice for each in (*usual, *others, *linked(s.merge_iou + _SLACK, faint=True))}
     ranges, reach = {(each.slice, each.box): each.slice_range for each in usual}, link_reach(count)
     for other in others:
         same = ranges.get((other.slice, other.box), other.slice_range)
@@ -122,7 +123,7 @@ class SecondLookSearch(VolumeSearch):
         self._candidates: dict[int, Boxes] = {}  # Of the slices that FP32 has not seen.
         self._unsound: set[int] = set()
         self._hits: dict[bool, list[bool]] = {True: [], False: []}  # By whether the slice was screened.
-        self._gave_up = self._near_the_limit = False
+        self._gave_up = self._near_the_limit = self._cleaned = False
         self.screened: dict[int, list[Boxes]] = {}
         """By slice, each detector's boxes above the lowered threshold."""
 
@@ -144,7 +145,8 @@ class SecondLookSearch(VolumeSearch):
         if not any(self.shape):  # Only a whole slice can give the shape and the turn.
             list(self._orienting((each for each in ()), ()))
         halved = streams.halved if (streams := self._volume.codestreams) else stand_in
-        wanted = self._margins.halved and can_halve(self._settings, self.shape)
+        # Halving blurs burnt-in text past recognition, and what one slice has, the others have too.
+        wanted = self._margins.halved and not self._cleaned and can_halve(self._settings, self.shape)
         self._detect(indices, self._screener, self._take_screened, halved if wanted else None)
 
     def _search(self, indices: Sequence[int]) -> None:
@@ -197,8 +199,11 @@ class SecondLookSearch(VolumeSearch):
 
     def _take(self, job: SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
         super()._take(job, outputs, sequence)
-        # A volume that may be declined stays in FP32, so that its first slices decide as they do there.
-        unlike = bool(self._gate and self._gate.distance(self._means[job.number]) > 1)
+        self._cleaned |= bool(job.slice.set_aside)
+        # A volume unlike the reference stays in FP32: no margin was measured on its kind, and its first
+        # slices may decline it.
+        reference = self._config.reference
+        unlike = bool(reference and reference.distance(self._means[job.number]) > 1)
         self._hits[False].append(unlike or self._has_finding(self.boxes[job.number]))
 
     def _take_screened(self, job: SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
