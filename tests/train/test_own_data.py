@@ -128,7 +128,7 @@ def test_marks_give_boxes_on_their_own_slices_and_no_doubtful_negatives(tmp_path
     table = marks_table(
         tmp_path / "marks.csv",
         {"path": first, "label": "cancer", "slice": 4, "mark": "right", "finding": 1, **box},
-        {"path": first, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2, "findings": 2},
+        {"path": first, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2, "findings": 2, **box},
         {"path": unfinished, "label": "normal", "slice": 1, "mark": "wrong", "finding": 2, "findings": 2},
         {"path": missed, "slice": 2, "mark": "right", "finding": 1, **box},
         {"path": missed, "label": "normal", "slice": 5, "mark": "wrong", "finding": 2},

@@ -193,7 +193,8 @@ def _mark(
     if index not in range(len(depths)):
         raise row.error("slice", f"{path.name} has slices 0 to {len(depths) - 1}. Give the lesion's own.")
     files = tuple(str(file.path) for file in volume.files) if len(volume.files) > 1 else ()
-    box: Box | None = labels.box_of(row)
+    # A finding that was dismissed in a spreadsheet still has its box, which is no lesion's.
+    box = None if series and row[LABEL].casefold() == "normal" else labels.box_of(row)
     label = row[LABEL] or (UNLABELLED if box else "normal")
     if not box and label.casefold() != "normal":
         raise row.error(LABEL, "a lesion needs its box. Fill that in, or remove the row.")
