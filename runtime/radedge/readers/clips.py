@@ -268,7 +268,7 @@ def _opened(view: _FileView) -> Iterator[tuple[InputContainer, VideoStream]]:
         options: dict[str, Any] = {"container_options": _CONTAINER_OPTIONS, "options": _PROBE_OPTIONS}
         if int(av.__version__.split(".")[0]) < 19:  # These fail on a title that is not UTF-8.
             options["metadata_errors"] = "ignore"
-        with view.checked(), av.open(view, "r", buffer_size=_BUFFER_BYTES, **options) as container:  # type: ignore[call-overload]
+        with view.checked(), av.open(view, "r", buffer_size=_BUFFER_BYTES, **options) as container:
             if not (videos := _videos(container)):
                 raise damaged("the file holds no video, or is truncated")
             if videos[0].codec_context is None:
