@@ -139,7 +139,7 @@ def _agreement(workload: Workload, bundle: Bundle, each: Trial, expected: list[A
     found = [run.answer for run in each.runs[: len(expected)]]
     values = workload.agreement(without_decision(bundle), found, expected[: len(found)])
     measured = {name: value for name, value in values.items() if value is not None and name not in COUNTS}
-    failed = failures_of(judge(dict(measured), {}))
+    failed = failures_of(judge(measured, {}))
     return {"agreement": dict(values), "limits_failed": failed, "agrees": not failed}
 
 
@@ -184,7 +184,8 @@ def _spent(each: Trial, stages: set[Stage]) -> list[float]:
 def _add_floors(stages: Json, each: Trial, bundle: Bundle, peaks: Mapping[str, float]) -> None:
     """For a whole run, in which an engine may be called many times and at several shapes."""
     precision, files = each.contender.precision, bundle.manifest.variants["fp32"].graphs
-    engines = Counter(span.stage for run in each.traced for span in run.spans if span.stage.inputs)
+    # A side window's early exit is only part of a graph, so it has no floor.
+    engines = Counter(span.stage for run in each.traced for span in run.spans if span.stage.name in files)
     for stage, calls in engines.items():
         try:
             cost, row = cost_of(bundle.path / files[stage.name], stage), stages[stage.name]

@@ -12,6 +12,7 @@ import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.folder import DEMO_DBT
 from radedge.engines.torch import Torch
+from radedge.execution.tracing import Span, Stage
 from radedge_bench import archive, benchmark, chart, radformer, screen, tuned
 from radedge_bench.contender import (
     Contender,
@@ -142,6 +143,14 @@ def test_the_fastest_peer_is_told_from_the_fastest_that_agrees(small_bundle):
     leads = [rows["radedge-int8"][key] for key in ("fastest_peer", "fastest_agreeing_peer")]
     assert [(each["name"], each["speed_up"]) for each in leads] == [("nncf-fp16", 3), ("eager-fp32", 4)]
     assert "best_peer" not in rows["radedge-int8"]
+
+
+def test_a_side_windows_early_exit_is_timed_and_has_no_floor(small_bundle):
+    ours, trials = timed("radedge-fp32", [2]), Trials(Program, Job(None, "cpu", 1, ["frame"]), [], None)
+    ours.runs[0].spans.append(Span(Stage("fusion.early", (("global_pooled", (1, 8)),)), 0, 1))
+    ours.traced, trials.all = ours.runs, [ours]
+    (row,) = figures(trials, Bundle.open(small_bundle), {"fp32": 1, "bytes": 1})["contenders"].values()
+    assert row["stages"] == {"fusion.early": {"ms": 1000}}
 
 
 def test_the_load_of_other_programs_leaves_out_the_benchmarks_own(monkeypatch):
