@@ -100,7 +100,7 @@ def mode_of(precision: str, region: bool) -> str:
     return f"{precision} with the region" if region else precision
 
 
-def judge(values: Values, limits: Mapping[str, float]) -> list[Measure]:
+def judge(values: Mapping[str, float | None], limits: Mapping[str, float]) -> list[Measure]:
     return [
         Measure(name, values[name], rule.sign, limits.get(name, rule.limit) if rule.sign else None)
         for name, rule in RULES.items()

@@ -26,7 +26,7 @@ from radedge.pipelines.dbt.lesions import Detection, in_pixels, link_3d, link_re
 from radedge.pipelines.dbt.search import Detectors, SliceJob, VolumeSearch, sample_first
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NOT_FINITE, REGION, Settings
-from radedge.pipelines.dbt.slices import Halved
+from radedge.pipelines.dbt.slices import Halved, on_cpu
 from radedge.pipelines.domain import DISTANCE
 
 Boxes = NDArray[np.float64]
@@ -143,7 +143,7 @@ class SecondLookSearch(VolumeSearch):
     def screen(self, indices: Sequence[int], stand_in: Halved | None = None) -> None:
         """Runs the screener alone. ``stand_in`` halves the slices of a volume that is not JPEG 2000."""
         if not any(self.shape):  # Only a whole slice can give the shape and the turn.
-            list(self._orienting((each for each in ()), ()))
+            list(self._orienting(on_cpu(self._volume, (), self._config.as_published), ()))
         halved = streams.halved if (streams := self._volume.codestreams) else stand_in
         # Halving blurs burnt-in text past recognition, and what one slice has, the others have too.
         wanted = self._margins.halved and not self._cleaned and can_halve(self._settings, self.shape)
@@ -238,7 +238,7 @@ def _possible(boxes: Boxes, settings: Settings, margin: float, suppresses: bool)
     rivalled = ((shared > max(settings.nms_iou - _SLACK, 0)) & (high > low[:, None])).any(axis=1)
     firm = (low > max(settings.confidence, alone)) & ~rivalled
     beaten = ((shared > settings.nms_iou + _SLACK) & firm).any(axis=1) & suppresses
-    return np.column_stack([boxes[:, :4], high, firm])[~beaten]
+    return np.asarray(np.column_stack([boxes[:, :4], high, firm])[~beaten])
 
 
 def _paired(own: Boxes, others: Boxes, settings: Settings) -> Boxes:

@@ -140,10 +140,11 @@ class RadFormerModel(Model):
             if isinstance(pixels, InputError):
                 raise pixels
             runner, found = self._runner(1), list[Outputs]()
+            globally = runner.sequence.run_global
             for pane in self._framing(frame, pixels).panes:
                 centre = [pane.picture(pane.windows[0])]
                 if isinstance(runner, HostRunner):
-                    found += runner.run(centre, runner.sequence.run_global)
+                    found += runner.run(centre, globally)
                 else:
                     found += run_many(runner, centre)
             if means := [outputs[STAGE_MEANS] for outputs in found if not outputs["blank"][0]]:

@@ -75,8 +75,8 @@ class Windows:
         outputs = self._known.get(window)
         if outputs is None:
             runner = self._runner(self._origin.precision)
-            assert isinstance(runner, HostRunner)  # A GPU has run every window.
             part = partial(runner.sequence.run_if, wanted) if wanted else None
+            assert isinstance(runner, HostRunner)  # A GPU has run every window.
             outputs = next(iter(runner.run([pane.picture(window)], part)), None)
         elif wanted and not wanted(outputs["logits"][GLOBAL]):
             return None
