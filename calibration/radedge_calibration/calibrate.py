@@ -30,6 +30,7 @@ from radedge_calibration.measures import (
     COUNTS,
     RULES,
     Margins,
+    Values,
     check_limits,
     failures_of,
     judge,
@@ -251,7 +252,7 @@ class Calibrator:
             if raiser is None or not self._comparator.raises_layers:
                 return [_Attempt(plan, margins)]
             values = own.compare(drafts.bundle(plan, margins=margins), precision).values
-            measured = {
+            measured: Values = {
                 name: each for name, each in values.items() if name not in COUNTS and each is not None
             }
             failed = failures_of(list(map(with_slack, judge(measured, self._limits))))

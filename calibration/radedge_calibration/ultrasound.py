@@ -42,6 +42,8 @@ _FRAMES = 8  # Of a cine, evenly spaced. It counts once, since its frames are no
 # A margin is this many times the largest movement that calibration saw, or its root mean square, which says
 # more of a few cases. At the least, it covers another engine's rounding.
 _SPARE, _SPREADS, _LEAST_LOGITS, _LEAST_DISTANCE = 1.5, 5.0, 0.05, 0.01
+# Fewer cases than this may miss the rare large movements, as when the ROI jumps, so they get more to spare.
+_ENOUGH = 100
 
 
 class Outcome(NamedTuple):
@@ -204,7 +206,8 @@ class UltrasoundComparator(Comparator):
 def margin_for(moves: Sequence[float], least: float) -> float:
     """How far a value may be expected to move, with room to spare, on other inputs like these."""
     largest, spread = max(map(abs, moves), default=0.0), math.sqrt(mean_square(moves))
-    return round(max(_SPARE * largest, _SPREADS * spread, least), 3)
+    spare = _SPARE * max(_ENOUGH / max(len(moves), 1), 1) ** (1 / 3)
+    return round(max(spare * largest, _SPREADS * spread, least), 3)
 
 
 def _lead_moved(old: NDArray[Any], new: NDArray[Any]) -> float:

@@ -141,7 +141,8 @@ def test_a_hopeless_variant_does_not_replace_one_that_passed(cli, demo, scans, t
 def test_a_margin_leaves_room_beyond_the_largest_movement_and_more_when_cases_are_few():
     assert margin_for([], 0.05) == 0.05
     assert margin_for([0.01] * 99 + [-0.4], 0.05) == 0.6
-    assert margin_for([0.4, -0.4], 0.05) == 2
+    assert margin_for([0.01] * 11 + [-0.4], 0.05) > 1.2
+    assert margin_for([0.4, -0.4] * 50, 0.05) == 2
 
 
 def test_an_overflow_fails_the_gate_even_if_it_is_rare():

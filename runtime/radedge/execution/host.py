@@ -41,7 +41,7 @@ class HostRunner:
     ) -> None:
         self.batch = batch
         self._observer = observer
-        self.sequence = sequence
+        self.sequence: Any = sequence
         self._lock = threading.Lock()
         self._steps = sequence.host_steps()
         self._buffers = {name: _buffer(spec, batch, engine) for name, spec in sequence.buffers.items()}
