@@ -7,6 +7,16 @@
 # PIPELINE is radformer or dbt. The steps are the functions named step_*, and by default all run.
 # Steps joined by + run side by side. One that fails or runs out of time does not stop the others.
 # All share a work folder, which is kept, and each makes there what it needs and does not find.
+# That folder is .gpu-kit/work-PIPELINE or $WORK. Delete it to start afresh, or source its env to run more.
+#
+# Run bench, screen and doctor alone, as they take timings, and gate apart from int8, as both rewrite
+# the bundle. TESTS, GATE, INT8, BENCH, SCREEN and DOCTOR give those steps' options; RUNS, SOURCES and
+# SLICES size the timings. PATIENCE=10 multiplies the time limits, as TensorRT's builds or a Jetson need.
+#
+# The host needs no network, but it needs NumPy, cuda-bindings, NVRTC, PyTorch, torchvision, Triton, onnx,
+# onnxruntime, safetensors, OpenCV, Pillow, Typer, Rich, matplotlib, psutil, PyYAML, pytest and pytest-xdist.
+# The kit brings the DICOM readers, Ultralytics and nvImageCodec, for the Makefile's GPU_PYTHON.
+# DBT's classifier has made-up weights, so it can fail a gate that the trained detectors pass.
 set -uo pipefail
 out=$(realpath -m "${1:-gpu-results}") pipeline=${2:-radformer} steps=("${@:3}")
 cd "$(dirname "$0")/.."

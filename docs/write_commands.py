@@ -14,8 +14,8 @@ HEAD = """# Commands
 <!-- `make docs` writes this page from the commands' help. -->
 
 `BUNDLE` is a bundle's folder, or `demo-ultrasound` or `demo-dbt`. Results go to stdout, and messages to \
-stderr. The exit status is 0 if all went well, 1 if some input failed or none got a verdict, and 2 if the \
-command could not run.
+stderr. The exit status is 0 if all went well, 1 if some input or check failed or no input got a verdict, \
+and 2 if the command could not run.
 """
 
 
@@ -34,7 +34,9 @@ def entry(parameter):
     text = parameter.help or ""
     if parameter.param_type_name == "argument":
         return f"`{parameter.name.upper()}`", text
-    if not parameter.is_flag and not parameter.required and parameter.default not in (None, "", [], ()):
+    if parameter.secondary_opts and parameter.default:
+        text += f" Default: {parameter.opts[0]}."
+    elif not parameter.is_flag and not parameter.required and parameter.default not in (None, "", [], ()):
         text += f" Default: {parameter.default}."
     names = "/".join([*parameter.opts, *parameter.secondary_opts])
     return f"`{names}`", text.strip() + " Required." * parameter.required

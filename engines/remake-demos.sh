@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # Trains, builds and measures both demo bundles. Run it again to resume.
 #   engines/remake-demos.sh BUSI_LABELS.csv BREAST_LABELS.csv WORK_FOLDER
+#
+# It needs the extras train and calibrate, takes about an hour on two cores, and replaces both bundles here.
+# The shipped weights used 544 images of BUSI, with near-duplicates dropped, of which 117 were val, and 156
+# of BrEaST, of which 39 were. Another CPU gives slightly other weights.
 set -euo pipefail
 busi=$(realpath "${1:?Give the BUSI table: path, label, split, x, y, width, height}")
 breast=$(realpath "${2:?Give the BrEaST table: the same, with patient, shape, margin and posterior_features}")

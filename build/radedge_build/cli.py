@@ -20,16 +20,16 @@ app = new_app()
 Output = Annotated[Path, typer.Option("--output", "-o", help="The bundle's folder.")]
 Notice = Annotated[str, typer.Option(help="A warning for every result, picture and report to carry.")]
 Half = Annotated[
-    bool, typer.Option("--half", help="A third of the size: both variants share weights rounded to FP16.")
+    bool, typer.Option("--half", help="Round the weights to FP16, for a bundle a third of the size.")
 ]
 Weights = Annotated[
     str | None, typer.Option(help="Which model, if the checkpoint holds several: state_dict_ema, say.")
 ]
 Positive = Annotated[
-    str | None, typer.Option(help="The class that suspicion is of. Default: malignant or cancer.")
+    str | None, typer.Option(help="The class that is screened for. Default: malignant or cancer.")
 ]
 Anatomy = Annotated[
-    str | None, typer.Option(help="The body part, such as abdomen or breast. Images of others are declined.")
+    str | None, typer.Option(help="The body part, such as abdomen or breast. DICOM of another is declined.")
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the bundle that is there.")]
 
@@ -44,10 +44,16 @@ def radformer(
     checkpoint: Annotated[Path, typer.Argument(help="A state dict, from torch.save or in safetensors.")],
     output: Output,
     crop: Annotated[
-        str | None, typer.Option(help="release (the authors' code; the default) or paper: as trained.")
+        str | None,
+        typer.Option(
+            help="The crop that it was trained with: release (the authors' code; the default) or paper."
+        ),
     ] = None,
     binarisation: Annotated[
-        str | None, typer.Option(help="With --crop paper: otsu (the default), fixed, hysteresis or whole.")
+        str | None,
+        typer.Option(
+            help="How --crop paper masks the heat map: otsu (the default), fixed, hysteresis or whole."
+        ),
     ] = None,
     classes: Annotated[
         str | None, typer.Option(help="Names in order, with commas. The default is normal,benign,malignant.")
@@ -112,10 +118,13 @@ def dbt(
         Path | None, typer.Option(help="The prototypes' pictures: a folder such as img/epoch-10.")
     ] = None,
     classes: Annotated[
-        str | None, typer.Option(help="The classifier's, in order, with commas. Default: benign,cancer.")
+        str | None,
+        typer.Option(help="The classifier's classes in order, with commas. Default: benign,cancer."),
     ] = None,
     positive: Positive = None,
-    weights: Weights = None,
+    weights: Annotated[
+        str | None, typer.Option(help="Which model, if the classifier's file holds several.")
+    ] = None,
     size: Annotated[
         int | None,
         typer.Option(help="A slice's long side for the detectors. Default: as they were trained, or 1280."),
@@ -149,9 +158,9 @@ def dbt(
         bool, typer.Option("--crop-clahe", help="The classifier was trained on crops cut after CLAHE.")
     ] = False,
     detector_licence: Annotated[
-        str | None, typer.Option(help="For the manifest, in place of what the files state.")
+        str | None, typer.Option(help="The detectors' licence, in place of what their files state.")
     ] = None,
-    classifier_licence: Annotated[str, typer.Option(help="For the manifest.")] = "not stated",
+    classifier_licence: Annotated[str, typer.Option(help="The classifier's licence.")] = "not stated",
     notice: Notice = "",
     half: Half = False,
     force: Force = False,

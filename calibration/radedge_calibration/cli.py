@@ -27,24 +27,31 @@ def calibrate(
     region: Annotated[
         bool,
         typer.Option(
-            "--region", help="Judge a DBT variant with the breast region, first making it if need be."
+            "--region",
+            help="Judge DBT's search around the breast. Only fp32 and variants from before 0.7 need it.",
         ),
     ] = False,
     remake: Annotated[
         bool,
-        typer.Option("--remake", help="With --region, make the variant anew so that it passes both ways."),
+        typer.Option("--remake", help="With --region, first make the variant anew."),
     ] = False,
     labels: Annotated[
         Path | None,
-        typer.Option(metavar="CSV", help="To report accuracy, and to keep to its splits and patients."),
+        typer.Option(metavar="CSV", help="Labels, which give accuracy, patients and any train split."),
     ] = None,
     images: Images = None,
     paths: Paths = None,
     fallback: Annotated[
-        bool, typer.Option(help="Keep in float the layers that calibration's inputs need, or lower them all.")
+        bool,
+        typer.Option(
+            help="Leave sensitive layers in float. --no-fallback lowers all, and stores even a failure."
+        ),
     ] = True,
     method: Annotated[
-        str, typer.Option(help="For INT8's ranges: auto (which is mse), mse, minmax, percentile or entropy.")
+        str,
+        typer.Option(
+            help="How INT8's ranges are found: auto (which is mse), mse, minmax, percentile or entropy."
+        ),
     ] = "auto",
     limit: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Tighten a limit, as in roi_iou=0.95.")
@@ -59,7 +66,7 @@ def calibrate(
     device: Device = "auto",
     engine: Engine = "auto",
 ) -> None:
-    """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers for FP32's reasons.
+    """Add an INT8, FP16 or BF16 variant, and check that it gives FP32's answers and explanations.
 
     Some of the inputs choose its ranges, its layers and when it takes a second look in FP32. The others then
     judge it, once. Give about 200 images, or volumes with 70 findings.
@@ -117,7 +124,11 @@ def reference(
     bundle: BundlePath,
     data: Inputs,
     labels: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="To keep to its train split, and to know its patients.")
+        Path | None,
+        typer.Option(
+            metavar="CSV",
+            help="Labels, which give patients. Only their train split is used, if they have one.",
+        ),
     ] = None,
     images: Images = None,
     paths: Paths = None,
@@ -131,7 +142,7 @@ def reference(
     device: Device = "auto",
     engine: Engine = "auto",
 ) -> None:
-    """Teach a bundle what its own images are like, or add a new scanner's. It declines all others."""
+    """Teach a bundle what its own images are like, or add a new scanner's, so that it declines others."""
     from radedge.bundle import Bundle
     from radedge.pipelines.domain import SETTING
     from radedge_calibration.cases import Data

@@ -2,6 +2,9 @@
 
 It is the same integer arithmetic on every device. The one departure from those rules is that a ReLU's output
 is unsigned, and ``engines.graphs.signed`` turns that into an equal form for a GPU.
+
+ONNX Runtime's quantiser will not do: it misses the residual sums after a downsample, and cannot share the
+gradient's weights.
 """
 
 from __future__ import annotations

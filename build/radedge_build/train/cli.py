@@ -21,7 +21,7 @@ app = new_app()
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="A new folder, or one to resume.")]
 Boxes = Annotated[
-    Path, typer.Argument(help="BCS-DBT's boxes table, one of paths and boxes, or a worklist's marks.")
+    Path, typer.Argument(help="BCS-DBT's boxes table, a table of paths and boxes, or a worklist's marks.")
 ]
 Preset = Annotated[str, typer.Option(help="paper, or compact, which trains on two cores.")]
 Names = Annotated[str | None, typer.Option(help="Names in order, with commas. Default: from the data.")]
@@ -38,12 +38,14 @@ Weights = Annotated[
 Model = Annotated[
     str | None, typer.Option(help="Which model, if --weights holds several: state_dict_ema, say.")
 ]
-Epochs = Annotated[str | None, typer.Option(help="Of every stage, or of each with commas.")]
+Epochs = Annotated[
+    str | None, typer.Option(help="One number for all stages, or one for each, as in 30,10,6.")
+]
 Batch = Annotated[int | None, typer.Option(min=2, help="Images in a step.")]
 Rate = Annotated[
     float | None,
     typer.Option(
-        help="The learning rate. Default: the preset's, or a fifth of it to fine-tune a classifier."
+        help="The learning rate. Default: the preset's, or a fifth of it for a classifier with --weights."
     ),
 ]
 Seed = Annotated[
@@ -83,7 +85,7 @@ def radformer(
         str | None,
         typer.Option(help="otsu, fixed, hysteresis or whole. Default: that of --weights, or otsu."),
     ] = None,
-    folds: Annotated[int | None, typer.Option(min=2, help="Cross-validate, with a model a fold.")] = None,
+    folds: Annotated[int | None, typer.Option(min=2, help="Cross-validate with this many folds.")] = None,
     imagenet: ImageNet = None,
     bagnet: Annotated[
         str | None,
@@ -150,8 +152,10 @@ def detector(
     classes: Names = None,
     preset: Preset = "paper",
     weights: Annotated[Path | None, typer.Option(help="An Ultralytics .pt file to start from.")] = None,
-    scale: Annotated[str | None, typer.Option(help="Ultralytics' n, s, m, l or x.")] = None,
-    negatives: Annotated[int | None, typer.Option(min=0, help="Lesion-free slices of each volume.")] = None,
+    scale: Annotated[str | None, typer.Option(help="The network's size: n, s, m, l or x.")] = None,
+    negatives: Annotated[
+        int | None, typer.Option(min=0, help="How many lesion-free slices each volume gives.")
+    ] = None,
     size: Annotated[int | None, typer.Option(help="A slice's long side, as the detector sees it.")] = None,
     epochs: Epochs = None,
     batch: Batch = None,
@@ -186,14 +190,16 @@ def protopnet(
     preset: Preset = "paper",
     prototypes: Annotated[
         int | None,
-        typer.Option(min=1, max=500, help="Of each class, at first. Any more that --weights has are kept."),
+        typer.Option(
+            min=1, max=500, help="Prototypes of each class, before pruning. Any more in --weights are kept."
+        ),
     ] = None,
     weights: Weights = None,
     model: Model = None,
     mean: Annotated[
         str | None, typer.Option(help="How --weights' crops were normalised, as for `build dbt`.")
     ] = None,
-    std: Annotated[str | None, typer.Option(help="With --mean.")] = None,
+    std: Annotated[str | None, typer.Option(help="The deviation that goes with --mean.")] = None,
     imagenet: ImageNet = None,
     epochs: Epochs = None,
     batch: Batch = None,
@@ -230,7 +236,7 @@ def protopnet(
 def phantoms(
     kind: Annotated[str, typer.Argument(help="ultrasound or dbt.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
-    count: Annotated[int, typer.Option(min=1, help="Images, or volumes of 14 MB.")] = 60,
+    count: Annotated[int, typer.Option(min=1, help="How many. A volume takes 14 MB.")] = 60,
     seed: Annotated[int, typer.Option(min=0, help="Each seed gives other phantoms.")] = 0,
 ) -> None:
     """Make labelled phantoms to train on."""

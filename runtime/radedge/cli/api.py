@@ -50,16 +50,20 @@ def api(
         typer.Option(help="A further DNS name by which clients reach this server. Repeat it for more."),
     ] = None,
     tls_cert: Annotated[Path | None, typer.Option(help="The server's certificate. It turns TLS on.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if in another file.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key, if in another file.")] = None,
     tls_ca: Annotated[
         Path | None, typer.Option(help="An authority that must vouch for every client.")
     ] = None,
     max_size: Annotated[
-        int, typer.Option(min=1, help="MiB of one request (more gets 413), and of all in a queue (503).")
+        int, typer.Option(min=1, help="The most MiB in one request, or waiting in one queue.")
     ] = 4096,
     queue: Annotated[
         int,
-        typer.Option(min=1, max=256, help="Requests under way, of files and of each model's tensors (503)."),
+        typer.Option(
+            min=1,
+            max=256,
+            help="The most requests in a queue. Files have one, and each model's tensors another.",
+        ),
     ] = 32,
     workers: Annotated[
         int, typer.Option(min=1, max=64, help="Processes for each bundle's files. Each holds the model.")

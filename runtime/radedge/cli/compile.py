@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
-from radedge.cli.options import Batch, BundlePath, Precision
+from radedge.cli.options import BundlePath
 from radedge.cli.terminal import say, show
 from radedge.errors import DeviceError, UnavailableError
 
@@ -24,12 +24,14 @@ class _Timed(NamedTuple):
 
 def compile_bundle(
     bundle: BundlePath,
-    device: Annotated[str, typer.Option(help="cuda or cuda:N; auto and cpu also accept the CPU.")] = "cuda",
+    device: Annotated[str, typer.Option(help="cuda, cuda:N, cpu or auto.")] = "cuda",
     engine: Annotated[
         str, typer.Option(help="auto for every one that is installed, or only the one named.")
     ] = "auto",
-    precision: Precision = "auto",
-    batch: Batch = None,
+    precision: Annotated[
+        str, typer.Option(help="auto for those that passed their gate, or the one named.")
+    ] = "auto",
+    batch: Annotated[int | None, typer.Option(help="The --batch that you will run with.")] = None,
 ) -> None:
     """Build, check and time this device's engines. From then on, auto takes the fastest."""
     from radedge.bundle import Bundle

@@ -39,7 +39,9 @@ def doctor(
         typer.Option(metavar="DIR", help="Test this in place of the demo bundles. May be repeated."),
     ] = None,
     device: DeviceName = "auto",
-    engine: Annotated[str, typer.Option(help="auto tests every one that is installed.")] = "auto",
+    engine: Annotated[
+        str, typer.Option(help="The one to test, or auto for all that are installed.")
+    ] = "auto",
 ) -> None:
     """Say which devices and engines work here, and what to install for the rest. --test verifies them."""
     if test:

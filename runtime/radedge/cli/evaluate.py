@@ -48,7 +48,8 @@ def evaluate(
         str | None, typer.Option(help="The labels to use: train, val, test or all. Default: the run's own.")
     ] = None,
     positive: Annotated[
-        str | None, typer.Option(metavar="CLASS", help="Set against the rest. Default: malignant or cancer.")
+        str | None,
+        typer.Option(metavar="CLASS", help="The class that sensitivity is of. Default: malignant or cancer."),
     ] = None,
     output: Annotated[
         Path | None,
@@ -62,7 +63,7 @@ def evaluate(
     screened_only: Annotated[
         bool,
         typer.Option(
-            "--screened-only", help="Leave out the cases with no verdict, which else count as wrong."
+            "--screened-only", help="Leave out the cases with no verdict, which otherwise count as wrong."
         ),
     ] = False,
     fit: Annotated[
@@ -81,9 +82,7 @@ def evaluate(
     ] = None,
     false_positives: Annotated[
         float | None,
-        typer.Option(
-            metavar="N", help="A target for --fit: list N false findings a volume. It needs --boxes."
-        ),
+        typer.Option(metavar="N", help="A target for --fit, in false findings a volume. It needs --boxes."),
     ] = None,
     level: Annotated[
         str | None,
@@ -94,7 +93,7 @@ def evaluate(
     ] = None,
     copy: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Change a copy of the bundle, here, and not the bundle."),
+        typer.Option(metavar="DIR", help="Write the changed bundle here, and keep the original."),
     ] = None,
     clear_fit: Annotated[
         bool, typer.Option("--clear-fit", help="Remove the fit from SOURCE, a bundle, and do nothing else.")

@@ -13,7 +13,6 @@ import typer
 
 from radedge.cli.options import (
     AnyImage,
-    AsPublished,
     BundlePath,
     Device,
     Engine,
@@ -48,7 +47,7 @@ def live(
         str | None,
         typer.Option(
             metavar="WxH",
-            help="The frame size to insist on. A device is asked for it, or else for 1920x1080.",
+            help="Analyse only frames of this size. A device is asked for it, or else for 1920x1080.",
         ),
     ] = None,
     loop: Annotated[bool, typer.Option("--loop/--once", help="Play a file again when it ends.")] = True,
@@ -65,7 +64,13 @@ def live(
     precision: Precision = "auto",
     rank: Rank = "contribution",
     words: Words = 10,
-    as_published: AsPublished = False,
+    as_published: Annotated[
+        bool,
+        typer.Option(
+            "--as-published",
+            help="Seek no scan area. Without --region, the patient's name is then shown and saved.",
+        ),
+    ] = False,
     any_image: AnyImage = False,
 ) -> None:
     """Classify and explain ultrasound video as it comes. It serves a page for a browser."""

@@ -22,24 +22,24 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the folder's resul
 Dicom = Annotated[
     bool, typer.Option("--dicom", help="Also write each result as DICOM objects, in its source's study.")
 ]
+Send = Annotated[str, typer.Option(help="What --to gets: sr (the report), sc (pictures), pr (boxes).")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Engine = Annotated[str, typer.Option(help="auto, tensorrt, native, torch or openvino.")]
 Precision = Annotated[
     str, typer.Option(help="auto (the fastest that passed its gate, else fp32), fp32, fp16, bf16 or int8.")
 ]
-Batch = Annotated[
-    int | None, typer.Option(help="Frames, or a volume's crops, run at once. More gives throughput on a GPU.")
-]
 Region = Annotated[
     bool | None,
     typer.Option(
-        help="Search only around the breast. Default: if the bundle passed its gate so.", show_default=False
+        help="Search only around the breast. Default: yes, if the variant passed its gate that way.",
+        show_default=False,
     ),
 ]
 AsPublished = Annotated[
     bool,
     typer.Option(
-        "--as-published", help="Prepare input to the letter of the authors' code, with no safeguard."
+        "--as-published",
+        help="Prepare input as the authors' code does, with no search for the scan area and no cleaning.",
     ),
 ]
 AnyImage = Annotated[bool, typer.Option("--any-image", help="Decline nothing, whatever it shows.")]
@@ -50,24 +50,29 @@ ScanArea = Annotated[
 Stride = Annotated[int, typer.Option(min=1, help="Search every Nth slice, and those beside any hit.")]
 Workers = Annotated[
     int | None,
-    typer.Option(min=0, help="Processes. Default: one for each GPU, or every 4 cores. 0 works in this one."),
+    typer.Option(
+        min=0, help="Worker processes; 0 starts none. Default: one for each GPU, or for every 4 cores."
+    ),
 ]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Work on this Dask cluster.")]
 RetryFailed = Annotated[bool, typer.Option("--retry-failed", help="Try again what failed in an earlier run.")]
 Timeout = Annotated[
     float,
-    typer.Option(
-        min=1, max=1e6, help="Seconds without a finished frame after which an input is taken to hang."
-    ),
+    typer.Option(min=1, max=1e6, help="Seconds with no progress after which an input is taken to hang."),
 ]
-Rank = Annotated[str, typer.Option(help="contribution, gradient (the paper's) or local_contribution.")]
+Rank = Annotated[
+    str, typer.Option(help="Rank visual words by contribution, gradient (the paper's) or local_contribution.")
+]
 Words = Annotated[int, typer.Option(help="Visual words in each result.")]
 Images = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Where a table's paths start. Default: its own folder.")
 ]
 Paths = Annotated[Path | None, typer.Option(help="BCS-DBT's file-paths table, for IDs and views.")]
 Copy = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="DIR", help="Change a copy of the bundle, here.")
+    Path | None,
+    typer.Option(
+        "--output", "-o", metavar="DIR", help="Write the changed bundle here, and keep the original."
+    ),
 ]
 
 

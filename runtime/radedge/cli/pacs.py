@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from radedge.cli.options import Send
 from radedge.errors import UsageError
 
 if TYPE_CHECKING:
@@ -59,12 +60,11 @@ class PacsOptions:
         str | None,
         typer.Option(
             metavar="PACS",
-            help="Store the --dicom objects there, each once: a DICOMweb URL, or TITLE@HOST:PORT. Its "
-            "credentials are RADEDGE_TO_TOKEN and so on, or else RADEDGE_PACS_TOKEN and so on, unless the "
-            "inputs come from another server's URL.",
+            help="Store DICOM results in this PACS: a DICOMweb URL, or TITLE@HOST:PORT. It implies --dicom. "
+            "Credentials come from RADEDGE_TO_*, or else RADEDGE_PACS_* if those are not another server's.",
         ),
     ] = None
-    send: Annotated[str, typer.Option(help="What --to gets, of the report, pictures and boxes.")] = "sr,sc,pr"
+    send: Send = "sr,sc,pr"
     title: Annotated[str, typer.Option(help="Our AE title, by which a PACS knows us.")] = "RADEDGE"
     listen: Annotated[
         str | None,
@@ -83,7 +83,7 @@ class PacsOptions:
         typer.Option(help="The authority that vouches for the PACS. For TITLE@HOST:PORT it turns TLS on."),
     ] = None
     tls_cert: Annotated[Path | None, typer.Option(help="Our certificate, if the PACS wants one.")] = None
-    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if in another file.")] = None
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key, if in another file.")] = None
     scratch: Annotated[
         Path | None, typer.Option(help="The folder where fetched images wait. Default: the output folder.")
     ] = None

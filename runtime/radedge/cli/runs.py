@@ -15,7 +15,6 @@ from radedge.cli.options import (
     TIMEOUT,
     AnyImage,
     AsPublished,
-    Batch,
     BundlePath,
     Device,
     Dicom,
@@ -63,7 +62,7 @@ def classify(
     rank: Rank = "contribution",
     words: Words = 10,
     region: ScanArea = None,
-    batch: Batch = 1,
+    batch: Annotated[int, typer.Option(help="Frames run at once. More gives throughput on a GPU.")] = 1,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each file.")] = True,
     npz: Annotated[bool, typer.Option("--npz", help="Save each frame's explanation as arrays.")] = False,
     dicom: Dicom = False,
@@ -100,7 +99,9 @@ def screen(
     device: Device = "auto",
     engine: Engine = "auto",
     precision: Precision = "auto",
-    batch: Batch = None,
+    batch: Annotated[
+        int | None, typer.Option(help="Findings classified at once. Default: 8 on a GPU, else 1.")
+    ] = None,
     pictures: Annotated[bool, typer.Option(help="Draw a picture for each finding.")] = True,
     region: Region = None,
     stride: Stride = 1,

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from radedge.cli.options import TIMEOUT, AnyImage, AsPublished, Device, Engine, Precision, Timeout
+from radedge.cli.options import TIMEOUT, AnyImage, AsPublished, Device, Engine, Precision, Send, Timeout
 from radedge.cli.runs import config_of, require
 from radedge.cli.terminal import say, say_running
 from radedge.errors import UsageError
@@ -27,28 +27,36 @@ def serve(
         list[Path],
         typer.Argument(metavar="BUNDLE...", help="One for ultrasound, one for tomosynthesis, or both."),
     ],
-    to: Annotated[str, typer.Option(metavar="TITLE@HOST:PORT", help="Where results are stored.")],
+    to: Annotated[
+        str,
+        typer.Option(metavar="TITLE@HOST:PORT", help="The PACS that gets the results, as TITLE@HOST:PORT."),
+    ],
     spool: Annotated[Path, typer.Option(help="The folder where images wait, on a local disk.")],
     title: Annotated[str, typer.Option(help="This node's AE title.")] = "RADEDGE",
-    host: Annotated[str, typer.Option(help="The address to listen on. Others need --allow.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but a loopback one needs --allow.")
+    ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 11112,
     allow: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="[TITLE@]ADDRESS", help="A caller, by IP address or network. Repeat it for more."
+            metavar="[TITLE@]ADDRESS",
+            help="Who may send: an IP address or network, after any TITLE@. Repeat it for more.",
         ),
     ] = None,
-    send: Annotated[str, typer.Option(help="Of the report, the pictures and the boxes.")] = "sr,sc,pr",
+    send: Send = "sr,sc,pr",
     tls_cert: Annotated[Path | None, typer.Option(help="This node's certificate. It turns TLS on.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="Its private key, if in another file.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The certificate's key, if in another file.")] = None,
     tls_ca: Annotated[Path | None, typer.Option(help="The authority that must vouch for every peer.")] = None,
-    tls: Annotated[Way | None, typer.Option(help="Which connections use TLS. Default: both.")] = None,
+    tls: Annotated[
+        Way | None, typer.Option(help="Which connections use TLS: in, out or both. Default: both.")
+    ] = None,
     settle: Annotated[
         float, typer.Option(min=0, help="Seconds after its last slice when a series is analysed.")
     ] = 60,
     keep: Annotated[
         float,
-        typer.Option(min=0, max=2000, help="Hours for which its slices are then kept, in case more come."),
+        typer.Option(min=0, max=2000, help="Hours for which a series' slices are kept, in case more come."),
     ] = 24,
     max_size: Annotated[int, typer.Option(min=1, help="MiB: a larger instance is refused.")] = 4096,
     min_free: Annotated[int, typer.Option(min=0, help="MiB of the spool's disk to keep for results.")] = 512,

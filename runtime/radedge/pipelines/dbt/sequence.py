@@ -72,7 +72,10 @@ class DetectionSteps(Protocol[F, B]):
         """
 
     def ensemble(self, first: B, second: B, found: B) -> None:
-        """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s."""
+        """Rows for ``second``'s boxes, merged with any partner, and then rows for ``first``'s.
+
+        The authors' code loses a slice's pairs if ``first``'s boxes run out first. They are kept here.
+        """
 
 
 class DetectionSequence:
