@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from radedge.cli.app import new_app
-from radedge.cli.options import BundlePath, Device, Engine, Inputs, Precision, Region, Stride
+from radedge.cli.options import BundlePath, Device, Inputs, Region, Stride
 
 app = new_app()
 
@@ -18,8 +18,10 @@ def bench(
     bundle: BundlePath,
     inputs: Inputs,
     device: Device = "auto",
-    engine: Engine = "auto",
-    precision: Precision = "auto",
+    engine: Annotated[str, typer.Option(help="The one of radedge's to time, or auto for all.")] = "auto",
+    precision: Annotated[
+        str, typer.Option(help="The one to time beside the baseline, or auto for all.")
+    ] = "auto",
     only: Annotated[
         str, typer.Option(metavar="NAMES", help="The contenders to run, such as eager,compiled-fp16,radedge.")
     ] = "all",
