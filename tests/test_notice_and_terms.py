@@ -10,10 +10,10 @@ from PIL import Image
 import radedge
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
+from radedge.core.classes import Classes
 from radedge.core.decision import Decision
 from radedge.core.findings import Finding, Prototype, Screening
 from radedge.core.geometry import Box
-from radedge.core.results import Classes
 from radedge.outputs import drawing
 from radedge.outputs.drawing import BACKGROUND, MARGIN, NOTICE, font, legible, wrap
 from radedge.pipelines.dbt.pictures import draw_finding

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from radedge.bundle import Bundle
+from radedge.core.classes import softmax
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Window
-from radedge.core.results import RANKINGS, Classification, Ranking, Roi, softmax
+from radedge.core.results import RANKINGS, Classification, Ranking, Roi
 from radedge.execution.tracing import TRACE, Stage
 from radedge.pipelines.inputs import picture_of
 from radedge.pipelines.radformer.host_steps import Array, HostSteps

@@ -22,9 +22,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle, GraphFile
+from radedge.core.classes import Floats, softmax
 from radedge.core.findings import REASONS, Finding, Lesion, Prototype, Screening
 from radedge.core.geometry import Box, Letterbox, Size
-from radedge.core.results import Floats, softmax
 from radedge.core.volumes import Volume
 from radedge.pipelines.dbt import slices as decoding
 from radedge.pipelines.dbt.host_steps import HostDetection

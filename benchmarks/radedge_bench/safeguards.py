@@ -18,8 +18,8 @@ import numpy as np
 from numpy.random import Generator
 from PIL import Image
 
+from radedge.core.classes import positive_class
 from radedge.core.frames import Frame, Pixels
-from radedge.core.results import positive_class
 from radedge.errors import InputError
 from radedge.pipelines.loading import load
 from radedge.pipelines.radformer.clips import decide

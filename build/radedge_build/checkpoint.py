@@ -14,7 +14,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from radedge.core.results import MALIGNANT, class_index
+from radedge.core.classes import MALIGNANT, class_index
 from radedge.errors import CheckpointError, UsageError
 from radedge_build.backbones import Shapes
 from radedge_build.pickles import Record, RefusedClassError, read_pickle, unreadable

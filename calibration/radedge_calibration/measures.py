@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from radedge.bundle.answers import Tensors
-from radedge.core.results import class_index, positive_class
+from radedge.core.classes import class_index, positive_class
 from radedge.errors import UsageError
 from radedge.pipelines.domain import NEAR_THE_LIMIT
 from radedge_calibration.cases import Case

@@ -12,8 +12,8 @@ import numpy as np
 
 from radedge.bundle import Bundle
 from radedge.cli.terminal import counter
+from radedge.core.classes import Floats
 from radedge.core.geometry import overlaps
-from radedge.core.results import Floats
 from radedge.core.volumes import Stored, Volume
 from radedge.errors import UsageError
 from radedge.pipelines.dbt.model import DbtModel

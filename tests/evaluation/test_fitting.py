@@ -12,8 +12,7 @@ from PIL import Image
 
 import radedge
 from radedge.bundle import Bundle
-from radedge.core.decision import Decision
-from radedge.core.results import (
+from radedge.core.classes import (
     Classes,
     calibrated_odds,
     decision_logits,
@@ -21,6 +20,7 @@ from radedge.core.results import (
     probabilities_of,
     suspicion,
 )
+from radedge.core.decision import Decision
 from radedge.errors import UsageError
 from radedge.evaluation import evaluate_detections, evaluate_run, fit_decision, store_fit
 from radedge.phantoms import breast, ultrasound

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 import radedge
+from radedge.core.classes import Classes
 from radedge.core.decision import Decision
 from radedge.core.geometry import Box
-from radedge.core.results import Classes
 from radedge.live.sources import ENDED, Gap, open_source
 from support.browser import Tab, chromium
 from support.screens import NAME, screen, write

@@ -7,9 +7,9 @@ import pytest
 
 import radedge
 from radedge.cli.options import parse_region
+from radedge.core.classes import Classes
 from radedge.core.decision import Decision
 from radedge.core.geometry import Box
-from radedge.core.results import Classes
 from radedge.errors import DeclinedError, UsageError
 from radedge.live.messages import STUCK
 from radedge.live.scans import WHOLE_FRAME, ScanArea, Stillness, thumbnail

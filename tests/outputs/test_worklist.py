@@ -8,8 +8,8 @@ import unicodedata
 import pytest
 from PIL import Image
 
+from radedge.core.classes import gravities
 from radedge.core.decision import OVERRULES
-from radedge.core.results import gravities
 from radedge.outputs.drawing import view_name
 from radedge.outputs.worklist import write_worklist
 from support.worklists import DBT, ULTRASOUND, closed, fault, finding, frame, opened, run_of, texts, volume

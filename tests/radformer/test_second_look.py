@@ -9,10 +9,10 @@ import pytest
 
 import radedge
 from radedge.bundle import Bundle
+from radedge.core.classes import Classes
 from radedge.core.decision import Decision
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Window
-from radedge.core.results import Classes
 from radedge.errors import BlankFrameError, DeclinedError, NonFiniteError
 from radedge.execution.sequence import Picture
 from radedge.execution.stream import run_many

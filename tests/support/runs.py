@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from radedge.core.results import decision_logits, probabilities_of
+from radedge.core.classes import decision_logits, probabilities_of
 
 THREE, TWO = ("normal", "benign", "malignant"), ("benign", "cancer")
 

@@ -13,7 +13,7 @@ import typer
 from radedge.cli.app import new_app
 from radedge.cli.options import Device, Images, Paths
 from radedge.cli.terminal import say, show
-from radedge.core.results import Classes
+from radedge.core.classes import Classes
 from radedge.errors import UsageError
 from radedge_build.cli import Anatomy, Positive, channels, class_names
 

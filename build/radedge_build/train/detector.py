@@ -23,10 +23,10 @@ from numpy.random import Generator
 from torch import Tensor
 
 from radedge._version import __version__
+from radedge.core.classes import Floats
 from radedge.core.contrast import equalise
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Letterbox, Size, overlaps
-from radedge.core.results import Floats
 from radedge.errors import CheckpointError, UsageError
 from radedge.evaluation.dbtex import MIN_IOU
 from radedge.pipelines.dbt.host_steps import PADDING, letterboxed

@@ -12,10 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from radedge.core.classes import MALIGNANT
 from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import MALIGNANT
 from radedge.core.volumes import Identity, Volume
 from radedge.errors import InputError, UsageError
 from radedge.pipelines.dbt.tissue import is_turned, read_slice

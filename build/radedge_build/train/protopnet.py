@@ -17,10 +17,10 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from radedge.core.classes import Classes, check_classes
 from radedge.core.contrast import stretch
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Window
-from radedge.core.results import Classes, check_classes
 from radedge.errors import UsageError
 from radedge.evaluation.measures import measure
 from radedge.execution.host import resample

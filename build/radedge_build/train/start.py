@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor, nn
 
 from radedge.bundle.folder import sha256_of
-from radedge.core.results import class_index
+from radedge.core.classes import class_index
 from radedge_build.checkpoint import STARTED_FROM, Checkpoint, as_text
 from radedge_build.train.presets import ProtoPNetRecipe, RadFormerRecipe
 

@@ -14,7 +14,8 @@ from typing import Any
 
 from radedge.archive.jobs import RunConfig
 from radedge.archive.ledger import VERSION, Ledger, Stamp
-from radedge.core.results import Classes, Line, status_of
+from radedge.core.classes import Classes
+from radedge.core.results import Line, status_of
 from radedge.core.volumes import Identity
 from radedge.outputs.folder import REPORT, RunFolder
 from radedge.outputs.studies import PARTIAL, outcome_of

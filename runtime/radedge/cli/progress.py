@@ -12,7 +12,8 @@ from rich import progress as bars
 from rich.console import Console
 
 from radedge.cli.terminal import say, say_running
-from radedge.core.results import Classes, Line
+from radedge.core.classes import Classes
+from radedge.core.results import Line
 from radedge.pipelines.base import pipeline_for
 
 _LOG_SECONDS = 30

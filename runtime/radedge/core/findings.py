@@ -9,16 +9,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from radedge.core.classes import Floats, calibrated_odds, decision_logits, margin_of
+from radedge.core.decision import probability
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size
-from radedge.core.results import (
-    Floats,
-    Provenance,
-    calibrated_odds,
-    decision_logits,
-    margin_of,
-    probability,
-)
+from radedge.core.results import Provenance
 
 REASONS = 3  # Prototypes that an explanation shows.
 UNCLASSIFIED = "unclassified"  # The label of every finding of a bundle that has no classifier.

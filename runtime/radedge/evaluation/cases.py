@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from radedge.core.results import class_index
+from radedge.core.classes import class_index
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Volume
 from radedge.readers.labels import Case, with_classes

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from radedge.core.classes import gravities
 from radedge.core.geometry import Box
-from radedge.core.results import Line, gravities
+from radedge.core.results import Line
 from radedge.errors import InputError, UsageError
 from radedge.evaluation.cases import about, about_missing, in_classes, in_split
 from radedge.evaluation.intervals import Floats

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from radedge.core.results import class_index
+from radedge.core.classes import class_index
 from radedge.errors import UsageError
 from radedge.evaluation.cohort import Cohort, read_cohort
 from radedge.evaluation.dbtex import Volume, count_overlapped, nearest_hits, read_box_classes

@@ -16,8 +16,8 @@ import numpy as np
 
 from radedge.bundle import Bundle
 from radedge.bundle.rewrite import rewrite
+from radedge.core.classes import positive_class
 from radedge.core.decision import SETTING, Decision
-from radedge.core.results import positive_class
 from radedge.errors import UsageError
 from radedge.evaluation.froc import Matches
 from radedge.evaluation.intervals import SEED, Flags, Floats, Patients

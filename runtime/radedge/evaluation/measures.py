@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from radedge.core.classes import class_index, log_odds, positive_class
 from radedge.core.geometry import Box
-from radedge.core.results import class_index, log_odds, positive_class
 from radedge.errors import UsageError
 from radedge.evaluation.intervals import Floats, Interval, Patients, wilson
 from radedge.evaluation.levels import Cases, as_suspicion, roc_counts

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from radedge.core.results import Classes, Line
+from radedge.core.classes import Classes
+from radedge.core.results import Line
 from radedge.errors import UsageError
 from radedge.evaluation.dbtex import Volume
 from radedge.evaluation.intervals import Floats

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from radedge.core.results import about_probabilities
+from radedge.core.classes import about_probabilities
 from radedge.evaluation.comparison import Change, Comparison
 from radedge.evaluation.dbtex import MIN_IOU
 from radedge.evaluation.intervals import RESAMPLES, Estimate, Interval

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from radedge.core.results import MALIGNANT, Line, class_index, gravities
+from radedge.core.classes import MALIGNANT, class_index, gravities
+from radedge.core.results import Line
 from radedge.errors import UsageError
 from radedge.evaluation.cases import about, about_missing, in_classes, in_split, match_sources, some
 from radedge.evaluation.intervals import Estimate, Patients

@@ -10,16 +10,10 @@ import cv2
 import imagecodecs
 import numpy as np
 
+from radedge.core.classes import Floats, about_probabilities, decision_of, positive_class, softmax
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import (
-    Classification,
-    Floats,
-    about_probabilities,
-    decision_of,
-    positive_class,
-    softmax,
-)
+from radedge.core.results import Classification
 from radedge.live.scans import Scan
 from radedge.live.verdicts import WINDOW, Analysis
 from radedge.outputs.drawing import HEAT, colour_of

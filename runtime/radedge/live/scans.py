@@ -20,9 +20,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from radedge.core.classes import Floats
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Box, Orientation
-from radedge.core.results import Floats
 from radedge.core.scan_area import PaneTracker
 from radedge.core.tissue import MIN_SIDE, grey, sample
 from radedge.errors import InputError, UsageError

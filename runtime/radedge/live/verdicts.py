@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from radedge.core.results import Classification, decision_logits, probabilities_of
+from radedge.core.classes import decision_logits, probabilities_of
+from radedge.core.results import Classification
 from radedge.live.scans import Scan
 from radedge.live.sources import Gap
 

@@ -12,10 +12,11 @@ from itertools import chain
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from radedge.core.classes import Floats, about_probabilities
 from radedge.core.decision import OVERRULES
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Floats, Provenance, about_probabilities
+from radedge.core.results import Classification, Provenance
 
 Area = tuple[float, float, float, float]
 Colour = tuple[int, int, int]

@@ -10,7 +10,8 @@ from functools import lru_cache
 from itertools import chain, groupby
 from typing import NamedTuple, Protocol
 
-from radedge.core.results import Classes, Line, Summary, gravities
+from radedge.core.classes import Classes, gravities
+from radedge.core.results import Line, Summary
 from radedge.readers.series import UNCONFIRMED, UNCOUNTED
 
 GRAVE, NOTHING_FOUND = 2, -1  # Between them is the gravity of each other class.

@@ -11,7 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
-from radedge.core.results import Classes, Line, status_of
+from radedge.core.classes import Classes
+from radedge.core.results import Line, status_of
 from radedge.core.volumes import Identity
 from radedge.outputs.folder import INPUTS, RESULTS, STUDIES
 from radedge.outputs.studies import Outcome, Study, Summariser, outcome_of, studies_of

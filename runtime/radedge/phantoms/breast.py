@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from radedge.core.classes import Floats
 from radedge.core.geometry import Box
-from radedge.core.results import Floats
 from radedge.core.volumes import Stored
 from radedge.phantoms.shapes import blurred, mass, texture
 

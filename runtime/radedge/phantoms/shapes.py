@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from radedge.core.classes import Floats
 from radedge.core.geometry import Box, Size
-from radedge.core.results import Floats
 
 
 def texture(random: Generator, shape: Size, grain: tuple[float, float]) -> Floats:

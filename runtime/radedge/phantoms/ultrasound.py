@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 from numpy.random import Generator
 
+from radedge.core.classes import Floats
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import Floats
 from radedge.phantoms.shapes import blurred, mass, texture
 
 SHAPE = (400, 480)

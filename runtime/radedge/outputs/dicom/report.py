@@ -16,9 +16,10 @@ from pydicom.sr.codedict import codes
 from pydicom.sr.coding import Code
 
 from radedge._version import __version__
+from radedge.core.classes import MALIGNANT
 from radedge.core.findings import Finding
 from radedge.core.geometry import Box
-from radedge.core.results import MALIGNANT, Classification, Provenance
+from radedge.core.results import Classification, Provenance
 from radedge.outputs.dicom.context import MAKER, ResultContext, derived_uid
 from radedge.outputs.dicom.source import Source, one_line
 from radedge.readers.dicom import placement

@@ -12,7 +12,8 @@ from itertools import chain
 from string import Template
 from typing import IO, Any
 
-from radedge.core.results import STATUSES, Classes, Line, Summary, about_probabilities, gravities, short
+from radedge.core.classes import Classes, about_probabilities, gravities
+from radedge.core.results import STATUSES, Line, Summary, short
 from radedge.outputs.drawing import how_it_ran, view_name
 from radedge.outputs.studies import PARTIAL, Outcome, by_input, counted_as, studies_of
 from radedge.outputs.tables import Reporter

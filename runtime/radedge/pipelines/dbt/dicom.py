@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from PIL import Image
 from pydicom.dataset import Dataset
 
+from radedge.core.classes import about_probabilities
 from radedge.core.findings import Finding, Screening
-from radedge.core.results import about_probabilities
 from radedge.core.volumes import Volume
 from radedge.outputs.dicom.context import ResultContext, build_capture
 from radedge.outputs.dicom.presentation import build_presentation, other_slices

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from radedge.bundle import Bundle
+from radedge.core.classes import softmax
 from radedge.core.contrast import Span, equalise, stretch
 from radedge.core.findings import Example, Lesion, Prototype
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Size, overlaps
-from radedge.core.results import softmax
 from radedge.core.volumes import Stored, Volume
 from radedge.errors import NonFiniteError
 from radedge.execution.sequence import Outputs

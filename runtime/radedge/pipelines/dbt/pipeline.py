@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
+from radedge.core.classes import gravities, suspicion, weighed
 from radedge.core.findings import suspicion_of
-from radedge.core.results import Line, Summary, Unanswered, gravities, suspicion, weighed
+from radedge.core.results import Line, Summary, Unanswered
 from radedge.core.volumes import Identity
 from radedge.errors import InputError, MachineError
 from radedge.outputs.writer import Writer

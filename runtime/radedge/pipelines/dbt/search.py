@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.classes import Floats
 from radedge.core.findings import SecondLook
 from radedge.core.geometry import Box, Size
-from radedge.core.results import Floats
 from radedge.core.volumes import Volume
 from radedge.cuda.arrays import GpuImage
 from radedge.errors import BlankFrameError, DeclinedError, InputError, NonFiniteError

@@ -11,9 +11,9 @@ import numpy as np
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, Weights, field
+from radedge.core.classes import Classes, check_classes, decision_of
 from radedge.core.decision import Decision
 from radedge.core.geometry import Box, Letterbox, Size
-from radedge.core.results import Classes, check_classes, decision_of
 
 PIPELINE = "dbt"
 CLASSIFIER = "classifier"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from radedge.core.classes import probabilities_of
 from radedge.core.findings import Finding, Screening
-from radedge.core.results import probabilities_of
 from radedge.pipelines.dbt.settings import Settings
 
 

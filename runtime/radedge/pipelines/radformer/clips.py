@@ -14,8 +14,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from radedge.core.classes import decision_logits, decision_of, gravities
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Line, Unanswered, decision_logits, decision_of, gravities
+from radedge.core.results import Classification, Line, Unanswered
 
 UNLIKE = (
     "the scan is unlike the images that the model was made from, so it may be of another organ, scanner or "

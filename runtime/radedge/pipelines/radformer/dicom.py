@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from PIL import Image
 from pydicom.dataset import Dataset
 
+from radedge.core.classes import about_probabilities
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Line, about_probabilities
+from radedge.core.results import Classification, Line
 from radedge.outputs.dicom.context import ResultContext, build_capture
 from radedge.outputs.dicom.report import Entry, build_report, verdict
 from radedge.outputs.dicom.source import Objects, Source

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from radedge.core.classes import Floats
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box, Window
-from radedge.core.results import Floats
 from radedge.execution.host import as_image, resample, resized_across, square_of
 from radedge.pipelines.radformer.settings import SIDE, Settings, paper_cut, release_cut
 

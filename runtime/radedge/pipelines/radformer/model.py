@@ -12,9 +12,10 @@ import numpy as np
 from PIL import Image
 
 from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.classes import Floats
 from radedge.core.frames import Frame, Pixels
 from radedge.core.geometry import Orientation, Window
-from radedge.core.results import RANKINGS, Classification, Floats, Unanswered
+from radedge.core.results import RANKINGS, Classification, Unanswered
 from radedge.core.scan_area import PaneTracker, find_panes
 from radedge.cuda.arrays import GpuImage
 from radedge.cuda.staging import download

@@ -10,9 +10,10 @@ from functools import partial, reduce
 
 from PIL import Image, ImageDraw
 
+from radedge.core.classes import gravities
 from radedge.core.frames import Pixels
 from radedge.core.geometry import Box
-from radedge.core.results import Classification, Word, gravities
+from radedge.core.results import Classification, Word
 from radedge.outputs.drawing import (
     ANALYSED,
     BACKGROUND,

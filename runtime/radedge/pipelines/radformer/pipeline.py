@@ -11,18 +11,10 @@ from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from radedge.bundle.folder import Metric
-from radedge.core.decision import OVERRULES
+from radedge.core.classes import calibrated_odds, gravities
+from radedge.core.decision import OVERRULES, probability
 from radedge.core.frames import Frame
-from radedge.core.results import (
-    Classification,
-    Line,
-    Summary,
-    Unanswered,
-    calibrated_odds,
-    gravities,
-    probability,
-    short,
-)
+from radedge.core.results import Classification, Line, Summary, Unanswered, short
 from radedge.errors import InputError
 from radedge.outputs.writer import Writer, url_of
 from radedge.pipelines.base import SWITCHES, Job, Pipeline, Progress, Role

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from radedge.bundle import Bundle
 from radedge.bundle.folder import damaged
 from radedge.bundle.manifest import FILE_NAME, STAGE_MEANS, Shape, field
+from radedge.core.classes import Classes, check_classes, decision_of
 from radedge.core.frames import ANATOMIES
 from radedge.core.geometry import Box, Window
-from radedge.core.results import Classes, check_classes, decision_of
 
 PIPELINE = "radformer"
 SIDE = 224  # Of both networks' inputs.

@@ -12,23 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from radedge.bundle.manifest import STAGE_MEANS
+from radedge.core.classes import Floats, decision_logits, gravities, margin_of, probabilities_of, suspicion
 from radedge.core.decision import OVERRULES
 from radedge.core.frames import Frame
 from radedge.core.geometry import Box, Window
-from radedge.core.results import (
-    RANKINGS,
-    Classification,
-    Floats,
-    Look,
-    Provenance,
-    Ranking,
-    Roi,
-    decision_logits,
-    gravities,
-    margin_of,
-    probabilities_of,
-    suspicion,
-)
+from radedge.core.results import RANKINGS, Classification, Look, Provenance, Ranking, Roi
 from radedge.errors import BlankFrameError, DeclinedError
 from radedge.pipelines.domain import Reference
 from radedge.pipelines.radformer.clips import UNLIKE, lead_in_a_glimpse, odds_of

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from radedge.bundle.manifest import STAGE_MEANS, Variant
+from radedge.core.classes import Floats
 from radedge.core.geometry import Window
-from radedge.core.results import Doubt, Floats, Provenance
+from radedge.core.results import Doubt, Provenance
 from radedge.errors import NonFiniteError
 from radedge.execution.host import HostRunner
 from radedge.execution.sequence import Outputs, Runner
