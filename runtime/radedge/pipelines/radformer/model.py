@@ -80,10 +80,12 @@ class RadFormerModel(Model):
         super().__init__(setup, as_published, any_image)
         self._batch = 1 if setup.batch is None else setup.batch
         self._sequence = partial(RadFormerSequence, self.settings, words=words)
+        self._margins = Margins.of(bundle.manifest.variants[setup.precision])
+        if self._margins and not self.target.gpu:  # First, as compiling it takes the most memory.
+            self._runner(1, "fp32")
         self._runner(self._batch)
         if self._batch == 1 and not as_published:  # Now, so that the first wide frame does not wait for it.
             self._runner(self._rows(_WINDOWS_AT_ONCE))
-        self._margins = Margins.of(bundle.manifest.variants[setup.precision])
         if self._margins:  # Now, so that the first doubtful frame of a live scan does not wait for it.
             self._runner(1, "fp32")
         anatomy, terms = self.settings.anatomy, self.lexicon.names() if self.lexicon else {}
