@@ -30,7 +30,7 @@ def test_the_verdict_is_stored_proves_engines_and_goes_with_its_variant(
     cli, dbt_bundle, tmp_path, simulator, monkeypatch
 ):
     monkeypatch.setattr(Regions, "shapes", [(320, 128)])
-    monkeypatch.setattr("radedge_calibration.gate.Gate.milliseconds", lambda *arguments, region: {})
+    monkeypatch.setattr("radedge_calibration.screener._region_margin", lambda *arguments: 0)
     monkeypatch.setattr("radedge_calibration.calibrate.plot", lambda sheet: sheet.title.encode())
     bundle, folder = shutil.copytree(dbt_bundle, tmp_path / "dbt"), tmp_path / "in"
     folder.mkdir()
