@@ -122,7 +122,7 @@ class SecondLookSearch(VolumeSearch):
         self._settings, self._margins, self._screener = settings, margins, screener
         self._candidates: dict[int, Boxes] = {}  # Of the slices that FP32 has not seen.
         self._unsound: set[int] = set()
-        self._hits: dict[bool, list[bool]] = {True: [], False: []}  # By whether the slice was screened.
+        self._hits: list[bool] = []  # For each slice so far, whether it may hold a finding.
         self._gave_up = self._near_the_limit = self._cleaned = False
         self.screened: dict[int, list[Boxes]] = {}
         """By slice, each detector's boxes above the lowered threshold."""
@@ -165,9 +165,7 @@ class SecondLookSearch(VolumeSearch):
 
     def _is_busy(self) -> bool:
         """Before anything is known it is taken to be, so a busy volume loses no time to the screener."""
-        if screened := self._hits[True]:
-            return 4 * sum(screened) > 3 * len(screened)
-        return 2 * sum(self._hits[False]) >= len(self._hits[False])
+        return 2 * sum(self._hits) >= len(self._hits)
 
     def _settle(self) -> None:
         if self._gate and self._candidates and (means := self.stage_means) is not None:
@@ -204,7 +202,7 @@ class SecondLookSearch(VolumeSearch):
         # slices may decline it.
         reference = self._config.reference
         unlike = bool(reference and reference.distance(self._means[job.number]) > 1)
-        self._hits[False].append(unlike or self._has_finding(self.boxes[job.number]))
+        self._hits.append(unlike or self._has_finding(self.boxes[job.number]))
 
     def _take_screened(self, job: SliceJob, outputs: Outputs, sequence: DetectionSequence) -> None:
         index, means = job.number, outputs.get(STAGE_MEANS)
@@ -215,7 +213,7 @@ class SecondLookSearch(VolumeSearch):
         self.screened[index] = [in_pixels(outputs[f"{name}_kept"], self.shape) for name in sequence.graphs]
         rows = self._candidates[index] = candidates(self.screened[index], self._settings, self._margins.score)
         self.boxes[index] = rows[rows[:, _FIRM] > 0, :5]
-        self._hits[True].append(index in self._unsound or self._has_finding(rows))
+        self._hits.append(index in self._unsound or self._has_finding(rows))
         if means is not None and sound:
             self._means[index] = means
         self._searched(job, np.empty((0, 5)))
