@@ -16,6 +16,7 @@ from radedge.pipelines.dbt.lesions import link_3d
 from radedge.pipelines.dbt.second_look import Margins, candidates, doubtful
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import MAX_BOXES, NOT_FINITE, Settings
+from radedge.readers import as_volume
 from support.gpu_decoder import with_decoder
 from support.shared import ROOT
 from support.volumes import write_volume
@@ -116,6 +117,12 @@ def test_a_quiet_volume_is_screened_and_has_fp32s_findings(fp32, int8):
     assert result.second_look.screened == len(QUIET) - 3
     assert result.second_look.fp32 <= 8
     assert sum(done) == len(QUIET)
+
+
+def test_a_slice_that_was_screened_whole_is_not_decoded_again(int8):
+    decoded = []
+    int8(replace(as_volume(QUIET), decode=lambda index: decoded.append(index) or QUIET[index]))
+    assert sorted(decoded) == list(range(len(QUIET)))
 
 
 def test_a_busy_volume_is_never_screened(fp32, int8):

@@ -26,7 +26,7 @@ from radedge.pipelines.dbt.previews import Previews
 from radedge.pipelines.dbt.region import Region, Regions
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import FULL, NOT_FINITE
-from radedge.pipelines.dbt.slices import GpuSlices, Halved, Slices, on_cpu
+from radedge.pipelines.dbt.slices import GpuSlices, Shortcut, Slices, on_cpu
 from radedge.pipelines.dbt.tissue import Surveyed, read_slice
 from radedge.pipelines.domain import Reference
 
@@ -162,11 +162,11 @@ class VolumeSearch:
                 self._keep(later, item, np.empty((0, 5)))
 
     def _detect(
-        self, order: Sequence[int], detectors: Detectors, take: Take, halved: Halved | None = None
+        self, order: Sequence[int], detectors: Detectors, take: Take, shortcut: Shortcut | None = None
     ) -> None:
-        """With ``halved``, the CPU decodes at half size where it can. The first slices must not be."""
+        """The CPU tries any ``shortcut`` first. It may give slices at half size, once the shape is known."""
         volume, published = self._volume, self._config.as_published
-        slices = self._on_gpu.decode(order) if self._on_gpu else on_cpu(volume, order, published, halved)
+        slices = self._on_gpu.decode(order) if self._on_gpu else on_cpu(volume, order, published, shortcut)
         jobs = self._jobs(slices if any(self.shape) else self._orienting(slices, order), detectors.regions)
         with closing(slices):
             for size, alike in groupby(jobs, lambda job: job[0].region and job[0].region.size):

@@ -10,7 +10,8 @@ YOLOv8s, one of 576 pixels still moved a fifth of the boxes by over a pixel or 0
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
@@ -21,12 +22,14 @@ from numpy.typing import NDArray
 from radedge.bundle.manifest import STAGE_MEANS
 from radedge.core.findings import SecondLook
 from radedge.core.geometry import Letterbox, Size, overlaps
+from radedge.core.volumes import Stored
 from radedge.execution.sequence import Outputs
 from radedge.pipelines.dbt.lesions import Detection, in_pixels, link_3d, link_reach
 from radedge.pipelines.dbt.search import Detectors, SliceJob, VolumeSearch, sample_first
 from radedge.pipelines.dbt.sequence import DetectionSequence
 from radedge.pipelines.dbt.settings import NOT_FINITE, REGION, Settings
-from radedge.pipelines.dbt.slices import Halved, on_cpu
+from radedge.pipelines.dbt.slices import on_cpu
+from radedge.pipelines.dbt.tissue import Surveyed, surveyed_half
 from radedge.pipelines.domain import DISTANCE
 
 Boxes = NDArray[np.float64]
@@ -35,6 +38,7 @@ SCORE, HALVED = "score", "halved"  # Among a variant's margins.
 WIDEST = 3.0  # Of score margins. It takes a threshold of 0.1 to 0.005.
 _SLACK = 0.1  # How far the IoU of two screened boxes may be from FP32's.
 _PROBES = 3  # So many slices run in FP32 first, to see whether the volume is busy.
+_HELD_PIXELS = 1 << 27  # 27 full-size slices, in 256 MiB.
 _FIRM = 5  # A candidate's last column: whether FP32 is sure to have it too.
 
 
@@ -121,6 +125,7 @@ class SecondLookSearch(VolumeSearch):
         super().__init__(*search)
         self._settings, self._margins, self._screener = settings, margins, screener
         self._candidates: dict[int, Boxes] = {}  # Of the slices that FP32 has not seen.
+        self._held: dict[int, Surveyed] = {}  # Some of those, so that they need not be decoded again.
         self._unsound: set[int] = set()
         self._hits: list[bool] = []  # For each slice so far, whether it may hold a finding.
         self._gave_up = self._near_the_limit = self._cleaned = False
@@ -138,16 +143,21 @@ class SecondLookSearch(VolumeSearch):
 
     def look(self, indices: Sequence[int]) -> None:
         """Runs FP32 alone."""
-        self._detect(indices, self._config.detectors, self._take)
+        self._detect(indices, self._config.detectors, self._take, lambda index: self._held.pop(index, None))
 
-    def screen(self, indices: Sequence[int], stand_in: Halved | None = None) -> None:
+    def screen(self, indices: Sequence[int], stand_in: Callable[[int], Stored] | None = None) -> None:
         """Runs the screener alone. ``stand_in`` halves the slices of a volume that is not JPEG 2000."""
         if not any(self.shape):  # Only a whole slice can give the shape and the turn.
             list(self._orienting(on_cpu(self._volume, (), self._config.as_published), ()))
         halved = streams.halved if (streams := self._volume.codestreams) else stand_in
         # Halving blurs burnt-in text past recognition, and what one slice has, the others have too.
         wanted = self._margins.halved and not self._cleaned and can_halve(self._settings, self.shape)
-        self._detect(indices, self._screener, self._take_screened, halved if wanted else None)
+
+        def at_half_size(index: int) -> Surveyed | None:
+            values = halved(index) if halved and wanted else None
+            return surveyed_half(values, self._volume.padding, self._config.as_published)
+
+        self._detect(indices, self._screener, self._take_screened, at_half_size)
 
     def _search(self, indices: Sequence[int]) -> None:
         """Every beginning of the order is a fair sample of the volume."""
@@ -214,6 +224,9 @@ class SecondLookSearch(VolumeSearch):
         rows = self._candidates[index] = candidates(self.screened[index], self._settings, self._margins.score)
         self.boxes[index] = rows[rows[:, _FIRM] > 0, :5]
         self._hits.append(index in self._unsound or self._has_finding(rows))
+        whole = job.slice.shape == self.shape and not self._on_gpu
+        if whole and self._hits[-1] and len(self._held) * math.prod(self.shape) < _HELD_PIXELS:
+            self._held[index] = job.slice
         if means is not None and sound:
             self._means[index] = means
         self._searched(job, np.empty((0, 5)))

@@ -24,7 +24,7 @@ from radedge.errors import BlankFrameError, DeclinedError, DeviceError, NonFinit
 from radedge.execution.stream import feed
 from radedge.pipelines.dbt.cuda_steps import TASKS, CudaSlices
 from radedge.pipelines.dbt.previews import reduction
-from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice, surveyed_half
+from radedge.pipelines.dbt.tissue import Surveyed, cleaned, may_need_cleaning, read_slice
 from radedge.system.cores import usable_cores
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ _SHORT_BATCH = 8  # Slices decoded at once, if the volume does not fit.
 
 
 Slices = Generator[tuple[int, Surveyed], None, None]
-Halved = Callable[[int], Stored | None]  # As in ``Codestreams``.
+Shortcut = Callable[[int], Surveyed | None]  # Gives a slice for less than decoding it whole, if it can.
 
 
 class DecoderError(Exception):
@@ -240,11 +240,11 @@ class GpuSlices:
 
 
 def on_cpu(
-    volume: Volume, indices: Sequence[int], as_published: bool, halved: Halved | None = None
+    volume: Volume, indices: Sequence[int], as_published: bool, shortcut: Shortcut | None = None
 ) -> Slices:
     def read(item: Slice, position: int) -> tuple[int, Surveyed]:
-        small = surveyed_half(halved(item.index), volume.padding, as_published) if halved else None
-        return item.index, small or read_slice(volume, item.index, as_published)
+        quick = shortcut(item.index) if shortcut else None
+        return item.index, quick or read_slice(volume, item.index, as_published)
 
     return feed([volume[index] for index in indices], read, _decoders())
 
