@@ -124,7 +124,7 @@ step_gate() {
     calibrate 120 --precision fp16 ${GATE:---gate-only} || { [ -z "${GATE:-}" ] && calibrate 200 --precision fp16; }
 }
 
-step_int8() { need bundle && calibrate 400 --precision int8 ${INT8:---method percentile}; }
+step_int8() { need bundle && calibrate 400 --precision int8 ${INT8:-}; }
 
 # Fills PyTorch's caches, so that bench need not wait for max-autotune.
 step_autotune() {
