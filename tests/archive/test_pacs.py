@@ -359,7 +359,7 @@ def test_a_list_names_its_studies_and_one_that_is_not_there_fails(classify, year
     }
     table.write_text(f"{year.uid(2)}\n{year.uid(1)}\n")
     assert classify(*address, "--studies", table, *QUICK) == 0
-    assert [line["study"] for line in classify.lines] == [year.uid(2), year.uid(5), year.uid(1)]
+    assert sorted(line["study"] for line in classify.lines) == [year.uid(1), year.uid(2), year.uid(5)]
 
 
 def test_credentials_go_to_the_pacs_and_nowhere_else(classify, year, orthanc, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Real processes, which crash, hang and get killed: on this machine, and in a Dask cluster."""
 
+import json
 import os
 import signal
 import socket
@@ -76,6 +77,12 @@ def test_a_file_that_crashes_or_hangs_a_decoder_costs_only_itself(classify, scan
     assert classify.pictures_are_whole()
 
 
+def without_id(folder):
+    """Its files. Each new run has its own id, so that a reader's marks stay with it."""
+    own = json.loads((folder / "run.json").read_text())["id"].encode()
+    return {name: data and data.replace(own, b"") for name, data in contents(folder).items()}
+
+
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_run_resumes_and_a_live_one_keeps_its_folder(
     classify, small_bundle, scans, faulty_decoder, spawn, stop
@@ -101,12 +108,12 @@ def test_a_killed_run_resumes_and_a_live_one_keeps_its_folder(
     assert classify(scans) == 0
     assert "z.png" in classify.analysed
     assert len(classify.analysed) <= 21 - finished
-    resumed = contents(classify.out)
+    resumed = without_id(classify.out)
     classify(scans, "--force")
     assert all(
-        resumed[name] == data for name, data in contents(classify.out).items() if name.suffix != ".sqlite"
+        resumed[name] == data for name, data in without_id(classify.out).items() if name.suffix != ".sqlite"
     )
-    assert resumed.keys() == contents(classify.out).keys()
+    assert resumed.keys() == without_id(classify.out).keys()
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
@@ -120,7 +127,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RADEDGE_THREADS", "1")  # As the workers have. Another number changes the last digits.
         assert screen(folder) == 1
-    expected = contents(screen.out)
+    expected = without_id(screen.out)
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
@@ -153,7 +160,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_single_process_results(
     assert run.returncode == 1, messages
     assert "left the cluster" in messages, messages
     assert "Traceback" not in messages, messages
-    found = contents(screen.out)
+    found = without_id(screen.out)
     assert found.keys() == expected.keys()
     assert [name for name in found if found[name] != expected[name] and name.suffix != ".sqlite"] == []
 

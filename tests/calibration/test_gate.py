@@ -150,13 +150,16 @@ def test_an_overflow_fails_the_gate_even_if_it_is_rare():
     assert failures_of(judge(values, {})) == ["unanswered", "roi_iou"]
 
 
-def test_one_lost_malignant_verdict_fails_among_a_thousand_cases():
+def test_one_changed_verdict_fails_among_a_thousand_cases():
     expected = np.tile([0.0, 0.49, 0.51], (1000, 1))
     found = expected.copy()
     found[0] = 0.0, 0.51, 0.49
     classes = ("normal", "benign", "Malignant")
-    assert failures_of(judge(compare_decisions(expected, found, classes).values, {})) == ["malignant_lost"]
-    assert failures_of(judge(compare_decisions(found, expected, classes).values, {})) == []
+    lost, gained = (
+        compare_decisions(*pair, classes).values for pair in ((expected, found), (found, expected))
+    )
+    assert failures_of(judge(lost, {})) == ["same_class", "malignant_lost"]
+    assert failures_of(judge(gained, {})) == ["same_class"]
     assert malignant_classes(("Normal", "polyp", "benign", "stone")) == [1, 3]
 
 

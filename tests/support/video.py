@@ -10,8 +10,8 @@ def write_clip(path, frames, container="mp4", codec="libx264", muxing=None, prep
     with av.open(str(path), "w", container, container_options=muxing or {}) as file:
         usual = {"x265-params": "log-level=none:keyint=12"} if codec == "libx265" else {}
         stream = file.add_stream(codec, 25, options=usual | options)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        stream.codec_context.height, stream.codec_context.width = frames[0].shape[:2]
+        stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
         stream.codec_context.thread_count = 1
         if prepare:
             prepare(stream)
